@@ -1,0 +1,1 @@
+"""The front doors. They only translate their arguments into `FwdParams`."""

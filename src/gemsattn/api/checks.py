@@ -1,0 +1,50 @@
+"""Checks of the arguments that the dispatcher would have vetted, had the call come through it."""
+
+import numbers
+
+import torch
+from torch import Tensor
+
+from ..ops.params import Dropout
+
+
+def dense(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+        if tensor.is_nested or tensor.layout != torch.strided:
+            raise TypeError(f"{name} must be a dense tensor, got a nested or sparse one")
+
+
+def number(name: str, value: float) -> float:
+    if not isinstance(value, (int, float, torch.SymFloat, torch.SymInt, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    return value if isinstance(value, (float, torch.SymFloat)) else float(value)
+
+
+def dropout(name: str, probability: float) -> Dropout | None:
+    if not 0 <= number(name, probability) <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {probability}")
+    return Dropout(probability) if probability else None
+
+
+def matches(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    dense(**{name: tensor})
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on device {tensor.device}; it must be on {device}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {tuple(shape)}")
+
+
+def destination(name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> None:
+    """A tensor that the caller wants a result written to."""
+    matches(name, tensor, shape, like.dtype, like.device)
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach and tensor.numel():
+            raise ValueError(f"{name} has strides {tensor.stride()}, which overlap; it cannot be written to")
+        reach += stride * (size - 1)
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{name} is an inference tensor; it can be written to only in inference mode")

@@ -1,0 +1,1 @@
+"""Device code. Nothing here knows about PyTorch, tables or launching."""

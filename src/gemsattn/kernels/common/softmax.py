@@ -1,0 +1,76 @@
+"""The online softmax and its gradient, in base 2.
+
+    weights = 2 ** (scores * rate - shift),  rate = scale * log2(e),  shift = the row's largest scores * rate
+
+The product and the difference are one fused multiply-add, so the top score's exponent is not 0 but the rounding
+error of `shift`. That is harmless while it is small. Past `HUGE` it could overflow, and there a row uses
+`exact_rate`, a power of two, whose products have no rounding error. Neighbouring float32 scores that large are
+already more than a factor of two apart in weight, so nothing is lost.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+HUGE = tl.constexpr(2.0**24)
+# The shift of a row that has seen no key. It is finite so that hidden scores give 2 ** -inf, not 2 ** NaN.
+NO_SHIFT = tl.constexpr(-3.4028234663852886e38)
+
+
+class Scaling(NamedTuple):
+    scale: float
+    prescale: float | None  # a scale that is not positive cannot wait until after the mask and the maximum
+    rate: float
+    exact_rate: float
+
+
+@triton.jit
+def prescaled(scores: tl.tensor, scaling: Scaling) -> tl.tensor:
+    if scaling.prescale is not None:
+        scores = scores * scaling.prescale
+    return scores
+
+
+@triton.jit
+def softmax_step(scores: tl.tensor, shift: tl.tensor, scaling: Scaling) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One block's weights, the new shift, and the factor by which all that was summed before decays."""
+    top = tl.max(scores, 1)
+    scaled = top * scaling.rate
+    new_shift = tl.maximum(shift, tl.where(tl.abs(scaled) > HUGE, top * scaling.exact_rate, scaled))
+    rate = tl.where(tl.abs(new_shift) > HUGE, scaling.exact_rate, scaling.rate)
+    weights = tl.exp2(scores * rate[:, None] - new_shift[:, None])
+    return weights, new_shift, tl.exp2(shift - new_shift)
+
+
+@triton.jit
+def softmax_finish(
+    shift: tl.tensor, total: tl.tensor, scaling: Scaling, empty_lse: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The factor that normalises a row, and its natural log-sum-exp. A NaN total stays NaN in both."""
+    empty = total == 0
+    total = tl.where(empty, 1.0, total)
+    shift = tl.where(tl.abs(shift) > HUGE, shift * (scaling.rate / scaling.exact_rate), shift)
+    return 1.0 / total, tl.where(empty, empty_lse, (shift + tl.log2(total)) * LN_2)
+
+
+@triton.jit
+def backward_shift(lse: tl.tensor) -> tl.tensor:
+    """The shift under which a row's weights sum to 1. Either infinity marks an empty row and zeroes them."""
+    shift = lse * LOG2_E
+    # A huge shift is several units off. Err low: the top weight is then clamped to 1 instead of vanishing.
+    shift = tl.where(tl.abs(shift) > HUGE, shift - tl.abs(shift) * 2.0**-21, shift)
+    return tl.where(tl.abs(lse) == float("inf"), float("inf"), shift)
+
+
+@triton.jit
+def recompute_weights(scores: tl.tensor, shift: tl.tensor, scaling: Scaling) -> tl.tensor:
+    return tl.exp2(tl.minimum(scores * scaling.rate - shift, 0.0, propagate_nan=tl.PropagateNan.ALL))
+
+
+@triton.jit
+def score_gradient(weights: tl.tensor, weight_gradient: tl.tensor, delta: tl.tensor) -> tl.tensor:
+    """With `delta = sum(out * dout)` per row. The scale is left for the caller to apply once, to dq and dk."""
+    return weights * (weight_gradient - delta)

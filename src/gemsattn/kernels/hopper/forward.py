@@ -1,0 +1,307 @@
+"""A persistent, warp-specialised forward.
+
+One warp claims tiles and loads Q, K and V by TMA. Each of GROUPS warpgroups owns 64 query rows. A step issues
+Q @ K.T for one key block together with P @ V for the block before, and runs the softmax under them. The steps of
+successive tiles form one stream: a tile's last P @ V goes out with the next tile's first Q @ K.T.
+"""
+
+from typing import NamedTuple
+
+from ..common.masking import Band, Span, key_span, mask_by_query, needs_mask
+from ..common.sequences import Place, Schedule, Sizes
+from ..common.softmax import NO_SHIFT, Scaling, prescaled, softmax_finish, softmax_step
+from .gluon_compat import (
+    Descriptor,
+    Shared,
+    fence_async_shared,
+    gl,
+    gluon,
+    partition_barrier,
+    tma_store,
+    tma_store_wait,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from .pipeline import (
+    ROWS,
+    Channel,
+    accumulator_layout,
+    announce_tile,
+    await_phase,
+    claim_tile,
+    make_buffers,
+    make_channel,
+    make_tile_queue,
+    matrix,
+    operand_layout,
+    peek,
+    push,
+    receive_tile,
+    release,
+    start_product,
+    empty_accumulator,
+)
+
+FIRST_FREE_BARRIER = gl.constexpr(8)  # Triton numbers its own from 0, one for each partition
+
+
+class Call(NamedTuple):
+    sizes: Sizes
+    schedule: Schedule
+    band: Band
+    scaling: Scaling
+
+
+class Channels(NamedTuple):
+    tiles: Channel
+    q: Channel
+    k: Channel
+    v: Channel
+
+
+class Output(NamedTuple):
+    desc: Descriptor
+    buffers: Shared
+    lse: gl.tensor
+    empty_lse: gl.tensor
+
+
+class Softmax(NamedTuple):
+    weights: gl.tensor  # of the latest block, which still await their P @ V
+    shift: gl.tensor
+    totals: gl.tensor  # row sums, left spread over the four threads of a row: no shuffle in the loop
+
+
+@gluon.jit
+def _named_barrier(OP: gl.constexpr, GROUP: gl.constexpr) -> None:
+    barrier = gl.to_tensor(FIRST_FREE_BARRIER + GROUP)
+    gl.inline_asm_elementwise("bar." + OP + " $1, 256;", "=r,r", [barrier], gl.int32, False, 1)
+
+
+@gluon.jit
+def _first_row(place: Place, call: Call, GROUPS: gl.constexpr) -> gl.tensor:
+    return (call.schedule.ranks - 1 - place.rank) * (GROUPS * ROWS)
+
+
+@gluon.jit
+def _producer(descs: gl.tuple, channels: Channels, counter: gl.tensor, call: Call, GROUPS: gl.constexpr) -> None:
+    q_desc, k_desc, v_desc = descs
+    BLOCK_N: gl.constexpr = k_desc.block_shape[2]
+    tiles, count = 0, 0
+    place = announce_tile(channels.tiles, tiles, gl.program_id(0), call.schedule)
+    # V trails K by a block, as the consumers need them, also from one tile into the next.
+    v_batch, v_head, v_col = 0, 0, 0
+    while place.rank >= 0:
+        row = _first_row(place, call, GROUPS)
+        span = key_span(row, call.band, call.sizes, GROUPS * ROWS, BLOCK_N)
+        kv_head = place.head // call.sizes.group
+        for group in gl.static_range(GROUPS):
+            push(channels.q, tiles * GROUPS + group, q_desc, [place.batch, place.head, row + group * ROWS, 0])
+        for block in range(span.first, span.stop):
+            push(channels.k, count, k_desc, [place.batch, kv_head, block * BLOCK_N, 0])
+            if count > 0:
+                push(channels.v, count - 1, v_desc, [v_batch, v_head, v_col, 0])
+            v_batch, v_head, v_col = place.batch, kv_head, block * BLOCK_N
+            count += 1
+        tiles += 1
+        place = announce_tile(channels.tiles, tiles, claim_tile(counter), call.schedule)
+    push(channels.v, count - 1, v_desc, [v_batch, v_head, v_col, 0])
+
+
+@gluon.jit
+def _pack(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Round to `dtype`, two to a word. Left to itself, LLVM carries them round the loop unpacked, or as float32."""
+    low, high = gl.split(weights.reshape([ROWS, weights.shape[1] // 2, 2]))
+    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(CONVERT, "=r,f,f", [low, high], gl.int32, False, 1)
+
+
+@gluon.jit
+def _unpack(words: gl.tensor, dtype: gl.constexpr, DIM: gl.constexpr) -> gl.tensor:
+    low, high = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (gl.int16, gl.int16), True, 1)
+    weights = gl.join(low, high).reshape([ROWS, 2 * words.shape[1]]).to(dtype, bitcast=True)
+    return gl.convert_layout(weights, operand_layout(DIM), assert_trivial=True)
+
+
+@gluon.jit
+def _issue(
+    q: Shared,
+    weights: gl.tensor,
+    acc: gl.tensor,
+    channels: Channels,
+    count: gl.tensor,
+    more: gl.tensor,
+    GROUP: gl.constexpr,
+    GROUPS: gl.constexpr,
+    X: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """The scores of block `count + 1`, and P @ V of block `count`, still in flight.
+
+    The warpgroups issue their products in turn, so one's softmax runs under another's products.
+    """
+    k = peek(channels.k, count + 1, more)
+    if X & 4:
+        v = peek(channels.v, count)
+    if not X & 2:
+        _named_barrier("sync", GROUP)
+    scores = start_product(q, k.permute([1, 0]))
+    if not X & 4:
+        v = peek(channels.v, count)
+    acc = warpgroup_mma(_unpack(weights, v.dtype, acc.shape[1]), v, acc, is_async=True)
+    if not X & 2:
+        _named_barrier("arrive", (GROUP + 1) % GROUPS)
+    scores = warpgroup_mma_wait(1, deps=[scores])
+    release(channels.k.ring, count + 1)
+    return scores, acc
+
+
+@gluon.jit
+def _weigh(
+    scores: gl.tensor, shift: gl.tensor, row: gl.tensor, block: gl.tensor, own: Span, call: Call
+) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    LAYOUT: gl.constexpr = scores.type.layout
+    BLOCK_N: gl.constexpr = scores.shape[1]
+    scores = prescaled(scores, call.scaling)
+    if needs_mask(block, own):
+        queries = row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+        offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT))
+        scores = mask_by_query(scores, queries, block * BLOCK_N, offsets, call.band, call.sizes)
+    weights, shift, decay = softmax_step(scores, shift, call.scaling)
+    return weights, shift, decay, gl.sum(gl.sum(weights.reshape([ROWS, BLOCK_N // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def _per_row(factor: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    return tile * gl.convert_layout(factor, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _write(
+    acc: gl.tensor, softmax: Softmax, place: Place, row: gl.tensor, output: Output, call: Call, GROUP: gl.constexpr
+) -> None:
+    total = gl.convert_layout(gl.sum(softmax.totals, 1), softmax.shift.type.layout)
+    norm, lse = softmax_finish(softmax.shift, total, call.scaling, output.empty_lse)
+    buffer = output.buffers.index(GROUP)
+    tma_store_wait(0)
+    partition_barrier()
+    matrix(buffer).store(_per_row(norm, acc).to(buffer.dtype))
+    fence_async_shared()
+    partition_barrier()
+    tma_store(output.desc, [place.batch, place.head, row, 0], buffer)
+    queries = row + gl.arange(0, ROWS, lse.type.layout)
+    head_lse = output.lse + (place.batch.to(gl.int64) * call.sizes.heads + place.head) * call.sizes.len_q
+    gl.store(head_lse + queries, lse, queries < call.sizes.len_q)
+
+
+@gluon.jit
+def _plan_tile(
+    place: Place, call: Call, BLOCK_N: gl.constexpr, GROUP: gl.constexpr, GROUPS: gl.constexpr
+) -> tuple[gl.tensor, Span]:
+    """A warpgroup's first row, and its span: the blocks of the whole tile, masked by its own rows."""
+    first_row = _first_row(place, call, GROUPS)
+    row = first_row + GROUP * ROWS
+    whole = key_span(first_row, call.band, call.sizes, GROUPS * ROWS, BLOCK_N)
+    own = key_span(row, call.band, call.sizes, ROWS, BLOCK_N)
+    return row, Span(whole.first, whole.stop, own.clear_first, own.clear_stop)
+
+
+@gluon.jit
+def _consumer(
+    channels: Channels, output: Output, call: Call, GROUP: gl.constexpr, GROUPS: gl.constexpr, X: gl.constexpr
+) -> None:
+    BLOCK_N: gl.constexpr = channels.k.buffers.shape[3]
+    DIM: gl.constexpr = output.desc.block_shape[3]
+    no_shift = gl.full([ROWS], NO_SHIFT, gl.float32, gl.SliceLayout(1, accumulator_layout(BLOCK_N)))
+    if GROUP == GROUPS - 1 and not X & 2:
+        _named_barrier("arrive", 0)
+
+    tiles, count = 0, 0
+    place = receive_tile(channels.tiles, tiles)
+    row, span = _plan_tile(place, call, BLOCK_N, GROUP, GROUPS)
+    scores = start_product(peek(channels.q, tiles + GROUP), peek(channels.k, count).permute([1, 0]))
+    scores = warpgroup_mma_wait(0, deps=[scores])
+    release(channels.k.ring, count)
+    weights, shift, _, totals = _weigh(scores, no_shift, row, span.first, span, call)
+    softmax = Softmax(_pack(weights, output.desc.dtype), shift, totals)
+
+    while place.rank >= 0:
+        acc = empty_accumulator(DIM)
+        q = peek(channels.q, tiles * GROUPS + GROUP, False)
+        for block in range(span.first + 1, span.stop):
+            scores, pending = _issue(q, softmax.weights, acc, channels, count, True, GROUP, GROUPS, X)
+            weights, shift, decay, totals = _weigh(scores, softmax.shift, row, block, span, call)
+            totals += _per_row(decay, softmax.totals)
+            if X & 1:
+                await_phase(channels.v.ring.full, count)
+            acc, _done = warpgroup_mma_wait(0, deps=[pending, softmax.weights])
+            release(channels.v.ring, count)
+            softmax = Softmax(_pack(weights, output.desc.dtype), shift, totals)
+            acc = _per_row(decay, acc)
+            count += 1
+        release(channels.q.ring, tiles * GROUPS + GROUP)
+
+        # Cross into the next tile. After the last one, its half of the step runs on stale data and is dropped.
+        tiles += 1
+        next_place = receive_tile(channels.tiles, tiles)
+        more = next_place.rank >= 0
+        next_row, span = _plan_tile(next_place, call, BLOCK_N, GROUP, GROUPS)
+        q = peek(channels.q, tiles * GROUPS + GROUP, more)
+        scores, pending = _issue(q, softmax.weights, acc, channels, count, more, GROUP, GROUPS, X)
+        weights, shift, _, totals = _weigh(scores, no_shift, next_row, span.first, span, call)
+        if X & 1:
+            await_phase(channels.v.ring.full, count)
+        acc, _done = warpgroup_mma_wait(0, deps=[pending, softmax.weights])
+        release(channels.v.ring, count)
+        finished = softmax
+        softmax = Softmax(_pack(weights, output.desc.dtype), shift, totals)
+        _write(acc, finished, place, row, output, call, GROUP)
+        place, row = next_place, next_row
+        count += 1
+    tma_store_wait(0)
+
+
+@gluon.jit
+def hopper_forward(
+    q_desc: Descriptor,
+    k_desc: Descriptor,
+    v_desc: Descriptor,
+    out_desc: Descriptor,
+    lse: gl.tensor,
+    empty_lse: gl.tensor,
+    tile_counter: gl.tensor,
+    call: Call,
+    GROUPS: gl.constexpr,
+    STAGES: gl.constexpr,
+    X: gl.constexpr,
+) -> None:
+    channels = Channels(
+        make_tile_queue(GROUPS),
+        make_channel(q_desc, 2 * GROUPS, 1),
+        make_channel(k_desc, STAGES, GROUPS),
+        make_channel(v_desc, STAGES, GROUPS),
+    )
+    output = Output(out_desc, make_buffers(out_desc, GROUPS), lse, empty_lse)
+    descs = (q_desc, k_desc, v_desc)
+    fence_async_shared()
+    # The producer hands its registers to the consumers: 65,536 in all, in steps of 8 a thread.
+    if GROUPS == 2:
+        gl.warp_specialize(
+            [
+                (_consumer, (channels, output, call, gl.constexpr(0), GROUPS, X)),
+                (_consumer, (channels, output, call, gl.constexpr(1), GROUPS, X)),
+                (_producer, (descs, channels, tile_counter, call, GROUPS)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consumer, (channels, output, call, gl.constexpr(0), GROUPS, X)),
+                (_consumer, (channels, output, call, gl.constexpr(1), GROUPS, X)),
+                (_consumer, (channels, output, call, gl.constexpr(2), GROUPS, X)),
+                (_producer, (descs, channels, tile_counter, call, GROUPS)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

@@ -1,0 +1,53 @@
+"""Every Gluon name that the Hopper kernels use. Gluon is experimental, and this file absorbs its changes."""
+
+from triton._C.libtriton import ir
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.language.semantic import TritonSemantic
+
+__all__ = [
+    "Descriptor",
+    "Shared",
+    "TensorDescriptor",
+    "fence_async_shared",
+    "gl",
+    "gluon",
+    "mbarrier",
+    "partition_barrier",
+    "reinterpret",
+    "tma_load",
+    "tma_reduce_add",
+    "tma_store",
+    "tma_store_wait",
+    "warpgroup_mma",
+    "warpgroup_mma_wait",
+]
+
+Descriptor = tma.tensor_descriptor
+Shared = gl.shared_memory_descriptor
+partition_barrier = gl.thread_barrier
+tma_load = tma.async_copy_global_to_shared
+tma_store = tma.async_copy_shared_to_global
+tma_store_wait = tma.store_wait
+
+
+@builtin
+def tma_reduce_add(desc: Descriptor, coords: gl.tuple, source: Shared, _semantic: TritonSemantic = None) -> None:
+    """Triton 3.6's builder has this operation, but Gluon does not expose it."""
+    coords = _semantic._convert_to_ir_values(coords, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, desc.handle, coords, source.handle)
+
+
+@builtin
+def reinterpret(buffer: Shared, desc: Descriptor, _semantic: TritonSemantic = None) -> Shared:
+    """The start of `buffer` as one block of `desc`."""
+    return buffer._reinterpret(desc.dtype, desc.block_shape, desc.layout, _semantic=_semantic)

@@ -1,0 +1,151 @@
+"""How one producer warp feeds the consumer warpgroups: rings of buffers, and a queue of tiles.
+
+Both sides count the items that have gone through a ring; the count gives the slot and the barrier's phase.
+"""
+
+from typing import NamedTuple
+
+from ..common.sequences import Place, Schedule, locate
+from .gluon_compat import Descriptor, Shared, gl, gluon, mbarrier, partition_barrier, tma_load, warpgroup_mma
+
+ROWS = gl.constexpr(64)  # of one warpgroup's matrix product
+
+
+class Ring(NamedTuple):
+    full: Shared
+    empty: Shared
+
+
+class Channel(NamedTuple):
+    """A ring with one buffer a slot."""
+
+    ring: Ring
+    buffers: Shared
+
+
+@gluon.constexpr_function
+def accumulator_layout(width: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(result_width: int) -> gl.DotOperandLayout:
+    """Of a left operand held in registers."""
+    return gl.DotOperandLayout(0, accumulator_layout(result_width), 2)
+
+
+@gluon.jit
+def empty_accumulator(WIDTH: gl.constexpr) -> gl.tensor:
+    return gl.full([ROWS, WIDTH], 0.0, gl.float32, accumulator_layout(WIDTH))
+
+
+@gluon.jit
+def start_product(a: Shared, b: Shared) -> gl.tensor:
+    return warpgroup_mma(a, b, empty_accumulator(b.shape[1]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(i), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def make_ring(STAGES: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    return Ring(make_barriers(STAGES, 1), make_barriers(STAGES, READERS))
+
+
+@gluon.jit
+def make_buffers(desc: Descriptor, COUNT: gl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(desc.dtype, [COUNT] + desc.block_shape, desc.layout)  # noqa: RUF005
+
+
+@gluon.jit
+def make_channel(desc: Descriptor, STAGES: gl.constexpr, READERS: gl.constexpr) -> Channel:
+    return Channel(make_ring(STAGES, READERS), make_buffers(desc, STAGES))
+
+
+@gluon.jit
+def slot(array: Shared, count: gl.tensor) -> Shared:
+    return array.index((count.to(gl.uint32) % array.shape[0]).to(gl.int32))
+
+
+@gluon.jit
+def matrix(buffer: Shared) -> Shared:
+    """A `(1, 1, rows, dim)` block as a matrix."""
+    return buffer.reshape([buffer.shape[2], buffer.shape[3]])
+
+
+@gluon.jit
+def await_phase(barriers: Shared, count: gl.tensor, wanted: gl.tensor = True) -> None:
+    phase = (count.to(gl.uint32) // barriers.shape[0] & 1).to(gl.int32)
+    mbarrier.wait(slot(barriers, count), phase, wanted)
+
+
+@gluon.jit
+def acquire(ring: Ring, count: gl.tensor) -> Shared:
+    """Wait until a slot may be overwritten, and return the barrier that announces its new content."""
+    await_phase(ring.empty, count + ring.empty.shape[0])
+    return slot(ring.full, count)
+
+
+@gluon.jit
+def release(ring: Ring, count: gl.tensor) -> None:
+    partition_barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(slot(ring.empty, count))
+
+
+@gluon.jit
+def push(channel: Channel, count: gl.tensor, desc: Descriptor, coords: gl.tuple) -> None:
+    full = acquire(channel.ring, count)
+    mbarrier.expect(full, desc.block_type.nbytes)
+    tma_load(desc, coords, full, slot(channel.buffers, count))
+
+
+@gluon.jit
+def peek(channel: Channel, count: gl.tensor, wanted: gl.tensor = True) -> Shared:
+    await_phase(channel.ring.full, count, wanted)
+    return matrix(slot(channel.buffers, count))
+
+
+@gluon.jit
+def make_tile_queue(READERS: gl.constexpr) -> Channel:
+    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    return Channel(make_ring(2, READERS), gl.allocate_shared_memory(gl.int32, [2, 4], layout))
+
+
+@gluon.jit
+def claim_tile(counter: gl.tensor) -> gl.tensor:
+    """Each program starts on the tile with its own number; the rest go to whoever is free first."""
+    return gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+
+
+@gluon.jit
+def announce_tile(queue: Channel, count: gl.tensor, index: gl.tensor, schedule: Schedule) -> Place:
+    """Locate a tile and tell the consumers, who are spared the divisions. A negative rank says: no more."""
+    place = locate(index, schedule)
+    rank = gl.where(index < schedule.tiles, place.rank, -1)
+    field = gl.arange(0, 4, gl.BlockedLayout([4], [32], [1], [0]))
+    full = acquire(queue.ring, count)
+    slot(queue.buffers, count).store(gl.where(field == 0, place.batch, gl.where(field == 1, place.head, rank)))
+    partition_barrier()
+    mbarrier.arrive(full)
+    return Place(place.batch, place.head, rank)
+
+
+@gluon.jit
+def _field(record: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    value = gl.sum(gl.where(gl.arange(0, 4, record.type.layout) == INDEX, record, 0), 0)
+    # The shuffle shows ptxas that the warp agrees, so loop counters and descriptors stay in uniform registers.
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
+
+
+@gluon.jit
+def receive_tile(queue: Channel, count: gl.tensor) -> Place:
+    await_phase(queue.ring.full, count)
+    record = slot(queue.buffers, count).load(gl.BlockedLayout([4], [32], [4], [0]))
+    place = Place(_field(record, 0), _field(record, 1), _field(record, 2))
+    release(queue.ring, count)
+    return place

@@ -1,0 +1,1 @@
+"""Plain Triton kernels: every vendor, and the CPU interpreter."""

@@ -1,0 +1,90 @@
+"""Loading, storing and multiplying tiles of strided `(B, H, L, D)` tensors."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def _interpreted_steps(first: tl.tensor, stop: tl.tensor) -> range:
+    """Triton 3.6's interpreter cannot turn its own scalars into loop bounds on numpy 2.4 or later."""
+    return range(*(bound if isinstance(bound, int) else bound.handle.data.item() for bound in (first, stop)))
+
+
+steps = _interpreted_steps if INTERPRETED else tl.range
+
+
+class Rows(NamedTuple):
+    """A tensor whose last stride is 1, and whose rows start on `row_alignment` bytes."""
+
+    base: tl.tensor
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+
+
+@triton.constexpr_function
+def row_alignment(dim: int, bits: int) -> int:
+    """The alignment that the rows of a dense tensor have, up to the 16 bytes of the widest load."""
+    return math.gcd(dim * bits // 8, 16)
+
+
+@triton.constexpr_function
+def padded(dim: int) -> int:
+    """Tile sides are powers of two, and a matrix product needs 16."""
+    return max(16, 1 << (dim - 1).bit_length())
+
+
+@triton.jit
+def select_head(rows: Rows, batch: tl.tensor, head: tl.tensor) -> Rows:
+    base = rows.base + batch.to(tl.int64) * rows.batch_stride + head.to(tl.int64) * rows.head_stride
+    return Rows(base, rows.batch_stride, rows.head_stride, rows.row_stride)
+
+
+@triton.jit
+def _address(
+    rows: Rows, start: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    offsets, cols = tl.arange(0, BLOCK), tl.arange(0, padded(DIM))
+    starts = rows.base + (tl.cast(start, tl.int64) * rows.row_stride + offsets.to(tl.int64) * rows.row_stride)
+    starts = tl.multiple_of(starts, row_alignment(DIM, rows.base.dtype.element_ty.primitive_bitwidth))
+    inside = (offsets < length - start)[:, None]
+    if padded(DIM) != DIM:
+        inside = inside & (cols < DIM)[None, :]
+    return starts[:, None] + cols[None, :], inside
+
+
+@triton.jit
+def load_tile(rows: Rows, start: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    """Rows `[start, start + BLOCK)`, with zeros past `length` and past `DIM`."""
+    pointers, inside = _address(rows, start, length, BLOCK, DIM)
+    return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
+def store_tile(rows: Rows, start: tl.tensor, length: tl.tensor, tile: tl.tensor, DIM: tl.constexpr) -> None:
+    pointers, inside = _address(rows, start, length, tile.shape[0], DIM)
+    tl.store(pointers, narrow(tile, rows.base.dtype.element_ty), inside)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest `dtype`. The interpreter does not do that for bfloat16 by itself."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        nearest = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)  # noqa: PLR0124
+        narrowed = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        narrowed = x.to(dtype)
+    return narrowed
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`a @ b + acc`. The interpreter would multiply the raw bits of bfloat16."""
+    if INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, acc, input_precision=PRECISION)

@@ -1,0 +1,109 @@
+"""The launches of the Hopper kernels."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.common.sequences import Schedule
+from ..kernels.hopper.backward import KEYS, hopper_backward
+from ..kernels.hopper.forward import Call, hopper_forward
+from ..kernels.hopper.gluon_compat import TensorDescriptor, gl
+from ..kernels.hopper.pipeline import ROWS
+from ..kernels.portable.statistics import Statistics, finish_backward
+from ..runtime.device import Device
+from ..runtime.launch import Launch
+from ..runtime.rules import Query, Tiles
+from .arguments import band, prepare, rows, scaling, schedule, sizes, streaming_block
+from .layout import leading_strides
+from .params import BwdParams, FwdParams, Gradients, Outputs
+
+_ROWS, _KEYS = ROWS.value, KEYS.value
+_REGISTER_FILE = 65536
+
+
+def _width(dim: int) -> int:
+    """The kernels' head dim. TMA fills the columns that a tensor lacks with zeros, and drops them on the way out."""
+    return 64 if dim <= 64 else 128
+
+
+def accepts(params: FwdParams, query: Query, tiles: Tiles, device: Device) -> bool:
+    dim, dim_v = params.q.shape[3], params.v.shape[3]
+    width = _width(dim)
+    if query.dtype == "float32" or query.head_dim > 128 or dim % 8 or dim_v % 8 or width != _width(dim_v):
+        return False
+    if query.direction == "forward":
+        return tiles.block_m in (2 * _ROWS, 3 * _ROWS) and tiles.block_n <= 256 and tiles.stages >= 2
+    return "deterministic" not in query.features and tiles.block_m in (64, 128) and tiles.block_n == _KEYS
+
+
+@functools.cache
+def _layout(swizzle: int, element_size: int, rank: int) -> Any:
+    return gl.NVMMASharedLayout(swizzle, 8 * element_size, rank=rank)
+
+
+def _blocks_of(tensor: Tensor, block: int) -> Any:
+    strides = [*leading_strides(tensor), 1]
+    return TensorDescriptor(tensor, tensor.shape, strides, [1, 1, block, _width(tensor.shape[3])], _layout(128, 2, 4))
+
+
+def _call(params: FwdParams, order: Schedule) -> Call:
+    return Call(sizes(params), order, band(params), scaling(params.scoring.scale))
+
+
+def _options(groups: int) -> dict[str, int]:
+    """Registers are handed out evenly at launch, the producer's warpgroup included."""
+    return {"num_warps": 4, "maxnreg": _REGISTER_FILE // (128 * (groups + 1)) // 8 * 8}
+
+
+def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]:
+    order = schedule(params.q, tiles.block_m, tiles, device)
+    groups = tiles.block_m // _ROWS
+    args = (
+        _blocks_of(params.q, _ROWS),
+        _blocks_of(params.k, tiles.block_n),
+        _blocks_of(params.v, tiles.block_n),
+        _blocks_of(outputs.out, _ROWS),
+        outputs.lse,
+        params.empty_lse,
+        params.q.new_zeros(1, dtype=torch.int32),
+        _call(params, order),
+        groups,
+        tiles.stages,
+        tiles.x,
+    )
+    return [Launch(hopper_forward, min(order.tiles, device.multiprocessors), args, _options(groups))]
+
+
+def backward(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
+    call = params.forward
+    dim = call.q.shape[3]
+    width, padded_rows = _width(dim), stats.delta.numel()
+    dq_sum = stats.delta.new_empty((padded_rows, width))
+    tile_counter = stats.delta.new_empty(1, dtype=torch.int32)
+    order = schedule(grads.dk, _KEYS, tiles, device)
+    dq_block = [tiles.block_m // 2, width] if tiles.x & 2 or tiles.block_m == 128 else [64, width // 2]
+    args = (
+        _blocks_of(call.q, tiles.block_m),
+        _blocks_of(call.k, _KEYS),
+        _blocks_of(call.v, _KEYS),
+        _blocks_of(params.dout, tiles.block_m),
+        TensorDescriptor(stats.shift, [padded_rows], [1], [tiles.block_m], _layout(0, 4, 1)),
+        TensorDescriptor(stats.delta, [padded_rows], [1], [tiles.block_m], _layout(0, 4, 1)),
+        TensorDescriptor.from_tensor(dq_sum, dq_block, _layout(128, 4, 2)),
+        _blocks_of(grads.dk, _ROWS),
+        _blocks_of(grads.dv, _ROWS),
+        tile_counter,
+        stats.padded_len,
+        _call(call, order),
+        tiles.stages,
+        tiles.x,
+    )
+    block = streaming_block(width)
+    finish = (dq_sum, rows(grads.dq), stats.padded_len, sizes(call), float(call.scoring.scale), dim, width, block)
+    return [
+        prepare(params, stats, dq_sum, tile_counter),
+        Launch(hopper_backward, min(order.tiles, device.multiprocessors), args, _options(2)),
+        Launch(finish_backward, padded_rows // block, finish, {}),
+    ]

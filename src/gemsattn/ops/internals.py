@@ -1,0 +1,76 @@
+"""The private names of PyTorch that we rely on. The hook tests exercise each one."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_KEYS = 0
+for _key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect"):
+    _PLAIN_KEYS |= _C.DispatchKeySet(getattr(_C.DispatchKey, _key)).raw_repr()
+_TRACING_MODES = tuple(getattr(_C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
+
+
+def hide_from_dynamo(function: _Function) -> _Function:
+    """Dynamo would otherwise compile a Python kernel that runs below a frame that it skipped."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_plain_dispatch(keyset: Any) -> bool:
+    """Whether a dispatched call is dense and eager, with no subclass, mode, transform or checkpoint in play."""
+    return (
+        not keyset.raw_repr() & ~_PLAIN_KEYS
+        and not _C._are_functorch_transforms_active()
+        and not in_forward_ad()
+        # A checkpoint must save the same tensors in both passes, even if only one of them runs under a mode.
+        and _C._autograd._top_saved_tensors_default_hooks(True) is None
+    )
+
+
+def is_observed(*tensors: Tensor) -> bool:
+    """Whether a tracer, mode, transform or subclass needs to see a direct call as an op."""
+    return (
+        torch.compiler.is_compiling()
+        or any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
+        or _C._len_torch_dispatch_stack() > 0
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+    )
+
+
+def is_real_call(*tensors: Tensor) -> bool:
+    """Whether a call computes on these very tensors, rather than being traced or rewritten by a subclass."""
+    return all(type(tensor) in _PLAIN_TYPES and not tensor.is_meta for tensor in tensors) and all(
+        _C._get_dispatch_mode(mode) is None for mode in _TRACING_MODES
+    )
+
+
+def fused_backends_allowed() -> bool:
+    """False under `sdpa_kernel(SDPBackend.MATH)`."""
+    return bool(_C._get_flash_sdp_enabled() or _C._get_mem_efficient_sdp_enabled() or _C._get_cudnn_sdp_enabled())
+
+
+def pytorch_chooses_math(*args: Any, **kwargs: Any) -> bool:
+    with _C._DisableTorchDispatch():
+        return bool(torch._fused_sdp_choice(*args, **kwargs) == int(_C._SDPBackend.MATH))
+
+
+def current_kernel(op: Any, key: str) -> Any:
+    """What `op` runs at a backend key, an earlier override included; `None` if it has no kernel there."""
+    return torch.library.get_kernel(op, key) if op.has_kernel_for_dispatch_key(getattr(_C.DispatchKey, key)) else None
+
+
+def forget_dispatch(op: Any) -> None:
+    op._dispatch_cache.clear()

@@ -1,0 +1,51 @@
+"""Allocating results, and meeting the kernels' two demands on memory: a last stride of 1, and aligned rows."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def empty_like_rows(tensor: Tensor, dim: int) -> Tensor:
+    """Rows of `dim` elements in the dimension order of `tensor`: callers `view` the result."""
+    if tensor.shape[3] == dim:
+        result = torch.empty_like(tensor)
+        if result.stride(3) == 1:
+            return result
+    order = [*sorted(range(3), key=lambda axis: -tensor.stride(axis)), 3]
+    return torch.empty_permuted((*tensor.shape[:3], dim), order, dtype=tensor.dtype, device=tensor.device)
+
+
+def is_addressable(tensor: Tensor) -> bool:
+    """Whether the rows are as well aligned as a dense tensor's, which is all that the kernels assume."""
+    shape, strides, size = tensor.shape, tensor.stride(), tensor.element_size()
+    if strides[3] != 1 and shape[3] != 1:
+        return False
+    alignment = math.gcd(shape[3] * size, 16)
+    batch, head, row = leading_strides(tensor)
+    return (tensor.data_ptr() | (batch | head | row) * size) % alignment == 0
+
+
+def leading_strides(tensor: Tensor) -> tuple[int, int, int]:
+    """A dimension of size 1 may carry any stride; it counts as 0."""
+    shape, strides = tensor.shape, tensor.stride()
+    return strides[0] * (shape[0] > 1), strides[1] * (shape[1] > 1), strides[2] * (shape[2] > 1)
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """The tensor itself, unless its layout forces a copy."""
+    return tensor if is_addressable(tensor) else empty_like_rows(tensor, tensor.shape[3]).copy_(tensor)
+
+
+def writable(tensor: Tensor) -> Tensor:
+    """The tensor itself, or a stand-in for `deliver` to copy from."""
+    return tensor if is_addressable(tensor) else empty_like_rows(tensor, tensor.shape[3])
+
+
+def deliver(written: Tensor, destination: Tensor) -> None:
+    if written is not destination:
+        destination.copy_(written)
+
+
+def on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

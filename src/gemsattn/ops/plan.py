@@ -1,0 +1,164 @@
+"""From a call to the rule, the kernel family and the binaries that serve it. Plans are cached."""
+
+import functools
+import importlib
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+from ..runtime import tables
+from ..runtime.device import Device, describe
+from ..runtime.launch import Launch, compile_launch, run_compiled, run_interpreted
+from ..runtime.rules import Query, Rule, Tiles
+from .layout import on_meta
+from .params import BwdParams, FwdParams, Gradients, Outputs
+from .query import classify
+
+if TYPE_CHECKING:
+    from ..kernels.portable.statistics import Statistics
+
+# Gluon changes between versions, and the Hopper kernels have run on no other.
+HOPPER_TRITON = "3.6"
+
+
+class Family(Protocol):
+    """A module that turns calls into launches. It is imported at first use, and Triton with it."""
+
+    def accepts(self, params: FwdParams, query: Query, tiles: Tiles, device: Device) -> bool: ...
+
+    def forward(self, params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]: ...
+
+    def backward(
+        self, params: BwdParams, grads: Gradients, stats: "Statistics", tiles: Tiles, device: Device
+    ) -> list[Launch]: ...
+
+
+_lock = threading.RLock()
+_counter_lock = threading.Lock()
+_passes_run: Counter[str] = Counter()
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str  # "hopper forward"
+    rule: Rule
+    tiles: Tiles
+    family: Family
+    device: Device
+    binaries: tuple[Any, ...]
+
+    def run(self, launches: Sequence[Launch], where: torch.device) -> None:
+        if self.device.target is None:
+            run_interpreted(launches)
+        else:
+            run_compiled(self.binaries, launches, where)
+        with _counter_lock:
+            _passes_run[self.name] += 1
+
+
+def passes_run() -> dict[str, int]:
+    with _counter_lock:
+        return dict(_passes_run)
+
+
+def reset_passes_run() -> None:
+    with _counter_lock:
+        _passes_run.clear()
+
+
+@functools.cache
+def load_family(name: str, device: Device) -> Any:
+    """`None` where the family cannot run."""
+    if name == "hopper":
+        import triton
+
+        if device.arch != "sm90":
+            return None
+        if not triton.__version__.startswith(HOPPER_TRITON + "."):
+            message = f"gemsattn's Hopper kernels need Triton {HOPPER_TRITON}, not {triton.__version__}"
+            warnings.warn(f"{message}; using the slower portable kernels", stacklevel=2)
+            return None
+    return importlib.import_module(f".{name}", __package__)
+
+
+def _dry_launches(family: Family, params: FwdParams, direction: str, tiles: Tiles, device: Device) -> list[Launch]:
+    """A call's launches on tensors that have no memory, which is enough to compile them."""
+    from .arguments import statistics
+
+    q, k, v = map(on_meta, (params.q, params.k, params.v))
+    params = params._replace(q=q, k=k, v=v)
+    outputs = Outputs(q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=torch.float32))
+    if direction == "forward":
+        return family.forward(params, outputs, tiles, device)
+    return family.backward(BwdParams(params, outputs, outputs.out), Gradients(q, k, v), statistics(q), tiles, device)
+
+
+def try_rule(rule: Rule, params: FwdParams, query: Query, device: Device) -> Plan | None:
+    """`None` if the rule names no kernel that takes the call, or if its tiles do not fit the device."""
+    tiles = rule.tiles
+    if tiles is None:
+        return None
+    family = load_family(tiles.family, device)
+    if family is None or not family.accepts(params, query, tiles, device):
+        return None
+    binaries = []
+    if device.target is not None:
+        for launch in _dry_launches(family, params, query.direction, tiles, device):
+            binaries.append(compile_launch(launch, device))
+            if binaries[-1].metadata.shared > device.shared_memory:
+                return None
+    return Plan(f"{tiles.family} {query.direction}", rule, tiles, family, device, tuple(binaries))
+
+
+def choose(params: FwdParams, query: Query, device: Device, may_hand_back: bool) -> Plan | Rule:
+    """The plan of the first rule that works, or the rule that hands the call back."""
+    in_force = tables.in_force(device)
+    for rule in in_force.matching(query):
+        if rule.tiles is None and may_hand_back:
+            return rule
+        if plan := try_rule(rule, params, query, device):
+            return plan
+    names = ", ".join(table.name for table in in_force.tables)
+    raise RuntimeError(f"gemsattn: no rule in {names} has tiles that fit {device.name} for {query}")
+
+
+_plans: dict[tuple[Any, ...], Plan | Rule] = {}
+
+
+def _cached(params: FwdParams, direction: str, deterministic: bool, may_hand_back: bool) -> Plan | Rule:
+    where = params.q.device
+    device = describe(where)
+    if device is None:
+        raise ValueError(f"gemsattn cannot run on device {where}")
+    in_force = tables.in_force(device)
+    query = classify(params, direction, deterministic, device)
+    dims = params.q.shape[3], params.v.shape[3]
+    key = (in_force, device, direction, query.dtype, query.features, dims, in_force.buckets(query), may_hand_back)
+    found = _plans.get(key)
+    if found is None:
+        with _lock:
+            found = _plans[key] = choose(params, query, device, may_hand_back)
+    return found
+
+
+def _only_plan(found: Plan | Rule) -> Plan:
+    assert isinstance(found, Plan)
+    return found
+
+
+def plan_or_hand_back(params: FwdParams) -> Plan | Rule:
+    return _cached(params, "forward", deterministic=False, may_hand_back=True)
+
+
+def forward_plan(params: FwdParams) -> Plan:
+    return _only_plan(_cached(params, "forward", deterministic=False, may_hand_back=False))
+
+
+def backward_plan(params: FwdParams, deterministic: bool) -> Plan:
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    return _only_plan(_cached(params, "backward", deterministic, may_hand_back=False))

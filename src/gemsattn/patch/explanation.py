@@ -1,0 +1,69 @@
+"""`explain()`: what would run, and why."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..api.sdpa import translate_direct
+from ..ops.internals import fused_backends_allowed
+from ..ops.plan import Plan, backward_plan, forward_plan
+from ..runtime.rules import Tiles
+from . import fallback, state
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: str  # as counted in `stats().kernels`
+    tiles: Tiles
+    rule: str
+
+    def __str__(self) -> str:
+        return f"{self.kernel}: {self.tiles} ({self.rule})"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    forward: Choice | None = None
+    backward: Choice | None = None  # only if the call needs a gradient
+    reasons: tuple[str, ...] = ()
+
+    @property
+    def handled(self) -> bool:
+        return not self.reasons
+
+    def __str__(self) -> str:
+        if self.reasons:
+            return "\n".join(["PyTorch would run this call:", *(f"- {reason}" for reason in self.reasons)])
+        return "\n".join(str(choice) for choice in (self.forward, self.backward) if choice) or "empty: no kernel runs"
+
+
+def _choice(plan: Plan) -> Choice:
+    return Choice(plan.name, plan.tiles, plan.rule.origin)
+
+
+def explain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Explanation:
+    """The kernels, tiles and table rules that an eager SDPA call would get under `enable()`, or every reason why not.
+
+    Nothing is launched or counted, but the kernels are compiled: that is how tiles are known to fit.
+    """
+    if isinstance(query, Tensor) and query.is_nested:
+        return Explanation(reasons=(fallback.NESTED.message,))
+    params, found = translate_direct(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if not fused_backends_allowed():
+        found.append(fallback.MATH_ONLY)
+    found = found or fallback.hand_back(params, state.current.strict)
+    if found or params.is_empty:
+        return Explanation(reasons=tuple(objection.message for objection in found))
+    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in params[:3])
+    backward = _choice(backward_plan(params, deterministic=False)) if needs_grad else None
+    return Explanation(_choice(forward_plan(params)), backward)

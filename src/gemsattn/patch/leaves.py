@@ -1,0 +1,75 @@
+"""The hooks on PyTorch's fused attention ops, where compiled graphs, transforms and checkpoints reach us.
+
+Forward and backward are separate ops, so the forward marks the storage of its log-sum-exp with who computed it, and
+the backward follows that mark. If offloading has copied the tensor, the switch decides; without dropout either
+backward is right after either forward.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..api.sdpa import NAMES
+from ..ops.backward import backward
+from ..ops.forward import forward
+from ..ops.internals import hide_from_dynamo
+from ..ops.support import Objection, objections
+from . import fallback, state
+from .adapters import BackwardCall, ForwardCall
+from .counters import count
+
+_MARK = "_gemsattn_ran_forward"
+
+
+def _mark(lse: Tensor | None, ours: bool) -> None:
+    if lse is not None:
+        setattr(lse.untyped_storage(), _MARK, ours)
+
+
+def _run_stock(op: Any, stock: Any, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if stock is None:
+        raise NotImplementedError(f"{op.name()} has no kernel for {args[0].device.type} tensors")
+    return stock.call_boxed(keyset, *args, **kwargs)
+
+
+def _objections(call: ForwardCall) -> list[Objection]:
+    unknown = [Objection(name, f"{name} is not supported") for name in call.unsupported]
+    return objections(call.params, NAMES) + unknown
+
+
+def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> Callable[..., Any]:
+    @hide_from_dynamo
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        enabled, strict = state.current
+        if enabled:
+            call = adapter(*args, **kwargs)
+            found = _objections(call) or fallback.hand_back(call.params, strict)
+            if not found:
+                results = call.package(*forward(call.params, call.allocate_out(call.params.q, call.params.v)))
+                _mark(results[1], ours=True)
+                count()
+                return results
+        results = _run_stock(op, stock, keyset, args, kwargs)
+        _mark(results[1], ours=False)
+        if enabled:
+            fallback.report(found, strict)
+        return results
+
+    return kernel
+
+
+def backward_kernel(op: Any, adapter: Callable[..., BackwardCall], stock: Any) -> Callable[..., Any]:
+    lse_position = [argument.name for argument in op._schema.arguments].index("logsumexp")
+
+    @hide_from_dynamo
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        lse = args[lse_position]
+        if lse is not None and getattr(lse.untyped_storage(), _MARK, state.current.enabled):
+            call = adapter(*args, **kwargs)
+            if not call.unsupported and call.params.dout is not None and not objections(call.params.forward, NAMES):
+                grads, _ = backward(call.params, [call.allocate(t, t) for t in call.params.forward[:3]])
+                return *grads, *call.trailing
+        return _run_stock(op, stock, keyset, args, kwargs)
+
+    return kernel

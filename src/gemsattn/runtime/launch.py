@@ -1,0 +1,100 @@
+"""Compiling a kernel once, and launching it without Triton's argument binding.
+
+Triton specialises on values: an integer that is 1 or a multiple of 16, a pointer that happens to be aligned. We
+compile from the types alone, so a binary is valid for every length and address, and a kernel states what it
+assumes. Integers are 32 bits wide, except in tuple fields named `*_stride`.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .device import Device
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    args: tuple[Any, ...]  # constexprs included
+    options: Mapping[str, int]
+
+
+def _signature(value: Any, name: str) -> Any:
+    from triton.runtime.jit import mangle_type
+
+    if isinstance(value, tuple):
+        return type(value)(*map(_signature, value, value._fields))  # type: ignore[attr-defined]
+    if isinstance(value, int):
+        return "i64" if name.endswith("_stride") else "i32"
+    return "constexpr" if value is None else mangle_type(value)
+
+
+def _absent(value: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    if value is None:
+        yield path
+    elif isinstance(value, tuple):
+        for index, field in enumerate(value):
+            yield from _absent(field, (*path, index))
+
+
+_binaries: dict[tuple[Any, ...], Any] = {}
+
+
+def compile_launch(launch: Launch, device: Device) -> Any:
+    """The binary for a launch. This needs neither the GPU nor real tensors."""
+    import triton
+
+    signature, constants = {}, {}
+    for param, value in zip(launch.kernel.params, launch.args, strict=True):
+        if param.is_constexpr:
+            signature[param.name], constants[param.num,] = "constexpr", value
+        else:
+            signature[param.name] = _signature(value, param.name)
+            constants.update(dict.fromkeys(_absent(value, (param.num,))))
+    key = (device, launch.kernel, *signature.values(), *constants.items(), *launch.options.items())
+    if key not in _binaries:
+        source_type = triton.compiler.ASTSource
+        if launch.kernel.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource as source_type  # type: ignore[no-redef]
+        # Newer Tritons no longer fuse multiplies and adds unless asked.
+        options = {**launch.options, "enable_fp_fusion": True}
+        _binaries[key] = triton.compile(source_type(launch.kernel, signature, constants), device.target, options)
+    return _binaries[key]
+
+
+class _ThreadState(threading.local):
+    device: int | None = None
+
+
+_thread = _ThreadState()
+_one_at_a_time = threading.RLock()
+
+
+def run_compiled(binaries: Sequence[Any], launches: Sequence[Launch], device: torch.device) -> None:
+    """Launch on the tensors' device and its current stream."""
+    index = device.index
+    if torch.cuda.current_device() != index:
+        with torch.cuda.device(index):
+            run_compiled(binaries, launches, device)
+        return
+    if _thread.device != index:
+        # A fresh thread has no context until the runtime makes one current, and Triton calls the driver directly.
+        torch.cuda.set_device(index)
+        _thread.device = index
+    stream = torch._C._cuda_getCurrentRawStream(index)
+    for binary, launch in zip(binaries, launches, strict=True):
+        if binary.function is None:
+            with _one_at_a_time:
+                binary[1, 1, 1]  # loads it
+        binary[launch.programs, 1, 1](*launch.args, stream=stream)
+
+
+def run_interpreted(launches: Sequence[Launch]) -> None:
+    import numpy as np
+
+    # The interpreter keeps its state in globals, and numpy warns of the infinities that a softmax relies on.
+    with _one_at_a_time, np.errstate(all="ignore"):
+        for launch in launches:
+            launch.kernel[launch.programs,](*launch.args)
