@@ -72,6 +72,6 @@ def prepare(params: BwdParams, stats: Statistics, dq_sum: Tensor | None, tile_co
     out, lse = params.outputs
     dim = out.shape[3]
     block = streaming_block(dim)
-    args = (rows(out), rows(params.dout), rows(lse), stats, dq_sum, tile_counter, sizes(params.forward))
-    args += (dim, None if dq_sum is None else dq_sum.shape[1], block)
+    tensors = (rows(out), rows(params.dout), rows(lse), stats, dq_sum, tile_counter)
+    args = (*tensors, sizes(params.forward), dim, None if dq_sum is None else dq_sum.shape[1], block)
     return Launch(prepare_backward, stats.delta.numel() // block, args, {})

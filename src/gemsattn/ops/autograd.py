@@ -55,7 +55,7 @@ class GemsAttention(torch.autograd.Function):
 
     @staticmethod
     @hide_from_dynamo
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
         return _gradients(ctx, dout, dlse)
 
 

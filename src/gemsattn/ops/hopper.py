@@ -28,7 +28,7 @@ def _width(dim: int) -> int:
     return 64 if dim <= 64 else 128
 
 
-def accepts(params: FwdParams, query: Query, tiles: Tiles, device: Device) -> bool:
+def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
     dim, dim_v = params.q.shape[3], params.v.shape[3]
     width = _width(dim)
     if query.dtype == "float32" or query.head_dim > 128 or dim % 8 or dim_v % 8 or width != _width(dim_v):

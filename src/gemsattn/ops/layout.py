@@ -12,7 +12,7 @@ def empty_like_rows(tensor: Tensor, dim: int) -> Tensor:
         result = torch.empty_like(tensor)
         if result.stride(3) == 1:
             return result
-    order = [*sorted(range(3), key=lambda axis: -tensor.stride(axis)), 3]
+    order = [*sorted(range(3), key=lambda axis: -tensor.stride()[axis]), 3]
     return torch.empty_permuted((*tensor.shape[:3], dim), order, dtype=tensor.dtype, device=tensor.device)
 
 

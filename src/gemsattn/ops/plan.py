@@ -29,7 +29,7 @@ HOPPER_TRITON = "3.6"
 class Family(Protocol):
     """A module that turns calls into launches. It is imported at first use, and Triton with it."""
 
-    def accepts(self, params: FwdParams, query: Query, tiles: Tiles, device: Device) -> bool: ...
+    def accepts(self, params: FwdParams, query: Query, tiles: Tiles) -> bool: ...
 
     def forward(self, params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]: ...
 
@@ -104,7 +104,7 @@ def try_rule(rule: Rule, params: FwdParams, query: Query, device: Device) -> Pla
     if tiles is None:
         return None
     family = load_family(tiles.family, device)
-    if family is None or not family.accepts(params, query, tiles, device):
+    if family is None or not family.accepts(params, query, tiles):
         return None
     binaries = []
     if device.target is not None:

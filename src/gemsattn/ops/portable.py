@@ -10,7 +10,7 @@ from .arguments import ROW_PADDING, band, prepare, rows, scaling, schedule, size
 from .params import BwdParams, FwdParams, Gradients, Outputs
 
 
-def accepts(params: FwdParams, query: Query, tiles: Tiles, device: Device) -> bool:
+def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
     within_padding = max(tiles.block_m, tiles.dq_block_m or 0) <= ROW_PADDING
     return tiles.block_m.bit_count() == 1 and (query.direction == "forward" or within_padding)
 

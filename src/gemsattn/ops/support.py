@@ -104,10 +104,10 @@ def objections(params: FwdParams, names: Names) -> list[Objection]:
     q, k, v = params.q, params.k, params.v
     found = list(_tensor_objections(q, k, v, names))
     if q.dim() == k.dim() == v.dim() == 4:
-        found += _shape_objections(q, k, v, names)
+        found += list(_shape_objections(q, k, v, names))
     else:
         found += [rank_objection(n, t) for n, t in ((names.q, q), (names.k, k), (names.v, v)) if t.dim() != 4]
-    found += _feature_objections(params, names)
+    found += list(_feature_objections(params, names))  # Dynamo cannot extend a list by a generator
     # A trace cannot ask the driver; there the planner refuses the device when the graph runs.
     if not torch.compiler.is_compiling() and describe(q.device) is None:
         message = f"{names.q} is on device {q.device}; accepted are GPUs, and the CPU with TRITON_INTERPRET=1"

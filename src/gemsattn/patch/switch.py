@@ -1,5 +1,6 @@
 """`enable()` and `disable()`, and the one-time registration behind them."""
 
+import functools
 import threading
 import warnings
 
@@ -19,6 +20,7 @@ _library: torch.library.Library | None = None
 
 def _register() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
+    override = functools.partial(library.impl, with_keyset=True, allow_override=True)
     leaves = [(leaf, "CUDA") for leaf in GPU_LEAVES]
     if interpreting():
         # The GPU's ops go on the CPU too, where their adapters can be tested.
@@ -26,17 +28,12 @@ def _register() -> torch.library.Library:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for leaf, key in leaves:
-            for name, adapter, wrap in (
-                (leaf.name, leaf.forward, forward_kernel),
-                (f"{leaf.name}_backward", leaf.backward, backward_kernel),
-            ):
-                op = getattr(torch.ops.aten, name).default
-                kernel = wrap(op, adapter, current_kernel(op, key))
-                library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+            forward, backward = (getattr(torch.ops.aten, leaf.name + end).default for end in ("", "_backward"))
+            override(forward, forward_kernel(forward, leaf.forward, current_kernel(forward, key)), key)
+            override(backward, backward_kernel(backward, leaf.backward, current_kernel(backward, key)), key)
         # A kernel at a backend key would stop tracers from decomposing SDPA, so the composite itself is replaced.
         # `get_kernel` refuses alias keys, but the Meta slot resolves to the composite.
-        router = router_kernel(torch.library.get_kernel(SDPA, "Meta"))
-        library.impl(SDPA, router, "CompositeImplicitAutograd", with_keyset=True, allow_override=True)
+        override(SDPA, router_kernel(torch.library.get_kernel(SDPA, "Meta")), "CompositeImplicitAutograd")
     forget_dispatch(SDPA)
     return library
 

@@ -46,7 +46,8 @@ def compile_launch(launch: Launch, device: Device) -> Any:
     """The binary for a launch. This needs neither the GPU nor real tensors."""
     import triton
 
-    signature, constants = {}, {}
+    signature: dict[str, Any] = {}
+    constants: dict[tuple[int, ...], Any] = {}
     for param, value in zip(launch.kernel.params, launch.args, strict=True):
         if param.is_constexpr:
             signature[param.name], constants[param.num,] = "constexpr", value

@@ -37,6 +37,7 @@ from .pipeline import (
     announce_tile,
     await_phase,
     claim_tile,
+    empty_accumulator,
     make_barriers,
     make_buffers,
     make_channel,
@@ -48,9 +49,8 @@ from .pipeline import (
     push,
     receive_tile,
     release,
-    start_product,
-    empty_accumulator,
     slot,
+    start_product,
 )
 
 KEYS = gl.constexpr(128)
@@ -179,7 +179,9 @@ def _take_keys(channels: Channels, tiles: gl.tensor, GROUP: gl.constexpr, X: gl.
 
 
 @gluon.jit
-def _mix(held: Keys, channels: Channels, tiles: gl.tensor, count: gl.tensor, GROUP: gl.constexpr, X: gl.constexpr) -> Keys:
+def _mix(
+    held: Keys, channels: Channels, tiles: gl.tensor, count: gl.tensor, GROUP: gl.constexpr, X: gl.constexpr
+) -> Keys:
     s = _keys_in_shared(channels, tiles, count, GROUP)
     return Keys(held.k if X & 1 else s.k, held.v if X & 1 else s.v, held.k_for_dq if X & 2 else s.k_for_dq)
 
@@ -209,7 +211,13 @@ def _stage(buffer: Shared, tile: gl.tensor) -> None:
 
 @gluon.jit
 def _add_dq(
-    dq: gl.tensor, desc: Descriptor, staging: Shared, flat_row: gl.tensor, BLOCK_M: gl.constexpr, GROUP: gl.constexpr, X: gl.constexpr
+    dq: gl.tensor,
+    desc: Descriptor,
+    staging: Shared,
+    flat_row: gl.tensor,
+    BLOCK_M: gl.constexpr,
+    GROUP: gl.constexpr,
+    X: gl.constexpr,
 ) -> None:
     if X & 2:
         _stage(staging.permute([1, 0]), dq)
@@ -316,7 +324,20 @@ def _consumer(
         block, member = walk.span.first, 0
         first_flat_row = (place.batch * call.sizes.heads + walk.first_head) * padded_len
         dk, dv = _step(
-            zeros, zeros, _mix(keys, channels, tiles, count, GROUP, X), block, walk, count, None, channels.queries, exchange, gradients.dq_sum, staging, call, GROUP, X
+            zeros,
+            zeros,
+            _mix(keys, channels, tiles, count, GROUP, X),
+            block,
+            walk,
+            count,
+            None,
+            channels.queries,
+            exchange,
+            gradients.dq_sum,
+            staging,
+            call,
+            GROUP,
+            X,
         )
         for _ in range((walk.span.stop - walk.span.first) * walk.heads - 1):
             flat_row = first_flat_row + member * padded_len + block * BLOCK_M
@@ -324,7 +345,20 @@ def _consumer(
             block, member = block + wraps.to(gl.int32), gl.where(wraps, 0, member + 1)
             count += 1
             dk, dv = _step(
-                dk, dv, _mix(keys, channels, tiles, count, GROUP, X), block, walk, count, flat_row, channels.queries, exchange, gradients.dq_sum, staging, call, GROUP, X
+                dk,
+                dv,
+                _mix(keys, channels, tiles, count, GROUP, X),
+                block,
+                walk,
+                count,
+                flat_row,
+                channels.queries,
+                exchange,
+                gradients.dq_sum,
+                staging,
+                call,
+                GROUP,
+                X,
             )
         if not X & 1:
             release(channels.v.ring, tiles)
@@ -333,10 +367,14 @@ def _consumer(
         if X & 32:
             _write(dv, gradients.dv, staging, coords)
         await_phase(exchange.full, count)
-        dq = warpgroup_mma_wait(0, deps=[_start_dq(slot(exchange.buffers, count), _mix(keys, channels, tiles, count, GROUP, X), GROUP, X)])
+        dq = warpgroup_mma_wait(
+            0, deps=[_start_dq(slot(exchange.buffers, count), _mix(keys, channels, tiles, count, GROUP, X), GROUP, X)]
+        )
         if X & 3 != 3:
             release(channels.k.ring, tiles)
-        _add_dq(dq, gradients.dq_sum, staging, first_flat_row + member * padded_len + block * BLOCK_M, BLOCK_M, GROUP, X)
+        _add_dq(
+            dq, gradients.dq_sum, staging, first_flat_row + member * padded_len + block * BLOCK_M, BLOCK_M, GROUP, X
+        )
         if not X & 32:
             _write(dv, gradients.dv, staging, coords)
         _write(dk * call.scaling.scale, gradients.dk, staging, coords)
@@ -374,7 +412,9 @@ def hopper_backward(
         make_buffers(shift_desc, STAGES),
         make_buffers(delta_desc, STAGES),
     )
-    channels = Channels(make_tile_queue(2), make_channel(k_desc, KEY_STAGES, 2), make_channel(v_desc, KEY_STAGES, 2), blocks)
+    channels = Channels(
+        make_tile_queue(2), make_channel(k_desc, KEY_STAGES, 2), make_channel(v_desc, KEY_STAGES, 2), blocks
+    )
     ds_buffers = gl.allocate_shared_memory(q_desc.dtype, [3, KEYS, BLOCK_M], gl.NVMMASharedLayout(128, 16))
     exchange = Exchange(make_barriers(3, 2), ds_buffers)
     staging = make_buffers(dq_sum_desc, 2)

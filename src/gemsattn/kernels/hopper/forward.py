@@ -29,6 +29,7 @@ from .pipeline import (
     announce_tile,
     await_phase,
     claim_tile,
+    empty_accumulator,
     make_buffers,
     make_channel,
     make_tile_queue,
@@ -39,7 +40,6 @@ from .pipeline import (
     receive_tile,
     release,
     start_product,
-    empty_accumulator,
 )
 
 FIRST_FREE_BARRIER = gl.constexpr(8)  # Triton numbers its own from 0, one for each partition
@@ -247,14 +247,21 @@ def _consumer(
         next_row, span = _plan_tile(next_place, call, BLOCK_N, GROUP, GROUPS)
         q = peek(channels.q, tiles * GROUPS + GROUP, more)
         scores, pending = _issue(q, softmax.weights, acc, channels, count, more, GROUP, GROUPS, X)
-        weights, shift, _, totals = _weigh(scores, no_shift, next_row, span.first, span, call)
-        if X & 1:
-            await_phase(channels.v.ring.full, count)
-        acc, _done = warpgroup_mma_wait(0, deps=[pending, softmax.weights])
-        release(channels.v.ring, count)
-        finished = softmax
-        softmax = Softmax(_pack(weights, output.desc.dtype), shift, totals)
-        _write(acc, finished, place, row, output, call, GROUP)
+        if X & 8:
+            acc, _done = warpgroup_mma_wait(0, deps=[pending, softmax.weights])
+            release(channels.v.ring, count)
+            _write(acc, softmax, place, row, output, call, GROUP)
+            weights, shift, _, totals = _weigh(scores, no_shift, next_row, span.first, span, call)
+            softmax = Softmax(_pack(weights, output.desc.dtype), shift, totals)
+        else:
+            weights, shift, _, totals = _weigh(scores, no_shift, next_row, span.first, span, call)
+            if X & 1 and not X & 16:
+                await_phase(channels.v.ring.full, count)
+            acc, _done = warpgroup_mma_wait(0, deps=[pending, softmax.weights])
+            release(channels.v.ring, count)
+            finished = softmax
+            softmax = Softmax(_pack(weights, output.desc.dtype), shift, totals)
+            _write(acc, finished, place, row, output, call, GROUP)
         place, row = next_place, next_row
         count += 1
     tma_store_wait(0)

@@ -3,7 +3,9 @@
 from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import shared_memory_descriptor as Shared
 from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as Descriptor
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
@@ -32,8 +34,6 @@ __all__ = [
     "warpgroup_mma_wait",
 ]
 
-Descriptor = tma.tensor_descriptor
-Shared = gl.shared_memory_descriptor
 partition_barrier = gl.thread_barrier
 tma_load = tma.async_copy_global_to_shared
 tma_store = tma.async_copy_shared_to_global

@@ -59,7 +59,7 @@ def make_ring(STAGES: gl.constexpr, READERS: gl.constexpr) -> Ring:
 
 @gluon.jit
 def make_buffers(desc: Descriptor, COUNT: gl.constexpr) -> Shared:
-    return gl.allocate_shared_memory(desc.dtype, [COUNT] + desc.block_shape, desc.layout)  # noqa: RUF005
+    return gl.allocate_shared_memory(desc.dtype, [COUNT] + desc.block_shape, desc.layout)
 
 
 @gluon.jit

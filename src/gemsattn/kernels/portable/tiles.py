@@ -75,7 +75,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest `dtype`. The interpreter does not do that for bfloat16 by itself."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
-        nearest = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)  # noqa: PLR0124
+        nearest = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
         narrowed = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         narrowed = x.to(dtype)

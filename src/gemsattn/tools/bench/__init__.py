@@ -1,0 +1,1 @@
+"""`gemsattn bench`. docs/performance.md describes the rows and the method."""

@@ -1,0 +1,119 @@
+"""Measuring single attention calls."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...api.sdpa import translate
+from ...ops import reference
+from ...patch.switch import disable, enable
+from .contenders import CONTENDERS, Attention, mask_function
+from .rows import CallRow, HostRow, Pass
+from .timing import OURS, STOCK, Call, Result, gpu_seconds, race, wall_seconds
+
+
+class Inputs(NamedTuple):
+    qkv: list[Tensor]
+    dout: Tensor
+    mask: Tensor | None
+
+
+def make_inputs(row: CallRow, device: torch.device) -> Inputs:
+    def random(heads: int, length: int, dim: int) -> Tensor:
+        order = (0, 2, 1, 3) if row.token_major else (0, 1, 2, 3)
+        return torch.empty_permuted((row.batch, heads, length, dim), order, dtype=row.dtype, device=device).normal_()
+
+    dim_v = row.dim_v or row.dim
+    q = random(row.heads, row.len_q, row.dim)
+    k, v = random(row.key_heads, row.len_k, row.dim), random(row.key_heads, row.len_k, dim_v)
+    mask = None
+    if visible := mask_function(row, device):
+        batch, query, key = (torch.arange(size, device=device) for size in (row.batch, row.len_q, row.len_k))
+        mask = visible(batch[:, None, None, None], batch.new_zeros(()), query[:, None], key)
+        mask = mask.expand(row.batch, 1, row.len_q, row.len_k).contiguous()
+    elif row.bias:
+        mask = torch.randn(1, row.heads, row.len_q, row.len_k, dtype=row.dtype, device=device)
+    return Inputs([q, k, v], random(row.heads, row.len_q, dim_v), mask)
+
+
+def _timed_call(attend: Attention, inputs: Inputs, timed: Pass) -> Call:
+    if timed == "forward":
+        return functools.partial(attend, *inputs.qkv)
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs.qkv]
+    if timed == "train":
+        return lambda: torch.autograd.grad(attend(*leaves), leaves, inputs.dout)
+    return functools.partial(torch.autograd.grad, attend(*leaves), leaves, inputs.dout, retain_graph=True)
+
+
+def faults(attend: Attention, row: CallRow, inputs: Inputs, with_gradients: bool) -> list[str]:
+    """Runs the whole call, and compares the last key head of the last sequence: float64 has room for no more."""
+    group = row.heads // row.key_heads
+    leaves = [tensor.detach().requires_grad_(with_gradients) for tensor in inputs.qkv]
+    out = attend(*leaves)
+    if row.dropout:  # the oracle does not know the pattern
+        return [] if out.isfinite().all() else ["out is not finite"]
+    got = [out, *(torch.autograd.grad(out, leaves, inputs.dout) if with_gradients else ())]
+
+    def last(tensor: Tensor) -> Tensor:
+        return tensor[-1:, -(group if tensor.shape[1] == row.heads else 1) :]
+
+    q, k, v = map(last, inputs.qkv)
+    params = translate(q, k, v, None if inputs.mask is None else last(inputs.mask), 0, row.causal, None, True).params
+    return reference.faults([last(tensor) for tensor in got], params, last(inputs.dout) if with_gradients else None)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].removeprefix("gemsattn is strict, and this call ") or repr(error)
+
+
+def measure_call(row: CallRow, rivals: Sequence[str], device: torch.device, rounds: int) -> list[Result]:
+    torch.manual_seed(0)
+    inputs = make_inputs(row, device)
+    results = [Result(row.name, timed, row.group, row.flops(timed)) for timed in row.passes]
+    calls: list[dict[str, Call]] = [{} for _ in row.passes]
+    for name in (STOCK, OURS, *rivals):
+        try:
+            contender = CONTENDERS[name](row, inputs.mask)
+            if contender is None:
+                continue
+            if name == OURS and (found := faults(contender.attend, row, inputs, len(row.passes) > 1)):
+                for result in results:
+                    result.notes[name], result.wrong = "WRONG: " + "; ".join(found), True
+                continue
+            for timed, entrants in zip(row.passes, calls, strict=True):
+                if timed == "forward" or contender.has_backward:
+                    call = _timed_call(contender.attend, inputs, timed)
+                    call()
+                    entrants[name] = call
+        except Exception as error:  # a rival may fail in any way; we may only refuse
+            if name == OURS and not isinstance(error, NotImplementedError):
+                raise
+            for result, entrants in zip(results, calls, strict=True):
+                if name not in entrants:
+                    result.notes[name] = first_line(error)
+    for result, entrants in zip(results, calls, strict=True):
+        result.seconds = race(entrants, gpu_seconds, device, rounds)
+    return results
+
+
+def measure_host(row: HostRow, device: torch.device, rounds: int) -> Result:
+    """No turns here: PyTorch goes first, before `enable()` has registered anything."""
+    tiny = CallRow(row.name, 1, 4, 4, 16, 16, 64)
+    inputs = make_inputs(tiny, device)
+    attend: Callable[..., Tensor] = torch.nn.functional.scaled_dot_product_attention
+
+    def burst() -> None:
+        for _ in range(row.calls):
+            attend(*inputs.qkv)
+
+    result = Result(row.name, "call")
+    for name, switch in ((STOCK, disable), (OURS, functools.partial(enable, strict=True))):
+        with switch():
+            if found := faults(attend, tiny, inputs, with_gradients=False):
+                result.notes[name], result.wrong = "WRONG: " + "; ".join(found), True
+            else:
+                result.seconds[name] = race({name: burst}, wall_seconds, device, rounds)[name] / row.calls
+    return result

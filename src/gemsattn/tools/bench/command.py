@@ -1,0 +1,104 @@
+"""Time gemsattn beside stock PyTorch, and beside FlexAttention, FA3 and FA4 where they apply and import."""
+
+import argparse
+import importlib.util
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from ...runtime.device import describe
+from ..environment import UsageError, gpu_or_interpreter, versions
+from . import report
+from .calls import measure_call, measure_host
+from .contenders import RIVALS
+from .models import measure_model
+from .rows import CallRow, ModelRow, Row, select
+from .timing import ROUNDS, Result
+
+STDOUT = Path("-")
+IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--rows", nargs="+", default=["*"], metavar="ROW", help="names, their first words (grid-128), or wildcards")
+    add("--list", action="store_true", help="print the names of the rows and stop")
+    add("--rivals", nargs="*", choices=RIVALS, default=RIVALS, help="time only these; none if the list is empty")
+    add("--json", nargs="?", type=Path, const=STDOUT, metavar="FILE", help="write JSON to FILE, or standard output")
+    add("--plot", nargs="?", type=Path, const=Path("bench.png"), metavar="FILE", help="draw the speed-ups (bench.png)")
+    add("--smoke", action="store_true", help="tiny sizes and one round, with or without a GPU; the times mean nothing")
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Before minutes of measuring."""
+    for path in (arguments.json, arguments.plot):
+        if path not in (None, STDOUT) and (path.is_dir() or not path.parent.is_dir()):
+            raise UsageError(f"cannot write {path}: it must be a file in a folder that exists")
+        if path not in (None, STDOUT) and not os.access(path.parent, os.W_OK):
+            raise UsageError(f"cannot write {path}: its folder is not writable")
+    if arguments.plot is not None:
+        if arguments.plot.suffix.lower() not in IMAGE_SUFFIXES:
+            raise UsageError(f"--plot {arguments.plot}: the name must end in {', '.join(IMAGE_SUFFIXES)}")
+        if importlib.util.find_spec("matplotlib") is None:
+            raise UsageError("--plot needs the matplotlib package")
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _measure(row: Row, rivals: Sequence[str], device: torch.device, rounds: int) -> list[Result]:
+    if isinstance(row, CallRow):
+        return measure_call(row, rivals, device, rounds)
+    return [measure_model(row, device, rounds) if isinstance(row, ModelRow) else measure_host(row, device, rounds)]
+
+
+def _publish(results: list[Result], arguments: argparse.Namespace, device: torch.device) -> None:
+    described = describe(device)
+    name = described.name if described else str(device)
+    title = name + ", smoke test: the times mean nothing" * arguments.smoke
+    report.print_table(results, title, Console(stderr=arguments.json == STDOUT))
+    if arguments.json is not None:
+        text = report.to_json(results, {"device": name, "smoke": arguments.smoke, "versions": versions()})
+        if arguments.json == STDOUT:
+            print(text, end="")
+        else:
+            _write_whole(arguments.json, text.encode())
+    if arguments.plot is not None:
+        _write_whole(arguments.plot, report.plot(results, title, arguments.plot.suffix[1:].lower()))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    rows = select(arguments.rows)
+    if arguments.list:
+        print(*(row.name for row in rows), sep="\n")
+        return 0
+    _check_outputs(arguments)
+    device = gpu_or_interpreter()
+    if arguments.smoke:
+        rows = [row.shrunk() for row in rows]
+    elif device.type != "cuda":
+        raise UsageError("bench needs a GPU, and TRITON_INTERPRET unset; --smoke tries it out at tiny sizes")
+
+    results: list[Result] = []
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    try:
+        # No refresh thread: it would compete with the host-bound rows.
+        with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+            task = progress.add_task("", total=len(rows))
+            for done, row in enumerate(rows):
+                progress.update(task, description=row.name, completed=done, refresh=True)
+                results += _measure(row, arguments.rivals, device, 1 if arguments.smoke else ROUNDS)
+    finally:
+        if results:  # what was measured survives Ctrl-C or a failure
+            _publish(results, arguments, device)
+    return int(any(result.wrong for result in results))

@@ -1,0 +1,82 @@
+"""Who takes part: each turns a row into a function of q, k and v, or into `None` where it does not apply."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...patch.switch import disable, enable
+from .rows import CallRow, unpadded_lengths
+from .timing import OURS, STOCK
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+RIVALS = ("flex", "fa3", "fa4")
+
+
+class Contender(NamedTuple):
+    attend: Attention
+    has_backward: bool = True
+
+
+def mask_function(row: CallRow, device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None:
+    """The row's pattern as FlexAttention's `mask_mod`."""
+    if (pattern := row.pattern) is None:
+        return None
+    used, length = unpadded_lengths(row.batch, row.len_k, device), row.len_k
+    return lambda batch, _head, query, key: pattern(query, key, used[batch], length)
+
+
+def _sdpa(switch: Callable[[], Any], row: CallRow, mask: Tensor | None) -> Contender:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with switch():
+            return torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, mask, row.dropout, row.causal, enable_gqa=row.heads != row.key_heads
+            )
+
+    return Contender(attend)
+
+
+def _flex(row: CallRow, mask: Tensor | None) -> Contender | None:
+    """On the rows with a mask or a bias. The block mask is built beforehand and not timed."""
+    if mask is None:
+        return None
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    options: dict[str, Any] = {"enable_gqa": row.heads != row.key_heads}
+    if mask_mod := mask_function(row, mask.device):
+        options["block_mask"] = create_block_mask(mask_mod, row.batch, None, row.len_q, row.len_k, mask.device)
+    else:
+        options["score_mod"] = lambda score, _batch, head, query, key: score + mask[0, head, query, key]
+    torch.compiler.reset()  # or the rows together would exceed the limit on recompilations
+    flex: Callable[..., Any] = torch.compile(flex_attention, dynamic=False, disable=not mask.is_cuda)
+    return Contender(functools.partial(flex, **options), has_backward=mask.is_cuda)
+
+
+def _flash(modules: dict[str, bool], row: CallRow, mask: Tensor | None) -> Contender | None:
+    """From the first of `modules` that imports; the value says whether it has a backward."""
+    if mask is not None or row.dropout or row.dtype == torch.float32 or row.dim > 256:
+        return None
+    for name, has_backward in modules.items():
+        try:
+            function = importlib.import_module(name).flash_attn_func
+        except ImportError:
+            continue
+        return Contender(functools.partial(_token_major, function, row.causal), has_backward)
+    return None
+
+
+def _token_major(function: Callable[..., Any], causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    out = function(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), causal=causal)
+    return (out[0] if isinstance(out, tuple) else out).transpose(1, 2)
+
+
+CONTENDERS: dict[str, Callable[[CallRow, Tensor | None], Contender | None]] = {
+    STOCK: functools.partial(_sdpa, disable),
+    OURS: functools.partial(_sdpa, functools.partial(enable, strict=True)),
+    "flex": _flex,
+    "fa3": functools.partial(_flash, {"flash_attn_interface": True, "fa3_fwd_interface": False}),
+    "fa4": functools.partial(_flash, {"flash_attn.cute": True}),
+}

@@ -1,0 +1,105 @@
+"""Results as a table, as JSON and as a plot."""
+
+import io
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from .contenders import RIVALS
+from .timing import OURS, STOCK, Result
+
+FORMAT = 1
+
+
+def _contenders(results: Sequence[Result]) -> list[str]:
+    return [OURS, *(name for name in RIVALS if any(name in result.seconds for result in results))]
+
+
+def group_means(results: Sequence[Result]) -> dict[str, dict[str, float]]:
+    """Geometric means of the speed-ups, for contenders that ran every measured row of a group."""
+    groups = defaultdict(list)
+    for result in results:
+        if result.group:
+            groups[f"{result.group} {result.timed}"].append(result)
+    means: dict[str, dict[str, float]] = {}
+    for label, members in groups.items():
+        means[label] = {}
+        for name in _contenders(members):
+            speedups = [speedup for member in members if (speedup := member.speedup(name))]
+            if len(speedups) == len(members):
+                means[label][name] = statistics.geometric_mean(speedups)
+    return means
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{1e6 * seconds:.0f} µs" if seconds < 0.01 else f"{1e3 * seconds:.1f} ms"
+
+
+def _ratio(speedup: float | None) -> str:
+    return "-" if speedup is None else f"{speedup:.2f}x"
+
+
+def print_table(results: Sequence[Result], title: str, console: Console) -> None:
+    names = _contenders(results)
+    table = Table(title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("row", "pass"):
+        table.add_column(heading, no_wrap=True)
+    for heading in ("PyTorch", OURS, "TFLOP/s", "speed-up", *names[1:]):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for result in results:
+        ours = result.seconds.get(OURS)
+        rate = f"{result.flops / ours / 1e12:.0f}" if ours and result.flops else "-"
+        times = _duration(result.seconds.get(STOCK)), _duration(ours)
+        table.add_row(result.row, result.timed, *times, rate, *(_ratio(result.speedup(name)) for name in names))
+    table.add_section()
+    for label, means in group_means(results).items():
+        group, timed = label.split()
+        table.add_row(f"{group} mean", timed, "", "", "", *(_ratio(means.get(name)) for name in names))
+    # A narrow terminal wraps the lines; it must not cut the figures.
+    console.width = max(console.width, 110)
+    console.print(table)
+    for note in dict.fromkeys(f"{r.row}, {name}: {note}" for r in results for name, note in r.notes.items()):
+        console.print(note, markup=False, highlight=False, soft_wrap=True)
+
+
+def to_json(results: Sequence[Result], environment: dict[str, Any]) -> str:
+    rows = [
+        {
+            "row": result.row,
+            "pass": result.timed,
+            "flops": result.flops,
+            "seconds": result.seconds,
+            "speedup": {name: result.speedup(name) for name in result.seconds if name != STOCK},
+            "notes": result.notes,
+        }
+        for result in results
+    ]
+    return json.dumps({"format": FORMAT, **environment, "rows": rows, "means": group_means(results)}, indent=1) + "\n"
+
+
+def plot(results: Sequence[Result], title: str, image_format: str) -> bytes:
+    from matplotlib.figure import Figure
+
+    names = _contenders(results)
+    figure = Figure(figsize=(8, 1.5 + len(results) * (0.1 + 0.12 * len(names))), layout="constrained")
+    axes = figure.subplots()
+    height = 0.8 / len(names)
+    for index, name in enumerate(names):
+        speedups = {row: speedup for row, result in enumerate(results) if (speedup := result.speedup(name))}
+        positions = [row - 0.4 + height * (index + 0.5) for row in speedups]
+        axes.bar_label(axes.barh(positions, list(speedups.values()), height, label=name), fmt="%.2f", fontsize=7)
+    axes.set_yticks(range(len(results)), [f"{result.row} {result.timed}" for result in results], fontsize=8)
+    axes.set(title=title, xlabel="speed relative to stock PyTorch", ylim=(len(results) - 0.5, -0.5))
+    axes.axvline(1, color="black", linewidth=0.8)
+    figure.legend(loc="outside lower center", ncols=len(names))
+    image = io.BytesIO()
+    figure.savefig(image, format=image_format, dpi=130)
+    return image.getvalue()

@@ -1,0 +1,159 @@
+"""What is measured."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..environment import UsageError
+
+Pass = Literal["forward", "backward", "train"]
+# Whether a query sees a key, given its sequence's unpadded length and the padded one.
+Pattern = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+
+
+@dataclass(frozen=True)
+class CallRow:
+    """One SDPA call, timed on the GPU."""
+
+    name: str
+    batch: int
+    heads: int
+    key_heads: int
+    len_q: int
+    len_k: int
+    dim: int
+    dim_v: int | None = None
+    causal: bool = False
+    dtype: torch.dtype = torch.bfloat16
+    pattern: Pattern | None = None  # passed as a dense bool mask
+    bias: bool = False
+    dropout: float = 0.0
+    passes: tuple[Pass, ...] = ("forward", "train")
+    token_major: bool = True  # transposed views of (B, L, H, D), as a model makes them
+    group: str | None = None  # rows of a group are summed up by a geometric mean
+
+    def flops(self, timed: Pass) -> float | None:
+        """Of the two matrix products forward and the five backward; `None` where a mask hides part of them."""
+        if self.pattern is not None:
+            return None
+        forward = 2 * self.batch * self.heads * self.len_q * self.len_k * (self.dim + (self.dim_v or self.dim))
+        return forward * {"forward": 1, "backward": 2.5, "train": 3.5}[timed] / (2 if self.causal else 1)
+
+    def shrunk(self) -> "CallRow":
+        heads = min(self.heads // self.key_heads, 2)
+        return replace(self, batch=1, heads=heads, key_heads=1, len_q=min(self.len_q, 32), len_k=32)
+
+
+@dataclass(frozen=True)
+class ModelRow:
+    """A step of a transformers model, timed by the wall clock."""
+
+    name: str
+    batch: int
+    length: int
+    padded: bool = False
+    fresh_lengths: bool = False  # no length comes twice
+    window: int | None = None
+    new_tokens: int = 0  # generate instead of training
+    layers: int = 8
+    width: int = 2048
+    mlp: int = 5632
+    heads: int = 16
+    key_heads: int = 4
+    vocabulary: int = 8000
+
+    def shrunk(self) -> "ModelRow":
+        small = replace(self, batch=min(self.batch, 2), length=24, layers=1, width=32, mlp=32, heads=2, key_heads=1)
+        return replace(small, vocabulary=32, new_tokens=min(self.new_tokens, 2), window=self.window and 8)
+
+
+@dataclass(frozen=True)
+class HostRow:
+    """The wall time of one tiny eager call."""
+
+    name: str
+    calls: int = 2000
+
+    def shrunk(self) -> "HostRow":
+        return replace(self, calls=1)
+
+
+Row = CallRow | ModelRow | HostRow
+
+
+def _left_padded_causal(query: Tensor, key: Tensor, used: Tensor, length: int) -> Tensor:
+    return (key <= query) & (key >= length - used)
+
+
+def _right_padded(_query: Tensor, key: Tensor, used: Tensor, _length: int) -> Tensor:
+    return key < used
+
+
+def _causal_window(query: Tensor, key: Tensor, _used: Tensor, _length: int) -> Tensor:
+    return (key <= query) & (query - key < 1024)
+
+
+def _causal_documents(query: Tensor, key: Tensor, _used: Tensor, _length: int) -> Tensor:
+    return (key <= query) & (query // 1000 == key // 1000)
+
+
+def _grid_row(dim: int, length: int, causal: bool) -> CallRow:
+    """16,384 tokens a batch and 2,048 features a token, as in the FlashAttention papers."""
+    name, heads = f"grid-{dim}-{length // 1024}k" + "-causal" * causal, 2048 // dim
+    row = CallRow(name, 16384 // length, heads, heads, length, length, dim, causal=causal, token_major=False)
+    return replace(row, passes=("forward", "backward"), group=f"grid-{dim}")
+
+
+ROWS: tuple[Row, ...] = (
+    HostRow("host"),  # first, while no hook exists that PyTorch's own call would have to pass
+    *(_grid_row(dim, n, causal) for dim in (64, 128, 256) for causal in (False, True) for n in (1024, 4096, 16384)),
+    CallRow("llama-train", 4, 32, 8, 4096, 4096, 128, causal=True),
+    CallRow("gpt2-train", 16, 12, 12, 1024, 1024, 64, causal=True),
+    CallRow("dit", 1, 24, 24, 4608, 4608, 128),
+    CallRow("mask-padded-causal", 8, 32, 32, 2048, 2048, 128, pattern=_left_padded_causal),
+    CallRow("mask-window", 1, 32, 32, 8192, 8192, 128, pattern=_causal_window),
+    CallRow("mask-packed", 2, 32, 32, 8192, 8192, 128, pattern=_causal_documents),
+    CallRow("mask-bert", 64, 12, 12, 512, 512, 64, pattern=_right_padded),
+    CallRow("bias-t5", 16, 12, 12, 512, 512, 64, bias=True),
+    CallRow("gpt2-dropout", 16, 12, 12, 1024, 1024, 64, causal=True, dropout=0.1),
+    CallRow("fp32", 8, 16, 16, 1024, 1024, 64, dtype=torch.float32),
+    CallRow("fp32-gqa", 2, 32, 8, 2048, 2048, 128, causal=True, dtype=torch.float32),
+    CallRow("vae", 2, 1, 1, 16384, 16384, 512),
+    CallRow("decode-1", 1, 32, 8, 1, 32768, 128, passes=("forward",)),
+    CallRow("decode-64", 64, 32, 8, 1, 4096, 128, passes=("forward",)),
+    CallRow("decode-static", 16, 32, 32, 1, 8192, 128, pattern=_right_padded, passes=("forward",)),
+    CallRow("vit", 128, 12, 12, 197, 197, 64),
+    CallRow("unet-cross", 8, 8, 8, 4096, 77, 40, dtype=torch.float16),
+    CallRow("gemma", 2, 16, 8, 4096, 4096, 256, causal=True),
+    CallRow("mla", 2, 32, 32, 4096, 4096, 192, dim_v=128, causal=True),
+    ModelRow("llama-step", 2, 8192),
+    ModelRow("llama-step-padded", 4, 4096, padded=True),
+    ModelRow("llama-step-ragged", 4, 2000, padded=True, fresh_lengths=True),
+    ModelRow("mistral-step", 2, 8192, window=1024),
+    ModelRow("llama-generate", 1, 512, fresh_lengths=True, new_tokens=32),
+)
+
+
+def _selects(pattern: str, row: Row) -> bool:
+    return fnmatchcase(row.name, pattern) or (row.name.startswith(f"{pattern}-") and not _is_name(pattern))
+
+
+def _is_name(pattern: str) -> bool:
+    return any(row.name == pattern for row in ROWS)
+
+
+def select(patterns: Sequence[str]) -> list[Row]:
+    """A pattern is a row's name, the first words of several names, or a wildcard."""
+    for pattern in patterns:
+        if not any(_selects(pattern, row) for row in ROWS):
+            raise UsageError(f"no row matches {pattern!r}; `gemsattn bench --list` shows them")
+    return [row for row in ROWS if any(_selects(pattern, row) for pattern in patterns)]
+
+
+def unpadded_lengths(batch: int, length: int, device: torch.device) -> Tensor:
+    """Evenly from all of `length` down to a quarter."""
+    return torch.linspace(length, length / 4, batch, device=device).round().long()

@@ -1,0 +1,65 @@
+"""How it is measured, and what comes of it."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+OURS, STOCK = "gemsattn", "pytorch"
+ROUNDS = 5
+CALLS_A_ROUND = 4
+HEAD_START_CYCLES = 8_000_000  # about 4 ms, in which the host queues a whole round
+
+Call = Callable[[], object]
+
+
+@dataclass
+class Result:
+    row: str
+    timed: str
+    group: str | None = None
+    flops: float | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)  # why a contender has no time
+    wrong: bool = False
+
+    def speedup(self, name: str) -> float | None:
+        """Over stock PyTorch."""
+        return self.seconds[STOCK] / self.seconds[name] if name in self.seconds and STOCK in self.seconds else None
+
+
+def wall_seconds(call: Call, device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    began = time.perf_counter()
+    call()
+    synchronize()
+    return time.perf_counter() - began
+
+
+def gpu_seconds(call: Call, device: torch.device) -> float:
+    """Leaves out the host's time, by queueing the calls while the GPU sleeps."""
+    if device.type != "cuda":
+        return wall_seconds(call, device)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(HEAD_START_CYCLES)
+    call()
+    start.record()
+    for _ in range(CALLS_A_ROUND):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / CALLS_A_ROUND
+
+
+def race(
+    calls: Mapping[str, Call], timer: Callable[[Call, torch.device], float], device: torch.device, rounds: int
+) -> dict[str, float]:
+    """The median seconds of each call. They take turns, so that a drifting clock meets them all."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            times[name].append(timer(call, device))
+    return {name: statistics.median(values) for name, values in times.items()}

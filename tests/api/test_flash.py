@@ -1,0 +1,220 @@
+"""`flash_attn_func`, `mha_fwd` and `mha_bwd`."""
+
+import inspect
+import math
+
+import pytest
+import torch
+
+import gemsattn
+from gemsattn import flash_attn_func, mha_bwd, mha_fwd
+from gemsattn.ops import reference
+from gemsattn.ops.params import Masking
+from tests.helpers import CAUSAL, assert_counts, assert_right, describe_call, make_qkv, randn, size
+
+
+def swapped(*tensors):
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def grouped_qkv(**kwargs):
+    return make_qkv(size(20, 300), size(30, 500), heads=4, key_heads=2, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("function", "names"),
+    [
+        (
+            flash_attn_func,
+            "q k v dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs",
+        ),
+        (
+            mha_fwd,
+            "q k v out alibi_slopes p_dropout softmax_scale is_causal window_size_left window_size_right softcap "
+            "return_softmax gen",
+        ),
+        (
+            mha_bwd,
+            "dout q k v out softmax_lse dq dk dv alibi_slopes p_dropout softmax_scale is_causal window_size_left "
+            "window_size_right softcap deterministic gen rng_state",
+        ),
+    ],
+)
+def test_signatures_are_flash_attentions(function, names):
+    assert list(inspect.signature(function).parameters) == names.split()
+
+
+@pytest.mark.parametrize(
+    ("options", "masking"),
+    [
+        ({}, Masking()),
+        ({"causal": True}, CAUSAL),
+        ({"causal": True, "window_size": (7, 7)}, Masking(7, 0)),
+        ({"window_size": (0, 3)}, Masking(0, 3)),
+        ({"window_size": [-1, 2**70]}, Masking()),
+    ],
+)
+def test_flash_attn_func(family, options, masking):
+    qkv = grouped_qkv()
+    out = flash_attn_func(*swapped(*qkv), softmax_scale=0.2, **options)
+    assert out.is_contiguous()
+    assert_right(out.transpose(1, 2), qkv, masking, 0.2)
+    assert_counts(family, forward=1, backward=1)
+
+
+def test_flash_attn_func_returns_the_log_sum_exp(family):
+    qkv = make_qkv(9, 5)
+    _, lse, probabilities = flash_attn_func(*swapped(*qkv), causal=True, return_attn_probs=True)
+    assert (lse[..., :4] == math.inf).all()
+    torch.testing.assert_close(lse, reference.attention(describe_call(qkv, CAUSAL)).lse.float())
+    assert (lse.requires_grad, probabilities.numel()) == (False, 0)
+    assert_counts(family, forward=1)
+
+
+def test_flash_attn_func_passes_on_deterministic():
+    qkv = make_qkv(size(20, 3000), heads=size(2, 16))
+    out = flash_attn_func(*swapped(*qkv), deterministic=True)
+    gemsattn.reset_stats()
+    assert_right(out.transpose(1, 2), qkv)
+    assert_counts("portable", backward=1)
+
+
+@pytest.mark.parametrize("destination", ["none", "dense", "misaligned", "transposed"])
+def test_mha_forward_and_backward(family, destination):
+    def make(like):
+        *leading, dim = like.shape
+        return {
+            "none": lambda: None,
+            "dense": lambda: like.new_full(like.shape, math.nan),
+            "misaligned": lambda: like.new_full((*leading, dim + 1), math.nan)[..., 1:],
+            "transposed": lambda: like.new_full(like.mT.shape, math.nan).mT,
+        }[destination]()
+
+    qkv = grouped_qkv()
+    q, k, v = swapped(*qkv)
+    dout, given = randn(*q.shape), [make(tensor) for tensor in (q, q, k, v)]
+    out, lse, p, rng_state = mha_fwd(q, k, v, given[0], None, 0.0, 0.2, True, 9, -1, 0.0, False, None)
+    *grads, softmax_d = mha_bwd(
+        dout, q, k, v, out, lse, *given[1:], None, 0.0, 0.2, True, 9, -1, 0.0, False, None, rng_state
+    )
+
+    params = describe_call(qkv, Masking(9, 0), 0.2)
+    assert reference.faults(swapped(out, *grads), params, dout.transpose(1, 2)) == []
+    assert all(wanted is None or result is wanted for result, wanted in zip((out, *grads), given, strict=True))
+    assert not any(result.requires_grad for result in (out, *grads))
+    assert (lse.shape, lse.dtype, p.numel(), rng_state.tolist()) == (qkv[0].shape[:3], torch.float32, 0, [0, 0])
+    assert softmax_d.shape == (*lse.shape[:2], size(128, 384))
+    torch.testing.assert_close(softmax_d[..., : q.shape[1]], (out.float() * dout).sum(3).mT, atol=1e-4, rtol=1e-4)
+    assert_counts(family, forward=1, backward=1)
+
+
+def test_gradients_go_into_one_packed_tensor(family):
+    qkv = make_qkv(grad=False)
+    q, k, v = swapped(*qkv)
+    dout, packed = randn(*q.shape), q.new_full((*q.shape[:2], 3, *q.shape[2:]), math.nan)
+    out, lse, *_ = mha_fwd(q, k, v)
+    mha_bwd(dout, q, k, v, out, lse, *packed.unbind(2))
+    assert reference.faults(swapped(out, *packed.unbind(2)), describe_call(qkv), dout.transpose(1, 2)) == []
+    assert_counts(family, forward=1, backward=1)
+
+
+def test_out_may_be_an_input(family):
+    qkv = make_qkv(size(130, 3000), heads=size(1, 16), grad=False)
+    q, k, v = swapped(*(tensor.clone() for tensor in qkv))
+    assert mha_fwd(q, k, v, v)[0] is v
+    assert_right(v.transpose(1, 2), qkv)
+    assert_counts(family, forward=1)
+
+
+def test_autograd_learns_that_out_was_overwritten():
+    q, k, v = swapped(*make_qkv(grad=False))
+    out = torch.zeros_like(q)
+    product = (out * randn(*q.shape).requires_grad_()).sum()
+    mha_fwd(q, k, v, out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def in_inference_mode(tensor):
+    with torch.inference_mode():
+        return tensor.clone()
+
+
+SHARED_FAULTS = [
+    (lambda t: {"q": None}, TypeError, "q must be a torch.Tensor"),
+    (lambda t: dict.fromkeys("qkv", t.long()), TypeError, "q has dtype torch.int64"),
+    (lambda t: {"k": t.half()}, TypeError, "k has dtype torch.float16"),
+    (lambda t: {"v": t[0, 0, 0]}, ValueError, "v has rank 1"),
+    (lambda t: {"v": t.to("meta")}, ValueError, "v is on device meta"),
+    (lambda t: {"k": t[:, :, :3], "v": t[:, :, :3]}, ValueError, "q has 4 heads.* the 3 heads of k"),
+    (lambda t: {"alibi_slopes": t[0, 0, :, 0].float()}, NotImplementedError, "alibi_slopes"),
+    (lambda t: {"softcap": 30.0}, NotImplementedError, "softcap=30.0"),
+    (lambda t: {"softcap": -1.0}, ValueError, "softcap must be 0"),
+    (lambda t: {"softmax_scale": math.inf}, ValueError, "softmax_scale=inf"),
+]
+MHA_FAULTS = [
+    (lambda t: {"p_dropout": 0.5}, NotImplementedError, "p_dropout=0.5"),
+    (lambda t: {"window_size_left": 1.5}, TypeError, "window_size must hold integers"),
+    (lambda t: {"gen": 7}, TypeError, "gen must be a torch.Generator"),
+    (lambda t: {"out": t.float()}, TypeError, "out has dtype torch.float32; it must be torch.bfloat16"),
+    (lambda t: {"out": t[:, :3]}, ValueError, r"out has shape \(2, 3, 4, 16\); it must be \(2, 5, 4, 16\)"),
+    (lambda t: {"out": t.to("meta")}, ValueError, "out is on device meta"),
+]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        *SHARED_FAULTS,
+        (lambda t: {"dropout_p": 0.5}, NotImplementedError, "dropout_p=0.5"),
+        (lambda t: {"window_size": 3}, TypeError, "window_size must be a pair"),
+    ],
+)
+def test_flash_attn_func_names_bad_input(change, error, message):
+    t = randn(2, 5, 4, 16)
+    with pytest.raises(error, match=message):
+        flash_attn_func(**{**dict.fromkeys("qkv", t), **change(t)})
+    assert_counts(None)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        *SHARED_FAULTS,
+        *MHA_FAULTS,
+        (lambda t: {"return_softmax": True}, ValueError, "return_softmax=True needs p_dropout"),
+        (lambda t: {"out": t[:1].expand_as(t)}, ValueError, "out has strides .* overlap"),
+        (lambda t: {"out": in_inference_mode(t)}, ValueError, "out is an inference tensor"),
+    ],
+)
+def test_mha_fwd_names_bad_input_and_writes_nothing(change, error, message):
+    t = randn(2, 5, 4, 16)
+    out, before = t.clone(), t.clone()
+    with pytest.raises(error, match=message):
+        mha_fwd(**{**dict.fromkeys("qkv", t), "out": out, **change(t)})
+    assert torch.equal(out, before)
+    assert torch.equal(t, before)
+    assert_counts(None)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        *SHARED_FAULTS,
+        *MHA_FAULTS,
+        (lambda t: {"dout": t[:1]}, ValueError, "dout has shape"),
+        (lambda t: {"softmax_lse": t[..., 0].mT}, TypeError, "softmax_lse has dtype"),
+        (lambda t: {"softmax_lse": t[..., 0].float()}, ValueError, "softmax_lse has shape"),
+        (lambda t: {"dv": t.float()}, TypeError, "dv has dtype"),
+        (lambda t: {"dk": t, "dv": t}, ValueError, "dk and dv are the same memory"),
+        (lambda t: {"rng_state": 3}, TypeError, "rng_state must be a torch.Tensor"),
+    ],
+)
+def test_mha_bwd_names_bad_input_and_writes_nothing(change, error, message):
+    t = randn(2, 5, 4, 16)
+    grads = {name: t.clone() for name in ("dq", "dk", "dv")}
+    inputs = {**dict.fromkeys(("dout", "q", "k", "v", "out"), t), "softmax_lse": t[..., 0].mT.float()}
+    with pytest.raises(error, match=message):
+        mha_bwd(**{**inputs, **grads, **change(t)})
+    assert all(torch.equal(grad, t) for grad in grads.values())
+    assert_counts(None)

@@ -1,0 +1,100 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import gemsattn
+from gemsattn.ops.torch_ops import forward_op
+from tests.helpers import DEVICE, HALF, TOP_LEFT, assert_counts, assert_right, make_qkv, randn, size
+
+ours = gemsattn.scaled_dot_product_attention
+
+
+def test_it_runs_without_enable(family):
+    qkv = make_qkv(size(20, 300), size(30, 500), heads=4, key_heads=2)
+    out = ours(query=qkv[0], key=qkv[1], value=qkv[2], is_causal=True, scale=0.2, enable_gqa=True)
+    assert_right(out, qkv, TOP_LEFT, 0.2)
+    assert_counts(family, forward=1, backward=1)
+
+
+def test_autocast(family):
+    q, k, _ = make_qkv(dtype=torch.float32, grad=False)
+    v = randn(*k.shape)
+    with torch.autocast(DEVICE.type, HALF):
+        out = ours(q, k, v)
+    assert_right(out, [q.to(HALF), k.to(HALF), v])
+    assert_counts(family, forward=1)
+
+
+def test_it_compiles_whole(family):
+    qkv = make_qkv()
+    torch.compiler.reset()
+    out = torch.compile(lambda *x: ours(*x, is_causal=True), fullgraph=True, backend="aot_eager")(*qkv)
+    assert_right(out, qkv, TOP_LEFT)
+    assert_counts(family, forward=1, backward=1)
+
+
+def test_a_mode_sees_an_op(family):
+    qkv = make_qkv()
+    with FlopCounterMode(display=False):
+        assert_right(ours(*qkv), qkv)
+    assert_counts(family, forward=1, backward=1)
+
+
+def test_the_op_keeps_its_contract():
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    results = torch.library.opcheck(
+        forward_op, (*make_qkv(9, dim_v=32), 0.1, None, 0, True, 0.0, False), test_utils=checks
+    )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_a_tangent_is_not_dropped_silently():
+    q, k, v = make_qkv(grad=False)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ours(torch.autograd.forward_ad.make_dual(q, torch.ones_like(q)), k, v)
+
+
+@pytest.mark.parametrize(("batch", "len_q", "len_k"), [(0, 4, 4), (1, 0, 4), (1, 4, 0)])
+def test_empty_inputs_give_zeros(batch, len_q, len_k):
+    qkv = make_qkv(len_q, len_k, batch=batch)
+    out = ours(*qkv)
+    for result, like in zip((out, *torch.autograd.grad(out.sum(), qkv)), (qkv[0], *qkv), strict=True):
+        assert torch.equal(result, torch.zeros_like(like))
+    assert_counts(None)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda q: {"query": [1.0]}, TypeError, "query must be a torch.Tensor, got list"),
+        (lambda q: {"key": q.to_sparse()}, TypeError, "key must be a dense tensor"),
+        (lambda q: dict.fromkeys(("query", "key", "value"), q.double()), TypeError, "query has dtype torch.float64"),
+        (lambda q: {"value": q.float()}, TypeError, "value has dtype torch.float32, but query has torch.bfloat16"),
+        (lambda q: {"key": q[0]}, ValueError, "key has rank 3"),
+        (lambda q: {"key": q.to("meta")}, ValueError, "key is on device meta"),
+        (lambda q: dict.fromkeys(("query", "key", "value"), q.to("meta")), ValueError, "query is on device meta"),
+        (lambda q: {"key": q[:, :2], "value": q[:, :2]}, ValueError, "need enable_gqa=True"),
+        (
+            lambda q: {"key": q[:, :3], "value": q[:, :3], "enable_gqa": True},
+            ValueError,
+            "4 heads.* the 3 heads of key",
+        ),
+        (lambda q: {"value": q[:, :2]}, ValueError, "key has 4 heads, but value has 2"),
+        (lambda q: {"value": q[:1]}, ValueError, "batch sizes 2, 2 and 1"),
+        (lambda q: {"value": q[:, :, :3]}, ValueError, "key has length 5, but value has length 3"),
+        (lambda q: {"key": q[..., :8]}, ValueError, "query has head dim 16, but key has head dim 8"),
+        (lambda q: {"value": q.repeat(1, 1, 1, 17)}, NotImplementedError, "value has head dim 272"),
+        (lambda q: {"query": q[:, :, :1].expand(-1, -1, 2**30, -1)}, NotImplementedError, "query has length"),
+        (lambda q: {"attn_mask": q[..., :5] > 0}, NotImplementedError, "attn_mask"),
+        (lambda q: {"attn_mask": q[..., :5]}, NotImplementedError, "attn_mask"),
+        (lambda q: {"dropout_p": 0.1}, NotImplementedError, "dropout_p=0.1"),
+        (lambda q: {"dropout_p": -0.1}, ValueError, "dropout_p must be between 0 and 1"),
+        (lambda q: {"scale": float("nan")}, ValueError, "scale=nan"),
+        (lambda q: {"scale": "1"}, TypeError, "scale must be a number"),
+    ],
+)
+def test_bad_input_is_named(change, error, message):
+    q = randn(2, 4, 5, 16)
+    with pytest.raises(error, match=message):
+        ours(**{"query": q, "key": q, "value": q, **change(q)})
+    assert_counts(None)

@@ -1,0 +1,39 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+import gemsattn
+from tests.helpers import FAMILIES, ON_GPU, only_family
+
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    other_machine = "no_gpu" if ON_GPU else "gpu"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other_machine)])
+    items[:] = [item for item in items if not item.get_closest_marker(other_machine)]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    gemsattn.reset_stats()
+    with gemsattn.disable():
+        yield
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    """Runs a test on each kernel family of this machine, and on no other."""
+    with only_family(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def portable():
+    with only_family("portable"):
+        yield "portable"

@@ -1,0 +1,43 @@
+"""The interpreter hides compiler crashes, so the kernels are also compiled for real GPUs."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import run_python
+
+pytestmark = pytest.mark.no_gpu
+
+PORTABLE = ["portable_forward", "prepare_backward", "portable_backward_queries", "portable_backward_keys"]
+HOPPER = ["hopper_forward", "prepare_backward", "hopper_backward", "finish_backward"]
+
+
+def compile_for(gpu, calls):
+    output = run_python(Path(__file__).with_name("compile_for.py"), gpu, json.dumps(calls))
+    binaries = [json.loads(line) for line in output.splitlines()]
+    assert all(binary["bytes"] > 0 and binary["fits"] for binary in binaries)
+    return binaries
+
+
+@pytest.mark.parametrize("gpu", ["sm80", "sm90", "sm100", "gfx942"])
+def test_portable_kernels_compile(gpu):
+    calls = [("float16", 36, 100, 0, -1.0), ("bfloat16", 256, None, 0, 0.1), ("float32", 64, None, None, 0.1)]
+    if gpu != "sm90":
+        calls.append(("bfloat16", 128, None, 0, 0.1))
+    assert [binary["kernel"] for binary in compile_for(gpu, calls)] == PORTABLE * len(calls)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_hopper_kernels_compile_to_fast_code(dim):
+    calls = [("bfloat16", dim, None, None, 0.1), ("bfloat16", dim, None, 0, 0.1), ("float16", dim - 24, 9, 9, -1.0)]
+    binaries = compile_for("sm90", calls)
+    assert [binary["kernel"] for binary in binaries] == HOPPER * len(calls)
+    for binary in binaries[::2]:
+        assert not binary["serialised"]
+        assert binary["spilled"] <= 160  # scalars that wait between tiles; an accumulator is far more
+
+
+def test_tiles_that_do_not_fit_fall_through():
+    rules = {binary["rule"] for binary in compile_for("small", [("float16", 128, None, None, 0.1)])}
+    assert rules <= {"default.yaml rule 4", "default.yaml rule 5"}

@@ -1,0 +1,94 @@
+"""Inputs on which fused attention is known to go wrong."""
+
+import math
+
+import pytest
+import torch
+
+import gemsattn
+from gemsattn.ops.autograd import attend
+from gemsattn.ops.params import Masking
+from tests.helpers import CAUSAL, FULL, TOP_LEFT, assert_counts, check_kernels, describe_call, make_qkv, randn, size
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.3, 1e-45, 1e-9, 1.0])
+@pytest.mark.parametrize("length", [2, size(70, 400)])
+def test_any_scale(family, length, scale):
+    check_kernels(family, make_qkv(length), CAUSAL, scale)
+
+
+def test_rows_without_a_key_are_zero(family):
+    len_q, len_k = size((140, 5), (700, 130))
+    out, dq, *_ = check_kernels(family, make_qkv(len_q, len_k), CAUSAL)
+    assert not out[:, :, : len_q - len_k].any()
+    assert not dq[:, :, : len_q - len_k].any()
+
+
+def test_unseen_keys_get_zero_gradient(family):
+    *_, dk, dv = check_kernels(family, make_qkv(3, size(140, 700)), TOP_LEFT)
+    assert not dk[:, :, 3:].any()
+    assert not dv[:, :, 3:].any()
+
+
+def test_a_huge_window_hides_nothing(family):
+    check_kernels(family, make_qkv(size(70, 400), 9), Masking(2**31 - 1, 2**31 - 1))
+
+
+@pytest.mark.parametrize("len_k", [1, size(70, 300)])
+@pytest.mark.parametrize("magnitude", [1e4, 1e5, 1e12])
+def test_huge_scores_pick_one_value(family, len_k, magnitude):
+    """Scores of 1e9 and more. The fused multiply-add that this guards against exists only on a GPU."""
+    q, k, v = make_qkv(size(20, 200), len_k, grad=False)
+    qkv = [tensor.requires_grad_() for tensor in (q * magnitude, k * magnitude, v)]
+    out = attend(describe_call(qkv)).out
+    winners = (qkv[0].double() @ qkv[1].double().mT).argmax(-1)
+    assert torch.equal(out, v.gather(2, winners[..., None].expand_as(out)))
+    dq, dk, dv = torch.autograd.grad(out, qkv, torch.ones_like(out))
+    assert dq.isfinite().all()
+    assert dk.isfinite().all()
+    assert torch.equal(dv[..., 0].long(), torch.nn.functional.one_hot(winners, len_k).sum(2))
+    assert_counts(family, forward=1, backward=1)
+
+
+def shifted(qkv, offset):
+    """Adds `offset` to every unscaled score."""
+    q, k, v = (tensor.detach().clone() for tensor in qkv)
+    q[..., 0], k[..., 0] = offset, 1
+    return q, k, v
+
+
+def test_very_negative_scores_beat_hidden_keys(family):
+    check_kernels(family, shifted(make_qkv(size(70, 300)), -(2.0**24)), CAUSAL)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_padding_keys_do_not_overflow_the_backward(family, dtype):
+    check_kernels(family, shifted(make_qkv(size(20, 200), size(70, 131), dtype=dtype), -1024.0))
+
+
+@pytest.mark.parametrize("masking", [FULL, CAUSAL])
+def test_nan_reaches_its_own_row_only(family, masking):
+    q, k, v = make_qkv(size(70, 300), grad=False)
+    q[0, 1, 5, 0] = math.nan
+    out = attend(describe_call([q.requires_grad_(), k, v], masking)).out
+    (dq,) = torch.autograd.grad(out, q, randn(*out.shape))
+    for result in (out, dq):
+        assert result[0, 1, 5].isnan().all()
+        assert result.isnan().sum() == result.shape[3]
+    assert_counts(family, forward=1, backward=1)
+
+
+@pytest.mark.parametrize("switch", ["argument", "global"])
+def test_deterministic_backward_repeats_its_bits(switch):
+    """Under the shipped tables, which must steer clear of the Hopper backward's atomics."""
+    qkv = make_qkv(size(70, 3000), heads=size(2, 8), key_heads=size(1, 2))
+    dout = randn(*qkv[0].shape)
+    out = attend(describe_call(qkv, CAUSAL), deterministic=switch == "argument").out
+    gemsattn.reset_stats()
+    torch.use_deterministic_algorithms(switch == "global")
+    try:
+        first, *later = (torch.autograd.grad(out, qkv, dout, retain_graph=True) for _ in range(3))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(a, b) for again in later for a, b in zip(first, again, strict=True))
+    assert_counts("portable", backward=3)

@@ -1,0 +1,135 @@
+"""Both passes against float64, over lengths, masks, heads, dims and dtypes."""
+
+import random
+
+import pytest
+import torch
+
+import gemsattn
+from gemsattn.ops.autograd import attend
+from gemsattn.ops.forward import forward
+from gemsattn.ops.params import Masking
+from gemsattn.ops.reference import attention
+from gemsattn.runtime import tables
+from gemsattn.runtime.device import describe
+from gemsattn.runtime.rules import Table
+from tests.helpers import (
+    CAUSAL,
+    DEVICE,
+    FULL,
+    TOP_LEFT,
+    assert_counts,
+    assert_right,
+    check_kernels,
+    describe_call,
+    make_qkv,
+    size,
+    with_rules,
+    without_length_limits,
+)
+
+MASKINGS = {
+    "full": FULL,
+    "causal": CAUSAL,
+    "top-left": TOP_LEFT,
+    "causal-window": Masking(left=size(40, 300), right=0),
+    "window": Masking(left=17, right=size(70, 200)),
+    "diagonal": Masking(left=0, right=0),
+    "left-only": Masking(left=5),
+    "right-only": Masking(right=33),
+}
+LENGTHS = [(1, 1), (1, 2), (2, 1), (1, 131), (131, 1), (128, 128), (130, 197), (197, 65)]
+LENGTHS += size([], [(129, 129), (192, 384), (1024, 1024), (1000, 1531), (1531, 333), (2049, 2049)])
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("masking", MASKINGS)
+@pytest.mark.parametrize(("len_q", "len_k"), LENGTHS)
+@pytest.mark.parametrize("dim", size([64], [64, 128]))
+def test_lengths_and_masks(family, dim, len_q, len_k, masking):
+    check_kernels(family, make_qkv(len_q, len_k, heads=size(1, 3), dim=dim), MASKINGS[masking])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("dim", "dim_v"), [(8, 8), (40, 40), (64, 32), (64, 64), (96, 128), (128, 128)])
+def test_half_precision_dims(family, dtype, dim, dim_v):
+    check_kernels(family, make_qkv(size(70, 601), dim=dim, dim_v=dim_v, dtype=dtype), CAUSAL)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "dim_v"),
+    [
+        *((torch.float32, dim, dim) for dim in (3, 64, 128, 256)),
+        *((torch.bfloat16, dim, dim) for dim in (1, 33, 160, 256)),
+        (torch.float16, 36, 36),
+        (torch.float16, 256, 256),
+        (torch.bfloat16, 192, 128),
+        (torch.bfloat16, 16, 200),
+    ],
+)
+def test_dims_and_dtypes_beyond_hopper(dtype, dim, dim_v):
+    """Under the shipped tables. On a GPU the float32 cases would fail by far on TF32."""
+    check_kernels("portable", make_qkv(size(70, 601), dim=dim, dim_v=dim_v, dtype=dtype), CAUSAL)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("masking", [FULL, CAUSAL])
+@pytest.mark.parametrize(("heads", "key_heads"), [(4, 2), (3, 1), (6, 1), *size([], [(32, 8), (70, 35)])])
+@pytest.mark.parametrize("dim", size([64], [64, 128]))
+def test_grouped_heads(family, dim, heads, key_heads, masking):
+    qkv = make_qkv(size(70, 700), size(33, 777), batch=size(1, 5), heads=heads, key_heads=key_heads, dim=dim)
+    check_kernels(family, qkv, masking)
+
+
+@pytest.mark.parametrize("split_below", [0, 2, 1000])
+def test_groups_split_any_way(split_below):
+    use = f"{{family: portable, block_m: 32, block_n: 32, stages: 1, split_below: {split_below}, section_waves: 3}}"
+    with with_rules(f"{{use: {use}}}"):
+        check_kernels("portable", make_qkv(40, 20, batch=1, heads=4, key_heads=1), CAUSAL)
+
+
+@pytest.mark.parametrize("masking", ["causal", "window"])
+def test_log_sum_exp(family, masking):
+    params = describe_call(make_qkv(size(150, 900), size(40, 300), grad=False), MASKINGS[masking])
+    lse = forward(params).lse
+    assert lse.isposinf().any()
+    torch.testing.assert_close(lse, attention(params).lse.float(), atol=1e-4, rtol=1e-5)
+    assert_counts(family, forward=1)
+
+
+SHIPPED_RULES = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.tiles]
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("rule", SHIPPED_RULES, ids=lambda rule: rule.origin.replace(" ", "-"))
+def test_every_shipped_rule(rule):
+    dim = rule.ranges.get("head_dim", (1, 64))[1] or 256
+    dtype = getattr(torch, next(iter(rule.dtypes)))
+    masking = FULL if "causal" in rule.excluded else MASKINGS["window" if "window" in rule.required else "causal"]
+    qkv = make_qkv(
+        size(50, 1100), size(70, 1200), batch=size(1, 4), heads=size(2, 8), key_heads=size(1, 4), dim=dim, dtype=dtype
+    )
+    others = tables.shipped(describe(DEVICE)).tables
+    with tables.override(tables.Tables([Table("one", None, (without_length_limits(rule),)), *others])):
+        explanation = gemsattn.explain(*qkv, is_causal=masking is not FULL, enable_gqa=True)
+        assert_right(attend(describe_call(qkv, masking)).out, qkv, masking)
+    assert all(getattr(explanation, direction).rule == rule.origin for direction in rule.directions)
+    assert all(gemsattn.stats().kernels[f"{rule.tiles.family} {direction}"] == 1 for direction in rule.directions)
+
+
+@pytest.mark.parametrize("seed", range(size(6, 60)))
+def test_random_calls(family, seed):
+    """On a GPU most of these have more tiles than programs, so that every program crosses between tiles."""
+    draw = random.Random(seed)
+    longest = size(90, 1500)
+    masking = draw.choice([FULL, CAUSAL, TOP_LEFT, Masking(draw.randrange(longest), draw.randrange(longest))])
+    key_heads = draw.randint(1, size(2, 8))
+    qkv = make_qkv(
+        draw.randint(1, longest),
+        draw.randint(1, longest),
+        batch=draw.randint(1, size(2, 6)),
+        heads=key_heads * draw.randint(1, size(2, 4)),
+        key_heads=key_heads,
+        dim=draw.choice([64, 128]),
+    )
+    check_kernels(family, qkv, masking)

@@ -1,0 +1,54 @@
+import pytest
+import triton
+
+from gemsattn.ops import plan
+from gemsattn.ops.query import classify
+from gemsattn.runtime import tables
+from gemsattn.runtime.device import Device
+from gemsattn.runtime.rules import Tiles
+from tests.helpers import CAUSAL, describe_call, make_qkv, with_rules
+
+SMALL = "{family: portable, block_m: 16, block_n: 16, stages: 1}"
+
+
+def fake_sm90():
+    return Device("NVIDIA H100", "nvidia", "sm90", 132, 232448)
+
+
+def plan_for(len_k):
+    return plan.forward_plan(describe_call(make_qkv(1, len_k)))
+
+
+def test_plans_are_cached_by_the_buckets_that_rules_make():
+    with with_rules(f"{{when: {{keys: [10, 20]}}, use: {SMALL}}}"):
+        assert plan_for(10) is plan_for(20)
+        assert plan_for(1) is plan_for(9)
+        assert [plan_for(n).rule.origin == "test.yaml rule 1" for n in (9, 10, 20, 21)] == [False, True, True, False]
+
+
+def test_rules_that_the_kernels_cannot_follow_fall_through():
+    hopper = "{use: {family: hopper, block_m: 16, block_n: 16, stages: 1}}"
+    uneven = "{use: {family: portable, block_m: 192, block_n: 16, stages: 1}}"
+    with with_rules(hopper, uneven, f"{{use: {SMALL}}}"):
+        assert plan_for(5).rule.origin == "test.yaml rule 3"
+
+
+def test_no_rule_is_an_error():
+    with tables.override(tables.Tables([])), pytest.raises(RuntimeError, match="no rule"):
+        plan_for(5)
+
+
+def test_hopper_kernels_need_the_triton_they_have_run_on(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.60.0")
+    with pytest.warns(UserWarning, match="need Triton 3.6, not 3.60.0"):
+        assert plan.load_family("hopper", fake_sm90()) is None
+
+
+@pytest.mark.parametrize(
+    ("dims", "deterministic", "accepted"),
+    [((64, 64), False, True), ((64, 64), True, False), ((36, 36), False, False), ((64, 128), False, False)],
+)
+def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(dims, deterministic, accepted):
+    device, params = fake_sm90(), describe_call(make_qkv(dim=dims[0], dim_v=dims[1]), CAUSAL)
+    query = classify(params, "backward", deterministic, device)
+    assert plan.load_family("hopper", device).accepts(params, query, Tiles("hopper", 64, 128, 2)) is accepted

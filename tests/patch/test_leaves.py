@@ -1,0 +1,107 @@
+"""The fused ATen ops, called directly. Under the interpreter the GPU's ops are registered on the CPU too."""
+
+import pytest
+import torch
+
+import gemsattn
+from tests.helpers import CAUSAL, ON_GPU, TOP_LEFT, assert_counts, assert_right, make_qkv, randn, size
+
+aten = torch.ops.aten
+LEAVES = {
+    "flash": (lambda *qkv: aten._scaled_dot_product_flash_attention(*qkv, 0.0, True, scale=0.2), CAUSAL),
+    "efficient": (
+        lambda *qkv: aten._scaled_dot_product_efficient_attention(*qkv, None, True, 0.0, True, scale=0.2),
+        TOP_LEFT,
+    ),
+    "cudnn": (lambda *qkv: aten._scaled_dot_product_cudnn_attention(*qkv, None, True, 0.0, True, scale=0.2), TOP_LEFT),
+}
+if not ON_GPU:
+    LEAVES["cpu"] = (
+        lambda *qkv: aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, True, scale=0.2),
+        TOP_LEFT,
+    )
+NATIVE = list(LEAVES) if ON_GPU else ["cpu"]
+
+
+def inputs(**kwargs):
+    return make_qkv(size(20, 300), size(30, 500), batch=2, **kwargs)
+
+
+def layouts(results):
+    return [(r.shape, r.stride(), r.dtype) if isinstance(r, torch.Tensor) else r for r in results]
+
+
+@pytest.mark.parametrize("leaf", LEAVES)
+def test_a_backward_follows_our_forward(family, leaf):
+    call, masking = LEAVES[leaf]
+    qkv = inputs(heads=2, key_heads=1)
+    with gemsattn.enable(strict=True):
+        out = call(*qkv)[0]
+    assert_right(out, qkv, masking, 0.2)
+    assert_counts(family, forward=1, backward=1, handled=1)
+
+
+@pytest.mark.parametrize("leaf", NATIVE)
+def test_a_backward_follows_pytorchs_forward(leaf):
+    call, masking = LEAVES[leaf]
+    qkv = inputs()
+    with gemsattn.enable():
+        with gemsattn.disable():
+            out = call(*qkv)[0]
+        assert_right(out, qkv, masking, 0.2)
+    assert_counts(None)
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+@pytest.mark.parametrize("leaf", NATIVE)
+def test_offloading_may_mix_the_pair(family, leaf, ours_first):
+    call, masking = LEAVES[leaf]
+    qkv = inputs()
+    first, second = (gemsattn.enable, gemsattn.disable) if ours_first else (gemsattn.disable, gemsattn.enable)
+    with first(), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        out = call(*qkv)[0]
+    with second():
+        assert_right(out, qkv, masking, 0.2)
+    assert_counts(family, forward=int(ours_first), backward=int(not ours_first), handled=int(ours_first))
+
+
+@pytest.mark.parametrize("contiguous", [False, True])
+@pytest.mark.parametrize("leaf", LEAVES)
+def test_results_are_laid_out_as_the_meta_kernels_say(leaf, contiguous):
+    def run(qkv):
+        qkv = [tensor.detach().requires_grad_() for tensor in qkv]
+        results = LEAVES[leaf][0](*qkv)
+        return layouts([*results, *torch.autograd.grad(results[0], qkv, torch.ones_like(results[0]))])
+
+    qkv = inputs(dim_v=32 if leaf in ("efficient", "cudnn") else 64)
+    qkv = [tensor.contiguous() for tensor in qkv] if contiguous else qkv
+    with gemsattn.enable(strict=True):
+        assert run(qkv) == run([tensor.to("meta") for tensor in qkv])
+    assert gemsattn.stats().handled == 1
+
+
+def test_the_efficient_leaf_may_omit_the_log_sum_exp(family):
+    qkv = inputs(grad=False)
+    with gemsattn.enable(strict=True):
+        out, lse, *_ = aten._scaled_dot_product_efficient_attention(*qkv, None, False)
+    assert lse.shape == (2, 2, 0)
+    assert_right(out, qkv)
+    assert_counts(family, forward=1, handled=1)
+
+
+@pytest.mark.parametrize("leaf", LEAVES)
+def test_inductor_accepts_the_results(family, leaf):
+    call, masking = LEAVES[leaf]
+    qkv = inputs()
+    torch.compiler.reset()
+    with gemsattn.enable(strict=True):
+        assert_right(torch.compile(lambda *x: call(*x)[0], fullgraph=True)(*qkv), qkv, masking, 0.2)
+    assert_counts(family, forward=1, backward=1, handled=1)
+
+
+@pytest.mark.no_gpu
+def test_a_declined_call_with_nothing_below_it_raises():
+    qkv = inputs()
+    with gemsattn.enable(), pytest.raises(NotImplementedError, match="has no kernel for cpu"):
+        aten._scaled_dot_product_cudnn_attention(*qkv, randn(20, 30), True)
+    assert_counts(None)

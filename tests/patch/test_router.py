@@ -1,0 +1,267 @@
+"""Eager calls under `enable()`: the switch, the counters, fallbacks and `explain()`."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import gemsattn
+from gemsattn.ops import reference
+from tests.helpers import (
+    DEVICE,
+    HALF,
+    TOP_LEFT,
+    assert_counts,
+    assert_right,
+    describe_call,
+    make_qkv,
+    randn,
+    run_python,
+    sdpa,
+    size,
+    with_rules,
+)
+
+HAND_BACK = "{when: {pass: forward}, use: pytorch}"
+
+
+def test_a_training_call(family):
+    qkv = make_qkv(size(20, 300), size(30, 500), heads=4, key_heads=2)
+    with gemsattn.enable(strict=True):
+        out = sdpa(query=qkv[0], key=qkv[1], value=qkv[2], is_causal=True, scale=-0.2, enable_gqa=True)
+    assert_right(out, qkv, TOP_LEFT, -0.2)  # the backward follows its forward out of the block
+    assert_counts(family, forward=1, backward=1, handled=1)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference(family, mode):
+    with gemsattn.enable(strict=True), mode():
+        qkv = make_qkv(heads=2, key_heads=1, dim_v=32, grad=False)
+        out = sdpa(*qkv)
+    assert_right(out, qkv)
+    assert_counts(family, forward=1, handled=1)
+
+
+def test_autocast(family):
+    q, k, _ = make_qkv(dtype=torch.float32)
+    v = randn(*k.shape)
+    with gemsattn.enable(strict=True), torch.autocast(DEVICE.type, HALF):
+        out = sdpa(q, k, v)
+        out.sum().backward()
+    assert_right(out.detach(), [q.to(HALF), k.to(HALF), v])
+    assert q.grad.dtype == torch.float32
+    assert_counts(family, forward=1, backward=1, handled=1)
+
+
+def test_multihead_attention(family):
+    module = torch.nn.MultiheadAttention(128, 2, device=DEVICE, dtype=HALF)
+    x = randn(size(9, 300), 2, 128)
+    expected = module(x, x, x, need_weights=False)[0]
+    with gemsattn.enable(strict=True):
+        out = module(x, x, x, need_weights=False)[0]
+        out.sum().backward()
+    torch.testing.assert_close(out, expected, atol=1e-2, rtol=2e-2)
+    assert_counts(family, forward=1, backward=1, handled=1)
+
+
+def test_second_derivatives(portable):
+    def second(attention, x):
+        (first,) = torch.autograd.grad(attention(x, x, x.detach()).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)
+
+    x = make_qkv(9, dtype=torch.float32)[0]
+    expected = second(lambda *qkv: reference.attention(describe_call(qkv, TOP_LEFT)).out, x)
+    with gemsattn.enable(strict=True):
+        torch.testing.assert_close(second(lambda *qkv: sdpa(*qkv, is_causal=True), x), expected, atol=1e-3, rtol=1e-3)
+    assert_counts(portable, forward=1, backward=1, handled=1)
+
+
+def test_empty_calls_are_handled():
+    qkv = make_qkv(4, 0)
+    with gemsattn.enable():
+        assert torch.equal(sdpa(*qkv), torch.zeros_like(qkv[0]))
+    assert_counts(None, handled=1)
+
+
+def test_the_latest_call_wins_and_blocks_restore():
+    qkv = make_qkv(4, dtype=torch.float64)
+    assert not gemsattn.is_enabled()
+    assert repr(gemsattn.enable(strict=True)) == "<gemsattn is enabled>"
+    with gemsattn.disable():
+        assert not gemsattn.is_enabled()
+        with gemsattn.enable():
+            sdpa(*qkv)
+        assert not gemsattn.is_enabled()
+    with pytest.raises(NotImplementedError, match="strict"):
+        sdpa(*qkv)
+    with pytest.raises(KeyError), gemsattn.disable():
+        raise KeyError
+    assert gemsattn.is_enabled()
+    gemsattn.enable()
+    sdpa(*qkv)
+    assert_counts(None, reasons={"dtype float64": 2})
+
+
+def test_disable_restores_stock_bit_for_bit():
+    """In a process of its own, where the first results come from before any hook exists."""
+    script = f"""
+import sys, warnings, torch, gemsattn
+assert "triton" not in sys.modules and not torch.cuda.is_initialized()
+assert "gemsattn" not in torch._C._dispatch_dump("aten::scaled_dot_product_attention")
+torch.manual_seed(0)
+qkv = [torch.randn(1, 2, 40, 64, device="{DEVICE}", dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+def run():
+    out = torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True)
+    return out.grad_fn.name(), out, *torch.autograd.grad(out.sum(), qkv)
+before = run()
+with warnings.catch_warnings():
+    warnings.simplefilter("error")
+    gemsattn.enable(strict=True)
+during = run()
+gemsattn.disable()
+after = run()
+assert before[0] == after[0] != during[0] and all(map(torch.equal, before[1:], after[1:]))
+print(gemsattn.stats().handled, sum(gemsattn.stats().kernels.values()))
+"""
+    assert run_python("-c", script, TRITON_INTERPRET=size("1", "0")).split() == ["1", "2"]
+
+
+def test_without_the_interpreter_the_cpu_stays_with_pytorch():
+    script = """
+import torch, gemsattn
+q = torch.randn(1, 2, 8, 16)
+before = torch.nn.functional.scaled_dot_product_attention(q, q, q)
+gemsattn.enable()
+assert torch.equal(before, torch.nn.functional.scaled_dot_product_attention(q, q, q))
+print(gemsattn.stats().reasons, gemsattn.explain(q, q, q))
+"""
+    output = run_python("-c", script)
+    assert "{'device cpu': 1}" in output
+    assert "TRITON_INTERPRET=1" in output
+
+
+def test_toggling_while_other_threads_run(family):
+    qkv = make_qkv(size(4, 200), heads=1, grad=False)
+    done = threading.Event()
+
+    def toggle():
+        while not done.wait(1e-4):
+            (gemsattn.disable if gemsattn.is_enabled() else gemsattn.enable)()
+
+    def work():
+        outputs = []
+        while len(outputs) < 100 or gemsattn.stats().handled < 20:
+            outputs.append(sdpa(*qkv))
+        return outputs
+
+    with ThreadPoolExecutor(4) as pool:
+        pool.submit(toggle)
+        try:
+            outputs = [out for worker in [pool.submit(work) for _ in range(3)] for out in worker.result()]
+        finally:
+            done.set()
+    for out in outputs:
+        assert_right(out, qkv)
+    handled = gemsattn.stats().handled
+    assert 20 <= handled < len(outputs)
+    assert_counts(family, forward=handled, handled=handled)
+
+
+UNSUPPORTED = {
+    "attn_mask": lambda q: ((q, q, q, q[..., :8] > -1), {}),
+    "dropout": lambda q: ((q, q, q), {"dropout_p": 0.5}),
+    "dtype float64": lambda q: ((q.double(),) * 3, {}),
+    "rank": lambda q: ((q[0, 0],) * 3, {}),
+    "head dim": lambda q: ((q.repeat(1, 1, 1, 8),) * 3, {}),
+    "broadcast batch": lambda q: ((q, q[:1], q[:1]), {}),
+    "broadcast heads": lambda q: ((q[:, :1], q, q), {}),
+}
+
+
+@pytest.mark.parametrize("reason", UNSUPPORTED)
+def test_what_is_not_built_falls_back_and_is_counted_once(reason):
+    q = randn(2, 2, 8, 64).requires_grad_()
+
+    def run():
+        torch.manual_seed(1)
+        args, kwargs = UNSUPPORTED[reason](q)
+        out = sdpa(*args, **kwargs)
+        return out, *torch.autograd.grad(out.sum(), q)
+
+    expected = run()
+    with gemsattn.enable():
+        assert all(map(torch.equal, run(), expected))
+    with gemsattn.enable(strict=True), pytest.raises(NotImplementedError, match="gemsattn is strict"):
+        run()
+    assert_counts(None, reasons={reason: 1})
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_tensors_fall_back():
+    x = torch.nested.nested_tensor([randn(2, n, 16) for n in (3, 5)])
+    expected = sdpa(x, x, x)
+    with gemsattn.enable():
+        assert all(map(torch.equal, sdpa(x, x, x).unbind(), expected.unbind()))
+    assert "nested" in str(gemsattn.explain(x, x, x))
+    assert_counts(None, reasons={"nested tensor": 1})
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("fault", [lambda k: k.float(), lambda k: k[..., :8], lambda k: k[:, :2]])
+def test_invalid_input_gets_pytorchs_own_error(fault, strict):
+    q = randn(1, 4, 8, 64)
+    with pytest.raises(RuntimeError) as stock:
+        sdpa(q, fault(q), fault(q))
+    with gemsattn.enable(strict=strict), pytest.raises(RuntimeError) as ours:
+        sdpa(q, fault(q), fault(q))
+    assert str(ours.value) == str(stock.value)
+    assert_counts(None)
+
+
+def test_sdpa_kernel_math_is_obeyed():
+    qkv = make_qkv()
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = sdpa(*qkv)
+        with gemsattn.enable():
+            assert torch.equal(sdpa(*qkv), expected)
+        assert gemsattn.explain(*qkv).reasons == ("sdpa_kernel allows only the math backend",)
+    assert_counts(None, reasons={"sdpa_kernel(MATH)": 1})
+
+
+def test_a_hand_back_rule_binds_only_plain_enable():
+    qkv = make_qkv()
+    with with_rules(HAND_BACK):
+        expected = sdpa(*qkv)
+        with gemsattn.enable():
+            out = sdpa(*qkv)
+            out.sum().backward()
+            assert "test.yaml rule 1 hands this call back" in str(gemsattn.explain(*qkv))
+        assert torch.equal(out, expected)
+        assert_counts(None, reasons={"faster in PyTorch": 1})
+        with gemsattn.enable(strict=True):
+            assert gemsattn.explain(*qkv).handled
+            assert_right(sdpa(*qkv), qkv)
+        gemsattn.scaled_dot_product_attention(*qkv)
+    assert_counts("portable", forward=2, backward=1, handled=1)
+
+
+def test_explain_names_what_then_runs(family):
+    qkv = make_qkv()
+    explanation = gemsattn.explain(*qkv, is_causal=True)
+    assert_counts(None)
+    with gemsattn.enable():
+        sdpa(*qkv, is_causal=True).sum().backward()
+    assert gemsattn.stats().kernels == {explanation.forward.kernel: 1, explanation.backward.kernel: 1}
+    assert str(explanation).startswith(f"{family} forward: {explanation.forward.tiles.block_m} queries x ")
+    assert ".yaml rule " in explanation.forward.rule
+    with torch.no_grad():
+        assert gemsattn.explain(*qkv).backward is None
+
+
+def test_explain_gives_every_reason():
+    q = randn(1, 2, 8, 16).double()
+    explanation = gemsattn.explain(q, q, q, q[..., :8], dropout_p=0.1)
+    assert not explanation.handled
+    assert [reason.split()[0] for reason in explanation.reasons] == ["query", "dropout_p=0.1:", "attn_mask"]

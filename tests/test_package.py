@@ -1,0 +1,53 @@
+"""What a user installs runs from any folder."""
+
+import os
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+
+pytestmark = pytest.mark.no_gpu
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    """A copy of the project. Nothing that is installed from it counts towards coverage."""
+    for name in [name for name in os.environ if name.startswith("COVERAGE_")]:
+        monkeypatch.delenv(name)
+    copy = tmp_path / "source"
+    for folder in ("src", "configs"):
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def built_wheel(source):
+    run_python("-m", "build", cwd=source)  # the wheel is built from the sdist
+    (wheel,) = source.glob("dist/*.whl")
+    return wheel
+
+
+def git_url(source):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Add all"]):
+        subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("requirement", [built_wheel, git_url])
+def test_an_install_runs_the_demo_from_another_folder(source, tmp_path, requirement):
+    site = tmp_path / "site"
+    run_python("-m", "pip", "install", "--no-deps", "--target", site, requirement(source))
+    shutil.rmtree(source)
+    command, elsewhere = site / "bin" / "gemsattn", {"cwd": tmp_path, "PYTHONPATH": str(site)}
+    assert f"{site}/gemsattn/configs/default.yaml" in run_python(command, "info", **elsewhere)
+    assert (site / "gemsattn/configs/nvidia/sm90.yaml").is_file()
+    began = time.monotonic()
+    output = run_python(command, "demo", **elsewhere)
+    assert time.monotonic() - began < 60
+    assert "Triton's interpreter" in output
+    assert "10 handled, 0 fallbacks" in output

@@ -1,0 +1,127 @@
+import dataclasses
+import json
+import sys
+import types
+
+import pytest
+import torch
+
+import gemsattn
+from gemsattn.tools.bench import calls, command, contenders, report, rows
+from gemsattn.tools.bench.timing import Result
+from gemsattn.tools.cli import main
+from tests.helpers import DEVICE, sdpa
+
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+
+
+def smoke(capsys, *arguments, status=0):
+    assert main(["bench", "--smoke", "--json", *arguments]) == status
+    return {(row["row"], row["pass"]): row for row in json.loads(capsys.readouterr().out)["rows"]}
+
+
+def names(*patterns):
+    return [row.name for row in rows.select(patterns)]
+
+
+def test_row_filters(capsys):
+    assert names("fp32") == ["fp32"]
+    assert names("decode") == ["decode-1", "decode-64", "decode-static"]
+    assert names("dit", "*-train") == ["llama-train", "gpt2-train", "dit"]
+    assert len(names("grid-64")) == 6
+    assert main(["bench", "--list"]) == 0
+    assert len(capsys.readouterr().out.split()) == len(rows.ROWS) == 43
+
+
+def test_table_json_and_plot(tmp_path, capsys):
+    files = ["--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png")]
+    assert main(["bench", "--smoke", "--rivals", "--rows", "host", "grid-64-1k", "llama-train", *files]) == 0
+    assert "grid-64 mean" in capsys.readouterr().out
+    document = json.loads((tmp_path / "out.json").read_text())
+    assert [row["pass"] for row in document["rows"]] == ["call", "forward", "backward", "forward", "train"]
+    for row in document["rows"]:
+        assert row["speedup"] == {"gemsattn": row["seconds"]["pytorch"] / row["seconds"]["gemsattn"]}
+    assert document["versions"]["torch"] == torch.__version__
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.json", "out.png"]
+    assert gemsattn.stats().fallbacks == 0 < gemsattn.stats().handled
+
+
+def test_a_row_that_we_refuse_is_timed_for_the_others_only(capsys):
+    for row in smoke(capsys, "--rows", "mask-bert", "bias-t5", "--rivals", "flex").values():
+        assert "attn_mask" in row["notes"]["gemsattn"]
+        assert "gemsattn" not in row["seconds"]
+        assert {"pytorch", "flex"} <= set(row["seconds"]) or row["pass"] == "train"
+
+
+def test_whole_models(capsys):
+    results = smoke(capsys, "--rows", "llama-step", "llama-step-ragged", "mistral-step", "llama-generate")
+    assert [len(row["seconds"]) for row in results.values()] == [2, 1, 1, 2]
+
+
+def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
+    wrong = contenders.Contender(lambda q, k, v: 1.1 * sdpa(q, k, v))
+    monkeypatch.setitem(contenders.CONTENDERS, "gemsattn", lambda *_: wrong)
+    row = smoke(capsys, "--rows", "dit", "--rivals", status=1)["dit", "forward"]
+    assert row["notes"]["gemsattn"].startswith("WRONG: out is off by")
+    assert list(row["seconds"]) == ["pytorch"]
+
+
+def test_rivals_run_where_they_import_and_may_fail(monkeypatch, capsys):
+    def broken(*_, **__):
+        raise OSError("no such library\nand more")
+
+    for name, module in {
+        "flash_attn_interface": None,
+        "fa3_fwd_interface": types.SimpleNamespace(flash_attn_func=gemsattn.flash_attn_func),
+        "flash_attn.cute": types.SimpleNamespace(flash_attn_func=broken),
+    }.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    results = smoke(capsys, "--rows", "gpt2-train")
+    assert list(results["gpt2-train", "forward"]["seconds"]) == ["pytorch", "gemsattn", "fa3"]
+    assert list(results["gpt2-train", "train"]["seconds"]) == ["pytorch", "gemsattn"]
+    assert results["gpt2-train", "train"]["notes"] == {"fa4": "no such library"}
+
+
+def test_ctrl_c_keeps_what_was_measured(monkeypatch, capsys):
+    def measure(row, *_):
+        if row.name == "vit":
+            raise KeyboardInterrupt
+        return [Result(row.name, "forward", seconds={"pytorch": 2.0, "gemsattn": 1.0})]
+
+    monkeypatch.setattr(command, "_measure", measure)
+    assert list(smoke(capsys, "--rows", "dit", "vit", status=130)) == [("dit", "forward")]
+
+
+def test_group_means_are_geometric_and_need_every_row():
+    results = [
+        Result("a", "forward", "grid", seconds={"pytorch": 8.0, "gemsattn": 1.0, "fa3": 1.0}),
+        Result("b", "forward", "grid", seconds={"pytorch": 1.0, "gemsattn": 2.0}),
+    ]
+    assert report.group_means(results) == {"grid forward": {"gemsattn": pytest.approx(2.0)}}
+
+
+@pytest.mark.parametrize(
+    ("name", "visible"),
+    [("mask-padded-causal", 0.23), ("mask-window", 0.117), ("mask-packed", 0.06), ("mask-bert", 0.625)],
+)
+def test_masks_leave_the_expected_share(name, visible):
+    (row,) = rows.select([name])
+    mask = calls.make_inputs(dataclasses.replace(row, heads=1, key_heads=1, dim=1), DEVICE).mask
+    assert mask.shape == (row.batch, 1, row.len_q, row.len_k)
+    assert mask.count_nonzero().item() / mask.numel() == pytest.approx(visible, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--rows", "dit", "nothing"], "no row matches 'nothing'"),
+        (["--json", "missing/out.json"], "cannot write missing/out.json"),
+        (["--plot", "out.txt"], "must end in .png"),
+        pytest.param([], "bench needs a GPU", marks=pytest.mark.no_gpu),
+    ],
+)
+def test_bad_arguments_stop_it_before_it_measures(arguments, message, capsys):
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err
+    assert gemsattn.stats().kernels == {}

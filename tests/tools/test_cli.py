@@ -1,0 +1,57 @@
+import re
+
+import pytest
+from triton.backends.compiler import GPUTarget
+
+from gemsattn.runtime.device import from_target
+from gemsattn.tools import demo, info
+from gemsattn.tools.cli import main
+from tests.helpers import FAMILIES, ON_GPU, run_python
+
+
+def test_demo(capsys):
+    assert main(["demo"]) == 0
+    output = capsys.readouterr().out
+    setup = demo.ON_GPU if ON_GPU else demo.ON_CPU
+    calls, family = setup.steps * setup.layers, FAMILIES[-1]
+    losses = [tuple(map(float, pair)) for pair in re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", output, re.MULTILINE)]
+    assert len(losses) == setup.steps
+    assert losses[-1][1] < losses[0][1]
+    assert f"{calls} handled, 0 fallbacks" in output
+    assert f"Kernels used: {family} forward x {calls}, {family} backward x {calls}" in output
+    assert ("Time a step" in output) == ON_GPU != ("interpreter" in output)
+
+
+def test_demo_fails_if_the_losses_part(monkeypatch, capsys):
+    runs = iter([([1.0], 1.0), ([float("nan")], 1.0)])
+    monkeypatch.setattr(demo, "_train", lambda *_: next(runs))
+    assert main(["demo"]) == 1
+    assert "The losses differ" in capsys.readouterr().out
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert all(re.search(rf"^{name} +\d", output, re.MULTILINE) for name in ("gemsattn", "torch", "triton"))
+    assert f"kernels   {', '.join(FAMILIES)}\n" in output
+    assert "default.yaml (not measured)" in output
+
+
+def test_info_on_hopper():
+    lines = info.device_lines("cuda:0", from_target("NVIDIA H200", GPUTarget("cuda", 90, 32), 132, 232448))
+    assert lines[:2] == [
+        "cuda:0    NVIDIA H200 (sm90, 132 multiprocessors, 227 KiB of shared memory)",
+        "kernels   portable, hopper",
+    ]
+    assert "nvidia/sm90.yaml (measured on NVIDIA H" in lines[2]
+
+
+@pytest.mark.no_gpu
+def test_info_without_a_gpu():
+    assert "no GPU: calls stay with PyTorch" in run_python("-m", "gemsattn", "info")
+
+
+def test_a_command_is_required(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([])
+    assert "COMMAND" in capsys.readouterr().err
