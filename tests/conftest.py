@@ -24,6 +24,7 @@ def _fresh_state():
     gemsattn.reset_stats()
     with gemsattn.disable():
         yield
+    torch.cuda.empty_cache()  # the workers share one GPU
 
 
 @pytest.fixture(params=FAMILIES)

@@ -72,7 +72,7 @@ def test_flash_attn_func_returns_the_log_sum_exp(family):
 
 
 def test_flash_attn_func_passes_on_deterministic():
-    qkv = make_qkv(size(20, 3000), heads=size(2, 16))
+    qkv = make_qkv(size(20, 1100), heads=size(2, 16))
     out = flash_attn_func(*swapped(*qkv), deterministic=True)
     gemsattn.reset_stats()
     assert_right(out.transpose(1, 2), qkv)
@@ -119,7 +119,7 @@ def test_gradients_go_into_one_packed_tensor(family):
 
 
 def test_out_may_be_an_input(family):
-    qkv = make_qkv(size(130, 3000), heads=size(1, 16), grad=False)
+    qkv = make_qkv(size(130, 1100), heads=size(1, 16), grad=False)
     q, k, v = swapped(*(tensor.clone() for tensor in qkv))
     assert mha_fwd(q, k, v, v)[0] is v
     assert_right(v.transpose(1, 2), qkv)

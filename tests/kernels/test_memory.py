@@ -129,7 +129,7 @@ def test_fresh_threads_and_side_streams(family):
         with torch.cuda.stream(stream):
             return [attend(describe_call(qkv, CAUSAL)).out for _ in range(size(1, 20))]
 
-    inputs = [make_qkv(size(24, 1500), heads=size(1, 16), grad=False) for _ in range(3)]
+    inputs = [make_qkv(size(24, 600), heads=size(1, 32), grad=False) for _ in range(3)]
     work(inputs[0])  # so that the threads find everything cached, and call the runtime as little as possible
     torch.get_device_module(DEVICE).synchronize()
     with ThreadPoolExecutor(3) as pool:
@@ -139,6 +139,24 @@ def test_fresh_threads_and_side_streams(family):
         assert_right(outs[0], qkv, CAUSAL)
         assert all(torch.equal(out, outs[0]) for out in outs)
     assert_counts(family, forward=4 * size(1, 20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(("len_q", "len_k"), [(700, 777), (100, 1500), (2100, 130)])
+def test_no_race_between_short_tiles(family, dim, len_q, len_k):
+    """The producer then waits to refill each buffer. All but dq, which atomics sum, must repeat to the bit."""
+    params = describe_call(make_qkv(len_q, len_k, batch=3, heads=16, dim=dim, grad=False), CAUSAL)
+    dout = randn(*params.q.shape)
+
+    def run():
+        outputs = forward(params)
+        return outputs.out, *backward(BwdParams(params, outputs, dout))[0]
+
+    first, *later = (run() for _ in range(15))
+    assert reference.faults(first, params, dout) == []
+    assert all(torch.equal(first[i], again[i]) for again in later for i in (0, 2, 3))
+    assert_counts(family, forward=15, backward=15)
 
 
 @pytest.mark.gpu

@@ -39,6 +39,7 @@ def test_a_huge_window_hides_nothing(family):
 def test_huge_scores_pick_one_value(family, len_k, magnitude):
     """Scores of 1e9 and more. The fused multiply-add that this guards against exists only on a GPU."""
     q, k, v = make_qkv(size(20, 200), len_k, grad=False)
+    q[..., 0] = k[..., 0] = 8  # no score near 0
     qkv = [tensor.requires_grad_() for tensor in (q * magnitude, k * magnitude, v)]
     out = attend(describe_call(qkv)).out
     winners = (qkv[0].double() @ qkv[1].double().mT).argmax(-1)
@@ -48,6 +49,24 @@ def test_huge_scores_pick_one_value(family, len_k, magnitude):
     assert dk.isfinite().all()
     assert torch.equal(dv[..., 0].long(), torch.nn.functional.one_hot(winners, len_k).sum(2))
     assert_counts(family, forward=1, backward=1)
+
+
+@pytest.mark.parametrize("magnitude", [30, 300, 3000])
+def test_large_scores_give_the_one_value_to_its_last_bit(family, magnitude):
+    """Here the rounding error of the shift shows, but cannot overflow."""
+    q, k, v = make_qkv(size(20, 200), 1, grad=False)
+    out = attend(describe_call([q * magnitude, k * magnitude, v])).out
+    torch.testing.assert_close(out, v.expand_as(out), atol=0, rtol=torch.finfo(v.dtype).eps)
+    assert_counts(family, forward=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("growth", [0.02, 0.3, 4.0])
+def test_a_maximum_that_keeps_growing(family, dtype, growth):
+    """The shift lags behind it, in some rows more than in others."""
+    q, k, v = make_qkv(size(20, 200), size(200, 1000), dtype=dtype, grad=False)
+    k[..., 0] = growth * (torch.arange(k.shape[2]) - k.shape[2])
+    check_kernels(family, [q, k, v])
 
 
 def shifted(qkv, offset):

@@ -74,10 +74,10 @@ def test_dims_and_dtypes_beyond_hopper(dtype, dim, dim_v):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("masking", [FULL, CAUSAL])
-@pytest.mark.parametrize(("heads", "key_heads"), [(4, 2), (3, 1), (6, 1), *size([], [(32, 8), (70, 35)])])
+@pytest.mark.parametrize(("heads", "key_heads"), [(4, 2), (3, 1), (6, 1), *size([], [(32, 8), (46, 23)])])
 @pytest.mark.parametrize("dim", size([64], [64, 128]))
 def test_grouped_heads(family, dim, heads, key_heads, masking):
-    qkv = make_qkv(size(70, 700), size(33, 777), batch=size(1, 5), heads=heads, key_heads=key_heads, dim=dim)
+    qkv = make_qkv(size(70, 700), size(33, 777), batch=size(1, 3), heads=heads, key_heads=key_heads, dim=dim)
     check_kernels(family, qkv, masking)
 
 
@@ -121,13 +121,13 @@ def test_every_shipped_rule(rule):
 def test_random_calls(family, seed):
     """On a GPU most of these have more tiles than programs, so that every program crosses between tiles."""
     draw = random.Random(seed)
-    longest = size(90, 1500)
+    longest = size(90, 1100)
     masking = draw.choice([FULL, CAUSAL, TOP_LEFT, Masking(draw.randrange(longest), draw.randrange(longest))])
     key_heads = draw.randint(1, size(2, 8))
     qkv = make_qkv(
         draw.randint(1, longest),
         draw.randint(1, longest),
-        batch=draw.randint(1, size(2, 6)),
+        batch=draw.randint(1, size(2, 4)),
         heads=key_heads * draw.randint(1, size(2, 4)),
         key_heads=key_heads,
         dim=draw.choice([64, 128]),

@@ -158,7 +158,7 @@ def test_fake_and_meta_tensors_are_not_counted():
 
 @pytest.mark.gpu
 def test_cuda_graph(family):
-    qkv, dout = make_qkv(1500, heads=16), randn(2, 16, 1500, 64)
+    qkv, dout = make_qkv(600, heads=32), randn(2, 32, 600, 64)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = causal(*qkv)
@@ -176,6 +176,6 @@ def test_inductors_cuda_graphs(family):
     compiled = torch.compile(lambda *qkv: causal(*qkv) * 1, fullgraph=True, mode="reduce-overhead")
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
-        qkv = make_qkv(1500, heads=16)
+        qkv = make_qkv(600, heads=32)
         assert_right(compiled(*qkv), qkv, TOP_LEFT)
     assert_counts(family, forward=2, backward=2, handled=2)  # the warm-up and the capture

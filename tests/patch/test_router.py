@@ -209,8 +209,9 @@ def test_nested_tensors_fall_back():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("fault", [lambda k: k.float(), lambda k: k[..., :8], lambda k: k[:, :2]])
+@pytest.mark.parametrize("fault", [lambda k: k.float(), lambda k: k[0, ..., :8], lambda k: k[:, :2]])
 def test_invalid_input_gets_pytorchs_own_error(fault, strict):
+    """None of these reaches cuDNN, which crashes when it is given the same invalid call twice."""
     q = randn(1, 4, 8, 64)
     with pytest.raises(RuntimeError) as stock:
         sdpa(q, fault(q), fault(q))

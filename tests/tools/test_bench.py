@@ -56,7 +56,7 @@ def test_a_row_that_we_refuse_is_timed_for_the_others_only(capsys):
 
 def test_whole_models(capsys):
     results = smoke(capsys, "--rows", "llama-step", "llama-step-ragged", "mistral-step", "llama-generate")
-    assert [len(row["seconds"]) for row in results.values()] == [2, 1, 1, 2]
+    assert [len(row["seconds"]) for row in results.values()] == [2, 1, 1, 2], results
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch, capsys):

@@ -53,7 +53,7 @@ def schedule(tensor: Tensor, block: int, tiles: Tiles, device: Device) -> Schedu
     """The order in which programs take the blocks of `tensor`'s rows."""
     batch, heads, length, _ = tensor.shape
     ranks = -(-length // block)
-    section = max(1, -(-tiles.section_waves * device.multiprocessors // ranks))
+    section = max(1, tiles.section_waves * device.multiprocessors // ranks)
     return Schedule(batch * heads * ranks, ranks, heads, section, batch * heads % section)
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..kernels.common.sequences import Schedule
-from ..kernels.hopper.backward import KEYS, hopper_backward
-from ..kernels.hopper.forward import Call, hopper_forward
+from ..kernels.hopper.backward import HELD_DIM, KEYS, QUERIES, hopper_backward
+from ..kernels.hopper.forward import hopper_forward
 from ..kernels.hopper.gluon_compat import TensorDescriptor, gl
-from ..kernels.hopper.pipeline import ROWS
+from ..kernels.hopper.pipeline import ROWS, Call
 from ..kernels.portable.statistics import Statistics, finish_backward
 from ..runtime.device import Device
 from ..runtime.launch import Launch
@@ -19,7 +19,7 @@ from .arguments import band, prepare, rows, scaling, schedule, sizes, streaming_
 from .layout import leading_strides
 from .params import BwdParams, FwdParams, Gradients, Outputs
 
-_ROWS, _KEYS = ROWS.value, KEYS.value
+_ROWS, _QUERIES, _KEYS = ROWS.value, QUERIES.value, KEYS.value
 _REGISTER_FILE = 65536
 
 
@@ -35,7 +35,7 @@ def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
         return False
     if query.direction == "forward":
         return tiles.block_m in (2 * _ROWS, 3 * _ROWS) and tiles.block_n <= 256 and tiles.stages >= 2
-    return "deterministic" not in query.features and tiles.block_m in (64, 128) and tiles.block_n == _KEYS
+    return "deterministic" not in query.features and (tiles.block_m, tiles.block_n) == (_QUERIES, _KEYS)
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def backward(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tile
     dq_sum = stats.delta.new_empty((padded_rows, width))
     tile_counter = stats.delta.new_empty(1, dtype=torch.int32)
     order = schedule(grads.dk, _KEYS, tiles, device)
-    dq_block = [tiles.block_m // 2, width] if tiles.x & 2 or tiles.block_m == 128 else [64, width // 2]
+    dq_block = [_QUERIES // 2, width] if width == HELD_DIM.value else [_QUERIES, width // 2]
     args = (
         _blocks_of(call.q, tiles.block_m),
         _blocks_of(call.k, _KEYS),

@@ -16,6 +16,8 @@ import triton.language as tl
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 HUGE = tl.constexpr(2.0**24)
+# The shift follows the maximum only once weights would pass 2 ** SLACK, so that most blocks decay by exactly 1.
+SLACK = tl.constexpr(8.0)
 # The shift of a row that has seen no key. It is finite so that hidden scores give 2 ** -inf, not 2 ** NaN.
 NO_SHIFT = tl.constexpr(-3.4028234663852886e38)
 
@@ -39,7 +41,8 @@ def softmax_step(scores: tl.tensor, shift: tl.tensor, scaling: Scaling) -> tuple
     """One block's weights, the new shift, and the factor by which all that was summed before decays."""
     top = tl.max(scores, 1)
     scaled = top * scaling.rate
-    new_shift = tl.maximum(shift, tl.where(tl.abs(scaled) > HUGE, top * scaling.exact_rate, scaled))
+    scaled = tl.where(tl.abs(scaled) > HUGE, top * scaling.exact_rate, scaled)
+    new_shift = tl.where(scaled - shift > SLACK, scaled, shift)
     rate = tl.where(tl.abs(new_shift) > HUGE, scaling.exact_rate, scaling.rate)
     weights = tl.exp2(scores * rate[:, None] - new_shift[:, None])
     return weights, new_shift, tl.exp2(shift - new_shift)

@@ -4,6 +4,9 @@ A tile is 128 keys, 64 a warpgroup, and walks over the query blocks of every hea
 in registers. dS goes through shared memory, so that each warpgroup can form half of dQ over all 128 keys; TMA
 adds that to a float32 accumulator, in an order that varies from run to run. dQ trails by one step, so the
 warpgroups may drift apart and hide each other's softmax.
+
+Shared memory's bandwidth is the limit. At head dim 64 there are registers to spare, so K, V and K.T stay in them
+for a whole tile, and dQ is formed transposed, because only a product's left operand can come from registers.
 """
 
 from typing import NamedTuple
@@ -11,7 +14,6 @@ from typing import NamedTuple
 from ..common.masking import Span, mask_by_key, needs_mask, query_span
 from ..common.sequences import Place
 from ..common.softmax import prescaled, recompute_weights, score_gradient
-from .forward import Call
 from .gluon_compat import (
     Descriptor,
     Shared,
@@ -30,6 +32,7 @@ from .gluon_compat import (
 )
 from .pipeline import (
     ROWS,
+    Call,
     Channel,
     Ring,
     accumulator_layout,
@@ -45,15 +48,17 @@ from .pipeline import (
     make_tile_queue,
     matrix,
     operand_layout,
-    peek,
     push,
     receive_tile,
     release,
     slot,
+    stage,
     start_product,
 )
 
 KEYS = gl.constexpr(128)
+QUERIES = gl.constexpr(64)
+HELD_DIM = gl.constexpr(64)  # the head dim at which the keys are held in registers
 
 
 class Sources(NamedTuple):
@@ -81,13 +86,6 @@ class QueryBlocks(NamedTuple):
     delta: Shared
 
 
-class Exchange(NamedTuple):
-    """dS of three steps. A warpgroup awaits the last step's before it writes its own, so three are enough."""
-
-    full: Shared
-    buffers: Shared
-
-
 class Channels(NamedTuple):
     tiles: Channel
     k: Channel
@@ -95,8 +93,17 @@ class Channels(NamedTuple):
     queries: QueryBlocks
 
 
+class Workspace(NamedTuple):
+    """`ds` holds three steps. A warpgroup awaits the last step's before it writes its own, so three are enough."""
+
+    ds: Shared
+    ds_full: Shared
+    staging: Shared  # this warpgroup's way out, for all three gradients
+    gradients: Gradients
+
+
 class Keys(NamedTuple):
-    """A warpgroup's operands for a whole tile, in registers where they fit, else in shared memory."""
+    """A warpgroup's operands for a whole tile."""
 
     k: Shared
     v: Shared
@@ -104,19 +111,32 @@ class Keys(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """Where a tile's steps go: every query block of `span`, for each of `heads` query heads in turn."""
+    """A tile's steps: each query block of `span`, and in it each of `heads` query heads."""
 
     col: gl.tensor
     span: Span
     first_head: gl.tensor
     heads: gl.tensor
+    first_block: gl.tensor
+    direction: gl.tensor
 
 
 @gluon.jit
-def _plan_walk(place: Place, call: Call, BLOCK_M: gl.constexpr) -> Walk:
+def _plan_walk(place: Place, call: Call, X: gl.constexpr) -> Walk:
     heads = call.sizes.heads // call.schedule.heads
     col = place.rank * KEYS
-    return Walk(col, query_span(col, call.band, call.sizes, BLOCK_M, KEYS), place.head * heads, heads)
+    span = query_span(col, call.band, call.sizes, QUERIES, KEYS)
+    # Tiles should meet the same queries at the same time, for L2's sake. The long causal ones start together, so
+    # they go down from the last query. The short ones start as those end, one by one, and go up from the diagonal.
+    downwards = 2 * place.rank < call.schedule.ranks
+    first_block = gl.where(downwards, span.stop - 1, span.first)
+    return Walk(col, span, place.head * heads, heads, first_block, gl.where(downwards, -1, 1))
+
+
+@gluon.jit
+def _flat_row(place: Place, head: gl.tensor, block: gl.tensor, padded_len: gl.tensor, call: Call) -> gl.tensor:
+    """In the statistics and in the dQ accumulator."""
+    return (place.batch * call.sizes.heads + head) * padded_len + block * QUERIES
 
 
 @gluon.jit
@@ -132,17 +152,19 @@ def _push_queries(
 
 
 @gluon.jit
-def _producer(sources: Sources, channels: Channels, counter: gl.tensor, padded_len: gl.tensor, call: Call) -> None:
-    BLOCK_M: gl.constexpr = sources.q.block_shape[2]
+def _producer(
+    sources: Sources, channels: Channels, counter: gl.tensor, padded_len: gl.tensor, call: Call, X: gl.constexpr
+) -> None:
     tiles, count = 0, 0
     place = announce_tile(channels.tiles, tiles, gl.program_id(0), call.schedule)
     while place.rank >= 0:
-        walk = _plan_walk(place, call, BLOCK_M)
+        walk = _plan_walk(place, call, X)
         first_count = count
-        for block in range(walk.span.first, walk.span.stop):
+        for index in range(walk.span.stop - walk.span.first):
+            block = walk.first_block + index * walk.direction
             for head in range(walk.first_head, walk.first_head + walk.heads):
-                flat_row = (place.batch * call.sizes.heads + head) * padded_len + block * BLOCK_M
-                _push_queries(channels.queries, count, sources, [place.batch, head, block * BLOCK_M, 0], flat_row)
+                flat_row = _flat_row(place, head, block, padded_len, call)
+                _push_queries(channels.queries, count, sources, [place.batch, head, block * QUERIES, 0], flat_row)
                 if count == first_count:  # in the order in which the last tile frees the buffers
                     push(channels.v, tiles, sources.v, [place.batch, head // call.sizes.group, walk.col, 0])
                     push(channels.k, tiles, sources.k, [place.batch, head // call.sizes.group, walk.col, 0])
@@ -152,140 +174,110 @@ def _producer(sources: Sources, channels: Channels, counter: gl.tensor, padded_l
 
 
 @gluon.jit
-def _keys_in_shared(channels: Channels, tiles: gl.tensor, count: gl.tensor, GROUP: gl.constexpr) -> Keys:
-    # The sign of `count` is 0. Adding it keeps the compiler from hoisting 24 matrix descriptors out of the loop,
-    # where they would spill.
-    index = tiles % channels.k.buffers.shape[0] + (count >> 31)
-    all_k, all_v = matrix(channels.k.buffers.index(index)), matrix(channels.v.buffers.index(index))
-    HALF: gl.constexpr = all_k.shape[1] // 2
-    if channels.queries.q.shape[3] == ROWS:
-        k_for_dq = all_k.slice(GROUP * HALF, HALF, 1)
-    else:
-        k_for_dq = all_k
-    return Keys(all_k.slice(GROUP * ROWS, ROWS), all_v.slice(GROUP * ROWS, ROWS), k_for_dq)
-
-
-@gluon.jit
 def _take_keys(channels: Channels, tiles: gl.tensor, GROUP: gl.constexpr, X: gl.constexpr) -> Keys:
-    BLOCK_M: gl.constexpr = channels.queries.q.shape[3]
-    v = peek(channels.v, tiles).slice(GROUP * ROWS, ROWS)
-    all_k = peek(channels.k, tiles)
-    k = all_k.slice(GROUP * ROWS, ROWS)
-    if X & 1:
-        k, v = k.load(operand_layout(BLOCK_M)), v.load(operand_layout(BLOCK_M))
-    if X & 2:
-        all_k = all_k.permute([1, 0]).load(operand_layout(BLOCK_M // 2))
-    return Keys(k, v, all_k)
+    """Wait for a tile's keys. Only those held in registers are returned."""
+    await_phase(channels.v.ring.full, tiles)
+    await_phase(channels.k.ring.full, tiles)
+    all_k, all_v = matrix(channels.k.buffers.index(0)), matrix(channels.v.buffers.index(0))
+    keys = Keys(all_k, all_v, all_k)
+    if all_k.shape[1] == HELD_DIM:
+        keys = Keys(
+            all_k.slice(GROUP * ROWS, ROWS).load(operand_layout(QUERIES)),
+            all_v.slice(GROUP * ROWS, ROWS).load(operand_layout(QUERIES)),
+            all_k.permute([1, 0]).load(operand_layout(QUERIES // 2)),
+        )
+        if not X & 4:
+            fence_async_shared()  # or TMA may overwrite what those loads have yet to read
+        release(channels.v.ring, tiles)
+        release(channels.k.ring, tiles)
+    return keys
 
 
 @gluon.jit
-def _mix(
-    held: Keys, channels: Channels, tiles: gl.tensor, count: gl.tensor, GROUP: gl.constexpr, X: gl.constexpr
-) -> Keys:
-    s = _keys_in_shared(channels, tiles, count, GROUP)
-    return Keys(held.k if X & 1 else s.k, held.v if X & 1 else s.v, held.k_for_dq if X & 2 else s.k_for_dq)
+def _operands(held: Keys, channels: Channels, count: gl.tensor, GROUP: gl.constexpr) -> Keys:
+    keys = held
+    if channels.k.buffers.shape[4] != HELD_DIM:
+        # The sign of `count` is 0. Indexing by it keeps the compiler from hoisting 24 matrix descriptors out of
+        # the loop, where they would spill.
+        all_k, all_v = matrix(channels.k.buffers.index(count >> 31)), matrix(channels.v.buffers.index(count >> 31))
+        HALF: gl.constexpr = all_k.shape[1] // 2
+        keys = Keys(
+            all_k.slice(GROUP * ROWS, ROWS), all_v.slice(GROUP * ROWS, ROWS), all_k.slice(GROUP * HALF, HALF, 1)
+        )
+    return keys
 
 
 @gluon.jit
-def _start_dq(ds: Shared, keys: Keys, GROUP: gl.constexpr, X: gl.constexpr) -> gl.tensor:
-    """This warpgroup's half of dQ."""
-    HALF: gl.constexpr = ds.shape[1] // 2
-    if X & 2:
-        dq = start_product(keys.k_for_dq, ds.slice(GROUP * HALF, HALF, 1))
-    elif ds.shape[1] == ROWS:
-        dq = start_product(ds.permute([1, 0]), keys.k_for_dq)
+def _start_dq(ds: Shared, keys: Keys, GROUP: gl.constexpr, HELD: gl.constexpr) -> gl.tensor:
+    """This warpgroup's half of dQ: half of the queries, transposed, if the keys are held; else half of the columns."""
+    if HELD:
+        dq = start_product(keys.k_for_dq, ds.slice(GROUP * (QUERIES // 2), QUERIES // 2, 1))
     else:
-        dq = start_product(ds.slice(GROUP * HALF, HALF, 1).permute([1, 0]), keys.k_for_dq)
+        dq = start_product(ds.permute([1, 0]), keys.k_for_dq)
     return dq
 
 
 @gluon.jit
-def _stage(buffer: Shared, tile: gl.tensor) -> None:
-    """Hand a tile to TMA through a buffer that the last copy may still be reading."""
-    tma_store_wait(0)
-    partition_barrier()
-    buffer.store(tile)
-    fence_async_shared()
-    partition_barrier()
-
-
-@gluon.jit
-def _add_dq(
-    dq: gl.tensor,
-    desc: Descriptor,
-    staging: Shared,
-    flat_row: gl.tensor,
-    BLOCK_M: gl.constexpr,
-    GROUP: gl.constexpr,
-    X: gl.constexpr,
-) -> None:
-    if X & 2:
-        _stage(staging.permute([1, 0]), dq)
+def _add_dq(dq: gl.tensor, space: Workspace, flat_row: gl.tensor, GROUP: gl.constexpr, HELD: gl.constexpr) -> None:
+    if HELD:
+        stage(space.staging.permute([1, 0]), dq)
+        tma_reduce_add(space.gradients.dq_sum, [flat_row + GROUP * dq.shape[1], 0], space.staging)
     else:
-        _stage(staging, dq)
-    if staging.shape[0] == BLOCK_M:
-        tma_reduce_add(desc, [flat_row, GROUP * staging.shape[1]], staging)
-    else:
-        tma_reduce_add(desc, [flat_row + GROUP * staging.shape[0], 0], staging)
+        stage(space.staging, dq)
+        tma_reduce_add(space.gradients.dq_sum, [flat_row, GROUP * dq.shape[1]], space.staging)
 
 
 @gluon.jit
 def _step(
-    dk: gl.tensor,
-    dv: gl.tensor,
-    keys: Keys,
+    accumulators: gl.tuple,
+    held: Keys,
     block: gl.tensor,
     walk: Walk,
     count: gl.tensor,
     last_flat_row: gl.tensor,
-    blocks: QueryBlocks,
-    exchange: Exchange,
-    dq_desc: Descriptor,
-    staging: Shared,
+    channels: Channels,
+    space: Workspace,
     call: Call,
     GROUP: gl.constexpr,
-    X: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """dK and dV of one query block, and dQ of the one at `last_flat_row`, which is `None` in a tile's first step."""
-    BLOCK_M: gl.constexpr = blocks.q.shape[3]
-    LAYOUT: gl.constexpr = accumulator_layout(BLOCK_M)
+    dk, dv = accumulators
+    HELD: gl.constexpr = dk.shape[1] == HELD_DIM
+    LAYOUT: gl.constexpr = accumulator_layout(QUERIES)
     OPERAND: gl.constexpr = operand_layout(dk.shape[1])
+    blocks, keys = channels.queries, _operands(held, channels, count, GROUP)
     await_phase(blocks.ring.full, count)
     q, dout = matrix(slot(blocks.q, count)), matrix(slot(blocks.dout, count))
     scores = start_product(keys.k, q.permute([1, 0]))
     dp = start_product(keys.v, dout.permute([1, 0]))
-    if not X & 4:
+
+    if HELD:  # under the products; the wider head has no registers for that
         shift = slot(blocks.shift, count).load(gl.SliceLayout(0, LAYOUT))
     scores = prescaled(warpgroup_mma_wait(1, deps=[scores]), call.scaling)
     if needs_mask(block, walk.span):
         own_keys = walk.col + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-        offsets = gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))
-        scores = mask_by_key(scores, own_keys, block * BLOCK_M, offsets, call.band, call.sizes)
-    if X & 4:
+        offsets = gl.arange(0, QUERIES, gl.SliceLayout(0, LAYOUT))
+        scores = mask_by_key(scores, own_keys, block * QUERIES, offsets, call.band, call.sizes)
+    if not HELD:
         shift = slot(blocks.shift, count).load(gl.SliceLayout(0, LAYOUT))
     weights = recompute_weights(scores, shift[None, :], call.scaling)
+
     if last_flat_row is not None:
-        await_phase(exchange.full, count - 1)
+        await_phase(space.ds_full, count - 1)
     delta = slot(blocks.delta, count).load(gl.SliceLayout(0, LAYOUT))
-    dp = warpgroup_mma_wait(0, deps=[dp])
-    if X & 8 and last_flat_row is not None:
-        dq = _start_dq(slot(exchange.buffers, count - 1), keys, GROUP, X)
-    ds = score_gradient(weights, dp, delta[None, :]).to(q.dtype)
-    weights = gl.convert_layout(weights.to(q.dtype), OPERAND)
-    ds_operand = gl.convert_layout(ds, OPERAND)
-    if X & 16:
-        slot(exchange.buffers, count).slice(GROUP * ROWS, ROWS).store(ds)
-    if not X & 8 and last_flat_row is not None:
-        dq = _start_dq(slot(exchange.buffers, count - 1), keys, GROUP, X)
-    if not X & 16:
-        slot(exchange.buffers, count).slice(GROUP * ROWS, ROWS).store(ds)
+    ds = score_gradient(weights, warpgroup_mma_wait(0, deps=[dp]), delta[None, :]).to(q.dtype)
+    weights, ds_operand = gl.convert_layout(weights.to(q.dtype), OPERAND), gl.convert_layout(ds, OPERAND)
+    slot(space.ds, count).slice(GROUP * ROWS, ROWS).store(ds)
+    if last_flat_row is not None:
+        dq = _start_dq(slot(space.ds, count - 1), keys, GROUP, HELD)
     dv = warpgroup_mma(weights, dout, dv, is_async=True)
     dk = warpgroup_mma(ds_operand, q, dk, is_async=True)
     fence_async_shared()
     partition_barrier()
-    mbarrier.arrive(slot(exchange.full, count))
+    mbarrier.arrive(slot(space.ds_full, count))
+
     if last_flat_row is not None:
-        _add_dq(warpgroup_mma_wait(2, deps=[dq]), dq_desc, staging, last_flat_row, BLOCK_M, GROUP, X)
+        _add_dq(warpgroup_mma_wait(2, deps=[dq]), space, last_flat_row, GROUP, HELD)
     dk, dv, weights, ds_operand = warpgroup_mma_wait(0, deps=[dk, dv, weights, ds_operand])
     release(blocks.ring, count)
     return dk, dv
@@ -294,90 +286,42 @@ def _step(
 @gluon.jit
 def _write(tile: gl.tensor, desc: Descriptor, staging: Shared, coords: gl.tuple) -> None:
     buffer = reinterpret(staging, desc)
-    _stage(matrix(buffer), tile.to(desc.dtype))
+    stage(matrix(buffer), tile.to(desc.dtype))
     tma_store(desc, coords, buffer)
 
 
 @gluon.jit
 def _consumer(
-    channels: Channels,
-    exchange: Exchange,
-    gradients: Gradients,
-    staging: Shared,
-    padded_len: gl.tensor,
-    call: Call,
-    GROUP: gl.constexpr,
-    X: gl.constexpr,
+    channels: Channels, space: Workspace, padded_len: gl.tensor, call: Call, GROUP: gl.constexpr, X: gl.constexpr
 ) -> None:
-    BLOCK_M: gl.constexpr = channels.queries.q.shape[3]
-    DIM: gl.constexpr = channels.queries.q.shape[4]
+    DIM: gl.constexpr = channels.k.buffers.shape[4]
+    HELD: gl.constexpr = DIM == HELD_DIM
     tiles, count = 0, 0
     place = receive_tile(channels.tiles, tiles)
     while place.rank >= 0:
-        walk = _plan_walk(place, call, BLOCK_M)
-        keys = _take_keys(channels, tiles, GROUP, X)
-        if X & 1:
-            release(channels.v.ring, tiles)
-        if X & 3 == 3:
-            release(channels.k.ring, tiles)
+        walk = _plan_walk(place, call, X)
+        held = _take_keys(channels, tiles, GROUP, X)
+        block, head = walk.first_block, walk.first_head
         zeros = empty_accumulator(DIM)
-        block, member = walk.span.first, 0
-        first_flat_row = (place.batch * call.sizes.heads + walk.first_head) * padded_len
-        dk, dv = _step(
-            zeros,
-            zeros,
-            _mix(keys, channels, tiles, count, GROUP, X),
-            block,
-            walk,
-            count,
-            None,
-            channels.queries,
-            exchange,
-            gradients.dq_sum,
-            staging,
-            call,
-            GROUP,
-            X,
-        )
+        dk, dv = _step((zeros, zeros), held, block, walk, count, None, channels, space, call, GROUP)
         for _ in range((walk.span.stop - walk.span.first) * walk.heads - 1):
-            flat_row = first_flat_row + member * padded_len + block * BLOCK_M
-            wraps = member == walk.heads - 1
-            block, member = block + wraps.to(gl.int32), gl.where(wraps, 0, member + 1)
+            flat_row = _flat_row(place, head, block, padded_len, call)
+            wraps = head == walk.first_head + walk.heads - 1
+            block, head = gl.where(wraps, block + walk.direction, block), gl.where(wraps, walk.first_head, head + 1)
             count += 1
-            dk, dv = _step(
-                dk,
-                dv,
-                _mix(keys, channels, tiles, count, GROUP, X),
-                block,
-                walk,
-                count,
-                flat_row,
-                channels.queries,
-                exchange,
-                gradients.dq_sum,
-                staging,
-                call,
-                GROUP,
-                X,
-            )
-        if not X & 1:
-            release(channels.v.ring, tiles)
+            dk, dv = _step((dk, dv), held, block, walk, count, flat_row, channels, space, call, GROUP)
 
-        coords = [place.batch, place.head, walk.col + GROUP * ROWS, 0]
-        if X & 32:
-            _write(dv, gradients.dv, staging, coords)
-        await_phase(exchange.full, count)
-        dq = warpgroup_mma_wait(
-            0, deps=[_start_dq(slot(exchange.buffers, count), _mix(keys, channels, tiles, count, GROUP, X), GROUP, X)]
-        )
-        if X & 3 != 3:
+        if not HELD:
+            release(channels.v.ring, tiles)
+        await_phase(space.ds_full, count)
+        dq = _start_dq(slot(space.ds, count), _operands(held, channels, count, GROUP), GROUP, HELD)
+        dq = warpgroup_mma_wait(0, deps=[dq])
+        if not HELD:
             release(channels.k.ring, tiles)
-        _add_dq(
-            dq, gradients.dq_sum, staging, first_flat_row + member * padded_len + block * BLOCK_M, BLOCK_M, GROUP, X
-        )
-        if not X & 32:
-            _write(dv, gradients.dv, staging, coords)
-        _write(dk * call.scaling.scale, gradients.dk, staging, coords)
+        _add_dq(dq, space, _flat_row(place, head, block, padded_len, call), GROUP, HELD)
+        coords = [place.batch, place.head, walk.col + GROUP * ROWS, 0]
+        _write(dv, space.gradients.dv, space.staging, coords)
+        _write(dk * call.scaling.scale, space.gradients.dk, space.staging, coords)
         count += 1
         tiles += 1
         place = receive_tile(channels.tiles, tiles)
@@ -401,8 +345,6 @@ def hopper_backward(
     STAGES: gl.constexpr,
     X: gl.constexpr,
 ) -> None:
-    BLOCK_M: gl.constexpr = q_desc.block_shape[2]
-    KEY_STAGES: gl.constexpr = 2 if q_desc.block_shape[3] == 64 and BLOCK_M == 64 and X & 3 != 3 else 1
     sources = Sources(q_desc, k_desc, v_desc, dout_desc, shift_desc, delta_desc)
     gradients = Gradients(dq_sum_desc, dk_desc, dv_desc)
     blocks = QueryBlocks(
@@ -412,18 +354,19 @@ def hopper_backward(
         make_buffers(shift_desc, STAGES),
         make_buffers(delta_desc, STAGES),
     )
-    channels = Channels(
-        make_tile_queue(2), make_channel(k_desc, KEY_STAGES, 2), make_channel(v_desc, KEY_STAGES, 2), blocks
+    channels = Channels(make_tile_queue(2), make_channel(k_desc, 1, 2), make_channel(v_desc, 1, 2), blocks)
+    ds = gl.allocate_shared_memory(q_desc.dtype, [3, KEYS, QUERIES], gl.NVMMASharedLayout(128, 16))
+    ds_full, staging = make_barriers(3, 2), make_buffers(dq_sum_desc, 2)
+    first, second = (
+        Workspace(ds, ds_full, staging.index(0), gradients),
+        Workspace(ds, ds_full, staging.index(1), gradients),
     )
-    ds_buffers = gl.allocate_shared_memory(q_desc.dtype, [3, KEYS, BLOCK_M], gl.NVMMASharedLayout(128, 16))
-    exchange = Exchange(make_barriers(3, 2), ds_buffers)
-    staging = make_buffers(dq_sum_desc, 2)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consumer, (channels, exchange, gradients, staging.index(0), padded_len, call, gl.constexpr(0), X)),
-            (_consumer, (channels, exchange, gradients, staging.index(1), padded_len, call, gl.constexpr(1), X)),
-            (_producer, (sources, channels, tile_counter, padded_len, call)),
+            (_consumer, (channels, first, padded_len, call, gl.constexpr(0), X)),
+            (_consumer, (channels, second, padded_len, call, gl.constexpr(1), X)),
+            (_producer, (sources, channels, tile_counter, padded_len, call, X)),
         ],
         [4, 1],
         [240, 24],

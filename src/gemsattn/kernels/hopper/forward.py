@@ -7,16 +7,15 @@ successive tiles form one stream: a tile's last P @ V goes out with the next til
 
 from typing import NamedTuple
 
-from ..common.masking import Band, Span, key_span, mask_by_query, needs_mask
-from ..common.sequences import Place, Schedule, Sizes
-from ..common.softmax import NO_SHIFT, Scaling, prescaled, softmax_finish, softmax_step
+from ..common.masking import Span, key_span, mask_by_query, needs_mask
+from ..common.sequences import Place
+from ..common.softmax import NO_SHIFT, prescaled, softmax_finish, softmax_step
 from .gluon_compat import (
     Descriptor,
     Shared,
     fence_async_shared,
     gl,
     gluon,
-    partition_barrier,
     tma_store,
     tma_store_wait,
     warpgroup_mma,
@@ -24,10 +23,10 @@ from .gluon_compat import (
 )
 from .pipeline import (
     ROWS,
+    Call,
     Channel,
     accumulator_layout,
     announce_tile,
-    await_phase,
     claim_tile,
     empty_accumulator,
     make_buffers,
@@ -39,17 +38,11 @@ from .pipeline import (
     push,
     receive_tile,
     release,
+    slot,
+    stage,
     start_product,
 )
-
-FIRST_FREE_BARRIER = gl.constexpr(8)  # Triton numbers its own from 0, one for each partition
-
-
-class Call(NamedTuple):
-    sizes: Sizes
-    schedule: Schedule
-    band: Band
-    scaling: Scaling
+from .ptx import compute_here, multiply_unless_one, pack, pair_barrier, unpack
 
 
 class Channels(NamedTuple):
@@ -70,12 +63,6 @@ class Softmax(NamedTuple):
     weights: gl.tensor  # of the latest block, which still await their P @ V
     shift: gl.tensor
     totals: gl.tensor  # row sums, left spread over the four threads of a row: no shuffle in the loop
-
-
-@gluon.jit
-def _named_barrier(OP: gl.constexpr, GROUP: gl.constexpr) -> None:
-    barrier = gl.to_tensor(FIRST_FREE_BARRIER + GROUP)
-    gl.inline_asm_elementwise("bar." + OP + " $1, 256;", "=r,r", [barrier], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -109,21 +96,6 @@ def _producer(descs: gl.tuple, channels: Channels, counter: gl.tensor, call: Cal
 
 
 @gluon.jit
-def _pack(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Round to `dtype`, two to a word. Left to itself, LLVM carries them round the loop unpacked, or as float32."""
-    low, high = gl.split(weights.reshape([ROWS, weights.shape[1] // 2, 2]))
-    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    return gl.inline_asm_elementwise(CONVERT, "=r,f,f", [low, high], gl.int32, False, 1)
-
-
-@gluon.jit
-def _unpack(words: gl.tensor, dtype: gl.constexpr, DIM: gl.constexpr) -> gl.tensor:
-    low, high = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (gl.int16, gl.int16), True, 1)
-    weights = gl.join(low, high).reshape([ROWS, 2 * words.shape[1]]).to(dtype, bitcast=True)
-    return gl.convert_layout(weights, operand_layout(DIM), assert_trivial=True)
-
-
-@gluon.jit
 def _issue(
     q: Shared,
     weights: gl.tensor,
@@ -137,22 +109,31 @@ def _issue(
 ) -> tuple[gl.tensor, gl.tensor]:
     """The scores of block `count + 1`, and P @ V of block `count`, still in flight.
 
-    The warpgroups issue their products in turn, so one's softmax runs under another's products.
+    One warpgroup's softmax should run under another's products. Two fall into that rhythm; three must take turns.
     """
     k = peek(channels.k, count + 1, more)
-    if X & 4:
-        v = peek(channels.v, count)
-    if not X & 2:
-        _named_barrier("sync", GROUP)
+    if GROUPS > 2 or X & 2:
+        pair_barrier("sync", GROUP)
     scores = start_product(q, k.permute([1, 0]))
-    if not X & 4:
-        v = peek(channels.v, count)
-    acc = warpgroup_mma(_unpack(weights, v.dtype, acc.shape[1]), v, acc, is_async=True)
-    if not X & 2:
-        _named_barrier("arrive", (GROUP + 1) % GROUPS)
+    v = peek(channels.v, count)
+    acc = warpgroup_mma(unpack(weights, v.dtype, operand_layout(acc.shape[1])), v, acc, is_async=True)
+    if GROUPS > 2 or X & 2:
+        pair_barrier("arrive", (GROUP + 1) % GROUPS)
     scores = warpgroup_mma_wait(1, deps=[scores])
     release(channels.k.ring, count + 1)
     return scores, acc
+
+
+@gluon.jit
+def _collect(
+    pending: gl.tensor, weights: gl.tensor, totals: gl.tensor, channels: Channels, count: gl.tensor
+) -> gl.tensor:
+    """Wait for P @ V of block `count`. At dim 128 that takes long enough to finish the next `totals` first."""
+    if channels.v.buffers.shape[4] > 64:
+        compute_here(totals)
+    acc, _ = warpgroup_mma_wait(0, deps=[pending, weights])
+    release(channels.v.ring, count)
+    return acc
 
 
 @gluon.jit
@@ -171,8 +152,8 @@ def _weigh(
 
 
 @gluon.jit
-def _per_row(factor: gl.tensor, tile: gl.tensor) -> gl.tensor:
-    return tile * gl.convert_layout(factor, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)[:, None]
+def _by_row(factors: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(factors, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit
@@ -182,11 +163,7 @@ def _write(
     total = gl.convert_layout(gl.sum(softmax.totals, 1), softmax.shift.type.layout)
     norm, lse = softmax_finish(softmax.shift, total, call.scaling, output.empty_lse)
     buffer = output.buffers.index(GROUP)
-    tma_store_wait(0)
-    partition_barrier()
-    matrix(buffer).store(_per_row(norm, acc).to(buffer.dtype))
-    fence_async_shared()
-    partition_barrier()
+    stage(matrix(buffer), (acc * _by_row(norm, acc)).to(buffer.dtype))
     tma_store(output.desc, [place.batch, place.head, row, 0], buffer)
     queries = row + gl.arange(0, ROWS, lse.type.layout)
     head_lse = output.lse + (place.batch.to(gl.int64) * call.sizes.heads + place.head) * call.sizes.len_q
@@ -212,8 +189,8 @@ def _consumer(
     BLOCK_N: gl.constexpr = channels.k.buffers.shape[3]
     DIM: gl.constexpr = output.desc.block_shape[3]
     no_shift = gl.full([ROWS], NO_SHIFT, gl.float32, gl.SliceLayout(1, accumulator_layout(BLOCK_N)))
-    if GROUP == GROUPS - 1 and not X & 2:
-        _named_barrier("arrive", 0)
+    if (GROUPS > 2 or X & 2) and GROUP == GROUPS - 1:
+        pair_barrier("arrive", 0)
 
     tiles, count = 0, 0
     place = receive_tile(channels.tiles, tiles)
@@ -222,21 +199,21 @@ def _consumer(
     scores = warpgroup_mma_wait(0, deps=[scores])
     release(channels.k.ring, count)
     weights, shift, _, totals = _weigh(scores, no_shift, row, span.first, span, call)
-    softmax = Softmax(_pack(weights, output.desc.dtype), shift, totals)
+    softmax = Softmax(pack(weights, output.desc.dtype), shift, totals)
 
     while place.rank >= 0:
         acc = empty_accumulator(DIM)
-        q = peek(channels.q, tiles * GROUPS + GROUP, False)
+        q = matrix(slot(channels.q.buffers, tiles * GROUPS + GROUP))
         for block in range(span.first + 1, span.stop):
             scores, pending = _issue(q, softmax.weights, acc, channels, count, True, GROUP, GROUPS, X)
             weights, shift, decay, totals = _weigh(scores, softmax.shift, row, block, span, call)
-            totals += _per_row(decay, softmax.totals)
-            if X & 1:
-                await_phase(channels.v.ring.full, count)
-            acc, _done = warpgroup_mma_wait(0, deps=[pending, softmax.weights])
-            release(channels.v.ring, count)
-            softmax = Softmax(_pack(weights, output.desc.dtype), shift, totals)
-            acc = _per_row(decay, acc)
+            totals += softmax.totals * _by_row(decay, totals)
+            acc = _collect(pending, softmax.weights, totals, channels, count)
+            softmax = Softmax(pack(weights, output.desc.dtype), shift, totals)
+            if DIM == 64 and GROUPS == 2:  # here the multiplications hide between the exponentials
+                acc *= _by_row(decay, acc)
+            else:
+                acc = multiply_unless_one(acc, _by_row(decay, acc))
             count += 1
         release(channels.q.ring, tiles * GROUPS + GROUP)
 
@@ -247,21 +224,10 @@ def _consumer(
         next_row, span = _plan_tile(next_place, call, BLOCK_N, GROUP, GROUPS)
         q = peek(channels.q, tiles * GROUPS + GROUP, more)
         scores, pending = _issue(q, softmax.weights, acc, channels, count, more, GROUP, GROUPS, X)
-        if X & 8:
-            acc, _done = warpgroup_mma_wait(0, deps=[pending, softmax.weights])
-            release(channels.v.ring, count)
-            _write(acc, softmax, place, row, output, call, GROUP)
-            weights, shift, _, totals = _weigh(scores, no_shift, next_row, span.first, span, call)
-            softmax = Softmax(_pack(weights, output.desc.dtype), shift, totals)
-        else:
-            weights, shift, _, totals = _weigh(scores, no_shift, next_row, span.first, span, call)
-            if X & 1 and not X & 16:
-                await_phase(channels.v.ring.full, count)
-            acc, _done = warpgroup_mma_wait(0, deps=[pending, softmax.weights])
-            release(channels.v.ring, count)
-            finished = softmax
-            softmax = Softmax(_pack(weights, output.desc.dtype), shift, totals)
-            _write(acc, finished, place, row, output, call, GROUP)
+        weights, shift, _, totals = _weigh(scores, no_shift, next_row, span.first, span, call)
+        acc = _collect(pending, softmax.weights, totals, channels, count)
+        finished, softmax = softmax, Softmax(pack(weights, output.desc.dtype), shift, totals)
+        _write(acc, finished, place, row, output, call, GROUP)
         place, row = next_place, next_row
         count += 1
     tma_store_wait(0)

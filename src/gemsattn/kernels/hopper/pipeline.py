@@ -5,10 +5,31 @@ Both sides count the items that have gone through a ring; the count gives the sl
 
 from typing import NamedTuple
 
-from ..common.sequences import Place, Schedule, locate
-from .gluon_compat import Descriptor, Shared, gl, gluon, mbarrier, partition_barrier, tma_load, warpgroup_mma
+from ..common.masking import Band
+from ..common.sequences import Place, Schedule, Sizes, locate
+from ..common.softmax import Scaling
+from .gluon_compat import (
+    Descriptor,
+    Shared,
+    fence_async_shared,
+    gl,
+    gluon,
+    mbarrier,
+    partition_barrier,
+    tma_load,
+    tma_store_wait,
+    warpgroup_mma,
+)
+from .ptx import warp_uniform
 
 ROWS = gl.constexpr(64)  # of one warpgroup's matrix product
+
+
+class Call(NamedTuple):
+    sizes: Sizes
+    schedule: Schedule
+    band: Band
+    scaling: Scaling
 
 
 class Ring(NamedTuple):
@@ -111,6 +132,16 @@ def peek(channel: Channel, count: gl.tensor, wanted: gl.tensor = True) -> Shared
 
 
 @gluon.jit
+def stage(buffer: Shared, tile: gl.tensor) -> None:
+    """Hand a tile to TMA through a buffer that the last copy may still be reading."""
+    tma_store_wait(0)
+    partition_barrier()
+    buffer.store(tile)
+    fence_async_shared()
+    partition_barrier()
+
+
+@gluon.jit
 def make_tile_queue(READERS: gl.constexpr) -> Channel:
     layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return Channel(make_ring(2, READERS), gl.allocate_shared_memory(gl.int32, [2, 4], layout))
@@ -137,9 +168,7 @@ def announce_tile(queue: Channel, count: gl.tensor, index: gl.tensor, schedule: 
 
 @gluon.jit
 def _field(record: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
-    value = gl.sum(gl.where(gl.arange(0, 4, record.type.layout) == INDEX, record, 0), 0)
-    # The shuffle shows ptxas that the warp agrees, so loop counters and descriptors stay in uniform registers.
-    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
+    return warp_uniform(gl.sum(gl.where(gl.arange(0, 4, record.type.layout) == INDEX, record, 0), 0))
 
 
 @gluon.jit

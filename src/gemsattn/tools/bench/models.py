@@ -55,8 +55,8 @@ def measure_model(row: ModelRow, device: torch.device, rounds: int) -> Result:
     torch.manual_seed(0)
     try:
         model = _model(row, device)
-    except ImportError:
-        result.notes[OURS] = "needs the transformers package"
+    except ImportError as error:
+        result.notes[OURS] = f"needs the transformers package: {first_line(error)}"
         return result
     lengths = itertools.count(row.length, (row.new_tokens + 1) * row.fresh_lengths)
 

@@ -1,0 +1,66 @@
+"""What Gluon cannot say, in inline PTX. Tiles here are a warpgroup's accumulators: a thread holds two rows."""
+
+from .gluon_compat import gl, gluon
+
+FIRST_FREE_BARRIER = gl.constexpr(8)  # Triton numbers its own from 0, one for each partition
+
+
+@gluon.jit
+def pair_barrier(OP: gl.constexpr, INDEX: gl.constexpr) -> None:
+    """`sync` or `arrive` on a hardware barrier for two warpgroups."""
+    barrier = gl.to_tensor(FIRST_FREE_BARRIER + INDEX)
+    gl.inline_asm_elementwise("bar." + OP + " $1, 256;", "=r,r", [barrier], gl.int32, False, 1)
+
+
+@gluon.jit
+def warp_uniform(value: gl.tensor) -> gl.tensor:
+    """Shows ptxas that a warp agrees on a scalar, so that all that follows from it stays in uniform registers."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
+
+
+@gluon.jit
+def pack(tile: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Round to `dtype`, two to a word. Left to itself, LLVM carries them round a loop unpacked, or as float32."""
+    low, high = gl.split(tile.reshape([tile.shape[0], tile.shape[1] // 2, 2]))
+    CODE: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(CODE, "=r,f,f", [low, high], gl.int32, False, 1)
+
+
+@gluon.jit
+def unpack(words: gl.tensor, dtype: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    low, high = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (gl.int16, gl.int16), True, 1)
+    tile = gl.join(low, high).reshape([words.shape[0], 2 * words.shape[1]]).to(dtype, bitcast=True)
+    return gl.convert_layout(tile, LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def compute_here(sums: gl.tensor) -> None:
+    """Stops ptxas from putting off the work behind `sums`, by a branch that is taken if one is negative: never."""
+    TEST: gl.constexpr = "setp.lt.f32 p, $2, 0.0; setp.lt.or.f32 p, $3, 0.0, p;"
+    CODE: gl.constexpr = "{ .reg .pred p; NEVER: " + TEST + " @p nanosleep.u32 1; @p bra.uni NEVER; }"
+    gl.inline_asm_elementwise(CODE, "=r,=r,f,f", [sums], gl.int32, False, 2)
+
+
+@gluon.constexpr_function
+def _scaling_code(registers: int) -> str:
+    """The operands: the tile out, the same registers in, and a factor for each. 0 and 2 lie in different rows."""
+    factor = 2 * registers
+    products = "".join(f"mul.f32 ${i}, ${i}, ${factor + i};" for i in range(registers))
+    return (
+        f"{{ .reg .pred p; setp.neu.f32 p, ${factor}, 1.0; setp.neu.or.f32 p, ${factor + 2}, 1.0, p;"
+        f"vote.sync.any.pred p, p, -1; @!p bra.uni UNCHANGED; {products} UNCHANGED: }}"
+    )
+
+
+@gluon.constexpr_function
+def _scaling_constraints(registers: int) -> str:
+    return ",".join(["=f"] * registers + [str(i) for i in range(registers)] + ["f"] * registers)
+
+
+@gluon.jit
+def multiply_unless_one(tile: gl.tensor, row_factors: gl.tensor) -> gl.tensor:
+    """`tile * row_factors`, skipped by each warp whose factors are all 1."""
+    REGISTERS: gl.constexpr = tile.shape[1] // 2
+    return gl.inline_asm_elementwise(
+        _scaling_code(REGISTERS), _scaling_constraints(REGISTERS), [tile, row_factors], gl.float32, False, REGISTERS
+    )
