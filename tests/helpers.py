@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,12 @@ TOP_LEFT = Masking(right=0, top_left=True)
 
 def sdpa(*args, **kwargs):
     return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
+
+def compile_whole(function, **options):
+    """Inductor needs a C++ compiler on the CPU. Without one the same graph runs op by op."""
+    backend = "inductor" if ON_GPU or shutil.which("g++") else "aot_eager"
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
 def size(interpreted, on_gpu):

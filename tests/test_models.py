@@ -6,7 +6,7 @@ import transformers
 
 import gemsattn
 from gemsattn.tools.transformer import Transformer, counting_tokens
-from tests.helpers import DEVICE, HALF, ON_GPU, assert_counts, size
+from tests.helpers import DEVICE, HALF, ON_GPU, assert_counts, compile_whole, size
 
 STEPS, VOCABULARY = 50, 64
 BATCH, LENGTH, LAYERS = size((1, 24, 1), (4, 700, 2))
@@ -57,7 +57,7 @@ def test_llama_follows_the_stock_loss_curve(family):
 def test_a_compiled_transformer_follows_the_stock_loss_curve(family):
     def make_model():
         model = Transformer(VOCABULARY, LENGTH, width=size(64, 512), heads=size(2, 8), layers=LAYERS)
-        return torch.compile(model.to(DEVICE), fullgraph=True)
+        return compile_whole(model.to(DEVICE))
 
     torch.compiler.reset()
     check_training(family, make_model, lambda model, tokens: model(tokens))

@@ -10,6 +10,7 @@ import pytest
 from tests.helpers import ROOT, run_python
 
 pytestmark = pytest.mark.no_gpu
+NEEDS_GIT = pytest.mark.skipif(not shutil.which("git"), reason="pip needs git for a git URL")
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [built_wheel, git_url])
+@pytest.mark.parametrize("requirement", [built_wheel, pytest.param(git_url, marks=NEEDS_GIT)])
 def test_an_install_runs_the_demo_from_another_folder(source, tmp_path, requirement):
     site = tmp_path / "site"
     run_python("-m", "pip", "install", "--no-deps", "--target", site, requirement(source))

@@ -42,7 +42,6 @@ LENGTHS = [(1, 1), (1, 2), (2, 1), (1, 131), (131, 1), (128, 128), (130, 197), (
 LENGTHS += size([], [(129, 129), (192, 384), (1024, 1024), (1000, 1531), (1531, 333), (2049, 2049)])
 
 
-@pytest.mark.memcheck
 @pytest.mark.parametrize("masking", MASKINGS)
 @pytest.mark.parametrize(("len_q", "len_k"), LENGTHS)
 @pytest.mark.parametrize("dim", size([64], [64, 128]))
@@ -72,7 +71,15 @@ def test_dims_and_dtypes_beyond_hopper(dtype, dim, dim_v):
     check_kernels("portable", make_qkv(size(70, 601), dim=dim, dim_v=dim_v, dtype=dtype), CAUSAL)
 
 
+@pytest.mark.gpu
 @pytest.mark.memcheck
+@pytest.mark.parametrize("masking", ["full", "causal", "window"])
+@pytest.mark.parametrize(("len_q", "len_k"), [(1, 131), (197, 65), (333, 1001)])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_ragged_shapes(family, dim, len_q, len_k, masking):
+    check_kernels(family, make_qkv(len_q, len_k, batch=3, heads=18, key_heads=6, dim=dim), MASKINGS[masking])
+
+
 @pytest.mark.parametrize("masking", [FULL, CAUSAL])
 @pytest.mark.parametrize(("heads", "key_heads"), [(4, 2), (3, 1), (6, 1), *size([], [(32, 8), (46, 23)])])
 @pytest.mark.parametrize("dim", size([64], [64, 128]))

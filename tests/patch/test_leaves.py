@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gemsattn
-from tests.helpers import CAUSAL, ON_GPU, TOP_LEFT, assert_counts, assert_right, make_qkv, randn, size
+from tests.helpers import CAUSAL, ON_GPU, TOP_LEFT, assert_counts, assert_right, compile_whole, make_qkv, randn, size
 
 aten = torch.ops.aten
 LEAVES = {
@@ -95,7 +95,7 @@ def test_inductor_accepts_the_results(family, leaf):
     qkv = inputs()
     torch.compiler.reset()
     with gemsattn.enable(strict=True):
-        assert_right(torch.compile(lambda *x: call(*x)[0], fullgraph=True)(*qkv), qkv, masking, 0.2)
+        assert_right(compile_whole(lambda *x: call(*x)[0])(*qkv), qkv, masking, 0.2)
     assert_counts(family, forward=1, backward=1, handled=1)
 
 

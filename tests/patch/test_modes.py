@@ -11,7 +11,17 @@ from torch.utils.flop_counter import FlopCounterMode
 import gemsattn
 from gemsattn.ops import reference
 from gemsattn.patch.adapters import CPU_LEAVES, GPU_LEAVES
-from tests.helpers import TOP_LEFT, assert_counts, assert_right, describe_call, make_qkv, randn, sdpa, size
+from tests.helpers import (
+    TOP_LEFT,
+    assert_counts,
+    assert_right,
+    compile_whole,
+    describe_call,
+    make_qkv,
+    randn,
+    sdpa,
+    size,
+)
 
 
 def causal(q, k, v):
@@ -65,7 +75,7 @@ def test_the_math_path_under_a_checkpoint_is_counted():
 
 
 def test_compile_with_dynamic_shapes(family):
-    compiled = torch.compile(causal, fullgraph=True, dynamic=True)
+    compiled = compile_whole(causal, dynamic=True)
     for length, stance in ((size(20, 300), "default"), (size(33, 555), "fail_on_recompile")):
         qkv = make_qkv(length, batch=3)
         with torch.compiler.set_stance(stance):
@@ -74,7 +84,7 @@ def test_compile_with_dynamic_shapes(family):
 
 
 def test_a_compiled_function_follows_the_switch(family):
-    compiled, qkv = torch.compile(causal, fullgraph=True), make_qkv(grad=False)
+    compiled, qkv = compile_whole(causal), make_qkv(grad=False)
     for enabled in (False, True, False):
         with gemsattn.enable() if enabled else gemsattn.disable(), torch.inference_mode():
             out = compiled(*qkv)

@@ -71,7 +71,6 @@ def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -
         _call(params, order),
         groups,
         tiles.stages,
-        tiles.x,
     )
     return [Launch(hopper_forward, min(order.tiles, device.multiprocessors), args, _options(groups))]
 
@@ -98,7 +97,6 @@ def backward(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tile
         stats.padded_len,
         _call(call, order),
         tiles.stages,
-        tiles.x,
     )
     block = streaming_block(width)
     finish = (dq_sum, rows(grads.dq), stats.padded_len, sizes(call), float(call.scoring.scale), dim, width, block)

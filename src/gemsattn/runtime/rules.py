@@ -44,7 +44,6 @@ class Tiles:
     precision: str = "ieee"
     section_waves: int = 0
     split_below: int = 0
-    x: int = 0
 
     def __str__(self) -> str:
         return f"{self.block_m} queries x {self.block_n} keys, {self.warps} warps, {self.stages} stages"
@@ -94,7 +93,6 @@ _USE: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "precision": ("ieee or bf16x6", lambda value: value in ("ieee", "bf16x6")),
     "section_waves": ("a count", _is_count),
     "split_below": ("a count", _is_count),
-    "x": ("a count", _is_count),
 }
 
 

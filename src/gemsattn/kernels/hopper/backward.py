@@ -122,7 +122,7 @@ class Walk(NamedTuple):
 
 
 @gluon.jit
-def _plan_walk(place: Place, call: Call, X: gl.constexpr) -> Walk:
+def _plan_walk(place: Place, call: Call) -> Walk:
     heads = call.sizes.heads // call.schedule.heads
     col = place.rank * KEYS
     span = query_span(col, call.band, call.sizes, QUERIES, KEYS)
@@ -152,13 +152,11 @@ def _push_queries(
 
 
 @gluon.jit
-def _producer(
-    sources: Sources, channels: Channels, counter: gl.tensor, padded_len: gl.tensor, call: Call, X: gl.constexpr
-) -> None:
+def _producer(sources: Sources, channels: Channels, counter: gl.tensor, padded_len: gl.tensor, call: Call) -> None:
     tiles, count = 0, 0
     place = announce_tile(channels.tiles, tiles, gl.program_id(0), call.schedule)
     while place.rank >= 0:
-        walk = _plan_walk(place, call, X)
+        walk = _plan_walk(place, call)
         first_count = count
         for index in range(walk.span.stop - walk.span.first):
             block = walk.first_block + index * walk.direction
@@ -174,7 +172,7 @@ def _producer(
 
 
 @gluon.jit
-def _take_keys(channels: Channels, tiles: gl.tensor, GROUP: gl.constexpr, X: gl.constexpr) -> Keys:
+def _take_keys(channels: Channels, tiles: gl.tensor, GROUP: gl.constexpr) -> Keys:
     """Wait for a tile's keys. Only those held in registers are returned."""
     await_phase(channels.v.ring.full, tiles)
     await_phase(channels.k.ring.full, tiles)
@@ -186,8 +184,7 @@ def _take_keys(channels: Channels, tiles: gl.tensor, GROUP: gl.constexpr, X: gl.
             all_v.slice(GROUP * ROWS, ROWS).load(operand_layout(QUERIES)),
             all_k.permute([1, 0]).load(operand_layout(QUERIES // 2)),
         )
-        if not X & 4:
-            fence_async_shared()  # or TMA may overwrite what those loads have yet to read
+        fence_async_shared()  # or TMA may overwrite what those loads have yet to read
         release(channels.v.ring, tiles)
         release(channels.k.ring, tiles)
     return keys
@@ -291,16 +288,14 @@ def _write(tile: gl.tensor, desc: Descriptor, staging: Shared, coords: gl.tuple)
 
 
 @gluon.jit
-def _consumer(
-    channels: Channels, space: Workspace, padded_len: gl.tensor, call: Call, GROUP: gl.constexpr, X: gl.constexpr
-) -> None:
+def _consumer(channels: Channels, space: Workspace, padded_len: gl.tensor, call: Call, GROUP: gl.constexpr) -> None:
     DIM: gl.constexpr = channels.k.buffers.shape[4]
     HELD: gl.constexpr = DIM == HELD_DIM
     tiles, count = 0, 0
     place = receive_tile(channels.tiles, tiles)
     while place.rank >= 0:
-        walk = _plan_walk(place, call, X)
-        held = _take_keys(channels, tiles, GROUP, X)
+        walk = _plan_walk(place, call)
+        held = _take_keys(channels, tiles, GROUP)
         block, head = walk.first_block, walk.first_head
         zeros = empty_accumulator(DIM)
         dk, dv = _step((zeros, zeros), held, block, walk, count, None, channels, space, call, GROUP)
@@ -343,7 +338,6 @@ def hopper_backward(
     padded_len: gl.tensor,
     call: Call,
     STAGES: gl.constexpr,
-    X: gl.constexpr,
 ) -> None:
     sources = Sources(q_desc, k_desc, v_desc, dout_desc, shift_desc, delta_desc)
     gradients = Gradients(dq_sum_desc, dk_desc, dv_desc)
@@ -364,9 +358,9 @@ def hopper_backward(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consumer, (channels, first, padded_len, call, gl.constexpr(0), X)),
-            (_consumer, (channels, second, padded_len, call, gl.constexpr(1), X)),
-            (_producer, (sources, channels, tile_counter, padded_len, call, X)),
+            (_consumer, (channels, first, padded_len, call, gl.constexpr(0))),
+            (_consumer, (channels, second, padded_len, call, gl.constexpr(1))),
+            (_producer, (sources, channels, tile_counter, padded_len, call)),
         ],
         [4, 1],
         [240, 24],

@@ -105,19 +105,18 @@ def _issue(
     more: gl.tensor,
     GROUP: gl.constexpr,
     GROUPS: gl.constexpr,
-    X: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """The scores of block `count + 1`, and P @ V of block `count`, still in flight.
 
     One warpgroup's softmax should run under another's products. Two fall into that rhythm; three must take turns.
     """
     k = peek(channels.k, count + 1, more)
-    if GROUPS > 2 or X & 2:
+    if GROUPS > 2:
         pair_barrier("sync", GROUP)
     scores = start_product(q, k.permute([1, 0]))
     v = peek(channels.v, count)
     acc = warpgroup_mma(unpack(weights, v.dtype, operand_layout(acc.shape[1])), v, acc, is_async=True)
-    if GROUPS > 2 or X & 2:
+    if GROUPS > 2:
         pair_barrier("arrive", (GROUP + 1) % GROUPS)
     scores = warpgroup_mma_wait(1, deps=[scores])
     release(channels.k.ring, count + 1)
@@ -183,13 +182,11 @@ def _plan_tile(
 
 
 @gluon.jit
-def _consumer(
-    channels: Channels, output: Output, call: Call, GROUP: gl.constexpr, GROUPS: gl.constexpr, X: gl.constexpr
-) -> None:
+def _consumer(channels: Channels, output: Output, call: Call, GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
     BLOCK_N: gl.constexpr = channels.k.buffers.shape[3]
     DIM: gl.constexpr = output.desc.block_shape[3]
     no_shift = gl.full([ROWS], NO_SHIFT, gl.float32, gl.SliceLayout(1, accumulator_layout(BLOCK_N)))
-    if (GROUPS > 2 or X & 2) and GROUP == GROUPS - 1:
+    if GROUPS > 2 and GROUP == GROUPS - 1:
         pair_barrier("arrive", 0)
 
     tiles, count = 0, 0
@@ -205,7 +202,7 @@ def _consumer(
         acc = empty_accumulator(DIM)
         q = matrix(slot(channels.q.buffers, tiles * GROUPS + GROUP))
         for block in range(span.first + 1, span.stop):
-            scores, pending = _issue(q, softmax.weights, acc, channels, count, True, GROUP, GROUPS, X)
+            scores, pending = _issue(q, softmax.weights, acc, channels, count, True, GROUP, GROUPS)
             weights, shift, decay, totals = _weigh(scores, softmax.shift, row, block, span, call)
             totals += softmax.totals * _by_row(decay, totals)
             acc = _collect(pending, softmax.weights, totals, channels, count)
@@ -223,7 +220,7 @@ def _consumer(
         more = next_place.rank >= 0
         next_row, span = _plan_tile(next_place, call, BLOCK_N, GROUP, GROUPS)
         q = peek(channels.q, tiles * GROUPS + GROUP, more)
-        scores, pending = _issue(q, softmax.weights, acc, channels, count, more, GROUP, GROUPS, X)
+        scores, pending = _issue(q, softmax.weights, acc, channels, count, more, GROUP, GROUPS)
         weights, shift, _, totals = _weigh(scores, no_shift, next_row, span.first, span, call)
         acc = _collect(pending, softmax.weights, totals, channels, count)
         finished, softmax = softmax, Softmax(pack(weights, output.desc.dtype), shift, totals)
@@ -245,7 +242,6 @@ def hopper_forward(
     call: Call,
     GROUPS: gl.constexpr,
     STAGES: gl.constexpr,
-    X: gl.constexpr,
 ) -> None:
     channels = Channels(
         make_tile_queue(GROUPS),
@@ -260,8 +256,8 @@ def hopper_forward(
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_consumer, (channels, output, call, gl.constexpr(0), GROUPS, X)),
-                (_consumer, (channels, output, call, gl.constexpr(1), GROUPS, X)),
+                (_consumer, (channels, output, call, gl.constexpr(0), GROUPS)),
+                (_consumer, (channels, output, call, gl.constexpr(1), GROUPS)),
                 (_producer, (descs, channels, tile_counter, call, GROUPS)),
             ],
             [4, 1],
@@ -270,9 +266,9 @@ def hopper_forward(
     else:
         gl.warp_specialize(
             [
-                (_consumer, (channels, output, call, gl.constexpr(0), GROUPS, X)),
-                (_consumer, (channels, output, call, gl.constexpr(1), GROUPS, X)),
-                (_consumer, (channels, output, call, gl.constexpr(2), GROUPS, X)),
+                (_consumer, (channels, output, call, gl.constexpr(0), GROUPS)),
+                (_consumer, (channels, output, call, gl.constexpr(1), GROUPS)),
+                (_consumer, (channels, output, call, gl.constexpr(2), GROUPS)),
                 (_producer, (descs, channels, tile_counter, call, GROUPS)),
             ],
             [4, 4, 1],

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/python -m pytest
+OUR_KERNELS := regex=hopper_|portable_|prepare_backward|finish_backward
+
+.PHONY: demo test lint measure coverage memcheck bench
+
+demo: .venv/.runtime
+	$(BIN)/gemsattn demo
+
+test: lint measure
+	$(BIN)/python coverage/check.py
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+measure: .venv/.dev
+	$(PYTEST) -q -n auto --maxprocesses 12 --dist worksteal --cov --cov-report json:build/coverage.json
+
+# Rewrites coverage/summary.md and raises coverage/floor.
+coverage: measure
+	$(BIN)/python coverage/check.py --update
+
+# Without the caching allocator every tensor is an allocation of its own, whose bounds the sanitizer knows.
+memcheck: .venv/.dev
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		--kernel-name '$(OUR_KERNELS)' $(PYTEST) -q -m memcheck tests/kernels
+
+bench: .venv/.dev
+	$(BIN)/gemsattn bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/.runtime
