@@ -5,7 +5,7 @@ rules:
   # With few queries: the keys are not split across programs, so long ones leave most of the GPU idle.
   - when: {pass: forward, queries: [1, 16], keys: [2049, null]}
     use: pytorch
-  # Heads beyond 128 have only portable kernels, which reach 0.5 to 0.8 of cuDNN.
+  # Heads beyond 128 have only portable kernels, which are slower than cuDNN.
   - when: {pass: forward, head_dim: [129, null]}
     use: pytorch
 
@@ -30,6 +30,11 @@ rules:
   - when: {pass: forward, dtype: *half, head_dim: [65, 128]}
     use: {family: hopper, block_m: 128, block_n: 128, stages: 2}
 
+  # The Hopper backward's float32 dq has 128 rows a head at least, which would dwarf fewer queries than these.
+  - when: {pass: backward, dtype: *half, head_dim: [1, 128], queries: [1, 64]}
+    use:
+      {family: portable, block_m: 32, block_n: 64, dq_block_m: 64, dq_block_n: 64, warps: 4, stages: 3,
+       split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: causal, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 4, section_waves: 2, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], without: deterministic}
@@ -39,7 +44,10 @@ rules:
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, split_below: 2}
 
-  # What the Hopper kernels do not take: the deterministic backward, head dims that are no multiple of 8.
+  # What the Hopper kernels do not take: the deterministic backward, head dims that are no multiple of 8, and all
+  # calls on another Triton. The portable forward is slower than cuDNN.
+  - when: {pass: forward, dtype: *half}
+    use: pytorch
   - when: {pass: forward, dtype: *half, head_dim: [1, 128]}
     use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, section_waves: 2}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64]}

@@ -135,6 +135,27 @@ def test_autograd_learns_that_out_was_overwritten():
         product.backward()
 
 
+def test_mha_refuses_tensors_without_memory():
+    q = randn(2, 1, 5, 4, 16)
+    with pytest.raises(TypeError, match="q must be a plain tensor"):
+        torch.vmap(lambda x: mha_fwd(x, x, x)[0])(q)
+    with torch._subclasses.FakeTensorMode() as mode, pytest.raises(TypeError, match="q must be a plain tensor"):
+        mha_fwd(*[mode.from_tensor(q)[0]] * 3)
+
+
+def test_a_window_that_follows_the_length_compiles_once(family):
+    def attention(q, k, v):
+        return flash_attn_func(q, k, v, window_size=(q.shape[1] // 2, 0))
+
+    torch.compiler.reset()
+    compiled = torch.compile(attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length, stance in ((20, "default"), (31, "fail_on_recompile")):
+        qkv = make_qkv(length, batch=3)
+        with torch.compiler.set_stance(stance):
+            assert_right(compiled(*swapped(*qkv)).transpose(1, 2), qkv, Masking(length // 2, 0))
+    assert_counts(family, forward=2, backward=2)
+
+
 def in_inference_mode(tensor):
     with torch.inference_mode():
         return tensor.clone()
@@ -206,7 +227,12 @@ def test_mha_fwd_names_bad_input_and_writes_nothing(change, error, message):
         (lambda t: {"softmax_lse": t[..., 0].mT}, TypeError, "softmax_lse has dtype"),
         (lambda t: {"softmax_lse": t[..., 0].float()}, ValueError, "softmax_lse has shape"),
         (lambda t: {"dv": t.float()}, TypeError, "dv has dtype"),
-        (lambda t: {"dk": t, "dv": t}, ValueError, "dk and dv are the same memory"),
+        (lambda t: {"dk": t, "dv": t}, ValueError, "dk and dv share memory"),
+        (
+            lambda t: dict(zip(("dk", "dv"), t.repeat(2, 1, 1, 1).unfold(0, 2, 1).movedim(4, 1), strict=False)),
+            ValueError,
+            "dk and dv share memory",
+        ),
         (lambda t: {"rng_state": 3}, TypeError, "rng_state must be a torch.Tensor"),
     ],
 )

@@ -52,6 +52,19 @@ def test_a_tangent_is_not_dropped_silently():
     q, k, v = make_qkv(grad=False)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         ours(torch.autograd.forward_ad.make_dual(q, torch.ones_like(q)), k, v)
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(ours, (q, k, v), (q, k, v))
+
+
+def test_a_lazy_negation_and_a_tensor_scale(family):
+    q, k, v = make_qkv(grad=False)
+    assert_right(ours(q, k, torch._neg_view(v), scale=torch.tensor(0.25)), [q, k, -v], scale=0.25)
+    assert_counts(family, forward=1)
+
+
+def test_no_heads_and_second_derivatives():
+    qkv = make_qkv(heads=0)
+    assert torch.autograd.grad(ours(*qkv).sum(), qkv, create_graph=True)[0].shape == qkv[0].shape
 
 
 @pytest.mark.parametrize(("batch", "len_q", "len_k"), [(0, 4, 4), (1, 0, 4), (1, 4, 0)])
@@ -91,6 +104,7 @@ def test_empty_inputs_give_zeros(batch, len_q, len_k):
         (lambda q: {"dropout_p": -0.1}, ValueError, "dropout_p must be between 0 and 1"),
         (lambda q: {"scale": float("nan")}, ValueError, "scale=nan"),
         (lambda q: {"scale": "1"}, TypeError, "scale must be a number"),
+        (lambda q: {"is_causal": "False"}, TypeError, "is_causal must be a bool"),
     ],
 )
 def test_bad_input_is_named(change, error, message):

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -48,4 +49,5 @@ def main(gpu, calls):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("error", "gemsattn")  # a rule that fails to compile must not be passed over here
     main(sys.argv[1], json.loads(sys.argv[2]))

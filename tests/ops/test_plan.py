@@ -33,6 +33,23 @@ def test_rules_that_the_kernels_cannot_follow_fall_through():
         assert plan_for(5).rule.origin == "test.yaml rule 3"
 
 
+def test_a_rule_that_fails_to_compile_is_passed_over_with_a_warning(monkeypatch):
+    def failing(rule, *args, try_rule=plan.try_rule):
+        if rule.origin == "test.yaml rule 1":
+            raise OSError("ptxas died")
+        return try_rule(rule, *args)
+
+    monkeypatch.setattr(plan, "try_rule", failing)
+    with with_rules(*[f"{{use: {SMALL}}}"] * 2), pytest.warns(UserWarning, match="test.yaml rule 1.*ptxas died"):
+        assert plan_for(5).rule.origin == "test.yaml rule 2"
+
+
+def test_few_queries_do_not_get_the_hopper_backwards_padding():
+    device, params = fake_sm90(), describe_call(make_qkv(16))
+    rules = tables.shipped(device).matching(classify(params, "backward", False, device))
+    assert next(rules).tiles.family == "portable"
+
+
 def test_no_rule_is_an_error():
     with tables.override(tables.Tables([])), pytest.raises(RuntimeError, match="no rule"):
         plan_for(5)

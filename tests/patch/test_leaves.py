@@ -81,12 +81,13 @@ def test_results_are_laid_out_as_the_meta_kernels_say(leaf, contiguous):
 
 
 def test_the_efficient_leaf_may_omit_the_log_sum_exp(family):
-    qkv = inputs(grad=False)
+    """A backward may come all the same, and then has to run the forward again."""
+    qkv = inputs()
     with gemsattn.enable(strict=True):
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(*qkv, None, False)
     assert lse.shape == (2, 2, 0)
     assert_right(out, qkv)
-    assert_counts(family, forward=1, handled=1)
+    assert_counts(family, forward=2, backward=1, handled=1)
 
 
 @pytest.mark.parametrize("leaf", LEAVES)

@@ -143,11 +143,19 @@ def test_export(family):
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_vmap(family):
-    qkv = make_qkv(batch=4, grad=False)
+    qkv = make_qkv(batch=4)
     out = torch.vmap(causal)(*(tensor.unflatten(0, (2, 2)) for tensor in qkv))
     assert_right(out.flatten(0, 1), qkv, TOP_LEFT)
     calls = size(2, 1)  # only the GPU's ops have a batching rule
-    assert_counts(family, forward=calls, handled=calls)
+    assert_counts(family, forward=calls, backward=calls, handled=calls)
+
+
+@pytest.mark.gpu
+def test_vmap_hides_the_gradient_from_the_efficient_leaf(portable):
+    qkv = make_qkv(batch=4, dtype=torch.float32)
+    out = torch.vmap(causal)(*(tensor.unflatten(0, (2, 2)) for tensor in qkv))
+    assert_right(out.flatten(0, 1), qkv, TOP_LEFT)
+    assert_counts(portable, forward=2, backward=1, handled=1)
 
 
 def test_func_grad(family):

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gemsattn
 from gemsattn.ops import reference
+from gemsattn.runtime import tables
 from tests.helpers import (
     DEVICE,
     HALF,
@@ -196,6 +197,24 @@ def test_what_is_not_built_falls_back_and_is_counted_once(reason):
     with gemsattn.enable(strict=True), pytest.raises(NotImplementedError, match="gemsattn is strict"):
         run()
     assert_counts(None, reasons={reason: 1})
+
+
+def test_a_subclass_is_counted_too():
+    class Tagged(torch.Tensor):
+        pass
+
+    q = randn(8, 16).as_subclass(Tagged)
+    with gemsattn.enable():
+        sdpa(q, q, q)
+    assert_counts(None, reasons={"rank": 1})
+
+
+def test_a_call_without_a_kernel_falls_back():
+    qkv = make_qkv()
+    expected = sdpa(*qkv)
+    with tables.override(tables.Tables([])), gemsattn.enable():
+        assert torch.equal(sdpa(*qkv), expected)
+    assert_counts(None, reasons={"no kernel": 1})
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -4,6 +4,7 @@ import pytest
 import torch
 from triton.backends.compiler import GPUTarget
 
+from gemsattn.runtime import device as device_module
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe, from_target
 from gemsattn.runtime.rules import Query, TableError, Tiles, parse_table
@@ -87,6 +88,16 @@ def test_an_unknown_gpu_gets_the_default_table():
     device = from_target("AMD Instinct MI300X", GPUTarget("hip", "gfx942", 64), 304, 65536)
     assert (device.vendor, device.arch, device.model) == ("amd", "gfx942", "instinct-mi300x")
     assert [table.name for table in tables.shipped(device).tables] == ["default.yaml"]
+
+
+def test_a_gpu_that_triton_cannot_drive_is_not_ours(monkeypatch):
+    def no_compiler(_device):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(device_module, "interpreting", lambda: False)
+    monkeypatch.setattr(device_module, "_ask_driver", no_compiler)
+    with pytest.warns(UserWarning, match="cannot use cuda:99.*C compiler"):
+        assert describe(torch.device("cuda", 99)) is None
 
 
 def test_other_device_types_are_not_ours():

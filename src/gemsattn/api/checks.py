@@ -1,10 +1,12 @@
 """Checks of the arguments that the dispatcher would have vetted, had the call come through it."""
 
+import itertools
 import numbers
 
 import torch
 from torch import Tensor
 
+from ..ops.internals import has_own_memory
 from ..ops.params import Dropout
 
 
@@ -17,13 +19,22 @@ def dense(**tensors: object) -> None:
 
 
 def number(name: str, value: float) -> float:
+    if isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad:  # as PyTorch's own functions do
+        return float(value)
     if not isinstance(value, (int, float, torch.SymFloat, torch.SymInt, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     return value if isinstance(value, (float, torch.SymFloat)) else float(value)
 
 
+def flag(name: str, value: bool) -> bool:
+    if value not in (False, True, None):
+        raise TypeError(f"{name} must be a bool, got {value!r}")
+    return bool(value)
+
+
 def dropout(name: str, probability: float) -> Dropout | None:
-    if not 0 <= number(name, probability) <= 1:
+    probability = number(name, probability)
+    if not 0 <= probability <= 1:
         raise ValueError(f"{name} must be between 0 and 1, got {probability}")
     return Dropout(probability) if probability else None
 
@@ -36,6 +47,23 @@ def matches(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtyp
         raise ValueError(f"{name} is on device {tensor.device}; it must be on {device}")
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {tuple(shape)}")
+
+
+def in_memory(**tensors: Tensor | None) -> None:
+    """For the calls that go around the dispatcher, where nothing would unwrap a tensor."""
+    for name, tensor in tensors.items():
+        if tensor is not None and not torch.compiler.is_compiling() and not has_own_memory(tensor):
+            raise TypeError(f"{name} must be a plain tensor, got a fake, transformed or wrapped one")
+
+
+def apart(**tensors: Tensor | None) -> None:
+    """Results must not overwrite each other. Interleaved views, as of one packed tensor, are fine."""
+    given = [(name, tensor) for name, tensor in tensors.items() if tensor is not None and tensor.numel()]
+    for (first_name, first), (name, second) in itertools.combinations(given, 2):
+        low, high = sorted((first, second), key=Tensor.data_ptr)
+        gapless = low.nbytes if low.is_contiguous() else low.element_size()
+        if high.data_ptr() < low.data_ptr() + gapless:
+            raise ValueError(f"{first_name} and {name} share memory; each needs its own")
 
 
 def destination(name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> None:

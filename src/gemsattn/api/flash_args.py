@@ -2,6 +2,7 @@
 
 import numbers
 
+import torch
 from torch import Tensor
 
 from ..ops.params import FwdParams, Masking, Scoring, scale_or_default
@@ -14,7 +15,7 @@ def swap_heads_and_rows(tensor: Tensor) -> Tensor:
 
 
 def _window_side(width: int) -> int | None:
-    if not isinstance(width, (int, numbers.Integral)):
+    if not isinstance(width, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"window_size must hold integers, -1 for an open side; got {width!r}")
     return None if width < 0 else min(int(width), MAX_LENGTH)
 
@@ -46,7 +47,7 @@ def translate(
         swap_heads_and_rows(k),
         swap_heads_and_rows(v),
         Scoring(scale, softcap=softcap or None, alibi_slopes=alibi_slopes),
-        Masking(left, 0 if causal else right),
+        Masking(left, 0 if checks.flag(names.causal, causal) else right),
         checks.dropout(names.dropout, dropout_p),
     )
     refuse(objections(params, names))

@@ -13,7 +13,7 @@ from ..ops.support import Names
 from . import checks
 from .flash_args import swap_heads_and_rows, translate
 
-NAMES = Names(dropout="p_dropout")
+NAMES = Names(dropout="p_dropout", causal="is_causal")
 
 
 def _target(given: Tensor | None, inputs: Iterable[Tensor]) -> Tensor | None:
@@ -75,6 +75,7 @@ def mha_fwd(
         _check_generator(gen)
         if out is not None:
             checks.destination("out", out, (*q.shape[:3], v.shape[3]), like=q)
+        checks.in_memory(q=q, k=k, v=v, out=out)
         target = _target(out, (q, k, v))
         written, lse = forward(params, target)
         return _result(written, out, target), lse, q.new_empty(0), q.new_zeros(2, dtype=torch.int64)
@@ -125,12 +126,11 @@ def mha_bwd(
         _check_generator(gen)
         if rng_state is not None:
             checks.dense(rng_state=rng_state)
-        starts: dict[int, str] = {}
         for name, grad, source in (("dq", dq, q), ("dk", dk, k), ("dv", dv, v)):
             if grad is not None:
                 checks.destination(name, grad, source.shape, like=q)
-                if grad.numel() and starts.setdefault(grad.data_ptr(), name) != name:
-                    raise ValueError(f"{starts[grad.data_ptr()]} and {name} are the same memory; each needs its own")
+        checks.in_memory(dout=dout, q=q, k=k, v=v, out=out, softmax_lse=softmax_lse, dq=dq, dk=dk, dv=dv)
+        checks.apart(dq=dq, dk=dk, dv=dv)
         given = (dq, dk, dv)
         targets = [_target(grad, (dout, q, k, v, out, softmax_lse)) for grad in given]
         outputs = Outputs(swap_heads_and_rows(out), softmax_lse)

@@ -67,6 +67,7 @@ def translate_direct(
         checks.dense(attn_mask=attn_mask)
     checks.dropout("dropout_p", dropout_p)
     scale = None if scale is None else checks.number("scale", scale)
+    is_causal, enable_gqa = checks.flag("is_causal", is_causal), checks.flag("enable_gqa", enable_gqa)
     query, key, value = _autocast(query), _autocast(key), _autocast(value)
     return translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 

@@ -9,6 +9,7 @@ from . import reference
 from .forward import forward
 from .internals import hide_from_dynamo, in_forward_ad, is_observed
 from .params import FwdParams, Outputs
+from .plan import Plan
 from .torch_ops import Options, backward_op, forward_op, from_options, to_options
 
 
@@ -60,16 +61,17 @@ class GemsAttention(torch.autograd.Function):
 
 
 @hide_from_dynamo
-def attend_eagerly(params: FwdParams, deterministic: bool = False) -> Outputs:
+def attend_eagerly(params: FwdParams, deterministic: bool = False, plan: Plan | None = None) -> Outputs:
     q, k, v = params[:3]
-    # In forward mode the Function raises for a tangent that would otherwise be dropped.
-    if (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)) or in_forward_ad():
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return Outputs(*GemsAttention.apply(q, k, v, *to_options(params, deterministic)))
-    return forward(params)
+    return forward(params, plan=plan)
 
 
 def attend(params: FwdParams, deterministic: bool = False) -> Outputs:
     q, k, v = params[:3]
+    if in_forward_ad():  # a tangent would be dropped without a word
+        raise NotImplementedError("gemsattn has no forward-mode derivative (jvp, jacfwd, dual tensors)")
     if is_observed(q, k, v):
         return Outputs(*forward_op(q, k, v, *to_options(params, deterministic)))
     return attend_eagerly(params, deterministic)

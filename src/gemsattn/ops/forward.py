@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .layout import deliver, empty_like_rows, readable, writable
 from .params import FwdParams, Outputs
-from .plan import forward_plan
+from .plan import Plan, forward_plan
 
 
 def empty_outputs(q: Tensor, v: Tensor, out: Tensor | None = None) -> Outputs:
@@ -18,13 +18,13 @@ def with_readable_inputs(params: FwdParams) -> FwdParams:
     return FwdParams(readable(params.q), readable(params.k), readable(params.v), *params[3:])
 
 
-def forward(params: FwdParams, out: Tensor | None = None) -> Outputs:
+def forward(params: FwdParams, out: Tensor | None = None, plan: Plan | None = None) -> Outputs:
     outputs = empty_outputs(params.q, params.v, out)
     if params.is_empty:
         outputs.out.zero_()
         outputs.lse.fill_(params.empty_lse)
         return outputs
-    plan = forward_plan(params)
+    plan = plan or forward_plan(params)
     written = outputs if out is None else Outputs(writable(out), outputs.lse)
     plan.run(plan.family.forward(with_readable_inputs(params), written, plan.tiles, plan.device), params.q.device)
     deliver(written.out, outputs.out)

@@ -50,11 +50,16 @@ def is_observed(*tensors: Tensor) -> bool:
     )
 
 
+def has_own_memory(tensor: Tensor) -> bool:
+    """False for meta and fake tensors, and for the wrappers of subclasses and transforms."""
+    wrapped = _C._dispatch_keys(tensor).has(_C.DispatchKey.Python) or _C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not wrapped and not tensor.is_meta
+
+
 def is_real_call(*tensors: Tensor) -> bool:
     """Whether a call computes on these very tensors, rather than being traced or rewritten by a subclass."""
-    return all(type(tensor) in _PLAIN_TYPES and not tensor.is_meta for tensor in tensors) and all(
-        _C._get_dispatch_mode(mode) is None for mode in _TRACING_MODES
-    )
+    is_tracing = any(_C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES)
+    return not is_tracing and all(has_own_memory(torch.func.debug_unwrap(tensor)) for tensor in tensors)
 
 
 def fused_backends_allowed() -> bool:

@@ -19,7 +19,7 @@ def empty_like_rows(tensor: Tensor, dim: int) -> Tensor:
 def is_addressable(tensor: Tensor) -> bool:
     """Whether the rows are as well aligned as a dense tensor's, which is all that the kernels assume."""
     shape, strides, size = tensor.shape, tensor.stride(), tensor.element_size()
-    if strides[3] != 1 and shape[3] != 1:
+    if (strides[3] != 1 and shape[3] != 1) or tensor.is_neg():  # a lazy negation is not in memory
         return False
     alignment = math.gcd(shape[3] * size, 16)
     batch, head, row = leading_strides(tensor)

@@ -18,6 +18,7 @@ from ..runtime.rules import Query, Rule, Tiles
 from .layout import on_meta
 from .params import BwdParams, FwdParams, Gradients, Outputs
 from .query import classify
+from .support import Objection, device_objection
 
 if TYPE_CHECKING:
     from ..kernels.portable.statistics import Statistics
@@ -81,7 +82,7 @@ def load_family(name: str, device: Device) -> Any:
             return None
         if not triton.__version__.startswith(HOPPER_TRITON + "."):
             message = f"gemsattn's Hopper kernels need Triton {HOPPER_TRITON}, not {triton.__version__}"
-            warnings.warn(f"{message}; using the slower portable kernels", stacklevel=2)
+            warnings.warn(f"{message}; going on without them", stacklevel=2)
             return None
     return importlib.import_module(f".{name}", __package__)
 
@@ -115,26 +116,30 @@ def try_rule(rule: Rule, params: FwdParams, query: Query, device: Device) -> Pla
     return Plan(f"{tiles.family} {query.direction}", rule, tiles, family, device, tuple(binaries))
 
 
-def choose(params: FwdParams, query: Query, device: Device, may_hand_back: bool) -> Plan | Rule:
-    """The plan of the first rule that works, or the rule that hands the call back."""
+def choose(params: FwdParams, query: Query, device: Device, may_hand_back: bool) -> Plan | Objection:
+    """The plan of the first rule that works, or why there is none."""
     in_force = tables.in_force(device)
     for rule in in_force.matching(query):
         if rule.tiles is None and may_hand_back:
-            return rule
-        if plan := try_rule(rule, params, query, device):
-            return plan
+            return Objection("faster in PyTorch", f"{rule.origin} hands this call back to PyTorch, which is faster")
+        try:
+            if plan := try_rule(rule, params, query, device):
+                return plan
+        except Exception as error:  # a compiler fails in many ways, on GPUs and versions that we have not met
+            warnings.warn(f"gemsattn passes over {rule.origin}, which failed to compile: {error!r}", stacklevel=2)
     names = ", ".join(table.name for table in in_force.tables)
-    raise RuntimeError(f"gemsattn: no rule in {names} has tiles that fit {device.name} for {query}")
+    return Objection("no kernel", f"no rule in {names} gives a kernel that fits {device.name} for {query}")
 
 
-_plans: dict[tuple[Any, ...], Plan | Rule] = {}
+_plans: dict[tuple[Any, ...], Plan | Objection] = {}
 
 
-def _cached(params: FwdParams, direction: str, deterministic: bool, may_hand_back: bool) -> Plan | Rule:
-    where = params.q.device
-    device = describe(where)
+def find_plan(
+    params: FwdParams, direction: str = "forward", deterministic: bool = False, may_hand_back: bool = False
+) -> Plan | Objection:
+    device = describe(params.q.device)
     if device is None:
-        raise ValueError(f"gemsattn cannot run on device {where}")
+        return device_objection("q", params.q.device)
     in_force = tables.in_force(device)
     query = classify(params, direction, deterministic, device)
     dims = params.q.shape[3], params.v.shape[3]
@@ -146,19 +151,15 @@ def _cached(params: FwdParams, direction: str, deterministic: bool, may_hand_bac
     return found
 
 
-def _only_plan(found: Plan | Rule) -> Plan:
-    assert isinstance(found, Plan)
+def _required(found: Plan | Objection) -> Plan:
+    if isinstance(found, Objection):
+        raise found.error(found.message)
     return found
 
 
-def plan_or_hand_back(params: FwdParams) -> Plan | Rule:
-    return _cached(params, "forward", deterministic=False, may_hand_back=True)
-
-
 def forward_plan(params: FwdParams) -> Plan:
-    return _only_plan(_cached(params, "forward", deterministic=False, may_hand_back=False))
+    return _required(find_plan(params))
 
 
 def backward_plan(params: FwdParams, deterministic: bool) -> Plan:
-    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    return _only_plan(_cached(params, "backward", deterministic, may_hand_back=False))
+    return _required(find_plan(params, "backward", deterministic or torch.are_deterministic_algorithms_enabled()))

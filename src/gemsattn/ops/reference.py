@@ -28,7 +28,7 @@ def visibility(params: FwdParams) -> Tensor:
 def attention(params: FwdParams, dtype: torch.dtype = torch.float64) -> Outputs:
     """With every step in `dtype`. Of the optional features it knows windows, masks and biases."""
     q, k, v = (tensor.to(dtype) for tensor in (params.q, params.k, params.v))
-    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
+    k, v = (tensor.repeat_interleave(q.shape[1] // max(k.shape[1], 1), 1) for tensor in (k, v))
     scores = q @ k.mT * params.scoring.scale
     if params.scoring.bias is not None:
         scores = scores + params.scoring.bias.to(dtype)

@@ -29,6 +29,7 @@ class Names(NamedTuple):
     v: str = "v"
     scale: str = "softmax_scale"
     dropout: str = "dropout_p"
+    causal: str = "causal"
     mask: str = "attn_mask"
 
 
@@ -99,6 +100,11 @@ def rank_objection(name: str, tensor: Tensor) -> Objection:
     return Objection("rank", f"{name} has rank {tensor.dim()} (shape {tuple(tensor.shape)}); it must be 4", ValueError)
 
 
+def device_objection(name: str, device: torch.device) -> Objection:
+    message = f"{name} is on device {device}; accepted are GPUs that Triton drives, and the CPU with TRITON_INTERPRET=1"
+    return Objection(f"device {device.type}", message, ValueError)
+
+
 def objections(params: FwdParams, names: Names) -> list[Objection]:
     """Every reason why our kernels cannot run a call."""
     q, k, v = params.q, params.k, params.v
@@ -110,8 +116,7 @@ def objections(params: FwdParams, names: Names) -> list[Objection]:
     found += list(_feature_objections(params, names))  # Dynamo cannot extend a list by a generator
     # A trace cannot ask the driver; there the planner refuses the device when the graph runs.
     if not torch.compiler.is_compiling() and describe(q.device) is None:
-        message = f"{names.q} is on device {q.device}; accepted are GPUs, and the CPU with TRITON_INTERPRET=1"
-        found.append(Objection(f"device {q.device.type}", message, ValueError))
+        found.append(device_objection(names.q, q.device))
     return found
 
 

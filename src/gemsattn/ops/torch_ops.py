@@ -9,7 +9,7 @@ from .internals import hide_from_dynamo
 from .params import BwdParams, FwdParams, Masking, Outputs, Scoring
 
 Options = tuple[float, int | None, int | None, bool, float, bool]
-_OPTIONS = "float scale, int? left, int? right, bool top_left, float empty_lse, bool deterministic"
+_OPTIONS = "float scale, SymInt? left, SymInt? right, bool top_left, float empty_lse, bool deterministic"
 
 
 def to_options(params: FwdParams, deterministic: bool) -> Options:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..api.sdpa import translate_direct
 from ..ops.internals import fused_backends_allowed
-from ..ops.plan import Plan, backward_plan, forward_plan
+from ..ops.plan import Plan, backward_plan
 from ..runtime.rules import Tiles
 from . import fallback, state
 
@@ -52,7 +52,7 @@ def explain(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Explanation:
-    """The kernels, tiles and table rules that an eager SDPA call would get under `enable()`, or every reason why not.
+    """The kernels, tiles and table rules that a plain eager call would get under `enable()`, or every reason why not.
 
     Nothing is launched or counted, but the kernels are compiled: that is how tiles are known to fit.
     """
@@ -61,9 +61,9 @@ def explain(
     params, found = translate_direct(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if not fused_backends_allowed():
         found.append(fallback.MATH_ONLY)
-    found = found or fallback.hand_back(params, state.current.strict)
-    if found or params.is_empty:
+    plan, found = fallback.decide(params, found, state.current.strict)
+    if plan is None:
         return Explanation(reasons=tuple(objection.message for objection in found))
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in params[:3])
     backward = _choice(backward_plan(params, deterministic=False)) if needs_grad else None
-    return Explanation(_choice(forward_plan(params)), backward)
+    return Explanation(_choice(plan), backward)

@@ -1,9 +1,8 @@
 """When the hooks leave a valid call to PyTorch, and what happens then."""
 
 from ..ops.params import FwdParams
-from ..ops.plan import plan_or_hand_back
+from ..ops.plan import Plan, find_plan
 from ..ops.support import Objection
-from ..runtime.rules import Rule
 from .counters import count
 
 MATH_ONLY = Objection("sdpa_kernel(MATH)", "sdpa_kernel allows only the math backend")
@@ -15,11 +14,12 @@ MATH_UNDER_MODE = Objection(
 NESTED = Objection("nested tensor", "nested tensors are not supported yet")
 
 
-def hand_back(params: FwdParams, strict: bool) -> list[Objection]:
-    """The table rule, if any, that leaves a supported call to PyTorch."""
-    if strict or params.is_empty or not isinstance(rule := plan_or_hand_back(params), Rule):
-        return []
-    return [Objection("faster in PyTorch", f"{rule.origin} hands this call back to PyTorch, which is faster")]
+def decide(params: FwdParams, found: list[Objection], strict: bool) -> tuple[Plan | None, list[Objection]]:
+    """Adds the tables' word to what `support` found. An empty call is ours, and needs no plan."""
+    if found or params.is_empty:
+        return None, found
+    plan = find_plan(params, may_hand_back=not strict)
+    return (None, [plan]) if isinstance(plan, Objection) else (plan, [])
 
 
 def report(found: list[Objection], strict: bool) -> None:

@@ -8,12 +8,14 @@ backward is right after either forward.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..api.sdpa import NAMES
 from ..ops.backward import backward
 from ..ops.forward import forward
 from ..ops.internals import hide_from_dynamo
+from ..ops.params import BwdParams
 from ..ops.support import Objection, objections
 from . import fallback, state
 from .adapters import BackwardCall, ForwardCall
@@ -44,9 +46,10 @@ def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> 
         enabled, strict = state.current
         if enabled:
             call = adapter(*args, **kwargs)
-            found = _objections(call) or fallback.hand_back(call.params, strict)
+            plan, found = fallback.decide(call.params, _objections(call), strict)
             if not found:
-                results = call.package(*forward(call.params, call.allocate_out(call.params.q, call.params.v)))
+                out = call.allocate_out(call.params.q, call.params.v)
+                results = call.package(*forward(call.params, out, plan))
                 _mark(results[1], ours=True)
                 count()
                 return results
@@ -59,6 +62,24 @@ def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> 
     return kernel
 
 
+def _is_well_formed(params: BwdParams) -> bool:
+    q, _, v = params.forward[:3]
+    return not objections(params.forward, NAMES) and all(
+        tensor is not None
+        and (tensor.shape, tensor.dtype, tensor.device) == ((*q.shape[:3], v.shape[3]), q.dtype, q.device)
+        for tensor in (params.dout, params.outputs.out)
+    )
+
+
+def _with_lse(params: BwdParams) -> BwdParams:
+    """Under `vmap` PyTorch cannot see that a gradient is needed, and asks the forward for no log-sum-exp."""
+    q, lse = params.forward.q, params.outputs.lse
+    whole = lse.dim() == 3 and lse.shape[:2] == q.shape[:2] and lse.shape[2] >= q.shape[2]
+    if whole and (lse.dtype, lse.device) == (torch.float32, q.device):
+        return params
+    return params._replace(outputs=forward(params.forward))
+
+
 def backward_kernel(op: Any, adapter: Callable[..., BackwardCall], stock: Any) -> Callable[..., Any]:
     lse_position = [argument.name for argument in op._schema.arguments].index("logsumexp")
 
@@ -67,8 +88,8 @@ def backward_kernel(op: Any, adapter: Callable[..., BackwardCall], stock: Any) -
         lse = args[lse_position]
         if lse is not None and getattr(lse.untyped_storage(), _MARK, state.current.enabled):
             call = adapter(*args, **kwargs)
-            if not call.unsupported and call.params.dout is not None and not objections(call.params.forward, NAMES):
-                grads, _ = backward(call.params, [call.allocate(t, t) for t in call.params.forward[:3]])
+            if not call.unsupported and _is_well_formed(call.params):
+                grads, _ = backward(_with_lse(call.params), [call.allocate(t, t) for t in call.params.forward[:3]])
                 return *grads, *call.trailing
         return _run_stock(op, stock, keyset, args, kwargs)
 

@@ -29,12 +29,12 @@ def _unseen_by_leaves(args: tuple[Any, ...], scale: float | None, enable_gqa: bo
     if query.is_nested or key.is_nested or value.is_nested:
         return [fallback.NESTED]
     call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
-    has_leaves = describe(query.device) is not None and query.numel() > 0 and value.numel() > 0
+    has_leaves = (query.is_cuda or describe(query.device) is not None) and query.numel() > 0 and value.numel() > 0
     if has_leaves and not internals.pytorch_chooses_math(*args, scale=scale, enable_gqa=enable_gqa):
         return []
     if not internals.fused_backends_allowed():
         return [fallback.MATH_ONLY]
-    return call.objections or fallback.hand_back(call.params, state.current.strict) or [fallback.MATH_UNDER_MODE]
+    return fallback.decide(*call, state.current.strict)[1] or [fallback.MATH_UNDER_MODE]
 
 
 def router_kernel(composite: Any) -> Callable[..., Tensor]:
@@ -56,8 +56,9 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
         args = (query, key, value, attn_mask, dropout_p, is_causal)
         if enabled and not unknown and internals.is_plain_dispatch(keyset) and internals.fused_backends_allowed():
             params, found = translate(*args, scale, enable_gqa)
-            if not found and not fallback.hand_back(params, strict):
-                out = attend_eagerly(params).out
+            plan, found = fallback.decide(params, found, strict)
+            if not found:
+                out = attend_eagerly(params, plan=plan).out
                 count()
                 return out
         result: Tensor = composite.call_boxed(keyset, *args, scale=scale, enable_gqa=enable_gqa, **unknown)

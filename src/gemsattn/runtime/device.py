@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +51,14 @@ def describe(device: torch.device) -> Device | None:
         return INTERPRETER
     if device.type == "cpu":
         return None
+    try:
+        return _ask_driver(device)
+    except Exception as error:  # most often there is no C compiler, with which Triton builds its launcher
+        warnings.warn(f"gemsattn cannot use {device}, because Triton cannot: {error!r}", stacklevel=2)
+        return None
+
+
+def _ask_driver(device: torch.device) -> Device:
     from triton.runtime import driver
 
     with torch.cuda.device(device):
