@@ -146,7 +146,7 @@ def test_fresh_threads_and_side_streams(family):
 @pytest.mark.parametrize(("len_q", "len_k"), [(700, 777), (100, 1500), (2100, 130)])
 def test_no_race_between_short_tiles(family, dim, len_q, len_k):
     """The producer then waits to refill each buffer. All but dq, which atomics sum, must repeat to the bit."""
-    params = describe_call(make_qkv(len_q, len_k, batch=3, heads=16, dim=dim, grad=False), CAUSAL)
+    params = describe_call(make_qkv(len_q, len_k, batch=3, heads=16, key_heads=8, dim=dim, grad=False), CAUSAL)
     dout = randn(*params.q.shape)
 
     def run():

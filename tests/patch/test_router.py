@@ -79,6 +79,18 @@ def test_second_derivatives(portable):
     assert_counts(portable, forward=1, backward=1, handled=1)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_batched_gradients(family):
+    qkv = make_qkv()
+    with gemsattn.enable(strict=True):
+        out = sdpa(*qkv)
+    douts = randn(2, *out.shape)
+    grads = torch.autograd.grad(out, qkv, douts, is_grads_batched=True)
+    for dout, *each in zip(douts, *grads, strict=True):
+        assert reference.faults([out, *each], describe_call(qkv), dout) == []
+    assert_counts(family, forward=1, backward=2, handled=1)
+
+
 def test_empty_calls_are_handled():
     qkv = make_qkv(4, 0)
     with gemsattn.enable():

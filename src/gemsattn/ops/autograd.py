@@ -7,10 +7,10 @@ from torch import Tensor
 
 from . import reference
 from .forward import forward
-from .internals import hide_from_dynamo, in_forward_ad, is_observed
+from .internals import hide_from_dynamo, in_forward_ad, is_batched, is_observed
 from .params import FwdParams, Outputs
 from .plan import Plan
-from .torch_ops import Options, backward_op, forward_op, from_options, to_options
+from .torch_ops import Options, backward_op, forward_op, from_options, run_backward, to_options
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -37,8 +37,9 @@ def _gradients(ctx: Any, dout: Tensor | None, _dlse: Tensor | None) -> tuple[Ten
         if torch.is_grad_enabled():
             grads = _differentiable_gradients(dout, inputs, ctx.options)
         else:
-            # An op, because a tracer or a mode may see only this half.
-            grads = backward_op(dout, *inputs, out, lse, *ctx.options)
+            # A tracer or a mode may be watching only this half.
+            route = backward_op if is_observed(dout, *inputs) or is_batched(dout) else run_backward
+            grads = route(dout, *inputs, out, lse, *ctx.options)
     return *grads, *(None,) * len(ctx.options)
 
 

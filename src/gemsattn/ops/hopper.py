@@ -44,8 +44,8 @@ def _layout(swizzle: int, element_size: int, rank: int) -> Any:
 
 
 def _blocks_of(tensor: Tensor, block: int) -> Any:
-    strides = [*leading_strides(tensor), 1]
-    return TensorDescriptor(tensor, tensor.shape, strides, [1, 1, block, _width(tensor.shape[3])], _layout(128, 2, 4))
+    shape, strides = tensor.shape, [*leading_strides(tensor), 1]
+    return TensorDescriptor(tensor, shape, strides, [1, 1, block, _width(shape[3])], _layout(128, 2, 4))
 
 
 def _call(params: FwdParams, order: Schedule) -> Call:
@@ -90,7 +90,7 @@ def backward(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tile
         _blocks_of(params.dout, tiles.block_m),
         TensorDescriptor(stats.shift, [padded_rows], [1], [tiles.block_m], _layout(0, 4, 1)),
         TensorDescriptor(stats.delta, [padded_rows], [1], [tiles.block_m], _layout(0, 4, 1)),
-        TensorDescriptor.from_tensor(dq_sum, dq_block, _layout(128, 4, 2)),
+        TensorDescriptor(dq_sum, [padded_rows, width], [width, 1], dq_block, _layout(128, 4, 2)),
         _blocks_of(grads.dk, _ROWS),
         _blocks_of(grads.dv, _ROWS),
         tile_counter,

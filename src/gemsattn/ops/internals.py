@@ -50,6 +50,11 @@ def is_observed(*tensors: Tensor) -> bool:
     )
 
 
+def is_batched(gradient: Tensor) -> bool:
+    """By `is_grads_batched=True`, whose older kind of vmap counts as no transform."""
+    return bool(_C._functorch.is_legacy_batchedtensor(gradient))
+
+
 def has_own_memory(tensor: Tensor) -> bool:
     """False for meta and fake tensors, and for the wrappers of subclasses and transforms."""
     wrapped = _C._dispatch_keys(tensor).has(_C.DispatchKey.Python) or _C._functorch.is_functorch_wrapped_tensor(tensor)

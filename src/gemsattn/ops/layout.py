@@ -18,17 +18,21 @@ def empty_like_rows(tensor: Tensor, dim: int) -> Tensor:
 
 def is_addressable(tensor: Tensor) -> bool:
     """Whether the rows are as well aligned as a dense tensor's, which is all that the kernels assume."""
-    shape, strides, size = tensor.shape, tensor.stride(), tensor.element_size()
-    if (strides[3] != 1 and shape[3] != 1) or tensor.is_neg():  # a lazy negation is not in memory
+    batch, head, row, column = tensor.stride()
+    dim, size, address = tensor.shape[3], tensor.element_size(), tensor.data_ptr()
+    if (column != 1 and dim != 1) or tensor.is_neg():  # a lazy negation is not in memory
         return False
-    alignment = math.gcd(shape[3] * size, 16)
+    if (address | (batch | head | row) * size) % 16 == 0:  # nearly always, and quickly seen
+        return True
     batch, head, row = leading_strides(tensor)
-    return (tensor.data_ptr() | (batch | head | row) * size) % alignment == 0
+    return (address | (batch | head | row) * size) % math.gcd(dim * size, 16) == 0
 
 
 def leading_strides(tensor: Tensor) -> tuple[int, int, int]:
     """A dimension of size 1 may carry any stride; it counts as 0."""
     shape, strides = tensor.shape, tensor.stride()
+    if 1 not in shape:
+        return strides[0], strides[1], strides[2]
     return strides[0] * (shape[0] > 1), strides[1] * (shape[1] > 1), strides[2] * (shape[2] > 1)
 
 

@@ -1,4 +1,4 @@
-"""Both passes as `torch.library` ops, for tracers and modes to see. Plain eager forwards go around them."""
+"""Both passes as `torch.library` ops, for tracers and modes to see. Plain eager calls go around them."""
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor,
 
 
 @hide_from_dynamo
-def _backward(
+def run_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *options: object
 ) -> tuple[Tensor, ...]:
     params, deterministic = from_options(q, k, v, options)  # type: ignore[arg-type]
@@ -43,7 +43,7 @@ _library.define(
 )
 for _key in ("CPU", "CUDA"):
     _library.impl("_forward", _forward, _key)
-    _library.impl("_backward", _backward, _key)
+    _library.impl("_backward", run_backward, _key)
 torch.library.register_fake("gemsattn::_forward", lambda q, _k, v, *_: tuple(empty_outputs(q, v)), lib=_library)
 torch.library.register_fake(
     "gemsattn::_backward", lambda _dout, q, k, v, *_: tuple(empty_gradients(q, k, v)), lib=_library

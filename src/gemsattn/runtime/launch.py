@@ -89,7 +89,8 @@ def run_compiled(binaries: Sequence[Any], launches: Sequence[Launch], device: to
         if binary.function is None:
             with _one_at_a_time:
                 binary[1, 1, 1]  # loads it
-        binary[launch.programs, 1, 1](*launch.args, stream=stream)
+        no_hooks = (None, None, None)
+        binary.run(launch.programs, 1, 1, stream, binary.function, binary.packed_metadata, *no_hooks, *launch.args)
 
 
 def run_interpreted(launches: Sequence[Launch]) -> None:

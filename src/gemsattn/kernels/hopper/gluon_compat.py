@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as Descriptor
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.nvidia import hopper
 from triton.language.semantic import TritonSemantic
 
 __all__ = [
@@ -38,6 +38,11 @@ partition_barrier = gl.thread_barrier
 tma_load = tma.async_copy_global_to_shared
 tma_store = tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
+
+
+class TensorDescriptor(hopper.TensorDescriptor):  # type: ignore[misc]
+    def __post_init__(self) -> None:
+        """Skips checks that cost 5 µs a descriptor: `ops.layout` has made them, and the driver makes them again."""
 
 
 @builtin

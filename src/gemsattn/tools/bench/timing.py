@@ -10,7 +10,7 @@ import torch
 OURS, STOCK = "gemsattn", "pytorch"
 ROUNDS = 5
 CALLS_A_ROUND = 4
-HEAD_START_CYCLES = 8_000_000  # about 4 ms, in which the host queues a whole round
+HEAD_STARTS = (8_000_000, 24_000_000, 72_000_000)  # GPU cycles: 4 ms, or longer if the host needs that to queue a round
 
 Call = Callable[[], object]
 
@@ -44,13 +44,17 @@ def gpu_seconds(call: Call, device: torch.device) -> float:
     if device.type != "cuda":
         return wall_seconds(call, device)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(HEAD_START_CYCLES)
-    call()
-    start.record()
-    for _ in range(CALLS_A_ROUND):
+    for cycles in HEAD_STARTS:
+        torch.cuda._sleep(cycles)
         call()
-    end.record()
-    end.synchronize()
+        start.record()
+        for _ in range(CALLS_A_ROUND):
+            call()
+        end.record()
+        host_kept_ahead = not start.query()
+        end.synchronize()
+        if host_kept_ahead:
+            break
     return start.elapsed_time(end) / 1e3 / CALLS_A_ROUND
 
 
