@@ -26,7 +26,8 @@ class Setup(NamedTuple):
     learning_rate: float
 
 
-ON_GPU = Setup(batch=2, length=8192, width=1024, heads=8, layers=4, steps=10, learning_rate=1e-4)
+# Long sequences and few layers, so that the time is the GPU's and not the host's.
+ON_GPU = Setup(batch=2, length=16384, width=1024, heads=8, layers=2, steps=10, learning_rate=1e-4)
 ON_CPU = Setup(batch=2, length=48, width=64, heads=2, layers=2, steps=5, learning_rate=3e-3)
 
 
