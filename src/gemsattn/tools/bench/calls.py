@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ...api.sdpa import translate
 from ...ops import reference
-from ...patch.switch import disable, enable
-from .contenders import CONTENDERS, Attention, mask_function
+from .contenders import CONTENDERS, SWITCHES, Attention, mask_function
 from .rows import CallRow, HostRow, Pass
 from .timing import OURS, STOCK, Call, Result, gpu_seconds, race, wall_seconds
 
@@ -81,7 +80,7 @@ def measure_call(row: CallRow, rivals: Sequence[str], device: torch.device, roun
                 continue
             if name == OURS and (found := faults(contender.attend, row, inputs, len(row.passes) > 1)):
                 for result in results:
-                    result.notes[name], result.wrong = "WRONG: " + "; ".join(found), True
+                    result.mark_wrong(name, found)
                 continue
             for timed, entrants in zip(row.passes, calls, strict=True):
                 if timed == "forward" or contender.has_backward:
@@ -110,10 +109,10 @@ def measure_host(row: HostRow, device: torch.device, rounds: int) -> Result:
             attend(*inputs.qkv)
 
     result = Result(row.name, "call")
-    for name, switch in ((STOCK, disable), (OURS, functools.partial(enable, strict=True))):
+    for name, switch in SWITCHES.items():
         with switch():
             if found := faults(attend, tiny, inputs, with_gradients=False):
-                result.notes[name], result.wrong = "WRONG: " + "; ".join(found), True
+                result.mark_wrong(name, found)
             else:
                 result.seconds[name] = race({name: burst}, wall_seconds, device, rounds)[name] / row.calls
     return result

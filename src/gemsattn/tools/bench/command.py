@@ -36,9 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _check_outputs(arguments: argparse.Namespace) -> None:
     """Before minutes of measuring."""
     for path in (arguments.json, arguments.plot):
-        if path not in (None, STDOUT) and (path.is_dir() or not path.parent.is_dir()):
+        if path in (None, STDOUT):
+            continue
+        if path.is_dir() or not path.parent.is_dir():
             raise UsageError(f"cannot write {path}: it must be a file in a folder that exists")
-        if path not in (None, STDOUT) and not os.access(path.parent, os.W_OK):
+        if not os.access(path.parent, os.W_OK):
             raise UsageError(f"cannot write {path}: its folder is not writable")
     if arguments.plot is not None:
         if arguments.plot.suffix.lower() not in IMAGE_SUFFIXES:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...patch.switch import disable, enable
+from ...patch.switch import Scope, disable, enable
 from .rows import CallRow, unpadded_lengths
 from .timing import OURS, STOCK
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 RIVALS = ("flex", "fa3", "fa4")
+SWITCHES: dict[str, Callable[[], Scope]] = {STOCK: disable, OURS: functools.partial(enable, strict=True)}
 
 
 class Contender(NamedTuple):
@@ -29,7 +30,7 @@ def mask_function(row: CallRow, device: torch.device) -> Callable[[Tensor, Tenso
     return lambda batch, _head, query, key: pattern(query, key, used[batch], length)
 
 
-def _sdpa(switch: Callable[[], Any], row: CallRow, mask: Tensor | None) -> Contender:
+def _sdpa(switch: Callable[[], Scope], row: CallRow, mask: Tensor | None) -> Contender:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with switch():
             return torch.nn.functional.scaled_dot_product_attention(
@@ -74,8 +75,7 @@ def _token_major(function: Callable[..., Any], causal: bool, q: Tensor, k: Tenso
 
 
 CONTENDERS: dict[str, Callable[[CallRow, Tensor | None], Contender | None]] = {
-    STOCK: functools.partial(_sdpa, disable),
-    OURS: functools.partial(_sdpa, functools.partial(enable, strict=True)),
+    **{name: functools.partial(_sdpa, switch) for name, switch in SWITCHES.items()},
     "flex": _flex,
     "fa3": functools.partial(_flash, {"flash_attn_interface": True, "fa3_fwd_interface": False}),
     "fa4": functools.partial(_flash, {"flash_attn.cute": True}),

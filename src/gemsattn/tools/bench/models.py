@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...patch.switch import disable, enable
 from .calls import first_line
+from .contenders import SWITCHES
 from .rows import ModelRow, unpadded_lengths
 from .timing import OURS, STOCK, Result, race, wall_seconds
 
@@ -60,9 +59,9 @@ def measure_model(row: ModelRow, device: torch.device, rounds: int) -> Result:
         return result
     lengths = itertools.count(row.length, (row.new_tokens + 1) * row.fresh_lengths)
 
-    def step(switch: Callable[[], Any]) -> None:
+    def step(name: str) -> None:
         batch = _batch(row, next(lengths), device)
-        with switch():
+        with SWITCHES[name]():
             if row.new_tokens:
                 model.generate(
                     **batch, min_new_tokens=row.new_tokens, max_new_tokens=row.new_tokens, pad_token_id=PAD_TOKEN
@@ -71,22 +70,21 @@ def measure_model(row: ModelRow, device: torch.device, rounds: int) -> Result:
                 model.zero_grad()
                 _loss(model, batch).backward()
 
-    strict = functools.partial(enable, strict=True)
-    calls = {STOCK: functools.partial(step, disable)}
+    calls = {STOCK: functools.partial(step, STOCK)}
     sample = _batch(row, next(lengths), device)
     try:
         with torch.no_grad():
-            with disable():
+            with SWITCHES[STOCK]():
                 expected = _loss(model, sample).item()
-            with strict():
+            with SWITCHES[OURS]():
                 loss = _loss(model, sample).item()
         if abs(loss - expected) <= LOSS_TOLERANCE:
-            step(strict)
-            calls[OURS] = functools.partial(step, strict)
+            step(OURS)
+            calls[OURS] = functools.partial(step, OURS)
         else:
-            result.notes[OURS], result.wrong = f"WRONG: the loss is {loss:.4f}, not {expected:.4f}", True
+            result.mark_wrong(OURS, [f"the loss is {loss:.4f}, not {expected:.4f}"])
     except NotImplementedError as error:
         result.notes[OURS] = first_line(error)
-    step(disable)
+    step(STOCK)
     result.seconds = race(calls, wall_seconds, device, rounds)
     return result

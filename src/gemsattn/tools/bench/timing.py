@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -24,6 +24,9 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)  # why a contender has no time
     wrong: bool = False
+
+    def mark_wrong(self, name: str, faults: Iterable[str]) -> None:
+        self.notes[name], self.wrong = "WRONG: " + "; ".join(faults), True
 
     def speedup(self, name: str) -> float | None:
         """Over stock PyTorch."""
