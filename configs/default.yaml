@@ -4,11 +4,14 @@ measured_on: null
 rules:
   - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [1, 128]}
     use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 2}
-  - when: {pass: backward, dtype: [float16, bfloat16], head_dim: [1, 128]}
+  - when: {pass: [backward, bias_gradient], dtype: [float16, bfloat16], head_dim: [1, 128]}
     use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 2, split_below: 2}
   - when: {dtype: float32, head_dim: [1, 64]}
     use: {family: portable, block_m: 64, block_n: 64, warps: 8, stages: 1, split_below: 2}
 
   # Larger heads, and whatever did not fit above.
-  - use: {family: portable, block_m: 32, block_n: 32, warps: 4, stages: 1, split_below: 2}
+  - when: {dtype: [float16, bfloat16], head_dim: [1, 256]}
+    use: &small {family: portable, block_m: 32, block_n: 32, warps: 4, stages: 1, split_below: 2}
+  - when: {dtype: float32, head_dim: [1, 128]}
+    use: *small
   - use: {family: portable, block_m: 16, block_n: 16, warps: 4, stages: 1, split_below: 2}

@@ -6,8 +6,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
-import gemsattn
-from tests.helpers import FAMILIES, ON_GPU, only_family
+pytest.register_assert_rewrite("tests.helpers", "tests.patch.against_math")
+
+import gemsattn  # noqa: E402
+from tests.helpers import FAMILIES, ON_GPU, only_family  # noqa: E402
 
 torch.set_num_threads(1)
 

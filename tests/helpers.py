@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import math
 import os
 import shutil
 import subprocess
@@ -11,7 +12,8 @@ import torch
 import gemsattn
 from gemsattn.ops import reference
 from gemsattn.ops.autograd import attend
-from gemsattn.ops.params import FwdParams, Masking, Scoring
+from gemsattn.ops.dropout import seeded
+from gemsattn.ops.params import Dropout, FwdParams, Masking, Scoring
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe
 from gemsattn.runtime.rules import Table, parse_table
@@ -49,8 +51,12 @@ def without_length_limits(rule):
 @functools.cache
 def _family_tables(family):
     shipped = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules]
-    rules = [rule for rule in shipped if rule.tiles and rule.tiles.family == family]
-    return tables.Tables([Table(family, None, (*rules, *map(without_length_limits, rules)))])
+    shipped = [rule for rule in shipped if rule.tiles]
+    rules = [rule for rule in shipped if rule.tiles.family == family]
+    for_both = [
+        dataclasses.replace(r, directions=("bias_gradient",)) for r in shipped if "bias_gradient" in r.directions
+    ]
+    return tables.Tables([Table(family, None, (*rules, *map(without_length_limits, rules), *for_both))])
 
 
 def only_family(family):
@@ -76,40 +82,65 @@ def make_qkv(len_q=None, len_k=None, *, batch=None, heads=2, key_heads=None, dim
     return [randn(batch, *shape, dtype=dtype).transpose(1, 2).requires_grad_(grad) for shape in shapes]
 
 
-def describe_call(qkv, masking=FULL, scale=None):
-    return FwdParams(*qkv, Scoring(qkv[0].shape[3] ** -0.5 if scale is None else scale), masking)
+def additive(visible, fill=-math.inf, dtype=HALF):
+    return torch.zeros(visible.shape, dtype=dtype, device=DEVICE).masked_fill(~visible, fill)
 
 
-def assert_right(out, qkv, masking=FULL, scale=None, dout=None):
+def in_form(form, visible, dtype=HALF):
+    """A bool mask as it is, in its additive form, or with a random bias on what is visible."""
+    if form == "bool":
+        return visible
+    return additive(visible, dtype=dtype) + (randn(*visible.shape, dtype=dtype) if form == "bias" else 0)
+
+
+def next_dropout(probability):
+    """The dropout that the next call will draw."""
+    with torch.random.fork_rng([DEVICE] if ON_GPU else []):
+        return seeded(describe_call(make_qkv(0), dropout=Dropout(probability))).dropout
+
+
+def describe_call(qkv, masking=FULL, scale=None, mask=None, dropout=None):
+    params = FwdParams(*qkv, Scoring(qkv[0].shape[3] ** -0.5 if scale is None else scale), masking, dropout)
+    return params if mask is None else params.with_dense_mask(mask)
+
+
+def _learned(mask):
+    return [mask] if mask is not None and mask.requires_grad else []
+
+
+def assert_right(out, qkv, masking=FULL, scale=None, dout=None, mask=None, dropout=None):
     """Holds an output, and its gradients if it has any, to the promised accuracy. Returns them."""
     got = [out]
     if out.requires_grad:
         dout = randn(*out.shape, dtype=out.dtype) if dout is None else dout
-        got += torch.autograd.grad(out, qkv, dout)
-    assert reference.faults(got, describe_call(qkv, masking, scale), dout) == []
+        got += torch.autograd.grad(out, [*qkv, *_learned(mask)], dout)
+    assert reference.faults(got, describe_call(qkv, masking, scale, mask, dropout), dout) == []
     return got
 
 
-def assert_counts(family, forward=0, backward=0, handled=0, reasons=None):
+def assert_counts(family, forward=0, backward=0, handled=0, reasons=None, bias_gradient=0):
     """Exactly these kernels ran, and the hooks saw exactly these calls, since the last time this was asked."""
     stats = gemsattn.stats()
-    kernels = {f"{family} forward": forward, f"{family} backward": backward}
+    kernels = {f"{family} forward": forward, f"{family} backward": backward, "portable bias gradient": bias_gradient}
     assert stats.kernels == {name: runs for name, runs in kernels.items() if runs}
     assert (stats.handled, stats.fallbacks, stats.reasons) == (handled, sum((reasons or {}).values()), reasons or {})
     gemsattn.reset_stats()
 
 
-def check_kernels(family, qkv, masking=FULL, scale=None, dout=None):
+def check_kernels(family, qkv, masking=FULL, scale=None, dout=None, mask=None, dropout_p=0):
     qkv = [tensor.detach().requires_grad_() for tensor in qkv]
-    got = assert_right(attend(describe_call(qkv, masking, scale)).out, qkv, masking, scale, dout)
-    assert_counts(family, forward=1, backward=1)
+    dropout = next_dropout(dropout_p) if dropout_p else None
+    out = attend(describe_call(qkv, masking, scale, mask, dropout)).out
+    got = assert_right(out, qkv, masking, scale, dout, mask, dropout)
+    assert_counts(family, forward=1, backward=1, bias_gradient=len(_learned(mask)))
     return got
 
 
 def run_python(*args, cwd=ROOT, **environment):
     """A fresh process, without the interpreter unless it switches that on itself."""
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    env = {**inherited, "PYTHONPATH": str(ROOT / "src"), **environment}
+    path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+    env = {**inherited, "PYTHONPATH": path, **environment}
     done = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

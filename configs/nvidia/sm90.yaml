@@ -2,18 +2,43 @@
 format: 1
 measured_on: NVIDIA H100 80GB HBM3 and NVIDIA H200
 rules:
-  # With few queries: the keys are not split across programs, so long ones leave most of the GPU idle.
+  # With few queries: the keys are not split across programs, so long ones leave most of the GPU idle, unless there
+  # are many heads. Then skipping the padding wins.
+  - when:
+      {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 128], queries: [1, 16], tiles_per_sm: [3, null],
+       with: mask, without: grouped}
+    use: &few_queries {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 2}
   - when: {pass: forward, queries: [1, 16], keys: [2049, null]}
     use: pytorch
-  # Heads beyond 128 have only portable kernels, which are slower than cuDNN.
-  - when: {pass: forward, head_dim: [129, null]}
+  # Heads beyond 128 have only portable kernels, which are slower than cuDNN unless there is a mask.
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256], without: [mask, bias]}
     use: pytorch
 
   # Little work: small tiles fill more of the GPU, and pointers cost less host time than TMA descriptors.
-  - when: {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 128], queries: [1, 16]}
-    use: {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 2}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 128], queries: [1, 16]}
+    use: *few_queries
   - when: {pass: forward, dtype: *half, head_dim: [1, 128], tiles_per_sm: 0, keys: [1, 1024]}
     use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, section_waves: 4}
+
+  # More heads in a section share more of a mask's loads. Long sequences need more waves for that.
+  - when: {pass: forward, dtype: *half, head_dim: [65, 128], queries: [6144, null], with: mask}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, section_waves: 8}
+  - when: {pass: forward, dtype: *half, head_dim: [65, 128], with: mask}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, section_waves: 4}
+  - when: {pass: forward, dtype: *half, head_dim: [65, 128], queries: [6144, null], with: bias}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, out_buffers: false, section_waves: 16}
+  # A bias needs shared memory. Each second rule is for one in float32, which does not fit the first.
+  - when: &narrow_bias {pass: forward, dtype: *half, head_dim: [1, 64], with: bias}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 3, section_waves: 2}
+  - when: *narrow_bias
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 3, mask_stages: 1, section_waves: 2}
+  - when: &wide_bias {pass: forward, dtype: *half, head_dim: [65, 128], with: bias}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, out_buffers: false, section_waves: 4}
+  - when: *wide_bias
+    use: {family: hopper, block_m: 128, block_n: 64, stages: 2, mask_stages: 1, section_waves: 4}
+  # Dropout needs the registers that a third warpgroup would take.
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], with: dropout}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 4, section_waves: 2}
 
   # At head dim 64 the softmax is the limit. A third warpgroup hides it, once 192 rows waste little.
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], with: causal, queries: [2048, null], tiles_per_sm: [4, null]}
@@ -35,6 +60,12 @@ rules:
     use:
       {family: portable, block_m: 32, block_n: 64, dq_block_m: 64, dq_block_n: 64, warps: 4, stages: 3,
        split_below: 2}
+  - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: bias, without: deterministic}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 3}
+  - when: &wide_bias_backward {pass: backward, dtype: *half, head_dim: [65, 128], with: bias, without: deterministic}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, mask_stages: 1, section_waves: 2, split_below: 3}
+  - when: *wide_bias_backward
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 1, mask_stages: 1, section_waves: 2, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: causal, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 4, section_waves: 2, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], without: deterministic}
@@ -45,8 +76,8 @@ rules:
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, split_below: 2}
 
   # What the Hopper kernels do not take: the deterministic backward, head dims that are no multiple of 8, and all
-  # calls on another Triton. The portable forward is slower than cuDNN.
-  - when: {pass: forward, dtype: *half}
+  # calls on another Triton. Without a mask the portable forward is slower than cuDNN.
+  - when: {pass: forward, dtype: *half, head_dim: [1, 128], without: mask}
     use: pytorch
   - when: {pass: forward, dtype: *half, head_dim: [1, 128]}
     use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, section_waves: 2}
@@ -56,21 +87,38 @@ rules:
     use:
       {family: portable, block_m: 32, block_n: 128, dq_block_m: 128, dq_block_n: 64, warps: 8, stages: 3,
        section_waves: 2, split_below: 2}
-  - when: {pass: forward, dtype: *half}
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256]}
     use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 2, section_waves: 2}
-  - when: {pass: backward, dtype: *half}
+  - when: {pass: backward, dtype: *half, head_dim: [129, 256]}
     use:
       {family: portable, block_m: 64, block_n: 64, dq_block_m: 128, dq_block_n: 32, warps: 8, stages: 2,
        section_waves: 2, split_below: 2}
+  - when: {pass: forward, dtype: *half, head_dim: [257, 512], tiles_per_sm: [1, null]}
+    use: {family: portable, block_m: 128, block_n: 32, warps: 8, stages: 2, value_slices: 2}
+  - when: {pass: forward, dtype: *half, head_dim: [257, 512]}
+    use: {family: portable, block_m: 64, block_n: 32, warps: 8, stages: 2, section_waves: 2}
+  - when: {pass: backward, dtype: *half, head_dim: [257, 512]}
+    use:
+      {family: portable, block_m: 32, block_n: 32, dq_block_m: 64, dq_block_n: 32, warps: 8, stages: 2, dq_stages: 1,
+       split_below: 2}
+  - when: {pass: bias_gradient, dtype: *half, head_dim: [1, 128]}
+    use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 2, split_below: 4}
 
   # float32 as six bfloat16 products: as accurate as float32 arithmetic, and on the tensor cores.
-  - when: {pass: forward, dtype: float32, head_dim: [1, 128]}
+  - when: {pass: forward, dtype: float32, head_dim: [1, 64]}
+    use: {family: portable, block_m: 128, block_n: 64, warps: 4, stages: 1, precision: bf16x6, section_waves: 2}
+  - when: {pass: forward, dtype: float32, head_dim: [65, 128]}
     use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 2, precision: bf16x6, section_waves: 2}
-  - when: {pass: backward, dtype: float32, head_dim: [1, 64]}
+  - when: {pass: [backward, bias_gradient], dtype: float32, head_dim: [1, 64]}
     use:
       {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 1, precision: bf16x6, section_waves: 2,
        split_below: 2}
-  - when: {pass: backward, dtype: float32, head_dim: [65, 128]}
+  - when: {pass: [backward, bias_gradient], dtype: float32, head_dim: [65, 128]}
     use:
       {family: portable, block_m: 32, block_n: 128, dq_block_m: 128, dq_block_n: 32, warps: 8, stages: 1,
        precision: bf16x6, section_waves: 2, split_below: 2}
+  # Wider float32 heads spill registers, and are slower than PyTorch's.
+  - when: {pass: forward, dtype: float32}
+    use: pytorch
+  - when: {pass: forward, dtype: float32, head_dim: [129, 256]}
+    use: {family: portable, block_m: 64, block_n: 64, warps: 8, stages: 1, precision: bf16x6, section_waves: 2}

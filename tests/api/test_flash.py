@@ -9,8 +9,18 @@ import torch
 import gemsattn
 from gemsattn import flash_attn_func, mha_bwd, mha_fwd
 from gemsattn.ops import reference
-from gemsattn.ops.params import Masking
-from tests.helpers import CAUSAL, assert_counts, assert_right, describe_call, make_qkv, randn, size
+from gemsattn.ops.params import Dropout, Masking
+from tests.helpers import (
+    CAUSAL,
+    DEVICE,
+    assert_counts,
+    assert_right,
+    describe_call,
+    make_qkv,
+    next_dropout,
+    randn,
+    size,
+)
 
 
 def swapped(*tensors):
@@ -108,6 +118,26 @@ def test_mha_forward_and_backward(family, destination):
     assert_counts(family, forward=1, backward=1)
 
 
+def test_flash_attn_func_with_dropout(family):
+    qkv, dropout = grouped_qkv(), next_dropout(0.2)
+    assert_right(flash_attn_func(*swapped(*qkv), 0.2).transpose(1, 2), qkv, dropout=dropout)
+    assert_counts(family, forward=1, backward=1)
+
+
+def test_mha_draws_from_gen_and_hands_on_the_seed(family):
+    qkv = make_qkv(grad=False)
+    q, k, v = swapped(*qkv)
+    first, (out, lse, _, rng_state) = (
+        mha_fwd(q, k, v, p_dropout=0.2, gen=torch.Generator(DEVICE).manual_seed(3)) for _ in range(2)
+    )
+    assert torch.equal(first[0], out)
+    dout = randn(*q.shape)
+    *grads, _ = mha_bwd(dout, q, k, v, out, lse, p_dropout=0.2, rng_state=rng_state)
+    params = describe_call(qkv, dropout=Dropout(0.2, rng_state[0]))
+    assert reference.faults(swapped(out, *grads), params, dout.transpose(1, 2)) == []
+    assert_counts(family, forward=2, backward=1)
+
+
 def test_gradients_go_into_one_packed_tensor(family):
     qkv = make_qkv(grad=False)
     q, k, v = swapped(*qkv)
@@ -174,7 +204,7 @@ SHARED_FAULTS = [
     (lambda t: {"softmax_scale": math.inf}, ValueError, "softmax_scale=inf"),
 ]
 MHA_FAULTS = [
-    (lambda t: {"p_dropout": 0.5}, NotImplementedError, "p_dropout=0.5"),
+    (lambda t: {"p_dropout": 1.5}, ValueError, "p_dropout must be between 0 and 1"),
     (lambda t: {"window_size_left": 1.5}, TypeError, "window_size must hold integers"),
     (lambda t: {"gen": 7}, TypeError, "gen must be a torch.Generator"),
     (lambda t: {"out": t.float()}, TypeError, "out has dtype torch.float32; it must be torch.bfloat16"),
@@ -187,7 +217,7 @@ MHA_FAULTS = [
     ("change", "error", "message"),
     [
         *SHARED_FAULTS,
-        (lambda t: {"dropout_p": 0.5}, NotImplementedError, "dropout_p=0.5"),
+        (lambda t: {"dropout_p": 0.5, "return_attn_probs": True}, NotImplementedError, "return_attn_probs"),
         (lambda t: {"window_size": 3}, TypeError, "window_size must be a pair"),
     ],
 )
@@ -204,6 +234,7 @@ def test_flash_attn_func_names_bad_input(change, error, message):
         *SHARED_FAULTS,
         *MHA_FAULTS,
         (lambda t: {"return_softmax": True}, ValueError, "return_softmax=True needs p_dropout"),
+        (lambda t: {"return_softmax": True, "p_dropout": 0.5}, NotImplementedError, "return_softmax"),
         (lambda t: {"out": t[:1].expand_as(t)}, ValueError, "out has strides .* overlap"),
         (lambda t: {"out": in_inference_mode(t)}, ValueError, "out is an inference tensor"),
     ],
@@ -233,6 +264,8 @@ def test_mha_fwd_names_bad_input_and_writes_nothing(change, error, message):
             ValueError,
             "dk and dv share memory",
         ),
+        (lambda t: {"p_dropout": 0.5}, ValueError, "needs the rng_state"),
+        (lambda t: {"p_dropout": 0.5, "rng_state": t[0, 0, 0].long()}, ValueError, "rng_state has shape"),
         (lambda t: {"rng_state": 3}, TypeError, "rng_state must be a torch.Tensor"),
     ],
 )

@@ -3,8 +3,19 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemsattn
-from gemsattn.ops.torch_ops import forward_op
-from tests.helpers import DEVICE, HALF, TOP_LEFT, assert_counts, assert_right, make_qkv, randn, size
+from gemsattn.ops.torch_ops import backward_op, bias_gradient_op, flatten, forward_op
+from tests.helpers import (
+    DEVICE,
+    HALF,
+    TOP_LEFT,
+    assert_counts,
+    assert_right,
+    describe_call,
+    make_qkv,
+    next_dropout,
+    randn,
+    size,
+)
 
 ours = gemsattn.scaled_dot_product_attention
 
@@ -18,10 +29,10 @@ def test_it_runs_without_enable(family):
 
 def test_autocast(family):
     q, k, _ = make_qkv(dtype=torch.float32, grad=False)
-    v = randn(*k.shape)
+    v, bias = randn(*k.shape), randn(1, 1, 1, k.shape[2], dtype=torch.float16)
     with torch.autocast(DEVICE.type, HALF):
-        out = ours(q, k, v)
-    assert_right(out, [q.to(HALF), k.to(HALF), v])
+        out = ours(q, k, v, bias)
+    assert_right(out, [q.to(HALF), k.to(HALF), v], mask=bias.to(HALF))
     assert_counts(family, forward=1)
 
 
@@ -40,12 +51,24 @@ def test_a_mode_sees_an_op(family):
     assert_counts(family, forward=1, backward=1)
 
 
-def test_the_op_keeps_its_contract():
+def test_it_compiles_whole_with_a_learned_bias_and_dropout(family):
+    qkv, bias = make_qkv(20, 30), randn(1, 2, 20, 30).requires_grad_()
+    dropout = next_dropout(0.2)
+    torch.compiler.reset()
+    out = torch.compile(ours, fullgraph=True, backend="aot_eager")(*qkv, bias, 0.2)
+    assert_right(out, qkv, mask=bias, dropout=dropout)
+    assert_counts(family, forward=1, backward=1, bias_gradient=1)
+
+
+def test_the_ops_keep_their_contracts():
+    params = describe_call(make_qkv(9, dim_v=32), TOP_LEFT, None, randn(1, 2, 9, 9).requires_grad_(), next_dropout(0.1))
+    call = flatten(params, deterministic=False)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    results = torch.library.opcheck(
-        forward_op, (*make_qkv(9, dim_v=32), 0.1, None, 0, True, 0.0, False), test_utils=checks
-    )
-    assert set(results.values()) == {"SUCCESS"}
+    results = [torch.library.opcheck(forward_op, call, test_utils=checks)]
+    out, lse = forward_op(*call)
+    given = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in (out, out, lse, *call)]
+    results += [torch.library.opcheck(op, given, test_utils=checks) for op in (backward_op, bias_gradient_op)]
+    assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}
 
 
 def test_a_tangent_is_not_dropped_silently():
@@ -83,24 +106,27 @@ def test_empty_inputs_give_zeros(batch, len_q, len_k):
         (lambda q: {"key": q.to_sparse()}, TypeError, "key must be a dense tensor"),
         (lambda q: dict.fromkeys(("query", "key", "value"), q.double()), TypeError, "query has dtype torch.float64"),
         (lambda q: {"value": q.float()}, TypeError, "value has dtype torch.float32, but query has torch.bfloat16"),
-        (lambda q: {"key": q[0]}, ValueError, "key has rank 3"),
+        (lambda q: {"key": q[0, 0, 0]}, ValueError, "each needs a rank of 2 or more"),
         (lambda q: {"key": q.to("meta")}, ValueError, "key is on device meta"),
         (lambda q: dict.fromkeys(("query", "key", "value"), q.to("meta")), ValueError, "query is on device meta"),
         (lambda q: {"key": q[:, :2], "value": q[:, :2]}, ValueError, "need enable_gqa=True"),
         (
             lambda q: {"key": q[:, :3], "value": q[:, :3], "enable_gqa": True},
             ValueError,
-            "4 heads.* the 3 heads of key",
+            "must divide the query's",
         ),
-        (lambda q: {"value": q[:, :2]}, ValueError, "key has 4 heads, but value has 2"),
-        (lambda q: {"value": q[:1]}, ValueError, "batch sizes 2, 2 and 1"),
+        (lambda q: {"value": q[:, :2]}, ValueError, "heads do not match"),
+        (lambda q: {"value": q.repeat(2, 1, 1, 1)}, ValueError, "batch sizes do not broadcast"),
         (lambda q: {"value": q[:, :, :3]}, ValueError, "key has length 5, but value has length 3"),
         (lambda q: {"key": q[..., :8]}, ValueError, "query has head dim 16, but key has head dim 8"),
-        (lambda q: {"value": q.repeat(1, 1, 1, 17)}, NotImplementedError, "value has head dim 272"),
+        (lambda q: {"value": q.repeat(1, 1, 1, 33)}, NotImplementedError, "value has head dim 528"),
         (lambda q: {"query": q[:, :, :1].expand(-1, -1, 2**30, -1)}, NotImplementedError, "query has length"),
-        (lambda q: {"attn_mask": q[..., :5] > 0}, NotImplementedError, "attn_mask"),
-        (lambda q: {"attn_mask": q[..., :5]}, NotImplementedError, "attn_mask"),
-        (lambda q: {"dropout_p": 0.1}, NotImplementedError, "dropout_p=0.1"),
+        (lambda q: {"attn_mask": q[..., :4] > 0}, ValueError, "attn_mask has shape .* does not broadcast"),
+        (lambda q: {"attn_mask": q[None, ..., :5]}, ValueError, "attn_mask has shape .* does not broadcast"),
+        (lambda q: {"attn_mask": q[..., :5].int()}, TypeError, "attn_mask has dtype torch.int32"),
+        (lambda q: {"attn_mask": q[..., :5].half()}, TypeError, "attn_mask has dtype torch.float16"),
+        (lambda q: {"attn_mask": q[..., :5].to("meta")}, ValueError, "attn_mask is on device meta"),
+        (lambda q: {"attn_mask": q[..., :5], "is_causal": True}, ValueError, "attn_mask must be None when is_causal"),
         (lambda q: {"dropout_p": -0.1}, ValueError, "dropout_p must be between 0 and 1"),
         (lambda q: {"scale": float("nan")}, ValueError, "scale=nan"),
         (lambda q: {"scale": "1"}, TypeError, "scale must be a number"),

@@ -12,10 +12,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gemsattn.ops.params import FwdParams, Masking, Scoring
+from gemsattn.ops.masks import packing
+from gemsattn.ops.params import Dropout, FwdParams, Masking, Scoring
 from gemsattn.ops.plan import choose
 from gemsattn.ops.query import classify
 from gemsattn.runtime.device import from_target
+from gemsattn.runtime.launch import compile_launch
 
 # Target, multiprocessors and shared memory
 GPUS = {
@@ -37,10 +39,14 @@ def ptxas_report(binary):
 
 def main(gpu, calls):
     device = from_target(gpu, *GPUS[gpu])
-    for dtype, dim, left, right, scale in calls:
+    bytes_ = torch.empty(1, 1, 1, 1, dtype=torch.uint8, device="meta")
+    assert compile_launch(packing(bytes_, bytes_.int()), device).kernel
+    for dtype, dim, left, right, scale, *extras in calls:
         q = torch.empty(4, 16, 4096, dim, dtype=getattr(torch, dtype), device="meta")
-        params = FwdParams(q, q, q, Scoring(scale), Masking(left, right))
-        for direction in ("forward", "backward"):
+        params = FwdParams(q, q, q, Scoring(scale), Masking(left, right), Dropout(0.1) if "dropout" in extras else None)
+        if "mask" in extras or "bias" in extras:
+            params = params.with_dense_mask(q.new_empty(1, 1, 1, 1, dtype=torch.bool if "mask" in extras else None))
+        for direction in ("forward", "backward", *["bias_gradient"] * ("bias" in extras)):
             plan = choose(params, classify(params, direction, False, device), device, may_hand_back=False)
             for binary in plan.binaries:
                 facts = {"kernel": binary.name, "rule": plan.rule.origin, "bytes": len(binary.kernel)}

@@ -38,6 +38,16 @@ def test_hopper_kernels_compile_to_fast_code(dim):
         assert binary["spilled"] <= 160  # scalars that wait between tiles; an accumulator is far more
 
 
+@pytest.mark.parametrize("gpu", ["sm80", "sm90", "sm100", "gfx942"])
+def test_masks_biases_and_dropout_compile(gpu):
+    calls = [("bfloat16", 128, None, None, 0.1, "mask"), ("bfloat16", 64, None, None, 0.1, "bias", "dropout")]
+    binaries = compile_for(gpu, calls)
+    main = HOPPER if gpu == "sm90" else PORTABLE
+    helpers = ["survey_bias", "list_blocks", "remeasure_filled_rows", "bias_gradient"]
+    assert {binary["kernel"] for binary in binaries} == {*main, *helpers}
+    assert not any(binary.get("serialised") for binary in binaries)
+
+
 def test_tiles_that_do_not_fit_fall_through():
     rules = {binary["rule"] for binary in compile_for("small", [("float16", 128, None, None, 0.1)])}
-    assert rules <= {"default.yaml rule 4", "default.yaml rule 5"}
+    assert rules <= {"default.yaml rule 4", "default.yaml rule 6"}

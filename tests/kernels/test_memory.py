@@ -20,6 +20,7 @@ from tests.helpers import (
     assert_right,
     check_kernels,
     describe_call,
+    in_form,
     make_qkv,
     randn,
     size,
@@ -82,24 +83,24 @@ def test_gradient_strides(family, dout):
     check_kernels(family, [randn(*SHAPE) for _ in range(3)], dout=dout)
 
 
-def test_saved_tensors_may_come_back_in_another_layout(family):
-    qkv = make_qkv()
+@pytest.mark.parametrize("form", [None, "bool", "bias"])
+def test_saved_tensors_may_come_back_in_another_layout(family, form):
+    qkv, mask = make_qkv(LENGTH), form and in_form(form, randn(1, 1, LENGTH, LENGTH) > 0)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous().mT, lambda t: t):
-        out = attend(describe_call(qkv, CAUSAL)).out
-    assert_right(out, qkv, CAUSAL)
+        out = attend(describe_call(qkv, mask=mask)).out
+    assert_right(out, qkv, mask=mask)
     assert_counts(family, forward=1, backward=1)
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("dim", [40, 128])
-def test_nothing_outside_the_tensors_is_read_or_written(family, dim):
-    shape = (2, 2, LENGTH, dim)
-    q, k, v, dout = (fenced(*shape)[1].normal_() for _ in range(4))
-    buffers, results = zip(*(fenced(*shape) for _ in range(4)), strict=True)
+@pytest.mark.parametrize(("dim", "dim_v"), [(40, 24), (128, 128)])
+def test_nothing_outside_the_tensors_is_read_or_written(family, dim, dim_v):
+    q, k, v, dout = (fenced(2, 2, LENGTH, width)[1].normal_() for width in (dim, dim, dim_v, dim_v))
+    buffers, results = zip(*(fenced(*like.shape) for like in (dout, q, k, v)), strict=True)
     params = describe_call([q, k, v], CAUSAL)
     backward(BwdParams(params, forward(params, results[0]), dout), results[1:])
     assert reference.faults(results, params, dout) == []
-    assert all((~buffer.isnan()).sum() == math.prod(shape) for buffer in buffers)
+    assert [(~buffer.isnan()).sum() for buffer in buffers] == [result.numel() for result in results]
     assert_counts(family, forward=1, backward=1)
 
 
@@ -117,10 +118,20 @@ def test_offsets_beyond_32_bits(family, axis):
     assert_counts(family, forward=1, backward=1)
 
 
+@pytest.mark.parametrize(("form", "axis"), [("bool", 0), ("bool", 2), ("bias", 1), ("bias", 2)])
+def test_mask_offsets_beyond_32_bits(family, form, axis):
+    dense, strides = in_form(form, randn(3, 3, 3, 16) > 0), [144, 48, 16, 1]
+    strides[axis] = 2**30
+    mask = dense.new_empty(2**31 + 2048).as_strided(dense.shape, strides).copy_(dense)
+    check_kernels(family, make_qkv(3, 16, batch=3, heads=3), mask=mask)
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("form", [None, "bool", "bias"])
 @pytest.mark.parametrize(("batch", "heads"), [(66000, 1), (1, 66000)])
-def test_more_heads_than_a_grid_axis_holds(family, batch, heads):
-    check_kernels(family, make_qkv(3, batch=batch, heads=heads))
+def test_more_heads_than_a_grid_axis_holds(family, batch, heads, form):
+    mask = form and in_form(form, randn(batch, heads, 3, 3) > -1).requires_grad_(form == "bias")
+    check_kernels(family, make_qkv(3, batch=batch, heads=heads), mask=mask)
 
 
 def test_fresh_threads_and_side_streams(family):
@@ -142,11 +153,14 @@ def test_fresh_threads_and_side_streams(family):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("form", [None, "bool", "bias"])
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(("len_q", "len_k"), [(700, 777), (100, 1500), (2100, 130)])
-def test_no_race_between_short_tiles(family, dim, len_q, len_k):
+def test_no_race_between_short_tiles(family, dim, len_q, len_k, form):
     """The producer then waits to refill each buffer. All but dq, which atomics sum, must repeat to the bit."""
-    params = describe_call(make_qkv(len_q, len_k, batch=3, heads=16, key_heads=8, dim=dim, grad=False), CAUSAL)
+    qkv = make_qkv(len_q, len_k, batch=3, heads=16, key_heads=8, dim=dim, grad=False)
+    mask = form and in_form(form, randn(3, 1, len_q, len_k) > 0)
+    params = describe_call(qkv, mask=mask) if form else describe_call(qkv, CAUSAL)
     dout = randn(*params.q.shape)
 
     def run():
@@ -169,9 +183,14 @@ def test_a_fresh_thread_needs_no_context(family):
 
 
 @pytest.mark.gpu
-def test_growing_lengths_compile_a_handful_of_kernels(family):
+@pytest.mark.parametrize(("form", "handful"), [(None, 2), ("bool", 5), ("bias", 5)])
+def test_growing_lengths_compile_a_handful_of_kernels(family, form, handful):
     before = len(launch._binaries)
     for length in range(1, 300):
-        forward(describe_call(make_qkv(1, length, batch=length % 3 + 1, grad=False), scale=1 / length))
-    assert len(launch._binaries) - before <= 2
+        qkv, mask = (
+            make_qkv(1, length, batch=length % 3 + 1, grad=False),
+            form and in_form(form, randn(1, 1, 1, length) > 0),
+        )
+        forward(describe_call(qkv, scale=1 / length, mask=mask))
+    assert len(launch._binaries) - before <= handful
     assert_counts(family, forward=299)

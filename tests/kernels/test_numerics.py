@@ -8,13 +8,41 @@ import torch
 import gemsattn
 from gemsattn.ops.autograd import attend
 from gemsattn.ops.params import Masking
-from tests.helpers import CAUSAL, FULL, TOP_LEFT, assert_counts, check_kernels, describe_call, make_qkv, randn, size
+from tests.helpers import (
+    CAUSAL,
+    DEVICE,
+    FULL,
+    TOP_LEFT,
+    assert_counts,
+    check_kernels,
+    describe_call,
+    in_form,
+    make_qkv,
+    randn,
+    size,
+)
+
+FORMS = [None, "bool", "additive"]
+
+
+def causal_as(form, len_q, len_k):
+    """As a band, or as a dense mask, whose clear and partial blocks take different paths through the softmax."""
+    if form is None:
+        return {"masking": CAUSAL}
+    return {"mask": in_form(form, torch.ones(1, 1, len_q, len_k, dtype=torch.bool, device=DEVICE).tril(len_k - len_q))}
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.3, 1e-45, 1e-9, 1.0])
 @pytest.mark.parametrize("length", [2, size(70, 400)])
 def test_any_scale(family, length, scale):
     check_kernels(family, make_qkv(length), CAUSAL, scale)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.3, 3.0])
+@pytest.mark.parametrize("form", FORMS[1:])
+def test_any_scale_under_a_mask(family, form, scale):
+    lengths = size((20, 100), (400, 400))
+    check_kernels(family, make_qkv(*lengths, heads=1), scale=scale, **causal_as(form, *lengths))
 
 
 def test_rows_without_a_key_are_zero(family):
@@ -30,18 +58,26 @@ def test_unseen_keys_get_zero_gradient(family):
     assert not dv[:, :, 3:].any()
 
 
+def test_a_single_key_gives_the_scores_no_gradient(family):
+    _, dq, dk, _ = check_kernels(family, make_qkv(size(20, 3000), 1), dropout_p=0.1)
+    assert not dq.any()
+    assert not dk.any()
+
+
 def test_a_huge_window_hides_nothing(family):
     check_kernels(family, make_qkv(size(70, 400), 9), Masking(2**31 - 1, 2**31 - 1))
 
 
+@pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("len_k", [1, size(70, 300)])
 @pytest.mark.parametrize("magnitude", [1e4, 1e5, 1e12])
-def test_huge_scores_pick_one_value(family, len_k, magnitude):
+def test_huge_scores_pick_one_value(family, len_k, magnitude, biased):
     """Scores of 1e9 and more. The fused multiply-add that this guards against exists only on a GPU."""
     q, k, v = make_qkv(size(20, 200), len_k, grad=False)
     q[..., 0] = k[..., 0] = 8  # no score near 0
     qkv = [tensor.requires_grad_() for tensor in (q * magnitude, k * magnitude, v)]
-    out = attend(describe_call(qkv)).out
+    bias = (torch.arange(len_k, device=DEVICE) % 256 == 0).to(q.dtype)[None, None, None] if biased else None
+    out = attend(describe_call(qkv, mask=bias)).out
     winners = (qkv[0].double() @ qkv[1].double().mT).argmax(-1)
     assert torch.equal(out, v.gather(2, winners[..., None].expand_as(out)))
     dq, dk, dv = torch.autograd.grad(out, qkv, torch.ones_like(out))
@@ -76,13 +112,20 @@ def shifted(qkv, offset):
     return q, k, v
 
 
-def test_very_negative_scores_beat_hidden_keys(family):
-    check_kernels(family, shifted(make_qkv(size(70, 300)), -(2.0**24)), CAUSAL)
+@pytest.mark.parametrize("form", FORMS)
+def test_very_negative_scores_beat_hidden_keys(family, form):
+    lengths = size((40, 100), (300, 300))
+    check_kernels(family, shifted(make_qkv(*lengths), -(2.0**24)), **causal_as(form, *lengths))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_padding_keys_do_not_overflow_the_backward(family, dtype):
     check_kernels(family, shifted(make_qkv(size(20, 200), size(70, 131), dtype=dtype), -1024.0))
+
+
+def test_padding_keys_do_not_overflow_under_a_low_bias(family):
+    bias = (randn(1, 1, 1, size(70, 131)) - 100).requires_grad_()
+    check_kernels(family, make_qkv(size(20, 200), bias.shape[3]), mask=bias)
 
 
 @pytest.mark.parametrize("masking", [FULL, CAUSAL])
@@ -111,3 +154,12 @@ def test_deterministic_backward_repeats_its_bits(switch):
         torch.use_deterministic_algorithms(False)
     assert all(torch.equal(a, b) for again in later for a, b in zip(first, again, strict=True))
     assert_counts("portable", backward=3)
+
+
+def test_the_bias_gradient_repeats_its_bits():
+    qkv, bias = make_qkv(batch=size(2, 16), grad=False), randn(1, 1, 1, size(24, 333)).requires_grad_()
+    out = attend(describe_call(qkv, mask=bias)).out
+    gemsattn.reset_stats()
+    first, second = (torch.autograd.grad(out, bias, out.detach(), retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second)
+    assert_counts(None, bias_gradient=2)

@@ -9,6 +9,7 @@ import gemsattn
 from gemsattn.ops.autograd import attend
 from gemsattn.ops.forward import forward
 from gemsattn.ops.params import Masking
+from gemsattn.ops.plan import find_plan
 from gemsattn.ops.reference import attention
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe
@@ -17,12 +18,16 @@ from tests.helpers import (
     CAUSAL,
     DEVICE,
     FULL,
+    HALF,
     TOP_LEFT,
     assert_counts,
     assert_right,
     check_kernels,
     describe_call,
+    in_form,
     make_qkv,
+    next_dropout,
+    randn,
     size,
     with_rules,
     without_length_limits,
@@ -58,17 +63,26 @@ def test_half_precision_dims(family, dtype, dim, dim_v):
 @pytest.mark.parametrize(
     ("dtype", "dim", "dim_v"),
     [
-        *((torch.float32, dim, dim) for dim in (3, 64, 128, 256)),
-        *((torch.bfloat16, dim, dim) for dim in (1, 33, 160, 256)),
+        *((torch.float32, dim, dim) for dim in (3, 64, 128, 256, 512)),
+        *((torch.bfloat16, dim, dim) for dim in (1, 33, 160, 256, 300, 512)),
         (torch.float16, 36, 36),
         (torch.float16, 256, 256),
         (torch.bfloat16, 192, 128),
         (torch.bfloat16, 16, 200),
+        (torch.float16, 512, 24),
     ],
 )
 def test_dims_and_dtypes_beyond_hopper(dtype, dim, dim_v):
     """Under the shipped tables. On a GPU the float32 cases would fail by far on TF32."""
-    check_kernels("portable", make_qkv(size(70, 601), dim=dim, dim_v=dim_v, dtype=dtype), CAUSAL)
+    check_kernels("portable", make_qkv(size(40, 601), heads=size(1, 2), dim=dim, dim_v=dim_v, dtype=dtype), CAUSAL)
+
+
+@pytest.mark.parametrize("form", ["bool", "bias"])
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 128), (torch.float32, 512), (HALF, 256), (HALF, 512)])
+def test_the_largest_tiles_leave_room_for_a_mask_and_dropout(dtype, dim, form):
+    qkv = make_qkv(size(20, 301), heads=size(1, 2), dim=dim, dtype=dtype)
+    mask = in_form(form, randn(1, 1, *[qkv[0].shape[2]] * 2) > 0, torch.float32).requires_grad_(form == "bias")
+    check_kernels("portable", qkv, mask=mask, dropout_p=0.1)
 
 
 @pytest.mark.gpu
@@ -95,6 +109,17 @@ def test_groups_split_any_way(split_below):
         check_kernels("portable", make_qkv(40, 20, batch=1, heads=4, key_heads=1), CAUSAL)
 
 
+@pytest.mark.parametrize("dim_v", [36, 7])
+def test_value_slices(dim_v):
+    """A width that they do not divide falls through to the next rule."""
+    qkv, mask = make_qkv(20, 40, dim_v=dim_v), randn(1, 1, 20, 40) > 0
+    with with_rules(
+        "{when: {pass: forward}, use: {family: portable, block_m: 16, block_n: 32, stages: 1, value_slices: 2}}"
+    ):
+        assert gemsattn.explain(*qkv, mask).forward.tiles.value_slices == 2 - dim_v % 2
+        check_kernels("portable", qkv, mask=mask, dropout_p=0.2)
+
+
 @pytest.mark.parametrize("masking", ["causal", "window"])
 def test_log_sum_exp(family, masking):
     params = describe_call(make_qkv(size(150, 900), size(40, 300), grad=False), MASKINGS[masking])
@@ -110,18 +135,20 @@ SHIPPED_RULES = [rule for table in tables.shipped(describe(DEVICE)).tables for r
 @pytest.mark.memcheck
 @pytest.mark.parametrize("rule", SHIPPED_RULES, ids=lambda rule: rule.origin.replace(" ", "-"))
 def test_every_shipped_rule(rule):
-    dim = rule.ranges.get("head_dim", (1, 64))[1] or 256
-    dtype = getattr(torch, next(iter(rule.dtypes)))
-    masking = FULL if "causal" in rule.excluded else MASKINGS["window" if "window" in rule.required else "causal"]
-    qkv = make_qkv(
-        size(50, 1100), size(70, 1200), batch=size(1, 4), heads=size(2, 8), key_heads=size(1, 4), dim=dim, dtype=dtype
-    )
-    others = tables.shipped(describe(DEVICE)).tables
+    dim, dtype = rule.ranges.get("head_dim", (1, 64))[1], getattr(torch, next(iter(rule.dtypes)))
+    masking = FULL if "causal" in rule.excluded else CAUSAL
+    heads, len_q, len_k = size((2, 50, 70), (8, 1100, 1200))
+    key_heads = heads if "grouped" in rule.excluded else heads // 2
+    qkv = make_qkv(len_q, len_k, batch=size(1, 4), heads=heads, key_heads=key_heads, dim=dim, dtype=dtype)
+    mask = randn(1, 1, len_q, len_k) > 0 if "mask" in rule.required else None
+    if "bias" in rule.required or "bias_gradient" in rule.directions:
+        mask = randn(1, 1, len_q, len_k, dtype=dtype).requires_grad_("bias_gradient" in rule.directions)
+    dropout = next_dropout(0.1) if "dropout" in rule.required else None
+    params, others = describe_call(qkv, masking, None, mask, dropout), tables.shipped(describe(DEVICE)).tables
     with tables.override(tables.Tables([Table("one", None, (without_length_limits(rule),)), *others])):
-        explanation = gemsattn.explain(*qkv, is_causal=masking is not FULL, enable_gqa=True)
-        assert_right(attend(describe_call(qkv, masking)).out, qkv, masking)
-    assert all(getattr(explanation, direction).rule == rule.origin for direction in rule.directions)
-    assert all(gemsattn.stats().kernels[f"{rule.tiles.family} {direction}"] == 1 for direction in rule.directions)
+        plans = [find_plan(params, direction) for direction in rule.directions]
+        assert_right(attend(params).out, qkv, masking, mask=mask, dropout=dropout)
+    assert all(plan.rule.origin == rule.origin and gemsattn.stats().kernels[plan.name] == 1 for plan in plans)
 
 
 @pytest.mark.parametrize("seed", range(size(6, 60)))

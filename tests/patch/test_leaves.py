@@ -1,10 +1,24 @@
 """The fused ATen ops, called directly. Under the interpreter the GPU's ops are registered on the CPU too."""
 
+import contextlib
+
 import pytest
 import torch
 
 import gemsattn
-from tests.helpers import CAUSAL, ON_GPU, TOP_LEFT, assert_counts, assert_right, compile_whole, make_qkv, randn, size
+from tests.helpers import (
+    CAUSAL,
+    ON_GPU,
+    TOP_LEFT,
+    additive,
+    assert_counts,
+    assert_right,
+    compile_whole,
+    make_qkv,
+    next_dropout,
+    randn,
+    size,
+)
 
 aten = torch.ops.aten
 LEAVES = {
@@ -100,9 +114,58 @@ def test_inductor_accepts_the_results(family, leaf):
     assert_counts(family, forward=1, backward=1, handled=1)
 
 
+def with_everything(leaf, qkv, bias, dropout_p):
+    if leaf == "flash":
+        return aten._scaled_dot_product_flash_attention(*qkv, dropout_p)[0]
+    return getattr(aten, f"_scaled_dot_product_{leaf}_attention")(*qkv, bias, True, dropout_p)[0]
+
+
+def bias_for(leaf, qkv):
+    """Only the efficient op has a gradient for it."""
+    shape = (*qkv[0].shape[:3], qkv[1].shape[2])
+    return None if leaf == "flash" else randn(*shape).requires_grad_(leaf == "efficient")
+
+
+@pytest.mark.parametrize("route", ["eager", "offloaded", "compiled"])
+@pytest.mark.parametrize("leaf", ["flash", "efficient", "cudnn"])
+def test_our_dropout_gets_our_backward_whatever_the_switch(family, leaf, route):
+    qkv = inputs()
+    bias, dropout = bias_for(leaf, qkv), next_dropout(0.3)
+    torch.compiler.reset()
+    call = compile_whole(with_everything) if route == "compiled" else with_everything
+    offload = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor)
+    with gemsattn.enable(strict=True), offload if route == "offloaded" else contextlib.nullcontext():
+        out = call(leaf, qkv, bias, 0.3)
+    assert_right(out, qkv, mask=bias, dropout=dropout)
+    assert_counts(family, forward=1, backward=1, handled=1, bias_gradient=int(leaf == "efficient"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("leaf", ["flash", "efficient", "cudnn"])
+def test_pytorchs_dropout_gets_pytorchs_backward_whatever_the_switch(leaf):
+    qkv = inputs()
+    with gemsattn.enable(strict=True):
+        with gemsattn.disable(), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+            out = with_everything(leaf, qkv, None, 0.3)
+        (dv,) = torch.autograd.grad(out, qkv[2], out)
+    # The output is linear in v, so these agree only if both passes drop the same weights.
+    assert (dv.float() * qkv[2]).sum().item() == pytest.approx(out.float().square().sum().item(), rel=0.01)
+    assert_counts(None)
+
+
+def test_cudnns_spelling_of_false_hides_a_whole_row(family):
+    qkv = inputs()
+    visible = randn(1, 1, qkv[0].shape[2], qkv[1].shape[2]) > 0
+    visible[:, :, 3] = False
+    with gemsattn.enable(strict=True):
+        out = with_everything("cudnn", qkv, additive(visible, -65504.0), 0.0)
+    assert not assert_right(out, qkv, mask=visible)[0][:, :, 3].any()
+    assert_counts(family, forward=1, backward=1, handled=1)
+
+
 @pytest.mark.no_gpu
 def test_a_declined_call_with_nothing_below_it_raises():
     qkv = inputs()
     with gemsattn.enable(), pytest.raises(NotImplementedError, match="has no kernel for cpu"):
-        aten._scaled_dot_product_cudnn_attention(*qkv, randn(20, 30), True)
+        aten._scaled_dot_product_cudnn_attention(*qkv, None, True, return_debug_mask=True)
     assert_counts(None)

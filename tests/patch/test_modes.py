@@ -12,12 +12,14 @@ import gemsattn
 from gemsattn.ops import reference
 from gemsattn.patch.adapters import CPU_LEAVES, GPU_LEAVES
 from tests.helpers import (
+    DEVICE,
     TOP_LEFT,
     assert_counts,
     assert_right,
     compile_whole,
     describe_call,
     make_qkv,
+    next_dropout,
     randn,
     sdpa,
     size,
@@ -34,17 +36,19 @@ def _strict(_fresh_state):
     gemsattn.enable(strict=True)
 
 
-def assert_right_after_backward(out, qkv):
+def assert_right_after_backward(out, params):
     """Reentrant checkpoints do not work with `autograd.grad`."""
     dout = randn(*out.shape)
     out.backward(dout)
-    assert reference.faults([out, *(t.grad for t in qkv)], describe_call(qkv, TOP_LEFT), dout) == []
+    assert reference.faults([out, *(t.grad for t in params[:3])], params, dout) == []
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpoint(family, reentrant):
     qkv = make_qkv()
-    assert_right_after_backward(checkpoint.checkpoint(causal, *qkv, use_reentrant=reentrant), qkv)
+    assert_right_after_backward(
+        checkpoint.checkpoint(causal, *qkv, use_reentrant=reentrant), describe_call(qkv, TOP_LEFT)
+    )
     assert_counts(family, forward=2, backward=1, handled=2)
 
 
@@ -64,14 +68,63 @@ def test_a_checkpoint_whose_first_pass_runs_under_a_mode(family):
     assert_counts(family, forward=2, backward=1, handled=2)
 
 
-def test_the_math_path_under_a_checkpoint_is_counted():
+def for_the_math_path():
     q, k, v = make_qkv()
-    qkv = [q.mT.contiguous().mT, k, v]  # no fused backend takes a strided last dimension
-    with pytest.raises(NotImplementedError, match="chose its math path"):
-        checkpoint.checkpoint(causal, *qkv, use_reentrant=False)
-    with gemsattn.enable():
-        checkpoint.checkpoint(causal, *qkv, use_reentrant=False)
+    return [q.mT.contiguous().mT, k, v]  # no fused backend takes a strided last dimension
+
+
+def test_a_checkpoint_takes_the_math_path_too(family):
+    qkv = for_the_math_path()
+    with FlopCounterMode(display=False):
+        out = checkpoint.checkpoint(causal, *qkv, use_reentrant=False)
+    assert_right(out, qkv, TOP_LEFT)
+    assert_counts(family, forward=2, backward=1, handled=2)
+
+
+def test_the_math_path_under_a_mode_is_counted():
+    with FlopCounterMode(display=False):
+        with pytest.raises(NotImplementedError, match="chose its math path"):
+            causal(*for_the_math_path())
+        with gemsattn.enable():
+            causal(*for_the_math_path())
     assert_counts(None, reasons={"math path under a mode": 1})
+
+
+def padded_causal(length):
+    """The first rows are all False."""
+    keys = torch.arange(length, device=DEVICE)
+    return ((keys <= keys[:, None]) & (keys >= length // 2))[None, None]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_repeats_the_dropout(family, reentrant):
+    qkv = make_qkv()
+    mask, dropout = padded_causal(qkv[0].shape[2]), next_dropout(0.3)
+    out = checkpoint.checkpoint(sdpa, *qkv, mask, 0.3, use_reentrant=reentrant)
+    assert_right_after_backward(out, describe_call(qkv, mask=mask, dropout=dropout))
+    assert_counts(family, forward=2, backward=1, handled=2)
+
+
+def test_compile_with_a_mask(family):
+    qkv = make_qkv(size(35, 1001))
+    mask = padded_causal(qkv[0].shape[2])
+    assert_right(compile_whole(sdpa)(*qkv, mask), qkv, mask=mask)
+    assert_counts(family, forward=1, backward=1, handled=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_compile_with_dropout_and_a_learned_bias(family, checkpointed):
+    """The CPU has no fused op for either. The output is linear in v, which shows that both passes share a pattern."""
+    function = functools.partial(checkpoint.checkpoint, sdpa, use_reentrant=False) if checkpointed else sdpa
+    compiled = compile_whole(lambda *inputs: function(*inputs, 0.5))
+    inputs = [*make_qkv(333), randn(1, 2, 333, 333).requires_grad_()]
+    out, again = compiled(*inputs), compiled(*inputs)
+    *_, dv, dbias = torch.autograd.grad(out, inputs, out.detach())
+    assert (dv.float() * inputs[2]).sum().item() == pytest.approx(out.float().square().sum().item(), rel=0.01)
+    assert dbias.any()
+    assert not torch.equal(out, again)
+    assert_counts(family, forward=2 + checkpointed, backward=1, handled=2 + checkpointed, bias_gradient=1)
 
 
 def test_compile_with_dynamic_shapes(family):
@@ -187,6 +240,34 @@ def test_cuda_graph(family):
         graph.replay()
         assert reference.faults([out, *grads], describe_call(qkv, TOP_LEFT), dout) == []
     assert_counts(family, forward=1, backward=1, handled=1)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_follows_the_mask_and_draws_anew(family):
+    qkv, dout, mask = make_qkv(600, heads=32), randn(2, 32, 600, 64), padded_causal(600)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = sdpa(*qkv, mask, 0.3)
+        grads = torch.autograd.grad(out, qkv, dout)
+    seeds = set()
+    for _ in range(3):
+        mask.logical_not_()
+        dropout = next_dropout(0.3)
+        seeds.add(dropout.seed.item())
+        graph.replay()
+        assert reference.faults([out, *grads], describe_call(qkv, mask=mask, dropout=dropout), dout) == []
+    assert len(seeds) == 3
+    assert_counts(family, forward=1, backward=1, handled=1)
+
+
+@pytest.mark.gpu
+def test_inductors_cuda_graphs_with_dropout(family):
+    compiled = torch.compile(lambda *qkv: sdpa(*qkv, dropout_p=0.3) * 1, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        qkv, dropout = make_qkv(600, heads=32), next_dropout(0.3)
+        assert_right(compiled(*qkv), qkv, dropout=dropout)
+    assert_counts(family, forward=2, backward=2, handled=2)
 
 
 @pytest.mark.gpu

@@ -12,12 +12,15 @@ from gemsattn.ops import reference
 from gemsattn.runtime import tables
 from tests.helpers import (
     DEVICE,
+    FULL,
     HALF,
     TOP_LEFT,
     assert_counts,
     assert_right,
     describe_call,
+    in_form,
     make_qkv,
+    next_dropout,
     randn,
     run_python,
     sdpa,
@@ -56,27 +59,42 @@ def test_autocast(family):
     assert_counts(family, forward=1, backward=1, handled=1)
 
 
-def test_multihead_attention(family):
-    module = torch.nn.MultiheadAttention(128, 2, device=DEVICE, dtype=HALF)
-    x = randn(size(9, 300), 2, 128)
-    expected = module(x, x, x, need_weights=False)[0]
+def test_a_mask_and_dropout_outlive_the_block(family):
+    qkv = make_qkv(20, 30)
+    mask = randn(20, 30) > 0
+    dropout = next_dropout(0.2)
     with gemsattn.enable(strict=True):
-        out = module(x, x, x, need_weights=False)[0]
-        out.sum().backward()
-    torch.testing.assert_close(out, expected, atol=1e-2, rtol=2e-2)
+        out = sdpa(*qkv, mask, 0.2)
+    assert_right(out, qkv, mask=mask[None, None], dropout=dropout)
     assert_counts(family, forward=1, backward=1, handled=1)
 
 
-def test_second_derivatives(portable):
-    def second(attention, x):
-        (first,) = torch.autograd.grad(attention(x, x, x.detach()).square().sum(), x, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), x)
-
-    x = make_qkv(9, dtype=torch.float32)[0]
-    expected = second(lambda *qkv: reference.attention(describe_call(qkv, TOP_LEFT)).out, x)
+def test_a_mask_with_is_causal_is_pytorchs_to_judge(family):
+    """Its fused paths apply both, and so do our leaves. Its math path raises."""
+    qkv, mask = make_qkv(24, 24), randn(1, 1, 24, 24)
     with gemsattn.enable(strict=True):
-        torch.testing.assert_close(second(lambda *qkv: sdpa(*qkv, is_causal=True), x), expected, atol=1e-3, rtol=1e-3)
-    assert_counts(portable, forward=1, backward=1, handled=1)
+        assert_right(sdpa(*qkv, mask, is_causal=True), qkv, TOP_LEFT, mask=mask)
+        with pytest.raises(RuntimeError, match="attn_mask should not be set"):
+            sdpa(*(tensor[0, 0] for tensor in qkv), mask[0, 0], is_causal=True)
+    assert_counts(family, forward=1, backward=1, handled=1)
+
+
+@pytest.mark.parametrize(("form", "dropout_p"), [(None, 0.0), ("bool", 0.3), ("bias", 0.3)])
+def test_second_derivatives(portable, form, dropout_p):
+    def second(attention):
+        first = torch.autograd.grad(attention(x, x, x.detach()).square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in first), leaves)
+
+    x, visible = make_qkv(9, dtype=torch.float32)[0], randn(1, 1, 9, 9) > 0
+    visible[:, :, 4] = False
+    mask = form and in_form(form, visible, torch.float32).requires_grad_(form == "bias")
+    leaves = [x, mask] if form == "bias" else [x]
+    masking, dropout = (FULL, next_dropout(dropout_p)) if form else (TOP_LEFT, None)
+    expected = second(lambda *qkv: reference.attention(describe_call(qkv, masking, None, mask, dropout)).out)
+    with gemsattn.enable(strict=True):
+        got = second(lambda *qkv: sdpa(*qkv, mask, dropout_p, is_causal=not form))
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=1e-3)
+    assert_counts(portable, forward=1, backward=1, handled=1, bias_gradient=int(form == "bias"))
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -183,13 +201,8 @@ def test_toggling_while_other_threads_run(family):
 
 
 UNSUPPORTED = {
-    "attn_mask": lambda q: ((q, q, q, q[..., :8] > -1), {}),
-    "dropout": lambda q: ((q, q, q), {"dropout_p": 0.5}),
-    "dtype float64": lambda q: ((q.double(),) * 3, {}),
-    "rank": lambda q: ((q[0, 0],) * 3, {}),
-    "head dim": lambda q: ((q.repeat(1, 1, 1, 8),) * 3, {}),
-    "broadcast batch": lambda q: ((q, q[:1], q[:1]), {}),
-    "broadcast heads": lambda q: ((q[:, :1], q, q), {}),
+    "dtype float64": lambda q: ((q.double(),) * 3, {"dropout_p": 0.5}),
+    "head dim": lambda q: ((q.repeat(1, 1, 1, 9),) * 3, {"attn_mask": q[..., :8] > -1}),
 }
 
 
@@ -215,10 +228,10 @@ def test_a_subclass_is_counted_too():
     class Tagged(torch.Tensor):
         pass
 
-    q = randn(8, 16).as_subclass(Tagged)
+    q = randn(8, 16).double().as_subclass(Tagged)
     with gemsattn.enable():
         sdpa(q, q, q)
-    assert_counts(None, reasons={"rank": 1})
+    assert_counts(None, reasons={"dtype float64": 1})
 
 
 def test_a_call_without_a_kernel_falls_back():
@@ -292,8 +305,14 @@ def test_explain_names_what_then_runs(family):
         assert gemsattn.explain(*qkv).backward is None
 
 
+def test_explain_names_the_bias_gradient():
+    explanation = gemsattn.explain(*make_qkv(4, grad=False), randn(4, 4).requires_grad_())
+    assert explanation.backward is None
+    assert str(explanation).splitlines()[1].startswith("portable bias gradient: ")
+
+
 def test_explain_gives_every_reason():
     q = randn(1, 2, 8, 16).double()
-    explanation = gemsattn.explain(q, q, q, q[..., :8], dropout_p=0.1)
+    explanation = gemsattn.explain(q, q, q, q[..., :7], dropout_p=1.5)
     assert not explanation.handled
-    assert [reason.split()[0] for reason in explanation.reasons] == ["query", "dropout_p=0.1:", "attn_mask"]
+    assert [reason.split()[0] for reason in explanation.reasons] == ["query", "attn_mask", "dropout_p"]

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import gemsattn
+from gemsattn.runtime import tables
 from gemsattn.tools.bench import calls, command, contenders, report, rows
 from gemsattn.tools.bench.timing import Result
 from gemsattn.tools.cli import main
-from tests.helpers import DEVICE, sdpa
+from tests.helpers import DEVICE, ON_GPU, sdpa
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -30,7 +31,7 @@ def test_row_filters(capsys):
     assert names("dit", "*-train") == ["llama-train", "gpt2-train", "dit"]
     assert len(names("grid-64")) == 6
     assert main(["bench", "--list"]) == 0
-    assert len(capsys.readouterr().out.split()) == len(rows.ROWS) == 43
+    assert len(capsys.readouterr().out.split()) == len(rows.ROWS) == 49
 
 
 def test_table_json_and_plot(tmp_path, capsys):
@@ -47,16 +48,24 @@ def test_table_json_and_plot(tmp_path, capsys):
     assert gemsattn.stats().fallbacks == 0 < gemsattn.stats().handled
 
 
+def test_masks_biases_and_dropout(capsys):
+    for (name, timed), row in smoke(
+        capsys, "--rows", "*mask-bert", "bias-t5", "gpt2-dropout", "--rivals", "flex"
+    ).items():
+        has_flex = name in ("mask-bert", "bias-t5") and (timed == "forward" or ON_GPU)
+        assert set(row["seconds"]) == {"pytorch", "gemsattn", *["flex"] * has_flex}, row
+
+
 def test_a_row_that_we_refuse_is_timed_for_the_others_only(capsys):
-    for row in smoke(capsys, "--rows", "mask-bert", "bias-t5", "--rivals", "flex").values():
-        assert "attn_mask" in row["notes"]["gemsattn"]
-        assert "gemsattn" not in row["seconds"]
-        assert {"pytorch", "flex"} <= set(row["seconds"]) or row["pass"] == "train"
+    with tables.override(tables.Tables([])):
+        results = smoke(capsys, "--rows", "dit", "llama-step", "--rivals")
+    assert [list(row["seconds"]) for row in results.values()] == [["pytorch"]] * 3
+    assert all("no rule" in row["notes"]["gemsattn"] for row in results.values())
 
 
 def test_whole_models(capsys):
     results = smoke(capsys, "--rows", "llama-step", "llama-step-ragged", "mistral-step", "llama-generate")
-    assert [len(row["seconds"]) for row in results.values()] == [2, 1, 1, 2], results
+    assert [len(row["seconds"]) for row in results.values()] == [2] * 4, results
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch, capsys):

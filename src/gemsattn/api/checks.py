@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..ops.internals import has_own_memory
-from ..ops.params import Dropout
 
 
 def dense(**tensors: object) -> None:
@@ -30,13 +29,6 @@ def flag(name: str, value: bool) -> bool:
     if value not in (False, True, None):
         raise TypeError(f"{name} must be a bool, got {value!r}")
     return bool(value)
-
-
-def dropout(name: str, probability: float) -> Dropout | None:
-    probability = number(name, probability)
-    if not 0 <= probability <= 1:
-        raise ValueError(f"{name} must be between 0 and 1, got {probability}")
-    return Dropout(probability) if probability else None
 
 
 def matches(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:

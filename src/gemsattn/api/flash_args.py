@@ -5,7 +5,7 @@ import numbers
 import torch
 from torch import Tensor
 
-from ..ops.params import FwdParams, Masking, Scoring, scale_or_default
+from ..ops.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
 from ..ops.support import MAX_LENGTH, Names, objections, rank_objection, refuse
 from . import checks
 
@@ -42,13 +42,14 @@ def translate(
         raise ValueError(f"softcap must be 0 (off) or positive, got {softcap}")
     scale = scale_or_default(None if softmax_scale is None else checks.number(names.scale, softmax_scale), q)
     left, right = _window_side(window_size[0]), _window_side(window_size[1])
+    dropout_p = checks.number(names.dropout, dropout_p)
     params = FwdParams(
         swap_heads_and_rows(q),
         swap_heads_and_rows(k),
         swap_heads_and_rows(v),
         Scoring(scale, softcap=softcap or None, alibi_slopes=alibi_slopes),
         Masking(left, 0 if checks.flag(names.causal, causal) else right),
-        checks.dropout(names.dropout, dropout_p),
+        Dropout(dropout_p) if dropout_p else None,
     )
     refuse(objections(params, names))
     return params

@@ -28,7 +28,7 @@ def flash_attn_func(
     -1 leaves a side open, and `causal` closes the right one at 0. A query that sees no key gives zeros.
 
     Returns `out`, or with `return_attn_probs` the triple `(out, softmax_lse, S_dmask)`. The log-sum-exp is float32
-    `(B, H, Lq)`, +inf for a query that sees no key, and has no gradient. `S_dmask` is empty without dropout.
+    `(B, H, Lq)`, +inf for a query that sees no key, and has no gradient. `S_dmask` is empty.
     """
     params = translate(
         q,
@@ -42,6 +42,8 @@ def flash_attn_func(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
     )
+    if return_attn_probs and params.dropout is not None:
+        raise NotImplementedError("return_attn_probs=True with dropout_p > 0 is not supported yet")
     out, lse = attend(params, bool(deterministic))
     out = swap_heads_and_rows(out)
     return (out, lse, q.new_empty(0)) if return_attn_probs else out

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..ops.backward import backward
+from ..ops.dropout import draw_seed
 from ..ops.forward import forward
 from ..ops.internals import hide_from_dynamo
-from ..ops.params import BwdParams, Outputs
+from ..ops.params import BwdParams, Dropout, FwdParams, Outputs
 from ..ops.support import Names
 from . import checks
 from .flash_args import swap_heads_and_rows, translate
@@ -37,6 +38,10 @@ def _check_generator(gen: torch.Generator | None) -> None:
         raise TypeError(f"gen must be a torch.Generator or None, got {type(gen).__name__}")
 
 
+def _with_rng_state(params: FwdParams, rng_state: Tensor) -> FwdParams:
+    return params._replace(dropout=Dropout(params.dropout.probability, rng_state[0])) if params.dropout else params
+
+
 @hide_from_dynamo
 def mha_fwd(
     q: Tensor,
@@ -55,7 +60,7 @@ def mha_fwd(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The forward of `flash_attn_func`, into `out` if given. Returns `(out, softmax_lse, p, rng_state)`.
 
-    Without dropout `p` is empty, `rng_state` is two zeros, and `gen` is not drawn from.
+    `p` is empty. `rng_state` holds dropout's seed, for `mha_bwd`; without dropout it is zeros and nothing is drawn.
     """
     with torch.no_grad():
         params = translate(
@@ -72,13 +77,20 @@ def mha_fwd(
         )
         if return_softmax and params.dropout is None:
             raise ValueError("return_softmax=True needs p_dropout > 0")
+        if return_softmax:
+            raise NotImplementedError("return_softmax=True is not supported yet")
         _check_generator(gen)
+        if params.dropout is not None and gen is not None and gen.device.type != q.device.type:
+            raise ValueError(f"gen is on device {gen.device}, but q is on {q.device}")
         if out is not None:
             checks.destination("out", out, (*q.shape[:3], v.shape[3]), like=q)
         checks.in_memory(q=q, k=k, v=v, out=out)
         target = _target(out, (q, k, v))
-        written, lse = forward(params, target)
-        return _result(written, out, target), lse, q.new_empty(0), q.new_zeros(2, dtype=torch.int64)
+        rng_state = q.new_zeros(2, dtype=torch.int64)
+        if params.dropout is not None:
+            rng_state[0] = draw_seed(q.device, gen)
+        written, lse = forward(_with_rng_state(params, rng_state), target)
+        return _result(written, out, target), lse, q.new_empty(0), rng_state
 
 
 @hide_from_dynamo
@@ -126,6 +138,12 @@ def mha_bwd(
         _check_generator(gen)
         if rng_state is not None:
             checks.dense(rng_state=rng_state)
+        if params.dropout is not None:
+            if rng_state is None:
+                raise ValueError("p_dropout > 0 needs the rng_state that mha_fwd returned")
+            checks.matches("rng_state", rng_state, (2,), torch.int64, q.device)
+            checks.in_memory(rng_state=rng_state)
+            params = _with_rng_state(params, rng_state)
         for name, grad, source in (("dq", dq, q), ("dk", dk, k), ("dv", dv, v)):
             if grad is not None:
                 checks.destination(name, grad, source.shape, like=q)

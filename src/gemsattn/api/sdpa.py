@@ -9,13 +9,21 @@ from ..ops.autograd import attend
 from ..ops.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
 from ..ops.support import Names, Objection, objections, refuse
 from . import checks
+from .broadcast import to_batched
 
 NAMES = Names("query", "key", "value", scale="scale")
+# Some of PyTorch's backends apply both, and others raise. Under `enable()` it decides, and the leaves apply both.
+MASK_AND_CAUSAL = Objection("attn_mask with is_causal", "attn_mask must be None when is_causal=True", ValueError)
 
 
 class SdpaCall(NamedTuple):
     params: FwdParams
     objections: list[Objection]
+    leading: tuple[int, ...] | None = None
+
+    def shaped(self, out: Tensor) -> Tensor:
+        """With the caller's leading dimensions in place of `(B, H)`."""
+        return out if self.leading is None else out.view(*self.leading, *out.shape[2:])
 
 
 def translate(
@@ -28,21 +36,18 @@ def translate(
     scale: float | None,
     enable_gqa: bool,
 ) -> SdpaCall:
-    is_bool = attn_mask is not None and attn_mask.dtype == torch.bool
-    params = FwdParams(
-        query,
-        key,
-        value,
-        Scoring(scale_or_default(scale, query), bias=None if is_bool else attn_mask),
-        Masking(right=0 if is_causal else None, top_left=True, mask=attn_mask if is_bool else None),
-        Dropout(dropout_p) if dropout_p else None,
-    )
+    scoring = Scoring(scale_or_default(scale, query))
+    batched = to_batched(query, key, value, attn_mask, enable_gqa)
+    if isinstance(batched, Objection):
+        return SdpaCall(FwdParams(query, key, value, scoring), [batched])
+    masking, dropout = Masking(right=0 if is_causal else None, top_left=True), Dropout(dropout_p) if dropout_p else None
+    params = FwdParams(batched.q, batched.k, batched.v, scoring, masking, dropout)
+    if attn_mask is not None:
+        params = params.with_dense_mask(batched.mask)
     found = objections(params, NAMES)
-    # One key head broadcasts, which comes to the same as grouping.
-    if not enable_gqa and query.dim() == key.dim() == 4 and key.shape[1] != 1 and key.shape[1] != query.shape[1]:
-        message = f"query has {query.shape[1]} heads and key has {key.shape[1]}; grouped heads need enable_gqa=True"
-        found.append(Objection("broadcast heads", message, ValueError))
-    return SdpaCall(params, found)
+    if attn_mask is not None and is_causal:
+        found.append(MASK_AND_CAUSAL)
+    return SdpaCall(params, found, batched.leading)
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -65,7 +70,8 @@ def translate_direct(
     checks.dense(query=query, key=key, value=value)
     if attn_mask is not None:
         checks.dense(attn_mask=attn_mask)
-    checks.dropout("dropout_p", dropout_p)
+        attn_mask = _autocast(attn_mask)
+    dropout_p = checks.number("dropout_p", dropout_p)
     scale = None if scale is None else checks.number("scale", scale)
     is_causal, enable_gqa = checks.flag("is_causal", is_causal), checks.flag("enable_gqa", enable_gqa)
     query, key, value = _autocast(query), _autocast(key), _autocast(value)
@@ -88,4 +94,4 @@ def scaled_dot_product_attention(
     """
     call = translate_direct(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     refuse(call.objections)
-    return attend(call.params).out
+    return call.shaped(attend(call.params).out)

@@ -6,14 +6,19 @@ import math
 import torch
 from torch import Tensor
 
+from ..kernels.common.call import Call
+from ..kernels.common.dense_masks import Lists
+from ..kernels.common.dropout import Dropout
 from ..kernels.common.masking import Band
 from ..kernels.common.sequences import Schedule, Sizes
 from ..kernels.common.softmax import Scaling
+from ..kernels.portable.bias import remeasure_filled_rows
 from ..kernels.portable.statistics import Statistics, prepare_backward
 from ..kernels.portable.tiles import Rows
 from ..runtime.device import Device
 from ..runtime.launch import Launch
 from ..runtime.rules import Tiles
+from .dropout import rescale, threshold
 from .layout import leading_strides
 from .params import BwdParams, FwdParams
 from .query import is_positive
@@ -43,10 +48,11 @@ def band(params: FwdParams) -> Band:
 
 
 @functools.lru_cache(maxsize=64)
-def scaling(scale: float) -> Scaling:
+def scaling(scale: float, has_bias: bool) -> Scaling:
     scale = float(scale)
-    prescale, rate = (None, scale / math.log(2)) if is_positive(scale) else (scale, 1 / math.log(2))
-    return Scaling(scale, prescale, rate, 2.0 ** math.ceil(math.log2(rate)))
+    prescale, unit = (None, scale) if is_positive(scale) else (scale, 1.0)
+    rate = unit / math.log(2)
+    return Scaling(scale, prescale, rate, 2.0 ** math.ceil(math.log2(rate)), unit if has_bias else None)
 
 
 def schedule(tensor: Tensor, block: int, tiles: Tiles, device: Device) -> Schedule:
@@ -57,10 +63,24 @@ def schedule(tensor: Tensor, block: int, tiles: Tiles, device: Device) -> Schedu
     return Schedule(batch * heads * ranks, ranks, heads, section, batch * heads % section)
 
 
-def statistics(q: Tensor) -> Statistics:
+def describe_call(params: FwdParams, order: Schedule, lists: Lists | None = None) -> Call:
+    scoring, asked = params.scoring, params.dropout
+    has_bias = scoring.bias is not None
+    dropout = asked and Dropout(asked.seed, threshold(asked.probability), rescale(asked.probability))
+    false_value = params.masking.false_value if has_bias else None
+    return Call(sizes(params), order, band(params), scaling(scoring.scale, has_bias), lists, false_value, dropout)
+
+
+def precision(params: FwdParams, tiles: Tiles, device: Device) -> str:
+    """The interpreter knows one precision, and 16-bit products have no other."""
+    return tiles.precision if params.q.element_size() == 4 and device.target is not None else "ieee"
+
+
+def statistics(params: FwdParams) -> Statistics:
+    q = params.q
     padded_len = -(-q.shape[2] // ROW_PADDING) * ROW_PADDING
-    shape = (*q.shape[:2], padded_len)
-    return Statistics(q.new_empty(shape, dtype=torch.float32), q.new_empty(shape, dtype=torch.float32), padded_len)
+    empty = functools.partial(q.new_empty, (*q.shape[:2], padded_len), dtype=torch.float32)
+    return Statistics(empty(), empty(), None if params.scoring.bias is None else empty(), padded_len)
 
 
 def streaming_block(dim: int) -> int:
@@ -68,10 +88,27 @@ def streaming_block(dim: int) -> int:
     return min(ROW_PADDING, STREAMING_ELEMENTS >> (dim - 1).bit_length())
 
 
-def prepare(params: BwdParams, stats: Statistics, dq_sum: Tensor | None, tile_counter: Tensor | None) -> Launch:
-    out, lse = params.outputs
+def _remeasure(params: FwdParams, bias: Tensor, stats: Statistics, tiles: Tiles, device: Device) -> Launch:
+    order = schedule(params.q, tiles.block_m, tiles, device)
+    constants = (params.q.shape[3], tiles.block_m, tiles.block_m, precision(params, tiles, device))
+    args = (rows(params.q), rows(params.k), rows(bias), stats, describe_call(params, order), *constants)
+    return Launch(remeasure_filled_rows, order.tiles, args, {"num_warps": tiles.warps, "num_stages": 1})
+
+
+def prepare(
+    params: BwdParams,
+    stats: Statistics,
+    tiles: Tiles,
+    device: Device,
+    dq_sum: Tensor | None = None,
+    tile_counter: Tensor | None = None,
+) -> list[Launch]:
+    """The launches that fill in `stats`, and zero the other two."""
+    call, (out, lse) = params.forward, params.outputs
     dim = out.shape[3]
     block = streaming_block(dim)
     tensors = (rows(out), rows(params.dout), rows(lse), stats, dq_sum, tile_counter)
-    args = (*tensors, sizes(params.forward), dim, None if dq_sum is None else dq_sum.shape[1], block)
-    return Launch(prepare_backward, stats.delta.numel() // block, args, {})
+    args = (*tensors, sizes(call), dim, None if dq_sum is None else dq_sum.shape[1], block)
+    launch = Launch(prepare_backward, stats.delta.numel() // block, args, {})
+    bias = call.scoring.bias
+    return [launch] if bias is None else [launch, _remeasure(call._replace(dropout=None), bias, stats, tiles, device)]

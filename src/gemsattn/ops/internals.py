@@ -9,7 +9,7 @@ from torch import Tensor
 _C: Any = torch._C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _PLAIN_KEYS = 0
 for _key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect"):
     _PLAIN_KEYS |= _C.DispatchKeySet(getattr(_C.DispatchKey, _key)).raw_repr()
@@ -28,18 +28,21 @@ def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def has_saved_tensor_hooks() -> bool:
+    """As in a checkpoint, which must save the same tensors in both passes even if only one runs under a mode."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_transformed() -> bool:
+    return bool(_C._are_functorch_transforms_active()) or in_forward_ad()
+
+
 def is_plain_dispatch(keyset: Any) -> bool:
     """Whether a dispatched call is dense and eager, with no subclass, mode, transform or checkpoint in play."""
-    return (
-        not keyset.raw_repr() & ~_PLAIN_KEYS
-        and not _C._are_functorch_transforms_active()
-        and not in_forward_ad()
-        # A checkpoint must save the same tensors in both passes, even if only one of them runs under a mode.
-        and _C._autograd._top_saved_tensors_default_hooks(True) is None
-    )
+    return not keyset.raw_repr() & ~_PLAIN_KEYS and not is_transformed() and not has_saved_tensor_hooks()
 
 
-def is_observed(*tensors: Tensor) -> bool:
+def is_observed(*tensors: Tensor | None) -> bool:
     """Whether a tracer, mode, transform or subclass needs to see a direct call as an op."""
     return (
         torch.compiler.is_compiling()
@@ -61,10 +64,10 @@ def has_own_memory(tensor: Tensor) -> bool:
     return not wrapped and not tensor.is_meta
 
 
-def is_real_call(*tensors: Tensor) -> bool:
+def is_real_call(*tensors: Tensor | None) -> bool:
     """Whether a call computes on these very tensors, rather than being traced or rewritten by a subclass."""
     is_tracing = any(_C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES)
-    return not is_tracing and all(has_own_memory(torch.func.debug_unwrap(tensor)) for tensor in tensors)
+    return not is_tracing and all(has_own_memory(torch.func.debug_unwrap(t)) for t in tensors if t is not None)
 
 
 def fused_backends_allowed() -> bool:

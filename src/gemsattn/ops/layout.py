@@ -1,6 +1,7 @@
 """Allocating results, and meeting the kernels' two demands on memory: a last stride of 1, and aligned rows."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -49,6 +50,37 @@ def writable(tensor: Tensor) -> Tensor:
 def deliver(written: Tensor, destination: Tensor) -> None:
     if written is not destination:
         destination.copy_(written)
+
+
+def as_stored(mask: Tensor, len_k: int) -> Tensor:
+    """A mask with size 1 wherever it broadcasts, except along the keys."""
+    shape, strides = mask.shape, mask.stride()
+    if 0 in strides or shape[3] != len_k:
+        leading = [size if stride else 1 for size, stride in zip(shape[:3], strides, strict=False)]
+        mask = mask[: leading[0], : leading[1], : leading[2]].expand(*leading, len_k)
+    return mask
+
+
+def has_aligned_rows(mask: Tensor) -> bool:
+    """Whether every row can be read in whole 16-byte vectors, the last one included."""
+    batch, head, row = strides = leading_strides(mask)
+    size, length = mask.element_size(), mask.shape[3]
+    if (mask.stride(3) != 1 and length != 1) or mask.is_neg() or (mask.data_ptr() | (batch | head | row) * size) % 16:
+        return False
+    if length * size % 16 == 0:
+        return True
+    last_row = mask.storage_offset() + sum(stride * (n - 1) for stride, n in zip(strides, mask.shape, strict=False))
+    return (last_row + length) * size + -length * size % 16 <= mask.untyped_storage().nbytes()
+
+
+def empty_with_padded_rows(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Rows padded to 16 elements, as PyTorch lays out a bias gradient."""
+    return like.new_empty((*shape[:-1], (shape[-1] + 15) // 16 * 16))[..., : shape[-1]]
+
+
+def readable_bias(bias: Tensor, len_k: int) -> Tensor:
+    bias = as_stored(bias, len_k)
+    return bias if has_aligned_rows(bias) else empty_with_padded_rows(bias, bias.shape).copy_(bias)
 
 
 def on_meta(tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The one description of a call: the counterpart of FlashAttention's `Flash_fwd_params` and `Flash_bwd_params`.
 
-Tensors are `(B, H, L, D)` views, which carry their own strides. `None` switches a feature off. A field says what
-the caller asked for; `support` says whether the kernels can do it.
+Tensors are `(B, H, L, D)` views, which carry their own strides; a mask or a bias broadcasts to `(B, H, Lq, Lk)`.
+`None` switches a feature off. A field says what the caller asked for; `support` says whether the kernels can do it.
 """
 
 import math
@@ -28,8 +28,9 @@ class Masking(NamedTuple):
     left: int | None = None
     right: int | None = None
     top_left: bool = False  # the diagonal starts in that corner; otherwise it ends bottom right
-    mask: Tensor | None = None  # bool, True attends
+    mask: Tensor | None = None  # bool, True attends; or its bits, once they are packed
     segment_ids: tuple[Tensor, Tensor] | None = None
+    false_value: float | None = None  # a bias that stands for False
 
 
 class Scoring(NamedTuple):
@@ -45,8 +46,7 @@ class Scoring(NamedTuple):
 
 class Dropout(NamedTuple):
     probability: float
-    generator: torch.Generator | None = None
-    rng_state: Tensor | None = None
+    seed: Tensor | None = None  # one int64 on the device, once it has been drawn
 
 
 class FwdParams(NamedTuple):
@@ -64,6 +64,22 @@ class FwdParams(NamedTuple):
     def is_empty(self) -> bool:
         """No score exists, so no kernel runs."""
         return self.q.numel() == 0 or self.k.numel() == 0
+
+    @property
+    def dense_mask(self) -> Tensor | None:
+        return self.masking.mask if self.scoring.bias is None else self.scoring.bias
+
+    @property
+    def needs_gradient(self) -> bool:
+        bias = self.scoring.bias
+        wanted = self.q.requires_grad or self.k.requires_grad or self.v.requires_grad
+        return (wanted or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
+
+    def with_dense_mask(self, mask: Tensor | None) -> "FwdParams":
+        """A floating-point one is a bias."""
+        if mask is not None and mask.is_floating_point():
+            return self._replace(scoring=self.scoring._replace(bias=mask))
+        return self._replace(masking=self.masking._replace(mask=mask))
 
 
 class Outputs(NamedTuple):

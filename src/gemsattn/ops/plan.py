@@ -7,17 +7,17 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 import torch
 
 from ..runtime import tables
 from ..runtime.device import Device, describe
-from ..runtime.launch import Launch, compile_launch, run_compiled, run_interpreted
+from ..runtime.launch import Launch, compile_launch, run
 from ..runtime.rules import Query, Rule, Tiles
 from .layout import on_meta
 from .params import BwdParams, FwdParams, Gradients, Outputs
-from .query import classify
+from .query import classify, variant
 from .support import Objection, device_objection
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Family(Protocol):
     ) -> list[Launch]: ...
 
 
+_Found = TypeVar("_Found")
 _lock = threading.RLock()
 _counter_lock = threading.Lock()
 _passes_run: Counter[str] = Counter()
@@ -54,10 +55,7 @@ class Plan:
     binaries: tuple[Any, ...]
 
     def run(self, launches: Sequence[Launch], where: torch.device) -> None:
-        if self.device.target is None:
-            run_interpreted(launches)
-        else:
-            run_compiled(self.binaries, launches, where)
+        run(self.binaries, launches, self.device, where)
         with _counter_lock:
             _passes_run[self.name] += 1
 
@@ -90,13 +88,22 @@ def load_family(name: str, device: Device) -> Any:
 def _dry_launches(family: Family, params: FwdParams, direction: str, tiles: Tiles, device: Device) -> list[Launch]:
     """A call's launches on tensors that have no memory, which is enough to compile them."""
     from .arguments import statistics
+    from .masks import pack
+    from .portable import bias_backward
 
     q, k, v = map(on_meta, (params.q, params.k, params.v))
-    params = params._replace(q=q, k=k, v=v)
+    dropout = params.dropout and params.dropout._replace(seed=q.new_empty((), dtype=torch.int64))
+    params = params._replace(q=q, k=k, v=v, dropout=dropout)
+    if (mask := params.dense_mask) is not None:
+        mask = q.new_empty((1, 1, 1, k.shape[2]), dtype=mask.dtype)
+        params = params.with_dense_mask(mask if mask.is_floating_point() else pack(mask, k.shape[2], device))
     outputs = Outputs(q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=torch.float32))
     if direction == "forward":
         return family.forward(params, outputs, tiles, device)
-    return family.backward(BwdParams(params, outputs, outputs.out), Gradients(q, k, v), statistics(q), tiles, device)
+    backward_params, stats = BwdParams(params, outputs, outputs.out), statistics(params)
+    if direction == "backward":
+        return family.backward(backward_params, Gradients(q, k, v), stats, tiles, device)
+    return bias_backward(backward_params, cast(torch.Tensor, mask), 1, stats, tiles, device)
 
 
 def try_rule(rule: Rule, params: FwdParams, query: Query, device: Device) -> Plan | None:
@@ -113,7 +120,7 @@ def try_rule(rule: Rule, params: FwdParams, query: Query, device: Device) -> Pla
             binaries.append(compile_launch(launch, device))
             if binaries[-1].metadata.shared > device.shared_memory:
                 return None
-    return Plan(f"{tiles.family} {query.direction}", rule, tiles, family, device, tuple(binaries))
+    return Plan(f"{tiles.family} {query.direction}".replace("_", " "), rule, tiles, family, device, tuple(binaries))
 
 
 def choose(params: FwdParams, query: Query, device: Device, may_hand_back: bool) -> Plan | Objection:
@@ -142,8 +149,8 @@ def find_plan(
         return device_objection("q", params.q.device)
     in_force = tables.in_force(device)
     query = classify(params, direction, deterministic, device)
-    dims = params.q.shape[3], params.v.shape[3]
-    key = (in_force, device, direction, query.dtype, query.features, dims, in_force.buckets(query), may_hand_back)
+    kind = (direction, query.dtype, query.features, variant(params))
+    key = (in_force, device, kind, in_force.buckets(query), may_hand_back)
     found = _plans.get(key)
     if found is None:
         with _lock:
@@ -151,10 +158,18 @@ def find_plan(
     return found
 
 
-def _required(found: Plan | Objection) -> Plan:
+def _required(found: _Found | Objection) -> _Found:
     if isinstance(found, Objection):
         raise found.error(found.message)
     return found
+
+
+def required_device(where: torch.device) -> Device:
+    return _required(describe(where) or device_objection("q", where))
+
+
+def bias_gradient_plan(params: FwdParams) -> Plan:
+    return _required(find_plan(params, "bias_gradient"))
 
 
 def forward_plan(params: FwdParams) -> Plan:

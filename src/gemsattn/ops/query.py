@@ -16,7 +16,6 @@ def is_positive(scale: float) -> bool:
 
 
 def classify(params: FwdParams, direction: str, deterministic: bool, device: Device) -> Query:
-    """The features include all that changes a binary, so calls with equal queries can share one."""
     batch, heads, len_q, dim = params.q.shape
     _, key_heads, len_k, _ = params.k.shape
     features: tuple[str, ...] = ()
@@ -26,11 +25,24 @@ def classify(params: FwdParams, direction: str, deterministic: bool, device: Dev
         features += ("window",)
     if heads != key_heads:
         features += ("grouped",)
+    if params.masking.mask is not None:
+        features += ("mask",)
+    if params.scoring.bias is not None:
+        features += ("bias",)
+    if params.dropout is not None:
+        features += ("dropout",)
     if deterministic:
         features += ("deterministic",)
     if not is_positive(params.scoring.scale):
         features += ("nonpositive_scale",)
-    tiles = batch * heads * -(-(len_q if direction == "forward" else len_k) // _NOMINAL_TILE)
+    tiles = batch * heads * -(-(len_k if direction == "backward" else len_q) // _NOMINAL_TILE)
     head_dim = max(dim, params.v.shape[3])
     dtype = _DTYPE_NAMES[params.q.dtype]
     return Query(direction, dtype, features, head_dim, len_q, len_k, tiles // device.multiprocessors)
+
+
+def variant(params: FwdParams) -> tuple[object, ...]:
+    """All else that changes a binary: calls that agree in this, in dtype and in features can share one."""
+    bias = params.scoring.bias
+    dims = params.q.shape[3], params.v.shape[3]
+    return dims if bias is None else (*dims, bias.dtype, params.masking.false_value is None)

@@ -11,7 +11,7 @@ from ..runtime.device import describe
 from .params import FwdParams
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_LENGTH = 2**29  # a position plus a diagonal plus a tile stays within 32 bits
 
 
@@ -33,7 +33,7 @@ class Names(NamedTuple):
     mask: str = "attn_mask"
 
 
-def _invalid(message: str, error: type[Exception] = ValueError) -> Objection:
+def invalid(message: str, error: type[Exception] = ValueError) -> Objection:
     return Objection("invalid input", message, error)
 
 
@@ -44,9 +44,9 @@ def _tensor_objections(q: Tensor, k: Tensor, v: Tensor, names: Names) -> Iterato
     device = q.device
     for name, tensor in ((names.k, k), (names.v, v)):
         if tensor.dtype != q.dtype:
-            yield _invalid(f"{name} has dtype {tensor.dtype}, but {names.q} has {q.dtype}", TypeError)
+            yield invalid(f"{name} has dtype {tensor.dtype}, but {names.q} has {q.dtype}", TypeError)
         if tensor.device != device:
-            yield _invalid(f"{name} is on device {tensor.device}, but {names.q} is on {device}")
+            yield invalid(f"{name} is on device {tensor.device}, but {names.q} is on {device}")
 
 
 def _shape_objections(q: Tensor, k: Tensor, v: Tensor, names: Names) -> Iterator[Objection]:
@@ -55,17 +55,15 @@ def _shape_objections(q: Tensor, k: Tensor, v: Tensor, names: Names) -> Iterator
     v_batch, v_heads, len_v, v_dim = v.shape
     if not batch == k_batch == v_batch:
         message = f"{names.q}, {names.k} and {names.v} have batch sizes {batch}, {k_batch} and {v_batch}"
-        yield Objection("broadcast batch", f"{message}; they must be equal", ValueError)
+        yield invalid(f"{message}; they must be equal")
     if k_heads != v_heads:
-        message = f"{names.k} has {k_heads} heads, but {names.v} has {v_heads}; they must be equal"
-        yield Objection("broadcast heads", message, ValueError)
+        yield invalid(f"{names.k} has {k_heads} heads, but {names.v} has {v_heads}; they must be equal")
     if heads != k_heads and (not 0 < k_heads < heads or heads % k_heads):
-        message = f"{names.q} has {heads} heads, which is not a multiple of the {k_heads} heads of {names.k}"
-        yield Objection("broadcast heads", message, ValueError)
+        yield invalid(f"{names.q} has {heads} heads, which is not a multiple of the {k_heads} heads of {names.k}")
     if len_k != len_v:
-        yield _invalid(f"{names.k} has length {len_k}, but {names.v} has length {len_v}")
+        yield invalid(f"{names.k} has length {len_k}, but {names.v} has length {len_v}")
     if dim != k_dim:
-        yield _invalid(f"{names.q} has head dim {dim}, but {names.k} has head dim {k_dim}")
+        yield invalid(f"{names.q} has head dim {dim}, but {names.k} has head dim {k_dim}")
     for name, size in ((names.q, dim), (names.v, v_dim)):
         if not 1 <= size <= MAX_HEAD_DIM:
             yield Objection("head dim", f"{name} has head dim {size}; accepted are 1 to {MAX_HEAD_DIM}")
@@ -74,18 +72,29 @@ def _shape_objections(q: Tensor, k: Tensor, v: Tensor, names: Names) -> Iterator
             yield Objection("length", f"{name} has length {size}; accepted are up to {MAX_LENGTH}")
 
 
+def _mask_objections(mask: Tensor, params: FwdParams, names: Names) -> Iterator[Objection]:
+    q, k = params.q, params.k
+    if mask.dtype not in ((torch.bool,) if params.scoring.bias is None else (torch.float32, q.dtype)):
+        yield invalid(f"{names.mask} has dtype {mask.dtype}; accepted are bool, float32 and {names.q}'s", TypeError)
+    if mask.device != q.device:
+        yield invalid(f"{names.mask} is on device {mask.device}, but {names.q} is on {q.device}")
+    scores = (*q.shape[:3], k.shape[2])
+    if mask.dim() != 4 or any(size != 1 and size != full for size, full in zip(mask.shape, scores, strict=True)):
+        yield invalid(f"{names.mask} has shape {tuple(mask.shape)}, which does not broadcast to {scores}")
+
+
 def _feature_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
     scoring, masking = params.scoring, params.masking
     if not abs(scoring.scale) < 2.0**126:
         kind = "too large for float32" if math.isfinite(scoring.scale) else "not finite"
         yield Objection("scale", f"{names.scale}={scoring.scale} is {kind}", ValueError)
-    if params.dropout is not None:
-        yield Objection("dropout", f"{names.dropout}={params.dropout.probability}: only 0 is supported yet")
+    if params.dropout is not None and not 0 <= params.dropout.probability <= 1:
+        yield invalid(f"{names.dropout} must be between 0 and 1, got {params.dropout.probability}")
+    if masking.mask is not None and scoring.bias is not None:
+        yield Objection("mask and bias", "a mask and a bias together are not supported yet")
     if scoring.softcap is not None:
         yield Objection("softcap", f"softcap={scoring.softcap}: only 0 is supported yet")
     for reason, name, value in (
-        ("attn_mask", names.mask, masking.mask),
-        ("attn_mask", names.mask, scoring.bias),
         ("alibi", "alibi_slopes", scoring.alibi_slopes),
         ("sinks", "sinks", scoring.sinks),
         ("fp8", "descales", scoring.descales),
@@ -97,7 +106,7 @@ def _feature_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
 
 
 def rank_objection(name: str, tensor: Tensor) -> Objection:
-    return Objection("rank", f"{name} has rank {tensor.dim()} (shape {tuple(tensor.shape)}); it must be 4", ValueError)
+    return invalid(f"{name} has rank {tensor.dim()} (shape {tuple(tensor.shape)}); it must be 4")
 
 
 def device_objection(name: str, device: torch.device) -> Objection:
@@ -111,6 +120,8 @@ def objections(params: FwdParams, names: Names) -> list[Objection]:
     found = list(_tensor_objections(q, k, v, names))
     if q.dim() == k.dim() == v.dim() == 4:
         found += list(_shape_objections(q, k, v, names))
+        if (mask := params.dense_mask) is not None:
+            found += list(_mask_objections(mask, params, names))
     else:
         found += [rank_objection(n, t) for n, t in ((names.q, q), (names.k, k), (names.v, v)) if t.dim() != 4]
     found += list(_feature_objections(params, names))  # Dynamo cannot extend a list by a generator

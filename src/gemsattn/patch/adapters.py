@@ -11,24 +11,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..api.broadcast import with_rank
 from ..ops.layout import empty_like_rows
 from ..ops.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
 
 Allocator = Callable[[Tensor, Tensor], Tensor]
+# PyTorch spells False as -65504 for cuDNN. In bfloat16 that rounds to a number which nobody else fills with; in
+# float16 it is `finfo.min`, and keeps its meaning as a finite fill.
+_CUDNN_FALSE = {torch.bfloat16: -65536.0}
 
 
 class ForwardCall(NamedTuple):
     params: FwdParams
     unsupported: Collection[str]
     allocate_out: Allocator
-    package: Callable[[Tensor, Tensor], tuple[Any, ...]]  # from out and lse to the op's results
+    package: Callable[[Tensor, Tensor, Tensor | None], tuple[Any, ...]]  # from out, lse and seed to the op's results
 
 
 class BackwardCall(NamedTuple):
     params: BwdParams
     unsupported: Collection[str]
     allocate: Allocator
-    trailing: tuple[None, ...] = ()
+    wants_dbias: bool | None = None  # None if the op has no such result
 
 
 class Leaf(NamedTuple):
@@ -47,8 +51,19 @@ def _token_major(rows: Tensor, columns: Tensor) -> Tensor:
     return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=rows.dtype, device=rows.device)
 
 
-def _unused_seeds(q: Tensor) -> tuple[Tensor, Tensor]:
-    return q.new_empty((), dtype=torch.int64), q.new_empty((), dtype=torch.int64)
+def _rng_results(
+    q: Tensor, seed: Tensor | None, shape: tuple[int, ...] = (), dtype: torch.dtype = torch.int64
+) -> tuple[Tensor, Tensor]:
+    """With dropout the second is floating-point: a mark that the host can see, and that survives any copy."""
+    if seed is None:
+        return q.new_empty(shape, dtype=dtype), q.new_empty((), dtype=dtype)
+    return seed.expand(shape).contiguous().view(dtype), q.new_zeros((), dtype=torch.float64)
+
+
+def _own_seed(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None or not second.is_floating_point():
+        return None
+    return first.view(torch.int64).flatten()[0]
 
 
 def _params(
@@ -59,12 +74,15 @@ def _params(
     scale: float | None,
     top_left: bool = True,
     offsets: Tensor | None = None,
+    seed: Tensor | None = None,
+    false_value: float | None = None,
 ) -> FwdParams:
+    bias = with_rank(bias, 4) if bias is not None and bias.dim() == 2 else bias
     return FwdParams(
         *qkv,
         Scoring(scale_or_default(scale, qkv[0]), bias=bias),
-        Masking(right=0 if is_causal else None, top_left=top_left),
-        Dropout(dropout_p) if dropout_p else None,
+        Masking(right=0 if is_causal else None, top_left=top_left, false_value=false_value),
+        Dropout(dropout_p, seed) if dropout_p else None,
         None if offsets is None else Sequences(offsets),
     )
 
@@ -80,10 +98,9 @@ def _flash_forward(
     scale: float | None = None,
     **unknown: Any,
 ) -> ForwardCall:
-    def package(out: Tensor, lse: Tensor) -> tuple[Any, ...]:
-        on_cuda = q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64)
-        seeds = _unused_seeds(q) if torch.version.hip else on_cuda
-        return out, lse, None, None, q.shape[2], k.shape[2], *seeds, q.new_empty(0)
+    def package(out: Tensor, lse: Tensor, seed: Tensor | None) -> tuple[Any, ...]:
+        rng = _rng_results(q, seed) if torch.version.hip else _rng_results(q, seed, (2,), torch.uint64)
+        return out, lse, None, None, q.shape[2], k.shape[2], *rng, q.new_empty(0)
 
     params = _params((q, k, v), None, dropout_p, is_causal, scale, top_left=False)
     return ForwardCall(params, [*unknown, *["return_debug_mask"] * return_debug_mask], _in_order_of, package)
@@ -102,11 +119,13 @@ def _flash_backward(
     _max_k: int,
     dropout_p: float,
     is_causal: bool,
-    *_seeds: Tensor,
+    *rng: Tensor,
     scale: float | None = None,
     **unknown: Any,
 ) -> BackwardCall:
-    params = _params((q, k, v), None, dropout_p, is_causal, scale, top_left=False, offsets=cum_seq_q)
+    params = _params(
+        (q, k, v), None, dropout_p, is_causal, scale, top_left=False, offsets=cum_seq_q, seed=_own_seed(*rng)
+    )
     return BackwardCall(BwdParams(params, Outputs(out, lse), dout), unknown, _in_order_of)
 
 
@@ -122,12 +141,12 @@ def _efficient_forward(
     scale: float | None = None,
     **unknown: Any,
 ) -> ForwardCall:
-    def package(out: Tensor, lse: Tensor) -> tuple[Any, ...]:
+    def package(out: Tensor, lse: Tensor, seed: Tensor | None) -> tuple[Any, ...]:
         if not compute_log_sumexp:
             lse = lse.new_empty((*q.shape[:2], 0))
         elif q.shape[2] % 32 and not torch.version.hip:
             lse = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=math.inf)
-        return out, lse, *_unused_seeds(q)
+        return out, lse, *_rng_results(q, seed)
 
     return ForwardCall(_params((q, k, v), bias, dropout_p, is_causal, scale), unknown, _token_major, package)
 
@@ -140,17 +159,18 @@ def _efficient_backward(
     bias: Tensor | None,
     out: Tensor,
     lse: Tensor,
-    _seed: Tensor,
-    _offset: Tensor,
+    seed: Tensor,
+    offset: Tensor,
     dropout_p: float,
-    _grad_input_mask: list[bool],
+    grad_input_mask: list[bool],
     is_causal: bool = False,
     *,
     scale: float | None = None,
     **unknown: Any,
 ) -> BackwardCall:
-    params = BwdParams(_params((q, k, v), bias, dropout_p, is_causal, scale), Outputs(out, lse), dout)
-    return BackwardCall(params, unknown, _token_major, trailing=(None,))
+    params = _params((q, k, v), bias, dropout_p, is_causal, scale, seed=_own_seed(seed, offset))
+    wants_dbias = grad_input_mask[3] and bias is not None
+    return BackwardCall(BwdParams(params, Outputs(out, lse), dout), unknown, _token_major, wants_dbias)
 
 
 def _cudnn_forward(
@@ -166,10 +186,10 @@ def _cudnn_forward(
     scale: float | None = None,
     **unknown: Any,
 ) -> ForwardCall:
-    def package(out: Tensor, lse: Tensor) -> tuple[Any, ...]:
-        return out, lse[..., None], None, None, q.shape[2], k.shape[2], *_unused_seeds(q), None
+    def package(out: Tensor, lse: Tensor, seed: Tensor | None) -> tuple[Any, ...]:
+        return out, lse[..., None], None, None, q.shape[2], k.shape[2], *_rng_results(q, seed), None
 
-    params = _params((q, k, v), bias, dropout_p, is_causal, scale)
+    params = _params((q, k, v), bias, dropout_p, is_causal, scale, false_value=_CUDNN_FALSE.get(q.dtype))
     return ForwardCall(params, [*unknown, *["return_debug_mask"] * return_debug_mask], _in_order_of, package)
 
 
@@ -180,8 +200,8 @@ def _cudnn_backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
-    _seed: Tensor,
-    _offset: Tensor,
+    seed: Tensor,
+    offset: Tensor,
     bias: Tensor | None,
     cum_seq_q: Tensor | None,
     _cum_seq_k: Tensor | None,
@@ -193,8 +213,9 @@ def _cudnn_backward(
     scale: float | None = None,
     **unknown: Any,
 ) -> BackwardCall:
-    params = _params((q, k, v), bias, dropout_p, is_causal, scale, offsets=cum_seq_q)
-    lse = lse[..., 0] if lse.dim() == 4 else lse
+    own_seed, false = _own_seed(seed, offset), _CUDNN_FALSE.get(q.dtype)
+    params = _params((q, k, v), bias, dropout_p, is_causal, scale, offsets=cum_seq_q, seed=own_seed, false_value=false)
+    lse = lse[..., 0] if lse is not None and lse.dim() == 4 else lse
     return BackwardCall(BwdParams(params, Outputs(out, lse), dout), unknown, _in_order_of)
 
 
@@ -209,10 +230,11 @@ def _cpu_forward(
     scale: float | None = None,
     **unknown: Any,
 ) -> ForwardCall:
-    def package(out: Tensor, lse: Tensor) -> tuple[Any, ...]:
+    def package(out: Tensor, lse: Tensor, _seed: Tensor | None) -> tuple[Any, ...]:
         return out, torch.empty_permuted(lse.shape, (0, 2, 1), dtype=lse.dtype, device=lse.device).copy_(lse)
 
-    return ForwardCall(_params((q, k, v), attn_mask, dropout_p, is_causal, scale), unknown, _in_order_of, package)
+    params = _params((q, k, v), attn_mask, dropout_p, is_causal, scale)
+    return ForwardCall(params, [*unknown, *["dropout_p"] * bool(dropout_p)], _in_order_of, package)  # it has no seed
 
 
 def _cpu_backward(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..api.sdpa import translate_direct
 from ..ops.internals import fused_backends_allowed
-from ..ops.plan import Plan, backward_plan
+from ..ops.plan import Plan, backward_plan, bias_gradient_plan
 from ..runtime.rules import Tiles
 from . import fallback, state
 
@@ -26,6 +26,7 @@ class Choice:
 class Explanation:
     forward: Choice | None = None
     backward: Choice | None = None  # only if the call needs a gradient
+    bias_gradient: Choice | None = None  # only if the mask needs one
     reasons: tuple[str, ...] = ()
 
     @property
@@ -35,7 +36,8 @@ class Explanation:
     def __str__(self) -> str:
         if self.reasons:
             return "\n".join(["PyTorch would run this call:", *(f"- {reason}" for reason in self.reasons)])
-        return "\n".join(str(choice) for choice in (self.forward, self.backward) if choice) or "empty: no kernel runs"
+        choices = (self.forward, self.backward, self.bias_gradient)
+        return "\n".join(str(choice) for choice in choices if choice) or "empty: no kernel runs"
 
 
 def _choice(plan: Plan) -> Choice:
@@ -58,12 +60,12 @@ def explain(
     """
     if isinstance(query, Tensor) and query.is_nested:
         return Explanation(reasons=(fallback.NESTED.message,))
-    params, found = translate_direct(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    params, found, _ = translate_direct(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if not fused_backends_allowed():
         found.append(fallback.MATH_ONLY)
     plan, found = fallback.decide(params, found, state.current.strict)
     if plan is None:
         return Explanation(reasons=tuple(objection.message for objection in found))
-    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in params[:3])
-    backward = _choice(backward_plan(params, deterministic=False)) if needs_grad else None
-    return Explanation(_choice(plan), backward)
+    needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (query, key, value, attn_mask)]
+    backward = _choice(backward_plan(params, deterministic=False)) if any(needs[:3]) else None
+    return Explanation(_choice(plan), backward, _choice(bias_gradient_plan(params)) if needs[3] else None)

@@ -8,7 +8,7 @@ from .counters import count
 MATH_ONLY = Objection("sdpa_kernel(MATH)", "sdpa_kernel allows only the math backend")
 MATH_UNDER_MODE = Objection(
     "math path under a mode",
-    "under a checkpoint, a dispatch mode or a function transform only PyTorch's fused paths reach gemsattn, "
+    "under a dispatch mode or a function transform only PyTorch's fused paths reach gemsattn, "
     "and PyTorch chose its math path",
 )
 NESTED = Objection("nested tensor", "nested tensors are not supported yet")

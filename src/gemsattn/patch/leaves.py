@@ -1,8 +1,8 @@
 """The hooks on PyTorch's fused attention ops, where compiled graphs, transforms and checkpoints reach us.
 
-Forward and backward are separate ops, so the forward marks the storage of its log-sum-exp with who computed it, and
-the backward follows that mark. If offloading has copied the tensor, the switch decides; without dropout either
-backward is right after either forward.
+Forward and backward are separate ops. With dropout only our backward is right after our forward, and the adapters
+tell by the seed who ran it. Without dropout either is right after either: the backward follows a mark on the storage
+of the log-sum-exp, or the switch if offloading has copied that tensor.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..api.sdpa import NAMES
-from ..ops.backward import backward
+from ..ops.backward import backward, bias_gradient
+from ..ops.dropout import seeded
 from ..ops.forward import forward
 from ..ops.internals import hide_from_dynamo
 from ..ops.params import BwdParams
@@ -48,8 +49,9 @@ def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> 
             call = adapter(*args, **kwargs)
             plan, found = fallback.decide(call.params, _objections(call), strict)
             if not found:
-                out = call.allocate_out(call.params.q, call.params.v)
-                results = call.package(*forward(call.params, out, plan))
+                params = seeded(call.params)
+                out, lse = forward(params, call.allocate_out(params.q, params.v), plan)
+                results = call.package(out, lse, params.dropout and params.dropout.seed)
                 _mark(results[1], ours=True)
                 count()
                 return results
@@ -80,17 +82,27 @@ def _with_lse(params: BwdParams) -> BwdParams:
     return params._replace(outputs=forward(params.forward))
 
 
-def backward_kernel(op: Any, adapter: Callable[..., BackwardCall], stock: Any) -> Callable[..., Any]:
-    lse_position = [argument.name for argument in op._schema.arguments].index("logsumexp")
+def _gradients(call: BackwardCall) -> tuple[Tensor | None, ...]:
+    params = _with_lse(call.params)
+    grads, _ = backward(params, [call.allocate(tensor, tensor) for tensor in params.forward[:3]])
+    if call.wants_dbias is None:
+        return tuple(grads)
+    return *grads, bias_gradient(params) if call.wants_dbias else None
 
+
+def backward_kernel(op: Any, adapter: Callable[..., BackwardCall], stock: Any) -> Callable[..., Any]:
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        lse = args[lse_position]
-        if lse is not None and getattr(lse.untyped_storage(), _MARK, state.current.enabled):
-            call = adapter(*args, **kwargs)
-            if not call.unsupported and _is_well_formed(call.params):
-                grads, _ = backward(_with_lse(call.params), [call.allocate(t, t) for t in call.params.forward[:3]])
-                return *grads, *call.trailing
+        call = adapter(*args, **kwargs)
+        lse, dropout = call.params.outputs.lse, call.params.forward.dropout
+        if dropout is not None:
+            ours = dropout.seed is not None
+        else:
+            ours = lse is not None and getattr(lse.untyped_storage(), _MARK, state.current.enabled)
+        if ours and not call.unsupported and _is_well_formed(call.params):
+            return _gradients(call)
+        if ours and dropout is not None:
+            raise NotImplementedError(f"gemsattn drew this dropout pattern, but cannot take this call of {op.name()}")
         return _run_stock(op, stock, keyset, args, kwargs)
 
     return kernel

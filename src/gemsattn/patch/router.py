@@ -1,7 +1,8 @@
 """The hook on `aten::scaled_dot_product_attention`.
 
-It takes plain eager calls, those that PyTorch would send to its math path included. Every other call decomposes as
-PyTorch wishes and meets us again at a leaf, so a traced graph is the same with and without gemsattn.
+It takes plain eager calls, those that PyTorch would send to its math path included, and in a checkpoint those alone.
+Every other call decomposes as PyTorch wishes and meets us again at a leaf, so a traced graph is the same with and
+without gemsattn.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ..api.sdpa import translate
 from ..ops import internals
-from ..ops.autograd import attend_eagerly
+from ..ops.autograd import attend_as_op, attend_eagerly
 from ..ops.support import Objection
 from ..runtime.device import describe
 from . import fallback, state
@@ -21,12 +22,27 @@ from .counters import count
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
 
+def _is_nested(args: tuple[Any, ...]) -> bool:
+    return any(tensor is not None and tensor.is_nested for tensor in args[:4])
+
+
+def _is_checkpointed_math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
+    """No leaf would see such a call. The answer is the same in both passes, even if one of them runs under a mode."""
+    return (
+        internals.has_saved_tensor_hooks()
+        and not internals.is_transformed()
+        and internals.is_real_call(*args[:4])
+        and not _is_nested(args)
+        and internals.pytorch_chooses_math(*args, scale=scale, enable_gqa=enable_gqa)
+    )
+
+
 def _unseen_by_leaves(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> list[Objection]:
     """Why a call that the router passed on fell back, if no leaf of ours was there to tell."""
-    query, key, value = args[:3]
-    if not internals.is_real_call(query, key, value):
+    query, _, value = args[:3]
+    if not internals.is_real_call(*args[:4]):
         return []
-    if query.is_nested or key.is_nested or value.is_nested:
+    if _is_nested(args):
         return [fallback.NESTED]
     call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
     has_leaves = (query.is_cuda or describe(query.device) is not None) and query.numel() > 0 and value.numel() > 0
@@ -34,7 +50,7 @@ def _unseen_by_leaves(args: tuple[Any, ...], scale: float | None, enable_gqa: bo
         return []
     if not internals.fused_backends_allowed():
         return [fallback.MATH_ONLY]
-    return fallback.decide(*call, state.current.strict)[1] or [fallback.MATH_UNDER_MODE]
+    return fallback.decide(call.params, call.objections, state.current.strict)[1] or [fallback.MATH_UNDER_MODE]
 
 
 def router_kernel(composite: Any) -> Callable[..., Tensor]:
@@ -54,13 +70,15 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
     ) -> Tensor:
         enabled, strict = state.current
         args = (query, key, value, attn_mask, dropout_p, is_causal)
-        if enabled and not unknown and internals.is_plain_dispatch(keyset) and internals.fused_backends_allowed():
-            params, found = translate(*args, scale, enable_gqa)
-            plan, found = fallback.decide(params, found, strict)
-            if not found:
-                out = attend_eagerly(params, plan=plan).out
-                count()
-                return out
+        if enabled and not unknown and internals.fused_backends_allowed():
+            is_plain = internals.is_plain_dispatch(keyset)
+            if is_plain or _is_checkpointed_math(args, scale, enable_gqa):
+                call = translate(*args, scale, enable_gqa)
+                plan, found = fallback.decide(call.params, call.objections, strict)
+                if not found:
+                    count()  # first: a checkpoint ends its recomputation by an exception
+                    outputs = attend_eagerly(call.params, plan=plan) if is_plain else attend_as_op(call.params)
+                    return call.shaped(outputs.out)
         result: Tensor = composite.call_boxed(keyset, *args, scale=scale, enable_gqa=enable_gqa, **unknown)
         if enabled and (found := _unseen_by_leaves(args, scale, enable_gqa)):
             fallback.report(found, strict)

@@ -73,12 +73,12 @@ _thread = _ThreadState()
 _one_at_a_time = threading.RLock()
 
 
-def run_compiled(binaries: Sequence[Any], launches: Sequence[Launch], device: torch.device) -> None:
+def _run_compiled(binaries: Sequence[Any], launches: Sequence[Launch], device: torch.device) -> None:
     """Launch on the tensors' device and its current stream."""
     index = device.index
     if torch.cuda.current_device() != index:
         with torch.cuda.device(index):
-            run_compiled(binaries, launches, device)
+            _run_compiled(binaries, launches, device)
         return
     if _thread.device != index:
         # A fresh thread has no context until the runtime makes one current, and Triton calls the driver directly.
@@ -93,10 +93,29 @@ def run_compiled(binaries: Sequence[Any], launches: Sequence[Launch], device: to
         binary.run(launch.programs, 1, 1, stream, binary.function, binary.packed_metadata, *no_hooks, *launch.args)
 
 
-def run_interpreted(launches: Sequence[Launch]) -> None:
+def _run_interpreted(launches: Sequence[Launch]) -> None:
     import numpy as np
 
     # The interpreter keeps its state in globals, and numpy warns of the infinities that a softmax relies on.
     with _one_at_a_time, np.errstate(all="ignore"):
         for launch in launches:
             launch.kernel[launch.programs,](*launch.args)
+
+
+def run(binaries: Sequence[Any], launches: Sequence[Launch], device: Device, where: torch.device) -> None:
+    if device.target is None:
+        _run_interpreted(launches)
+    else:
+        _run_compiled(binaries, launches, where)
+
+
+_sole_binaries: dict[tuple[Device, Any], Any] = {}
+
+
+def run_alone(launch: Launch, device: Device, where: torch.device) -> None:
+    """For a kernel that needs no plan, because it is always launched with the same types and constants."""
+    key = device, launch.kernel
+    if device.target is not None and key not in _sole_binaries:
+        with _one_at_a_time:
+            _sole_binaries[key] = compile_launch(launch, device)
+    run([_sole_binaries.get(key)], [launch], device, where)

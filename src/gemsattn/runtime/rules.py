@@ -10,9 +10,9 @@ import yaml
 FORMAT = 1
 HAND_BACK = "pytorch"
 FAMILIES = ("portable", "hopper")
-PASSES = ("forward", "backward")
+PASSES = ("forward", "backward", "bias_gradient")
 DTYPES = ("float16", "bfloat16", "float32")
-FEATURES = ("causal", "window", "grouped", "deterministic", "nonpositive_scale")
+FEATURES = ("causal", "window", "grouped", "mask", "bias", "dropout", "deterministic", "nonpositive_scale")
 RANGES = ("head_dim", "queries", "keys", "tiles_per_sm")
 
 
@@ -44,6 +44,10 @@ class Tiles:
     precision: str = "ieee"
     section_waves: int = 0
     split_below: int = 0
+    mask_stages: int = 2
+    out_buffers: bool = True
+    dq_stages: int | None = None
+    value_slices: int = 1
 
     def __str__(self) -> str:
         return f"{self.block_m} queries x {self.block_n} keys, {self.warps} warps, {self.stages} stages"
@@ -81,6 +85,7 @@ def _is_power_of_two(value: Any) -> bool:
 
 
 _TILE_SIDE = ("a power of two from 16", lambda value: _is_power_of_two(value) and value >= 16)
+_FROM_ONE = ("a count from 1", lambda value: _is_count(value) and value >= 1)
 _USE: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "family": (f"one of {', '.join(FAMILIES)}", lambda value: value in FAMILIES),
     # The Hopper forward has 64 rows for each of two or three warpgroups.
@@ -88,7 +93,11 @@ _USE: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "block_n": _TILE_SIDE,
     "dq_block_m": _TILE_SIDE,
     "dq_block_n": _TILE_SIDE,
-    "stages": ("a count from 1", lambda value: _is_count(value) and value >= 1),
+    "stages": _FROM_ONE,
+    "dq_stages": _FROM_ONE,
+    "mask_stages": _FROM_ONE,
+    "value_slices": _FROM_ONE,
+    "out_buffers": ("true or false", lambda value: isinstance(value, bool)),
     "warps": ("a power of two", _is_power_of_two),
     "precision": ("ieee or bf16x6", lambda value: value in ("ieee", "bf16x6")),
     "section_waves": ("a count", _is_count),

@@ -33,6 +33,15 @@ class Place(NamedTuple):
     rank: tl.tensor
 
 
+class Corner(NamedTuple):
+    """Where a block of scores begins: multiples of 16."""
+
+    batch: tl.tensor
+    head: tl.tensor
+    row: tl.tensor
+    col: tl.tensor
+
+
 @triton.jit
 def locate(index: tl.tensor, schedule: Schedule) -> Place:
     beyond_lead = index - schedule.leading_heads * schedule.ranks

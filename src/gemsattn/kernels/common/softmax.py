@@ -6,6 +6,9 @@ The product and the difference are one fused multiply-add, so the top score's ex
 error of `shift`. That is harmless while it is small. Past `HUGE` it could overflow, and there a row uses
 `exact_rate`, a power of two, whose products have no rounding error. Neighbouring float32 scores that large are
 already more than a factor of two apart in weight, so nothing is lost.
+
+A bias may be as low as float32 goes, where the product itself would overflow. With one, the shift is a natural
+logarithm. A block that is `biased` has been scaled already; the others save that multiplication.
 """
 
 from typing import NamedTuple
@@ -24,9 +27,10 @@ NO_SHIFT = tl.constexpr(-3.4028234663852886e38)
 
 class Scaling(NamedTuple):
     scale: float
-    prescale: float | None  # a scale that is not positive cannot wait until after the mask and the maximum
+    prescale: float | None  # a scale that is not positive cannot wait for the exponent
     rate: float
     exact_rate: float
+    unit: float | None  # with a bias: what `prescale` has left of the scale
 
 
 @triton.jit
@@ -37,15 +41,30 @@ def prescaled(scores: tl.tensor, scaling: Scaling) -> tl.tensor:
 
 
 @triton.jit
-def softmax_step(scores: tl.tensor, shift: tl.tensor, scaling: Scaling) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _rate(scaling: Scaling, biased: tl.tensor) -> tl.tensor:
+    return scaling.rate if scaling.unit is None else tl.where(biased, LOG2_E, scaling.rate)
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, shift: tl.tensor, scaling: Scaling, biased: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One block's weights, the new shift, and the factor by which all that was summed before decays."""
     top = tl.max(scores, 1)
-    scaled = top * scaling.rate
-    scaled = tl.where(tl.abs(scaled) > HUGE, top * scaling.exact_rate, scaled)
-    new_shift = tl.where(scaled - shift > SLACK, scaled, shift)
-    rate = tl.where(tl.abs(new_shift) > HUGE, scaling.exact_rate, scaling.rate)
-    weights = tl.exp2(scores * rate[:, None] - new_shift[:, None])
-    return weights, new_shift, tl.exp2(shift - new_shift)
+    if scaling.unit is None:
+        scaled = top * scaling.rate
+        scaled = tl.where(tl.abs(scaled) > HUGE, top * scaling.exact_rate, scaled)
+        new_shift = tl.where(scaled - shift > SLACK, scaled, shift)
+        rate = tl.where(tl.abs(new_shift) > HUGE, scaling.exact_rate, scaling.rate)
+        offset, decay = new_shift, tl.exp2(shift - new_shift)
+    else:
+        scaled = top * tl.where(biased, 1.0, scaling.unit)
+        new_shift = tl.where(scaled - shift > SLACK * LN_2, scaled, shift)
+        huge = tl.abs(new_shift) > HUGE
+        rate = tl.where(huge, tl.where(biased, 1.0, scaling.exact_rate), _rate(scaling, biased))
+        offset = tl.where(huge, tl.where(scaled < new_shift, float("inf"), top * rate), new_shift * LOG2_E)
+        decay = tl.exp2((shift - new_shift) * LOG2_E)
+    return tl.exp2(scores * rate[:, None] - offset[:, None]), new_shift, decay
 
 
 @triton.jit
@@ -55,8 +74,12 @@ def softmax_finish(
     """The factor that normalises a row, and its natural log-sum-exp. A NaN total stays NaN in both."""
     empty = total == 0
     total = tl.where(empty, 1.0, total)
-    shift = tl.where(tl.abs(shift) > HUGE, shift * (scaling.rate / scaling.exact_rate), shift)
-    return 1.0 / total, tl.where(empty, empty_lse, (shift + tl.log2(total)) * LN_2)
+    if scaling.unit is not None:
+        lse = shift + tl.log2(total) * LN_2
+    else:
+        shift = tl.where(tl.abs(shift) > HUGE, shift * (scaling.rate / scaling.exact_rate), shift)
+        lse = (shift + tl.log2(total)) * LN_2
+    return 1.0 / total, tl.where(empty, empty_lse, lse)
 
 
 @triton.jit
@@ -69,8 +92,8 @@ def backward_shift(lse: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def recompute_weights(scores: tl.tensor, shift: tl.tensor, scaling: Scaling) -> tl.tensor:
-    return tl.exp2(tl.minimum(scores * scaling.rate - shift, 0.0, propagate_nan=tl.PropagateNan.ALL))
+def recompute_weights(scores: tl.tensor, shift: tl.tensor, scaling: Scaling, biased: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.minimum(scores * _rate(scaling, biased) - shift, 0.0, propagate_nan=tl.PropagateNan.ALL))
 
 
 @triton.jit

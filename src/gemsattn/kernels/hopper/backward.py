@@ -11,8 +11,11 @@ for a whole tile, and dQ is formed transposed, because only a product's left ope
 
 from typing import NamedTuple
 
-from ..common.masking import Span, mask_by_key, needs_mask, query_span
-from ..common.sequences import Place
+from ..common.call import Call
+from ..common.dense_masks import Route, Visit
+from ..common.dropout import drop, rescaled
+from ..common.masking import mask_by_key, needs_mask, query_span
+from ..common.sequences import Corner, Place
 from ..common.softmax import prescaled, recompute_weights, score_gradient
 from .gluon_compat import (
     Descriptor,
@@ -30,9 +33,9 @@ from .gluon_compat import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from .masks import keeps, plan_uniform_route, push_mask, take_mask, uniform_visit
 from .pipeline import (
     ROWS,
-    Call,
     Channel,
     Ring,
     accumulator_layout,
@@ -68,6 +71,8 @@ class Sources(NamedTuple):
     dout: Descriptor
     shift: Descriptor
     delta: Descriptor
+    origin: Descriptor | None
+    mask: Descriptor | None
 
 
 class Gradients(NamedTuple):
@@ -84,6 +89,7 @@ class QueryBlocks(NamedTuple):
     dout: Shared
     shift: Shared
     delta: Shared
+    origin: Shared | None
 
 
 class Channels(NamedTuple):
@@ -91,6 +97,7 @@ class Channels(NamedTuple):
     k: Channel
     v: Channel
     queries: QueryBlocks
+    mask: Channel | None
 
 
 class Workspace(NamedTuple):
@@ -111,14 +118,22 @@ class Keys(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """A tile's steps: each query block of `span`, and in it each of `heads` query heads."""
+    """A tile's steps: each query block of `route`, and in it each of `heads` query heads."""
 
     col: gl.tensor
-    span: Span
+    route: Route
     first_head: gl.tensor
     heads: gl.tensor
-    first_block: gl.tensor
+    start: gl.tensor
     direction: gl.tensor
+
+
+class Step(NamedTuple):
+    batch: gl.tensor
+    head: gl.tensor
+    visit: Visit
+    count: gl.tensor  # of all steps before it
+    masks: gl.tensor  # of the partial ones among them
 
 
 @gluon.jit
@@ -126,11 +141,12 @@ def _plan_walk(place: Place, call: Call) -> Walk:
     heads = call.sizes.heads // call.schedule.heads
     col = place.rank * KEYS
     span = query_span(col, call.band, call.sizes, QUERIES, KEYS)
+    route = plan_uniform_route(span, call, place.batch, place.head * heads // call.sizes.group, place.rank)
     # Tiles should meet the same queries at the same time, for L2's sake. The long causal ones start together, so
     # they go down from the last query. The short ones start as those end, one by one, and go up from the diagonal.
     downwards = 2 * place.rank < call.schedule.ranks
-    first_block = gl.where(downwards, span.stop - 1, span.first)
-    return Walk(col, span, place.head * heads, heads, first_block, gl.where(downwards, -1, 1))
+    start = gl.where(downwards, route.span.stop - 1, route.span.first)
+    return Walk(col, route, place.head * heads, heads, start, gl.where(downwards, -1, 1))
 
 
 @gluon.jit
@@ -144,28 +160,36 @@ def _push_queries(
     blocks: QueryBlocks, count: gl.tensor, sources: Sources, coords: gl.tuple, flat_row: gl.tensor
 ) -> None:
     full = acquire(blocks.ring, count)
-    mbarrier.expect(full, 2 * (sources.q.block_type.nbytes + sources.shift.block_type.nbytes))
+    STATISTICS: gl.constexpr = 2 if sources.origin is None else 3
+    mbarrier.expect(full, 2 * sources.q.block_type.nbytes + STATISTICS * sources.shift.block_type.nbytes)
     tma_load(sources.q, coords, full, slot(blocks.q, count))
     tma_load(sources.dout, coords, full, slot(blocks.dout, count))
     tma_load(sources.shift, [flat_row], full, slot(blocks.shift, count))
     tma_load(sources.delta, [flat_row], full, slot(blocks.delta, count))
+    if sources.origin is not None:
+        tma_load(sources.origin, [flat_row], full, slot(blocks.origin, count))
 
 
 @gluon.jit
 def _producer(sources: Sources, channels: Channels, counter: gl.tensor, padded_len: gl.tensor, call: Call) -> None:
-    tiles, count = 0, 0
+    tiles, count, masks = 0, 0, 0
     place = announce_tile(channels.tiles, tiles, gl.program_id(0), call.schedule)
     while place.rank >= 0:
         walk = _plan_walk(place, call)
         first_count = count
-        for index in range(walk.span.stop - walk.span.first):
-            block = walk.first_block + index * walk.direction
+        for index in range(walk.route.span.stop - walk.route.span.first):
+            block, partial = uniform_visit(walk.start + index * walk.direction, walk.route, call)
             for head in range(walk.first_head, walk.first_head + walk.heads):
                 flat_row = _flat_row(place, head, block, padded_len, call)
                 _push_queries(channels.queries, count, sources, [place.batch, head, block * QUERIES, 0], flat_row)
                 if count == first_count:  # in the order in which the last tile frees the buffers
                     push(channels.v, tiles, sources.v, [place.batch, head // call.sizes.group, walk.col, 0])
                     push(channels.k, tiles, sources.k, [place.batch, head // call.sizes.group, walk.col, 0])
+                if sources.mask is not None:  # noqa: SIM102
+                    if partial:
+                        corner = Corner(place.batch, head, block * QUERIES, walk.col)
+                        push_mask(channels.mask, masks, sources.mask, corner)
+                        masks += 1
                 count += 1
         tiles += 1
         place = announce_tile(channels.tiles, tiles, claim_tile(counter), call.schedule)
@@ -225,12 +249,29 @@ def _add_dq(dq: gl.tensor, space: Workspace, flat_row: gl.tensor, GROUP: gl.cons
 
 
 @gluon.jit
+def _finish_scores(
+    product: gl.tensor, step: Step, walk: Walk, channels: Channels, call: Call, GROUP: gl.constexpr
+) -> gl.tensor:
+    LAYOUT: gl.constexpr = product.type.layout
+    scores = prescaled(product, call.scaling)
+    if channels.mask is not None:  # noqa: SIM102
+        if step.visit.partial:
+            scores = take_mask(scores, channels.mask, step.masks, call, GROUP, True)
+            if channels.queries.origin is not None:
+                scores -= slot(channels.queries.origin, step.count).load(gl.SliceLayout(0, LAYOUT))[None, :]
+    if needs_mask(step.visit.block, walk.route.span):
+        own_keys = walk.col + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+        offsets = gl.arange(0, QUERIES, gl.SliceLayout(0, LAYOUT))
+        scores = mask_by_key(scores, own_keys, step.visit.block * QUERIES, offsets, call.band, call.sizes)
+    return scores
+
+
+@gluon.jit
 def _step(
     accumulators: gl.tuple,
     held: Keys,
-    block: gl.tensor,
+    step: Step,
     walk: Walk,
-    count: gl.tensor,
     last_flat_row: gl.tensor,
     channels: Channels,
     space: Workspace,
@@ -239,6 +280,7 @@ def _step(
 ) -> tuple[gl.tensor, gl.tensor]:
     """dK and dV of one query block, and dQ of the one at `last_flat_row`, which is `None` in a tile's first step."""
     dk, dv = accumulators
+    count = step.count
     HELD: gl.constexpr = dk.shape[1] == HELD_DIM
     LAYOUT: gl.constexpr = accumulator_layout(QUERIES)
     OPERAND: gl.constexpr = operand_layout(dk.shape[1])
@@ -250,20 +292,21 @@ def _step(
 
     if HELD:  # under the products; the wider head has no registers for that
         shift = slot(blocks.shift, count).load(gl.SliceLayout(0, LAYOUT))
-    scores = prescaled(warpgroup_mma_wait(1, deps=[scores]), call.scaling)
-    if needs_mask(block, walk.span):
-        own_keys = walk.col + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-        offsets = gl.arange(0, QUERIES, gl.SliceLayout(0, LAYOUT))
-        scores = mask_by_key(scores, own_keys, block * QUERIES, offsets, call.band, call.sizes)
+    scores = _finish_scores(warpgroup_mma_wait(1, deps=[scores]), step, walk, channels, call, GROUP)
     if not HELD:
         shift = slot(blocks.shift, count).load(gl.SliceLayout(0, LAYOUT))
-    weights = recompute_weights(scores, shift[None, :], call.scaling)
+    weights = recompute_weights(scores, shift[None, :], call.scaling, step.visit.partial)
 
     if last_flat_row is not None:
         await_phase(space.ds_full, count - 1)
     delta = slot(blocks.delta, count).load(gl.SliceLayout(0, LAYOUT))
-    ds = score_gradient(weights, warpgroup_mma_wait(0, deps=[dp]), delta[None, :]).to(q.dtype)
-    weights, ds_operand = gl.convert_layout(weights.to(q.dtype), OPERAND), gl.convert_layout(ds, OPERAND)
+    used, dp = weights, warpgroup_mma_wait(0, deps=[dp])
+    if call.dropout is not None:
+        corner = Corner(step.batch, step.head, step.visit.block * QUERIES, walk.col + GROUP * ROWS)
+        keep = keeps(weights, corner, call, True)
+        used, dp = drop(weights, keep), drop(dp, keep) * call.dropout.rescale
+    ds = score_gradient(weights, dp, delta[None, :]).to(q.dtype)
+    weights, ds_operand = gl.convert_layout(used.to(q.dtype), OPERAND), gl.convert_layout(ds, OPERAND)
     slot(space.ds, count).slice(GROUP * ROWS, ROWS).store(ds)
     if last_flat_row is not None:
         dq = _start_dq(slot(space.ds, count - 1), keys, GROUP, HELD)
@@ -291,20 +334,26 @@ def _write(tile: gl.tensor, desc: Descriptor, staging: Shared, coords: gl.tuple)
 def _consumer(channels: Channels, space: Workspace, padded_len: gl.tensor, call: Call, GROUP: gl.constexpr) -> None:
     DIM: gl.constexpr = channels.k.buffers.shape[4]
     HELD: gl.constexpr = DIM == HELD_DIM
-    tiles, count = 0, 0
+    tiles, count, masks = 0, 0, 0
     place = receive_tile(channels.tiles, tiles)
     while place.rank >= 0:
         walk = _plan_walk(place, call)
         held = _take_keys(channels, tiles, GROUP)
-        block, head = walk.first_block, walk.first_head
+        index, head = walk.start, walk.first_head
+        visit = uniform_visit(index, walk.route, call)
         zeros = empty_accumulator(DIM)
-        dk, dv = _step((zeros, zeros), held, block, walk, count, None, channels, space, call, GROUP)
-        for _ in range((walk.span.stop - walk.span.first) * walk.heads - 1):
-            flat_row = _flat_row(place, head, block, padded_len, call)
+        step = Step(place.batch, head, visit, count, masks)
+        dk, dv = _step((zeros, zeros), held, step, walk, None, channels, space, call, GROUP)
+        masks += visit.partial.to(gl.int32)
+        for _ in range((walk.route.span.stop - walk.route.span.first) * walk.heads - 1):
+            flat_row = _flat_row(place, head, visit.block, padded_len, call)
             wraps = head == walk.first_head + walk.heads - 1
-            block, head = gl.where(wraps, block + walk.direction, block), gl.where(wraps, walk.first_head, head + 1)
+            index, head = gl.where(wraps, index + walk.direction, index), gl.where(wraps, walk.first_head, head + 1)
             count += 1
-            dk, dv = _step((dk, dv), held, block, walk, count, flat_row, channels, space, call, GROUP)
+            visit = uniform_visit(index, walk.route, call)
+            step = Step(place.batch, head, visit, count, masks)
+            dk, dv = _step((dk, dv), held, step, walk, flat_row, channels, space, call, GROUP)
+            masks += visit.partial.to(gl.int32)
 
         if not HELD:
             release(channels.v.ring, tiles)
@@ -313,9 +362,9 @@ def _consumer(channels: Channels, space: Workspace, padded_len: gl.tensor, call:
         dq = warpgroup_mma_wait(0, deps=[dq])
         if not HELD:
             release(channels.k.ring, tiles)
-        _add_dq(dq, space, _flat_row(place, head, block, padded_len, call), GROUP, HELD)
+        _add_dq(dq, space, _flat_row(place, head, visit.block, padded_len, call), GROUP, HELD)
         coords = [place.batch, place.head, walk.col + GROUP * ROWS, 0]
-        _write(dv, space.gradients.dv, space.staging, coords)
+        _write(rescaled(dv, call.dropout), space.gradients.dv, space.staging, coords)
         _write(dk * call.scaling.scale, space.gradients.dk, space.staging, coords)
         count += 1
         tiles += 1
@@ -331,6 +380,8 @@ def hopper_backward(
     dout_desc: Descriptor,
     shift_desc: Descriptor,
     delta_desc: Descriptor,
+    origin_desc: Descriptor,
+    mask_desc: Descriptor,
     dq_sum_desc: Descriptor,
     dk_desc: Descriptor,
     dv_desc: Descriptor,
@@ -338,8 +389,9 @@ def hopper_backward(
     padded_len: gl.tensor,
     call: Call,
     STAGES: gl.constexpr,
+    MASK_STAGES: gl.constexpr,
 ) -> None:
-    sources = Sources(q_desc, k_desc, v_desc, dout_desc, shift_desc, delta_desc)
+    sources = Sources(q_desc, k_desc, v_desc, dout_desc, shift_desc, delta_desc, origin_desc, mask_desc)
     gradients = Gradients(dq_sum_desc, dk_desc, dv_desc)
     blocks = QueryBlocks(
         make_ring(STAGES, 2),
@@ -347,8 +399,10 @@ def hopper_backward(
         make_buffers(dout_desc, STAGES),
         make_buffers(shift_desc, STAGES),
         make_buffers(delta_desc, STAGES),
+        None if origin_desc is None else make_buffers(origin_desc, STAGES),
     )
-    channels = Channels(make_tile_queue(2), make_channel(k_desc, 1, 2), make_channel(v_desc, 1, 2), blocks)
+    mask = None if mask_desc is None else make_channel(mask_desc, MASK_STAGES, 2)
+    channels = Channels(make_tile_queue(2), make_channel(k_desc, 1, 2), make_channel(v_desc, 1, 2), blocks, mask)
     ds = gl.allocate_shared_memory(q_desc.dtype, [3, KEYS, QUERIES], gl.NVMMASharedLayout(128, 16))
     ds_full, staging = make_barriers(3, 2), make_buffers(dq_sum_desc, 2)
     first, second = (

@@ -7,8 +7,11 @@ successive tiles form one stream: a tile's last P @ V goes out with the next til
 
 from typing import NamedTuple
 
+from ..common.call import Call
+from ..common.dense_masks import Route, Visit
+from ..common.dropout import drop, rescaled
 from ..common.masking import Span, key_span, mask_by_query, needs_mask
-from ..common.sequences import Place
+from ..common.sequences import Corner, Place
 from ..common.softmax import NO_SHIFT, prescaled, softmax_finish, softmax_step
 from .gluon_compat import (
     Descriptor,
@@ -21,9 +24,9 @@ from .gluon_compat import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from .masks import keeps, plan_uniform_route, push_mask, take_mask, uniform_visit
 from .pipeline import (
     ROWS,
-    Call,
     Channel,
     accumulator_layout,
     announce_tile,
@@ -50,11 +53,12 @@ class Channels(NamedTuple):
     q: Channel
     k: Channel
     v: Channel
+    mask: Channel | None
 
 
 class Output(NamedTuple):
     desc: Descriptor
-    buffers: Shared
+    buffers: Shared | None  # without them a tile leaves through its Q buffer, which makes room for the mask
     lse: gl.tensor
     empty_lse: gl.tensor
 
@@ -65,30 +69,57 @@ class Softmax(NamedTuple):
     totals: gl.tensor  # row sums, left spread over the four threads of a row: no shuffle in the loop
 
 
+class Work(NamedTuple):
+    """A warpgroup's part of a tile."""
+
+    place: Place
+    row: gl.tensor
+    route: Route
+
+
 @gluon.jit
-def _first_row(place: Place, call: Call, GROUPS: gl.constexpr) -> gl.tensor:
-    return (call.schedule.ranks - 1 - place.rank) * (GROUPS * ROWS)
+def _plan_tile(place: Place, call: Call, BLOCK_N: gl.constexpr, GROUPS: gl.constexpr) -> Work:
+    tile = call.schedule.ranks - 1 - gl.maximum(place.rank, 0)
+    row = tile * (GROUPS * ROWS)
+    span = key_span(row, call.band, call.sizes, GROUPS * ROWS, BLOCK_N)
+    return Work(place, row, plan_uniform_route(span, call, place.batch, place.head, tile))
+
+
+@gluon.jit
+def _plan_part(place: Place, call: Call, BLOCK_N: gl.constexpr, GROUP: gl.constexpr, GROUPS: gl.constexpr) -> Work:
+    """A warpgroup visits the blocks of the whole tile, and masks by its own rows."""
+    _, first_row, route = _plan_tile(place, call, BLOCK_N, GROUPS)
+    row = first_row + GROUP * ROWS
+    own = key_span(row, call.band, call.sizes, ROWS, BLOCK_N)
+    span = Span(route.span.first, route.span.stop, own.clear_first, own.clear_stop)
+    return Work(place, row, Route(span, route.entries))
 
 
 @gluon.jit
 def _producer(descs: gl.tuple, channels: Channels, counter: gl.tensor, call: Call, GROUPS: gl.constexpr) -> None:
-    q_desc, k_desc, v_desc = descs
+    q_desc, k_desc, v_desc, mask_desc = descs
     BLOCK_N: gl.constexpr = k_desc.block_shape[2]
-    tiles, count = 0, 0
+    tiles, count, masks = 0, 0, 0
     place = announce_tile(channels.tiles, tiles, gl.program_id(0), call.schedule)
     # V trails K by a block, as the consumers need them, also from one tile into the next.
     v_batch, v_head, v_col = 0, 0, 0
     while place.rank >= 0:
-        row = _first_row(place, call, GROUPS)
-        span = key_span(row, call.band, call.sizes, GROUPS * ROWS, BLOCK_N)
+        _, row, route = _plan_tile(place, call, BLOCK_N, GROUPS)
         kv_head = place.head // call.sizes.group
         for group in gl.static_range(GROUPS):
             push(channels.q, tiles * GROUPS + group, q_desc, [place.batch, place.head, row + group * ROWS, 0])
-        for block in range(span.first, span.stop):
+        for step in range(route.span.first, route.span.stop):
+            block, partial = uniform_visit(step, route, call)
             push(channels.k, count, k_desc, [place.batch, kv_head, block * BLOCK_N, 0])
             if count > 0:
                 push(channels.v, count - 1, v_desc, [v_batch, v_head, v_col, 0])
             v_batch, v_head, v_col = place.batch, kv_head, block * BLOCK_N
+            if mask_desc is not None:  # noqa: SIM102
+                if partial:
+                    for group in gl.static_range(GROUPS):
+                        corner = Corner(place.batch, place.head, row + group * ROWS, v_col)
+                        push_mask(channels.mask, masks * GROUPS + group, mask_desc, corner)
+                    masks += 1
             count += 1
         tiles += 1
         place = announce_tile(channels.tiles, tiles, claim_tile(counter), call.schedule)
@@ -137,17 +168,33 @@ def _collect(
 
 @gluon.jit
 def _weigh(
-    scores: gl.tensor, shift: gl.tensor, row: gl.tensor, block: gl.tensor, own: Span, call: Call
+    scores: gl.tensor,
+    shift: gl.tensor,
+    work: Work,
+    visit: Visit,
+    channels: Channels,
+    masks: gl.tensor,
+    call: Call,
+    GROUP: gl.constexpr,
+    GROUPS: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    """`masks` counts the partial blocks before this one."""
     LAYOUT: gl.constexpr = scores.type.layout
     BLOCK_N: gl.constexpr = scores.shape[1]
+    corner = Corner(work.place.batch, work.place.head, work.row, visit.block * BLOCK_N)
     scores = prescaled(scores, call.scaling)
-    if needs_mask(block, own):
-        queries = row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    if channels.mask is not None:  # noqa: SIM102
+        if visit.partial:
+            scores = take_mask(scores, channels.mask, masks * GROUPS + GROUP, call, GROUP, False)
+    if needs_mask(visit.block, work.route.span):
+        queries = work.row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
         offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT))
-        scores = mask_by_query(scores, queries, block * BLOCK_N, offsets, call.band, call.sizes)
-    weights, shift, decay = softmax_step(scores, shift, call.scaling)
-    return weights, shift, decay, gl.sum(gl.sum(weights.reshape([ROWS, BLOCK_N // 8, 4, 2]), 3), 1)
+        scores = mask_by_query(scores, queries, corner.col, offsets, call.band, call.sizes)
+    weights, shift, decay = softmax_step(scores, shift, call.scaling, visit.partial)
+    totals = gl.sum(gl.sum(weights.reshape([ROWS, BLOCK_N // 8, 4, 2]), 3), 1)
+    if call.dropout is not None:
+        weights = drop(weights, keeps(weights, corner, call, False))
+    return weights, shift, decay, totals
 
 
 @gluon.jit
@@ -156,29 +203,15 @@ def _by_row(factors: gl.tensor, tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _write(
-    acc: gl.tensor, softmax: Softmax, place: Place, row: gl.tensor, output: Output, call: Call, GROUP: gl.constexpr
-) -> None:
+def _write(acc: gl.tensor, softmax: Softmax, work: Work, buffer: Shared, output: Output, call: Call) -> None:
+    place, row, _ = work
     total = gl.convert_layout(gl.sum(softmax.totals, 1), softmax.shift.type.layout)
     norm, lse = softmax_finish(softmax.shift, total, call.scaling, output.empty_lse)
-    buffer = output.buffers.index(GROUP)
-    stage(matrix(buffer), (acc * _by_row(norm, acc)).to(buffer.dtype))
+    stage(matrix(buffer), (acc * _by_row(rescaled(norm, call.dropout), acc)).to(buffer.dtype))
     tma_store(output.desc, [place.batch, place.head, row, 0], buffer)
     queries = row + gl.arange(0, ROWS, lse.type.layout)
     head_lse = output.lse + (place.batch.to(gl.int64) * call.sizes.heads + place.head) * call.sizes.len_q
     gl.store(head_lse + queries, lse, queries < call.sizes.len_q)
-
-
-@gluon.jit
-def _plan_tile(
-    place: Place, call: Call, BLOCK_N: gl.constexpr, GROUP: gl.constexpr, GROUPS: gl.constexpr
-) -> tuple[gl.tensor, Span]:
-    """A warpgroup's first row, and its span: the blocks of the whole tile, masked by its own rows."""
-    first_row = _first_row(place, call, GROUPS)
-    row = first_row + GROUP * ROWS
-    whole = key_span(first_row, call.band, call.sizes, GROUPS * ROWS, BLOCK_N)
-    own = key_span(row, call.band, call.sizes, ROWS, BLOCK_N)
-    return row, Span(whole.first, whole.stop, own.clear_first, own.clear_stop)
 
 
 @gluon.jit
@@ -189,21 +222,26 @@ def _consumer(channels: Channels, output: Output, call: Call, GROUP: gl.constexp
     if GROUPS > 2 and GROUP == GROUPS - 1:
         pair_barrier("arrive", 0)
 
-    tiles, count = 0, 0
-    place = receive_tile(channels.tiles, tiles)
-    row, span = _plan_tile(place, call, BLOCK_N, GROUP, GROUPS)
+    tiles, count, masks = 0, 0, 0
+    work = _plan_part(receive_tile(channels.tiles, tiles), call, BLOCK_N, GROUP, GROUPS)
+    visit = uniform_visit(work.route.span.first, work.route, call)
     scores = start_product(peek(channels.q, tiles + GROUP), peek(channels.k, count).permute([1, 0]))
     scores = warpgroup_mma_wait(0, deps=[scores])
     release(channels.k.ring, count)
-    weights, shift, _, totals = _weigh(scores, no_shift, row, span.first, span, call)
+    weights, shift, _, totals = _weigh(scores, no_shift, work, visit, channels, masks, call, GROUP, GROUPS)
     softmax = Softmax(pack(weights, output.desc.dtype), shift, totals)
+    masks += visit.partial.to(gl.int32)
 
-    while place.rank >= 0:
+    while work.place.rank >= 0:
         acc = empty_accumulator(DIM)
-        q = matrix(slot(channels.q.buffers, tiles * GROUPS + GROUP))
-        for block in range(span.first + 1, span.stop):
+        own_q = tiles * GROUPS + GROUP
+        q = matrix(slot(channels.q.buffers, own_q))
+        for step in range(work.route.span.first + 1, work.route.span.stop):
+            visit = uniform_visit(step, work.route, call)
             scores, pending = _issue(q, softmax.weights, acc, channels, count, True, GROUP, GROUPS)
-            weights, shift, decay, totals = _weigh(scores, softmax.shift, row, block, span, call)
+            weights, shift, decay, totals = _weigh(
+                scores, softmax.shift, work, visit, channels, masks, call, GROUP, GROUPS
+            )
             totals += softmax.totals * _by_row(decay, totals)
             acc = _collect(pending, softmax.weights, totals, channels, count)
             softmax = Softmax(pack(weights, output.desc.dtype), shift, totals)
@@ -212,21 +250,30 @@ def _consumer(channels: Channels, output: Output, call: Call, GROUP: gl.constexp
             else:
                 acc = multiply_unless_one(acc, _by_row(decay, acc))
             count += 1
-        release(channels.q.ring, tiles * GROUPS + GROUP)
+            masks += visit.partial.to(gl.int32)
+        if output.buffers is not None:
+            release(channels.q.ring, own_q)
 
         # Cross into the next tile. After the last one, its half of the step runs on stale data and is dropped.
         tiles += 1
-        next_place = receive_tile(channels.tiles, tiles)
-        more = next_place.rank >= 0
-        next_row, span = _plan_tile(next_place, call, BLOCK_N, GROUP, GROUPS)
-        q = peek(channels.q, tiles * GROUPS + GROUP, more)
+        next_work = _plan_part(receive_tile(channels.tiles, tiles), call, BLOCK_N, GROUP, GROUPS)
+        more = next_work.place.rank >= 0
+        visit = uniform_visit(next_work.route.span.first, next_work.route, call)
+        visit = Visit(visit.block, visit.partial & more)
+        q = peek(channels.q, own_q + GROUPS, more)
         scores, pending = _issue(q, softmax.weights, acc, channels, count, more, GROUP, GROUPS)
-        weights, shift, _, totals = _weigh(scores, no_shift, next_row, span.first, span, call)
+        weights, shift, _, totals = _weigh(scores, no_shift, next_work, visit, channels, masks, call, GROUP, GROUPS)
         acc = _collect(pending, softmax.weights, totals, channels, count)
         finished, softmax = softmax, Softmax(pack(weights, output.desc.dtype), shift, totals)
-        _write(acc, finished, place, row, output, call, GROUP)
-        place, row = next_place, next_row
+        if output.buffers is not None:
+            _write(acc, finished, work, output.buffers.index(GROUP), output, call)
+        else:
+            _write(acc, finished, work, slot(channels.q.buffers, own_q), output, call)
+            tma_store_wait(0)
+            release(channels.q.ring, own_q)
+        work = next_work
         count += 1
+        masks += visit.partial.to(gl.int32)
     tma_store_wait(0)
 
 
@@ -235,6 +282,7 @@ def hopper_forward(
     q_desc: Descriptor,
     k_desc: Descriptor,
     v_desc: Descriptor,
+    mask_desc: Descriptor,
     out_desc: Descriptor,
     lse: gl.tensor,
     empty_lse: gl.tensor,
@@ -242,15 +290,18 @@ def hopper_forward(
     call: Call,
     GROUPS: gl.constexpr,
     STAGES: gl.constexpr,
+    MASK_STAGES: gl.constexpr,
+    OUT_BUFFERS: gl.constexpr,
 ) -> None:
     channels = Channels(
         make_tile_queue(GROUPS),
         make_channel(q_desc, 2 * GROUPS, 1),
         make_channel(k_desc, STAGES, GROUPS),
         make_channel(v_desc, STAGES, GROUPS),
+        None if mask_desc is None else make_channel(mask_desc, MASK_STAGES * GROUPS, 1),
     )
-    output = Output(out_desc, make_buffers(out_desc, GROUPS), lse, empty_lse)
-    descs = (q_desc, k_desc, v_desc)
+    output = Output(out_desc, make_buffers(out_desc, GROUPS) if OUT_BUFFERS else None, lse, empty_lse)
+    descs = (q_desc, k_desc, v_desc, mask_desc)
     fence_async_shared()
     # The producer hands its registers to the consumers: 65,536 in all, in steps of 8 a thread.
     if GROUPS == 2:

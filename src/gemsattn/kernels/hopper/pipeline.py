@@ -5,9 +5,7 @@ Both sides count the items that have gone through a ring; the count gives the sl
 
 from typing import NamedTuple
 
-from ..common.masking import Band
-from ..common.sequences import Place, Schedule, Sizes, locate
-from ..common.softmax import Scaling
+from ..common.sequences import Place, Schedule, locate
 from .gluon_compat import (
     Descriptor,
     Shared,
@@ -23,13 +21,6 @@ from .gluon_compat import (
 from .ptx import warp_uniform
 
 ROWS = gl.constexpr(64)  # of one warpgroup's matrix product
-
-
-class Call(NamedTuple):
-    sizes: Sizes
-    schedule: Schedule
-    band: Band
-    scaling: Scaling
 
 
 class Ring(NamedTuple):
@@ -156,7 +147,7 @@ def claim_tile(counter: gl.tensor) -> gl.tensor:
 @gluon.jit
 def announce_tile(queue: Channel, count: gl.tensor, index: gl.tensor, schedule: Schedule) -> Place:
     """Locate a tile and tell the consumers, who are spared the divisions. A negative rank says: no more."""
-    place = locate(index, schedule)
+    place = locate(gl.minimum(index, schedule.tiles - 1), schedule)
     rank = gl.where(index < schedule.tiles, place.rank, -1)
     field = gl.arange(0, 4, gl.BlockedLayout([4], [32], [1], [0]))
     full = acquire(queue.ring, count)

@@ -9,25 +9,31 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.sequences import Sizes
+from ..common.sequences import Corner, Sizes
 from ..common.softmax import backward_shift
 from .tiles import Rows, load_tile, padded, select_head, store_tile
 
 
 class Statistics(NamedTuple):
-    """Two float32 arrays of shape `(B, H, padded_len)`."""
+    """float32 arrays of shape `(B, H, padded_len)`."""
 
     shift: tl.tensor
     delta: tl.tensor
+    origin: tl.tensor | None  # with a bias: what is subtracted from a row's scores, nearly always 0
     padded_len: int
 
 
 @triton.jit
-def load_statistics(
-    stats: Statistics, flat_head: tl.tensor, row: tl.tensor, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    rows = flat_head.to(tl.int64) * stats.padded_len + row + tl.arange(0, BLOCK)
-    return tl.load(tl.multiple_of(stats.shift + rows, 16)), tl.load(tl.multiple_of(stats.delta + rows, 16))
+def statistic_pointers(
+    array: tl.tensor, stats: Statistics, corner: Corner, sizes: Sizes, BLOCK: tl.constexpr
+) -> tl.tensor:
+    first = (corner.batch * sizes.heads + corner.head).to(tl.int64) * stats.padded_len + corner.row
+    return tl.multiple_of(array + first + tl.arange(0, BLOCK), 16)
+
+
+@triton.jit
+def load_statistic(array: tl.tensor, stats: Statistics, corner: Corner, sizes: Sizes, BLOCK: tl.constexpr) -> tl.tensor:
+    return tl.load(statistic_pointers(array, stats, corner, sizes, BLOCK))
 
 
 @triton.jit
@@ -68,6 +74,8 @@ def prepare_backward(
     lse_pointers = select_head(lse_rows, batch, head).base + queries.to(tl.int64) * lse_rows.row_stride
     tl.store(stats.shift + flat_rows, backward_shift(tl.load(lse_pointers, queries < sizes.len_q, float("inf"))))
     tl.store(stats.delta + flat_rows, tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1))
+    if stats.origin is not None:
+        tl.store(stats.origin + flat_rows, 0.0)
     if dq_sum is not None:
         tl.store(_sum_pointers(dq_sum, flat_rows, SUM_WIDTH, SUM_WIDTH), 0.0)
         tl.store(tile_counter, 0, tl.program_id(0) == 0)

@@ -71,6 +71,41 @@ def store_tile(rows: Rows, start: tl.tensor, length: tl.tensor, tile: tl.tensor,
 
 
 @triton.jit
+def address_columns(
+    rows: Rows,
+    row: tl.tensor,
+    col: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A block of a matrix whose rows start on ALIGNMENT bytes, and have room to end there too."""
+    VECTOR: tl.constexpr = ALIGNMENT * 8 // rows.base.dtype.element_ty.primitive_bitwidth
+    down, across = row + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    starts = tl.multiple_of(rows.base + (down.to(tl.int64) * rows.row_stride + col), ALIGNMENT)
+    inside = (down < height)[:, None] & (across < (width - col + VECTOR - 1) // VECTOR * VECTOR)[None, :]
+    return starts[:, None] + across[None, :], inside
+
+
+@triton.jit
+def load_columns(
+    rows: Rows,
+    row: tl.tensor,
+    col: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+) -> tl.tensor:
+    """Zeros lie outside the matrix, except in the rest of a row's last vector, which may hold anything."""
+    pointers, inside = address_columns(rows, row, col, height, width, ROWS, COLUMNS, ALIGNMENT)
+    return tl.load(pointers, inside, 0)
+
+
+@triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest `dtype`. The interpreter does not do that for bfloat16 by itself."""
     if INTERPRETED and dtype == tl.bfloat16:

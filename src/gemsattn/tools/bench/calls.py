@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...api.sdpa import translate
 from ...ops import reference
+from ...ops.dropout import seeded
 from .contenders import CONTENDERS, SWITCHES, Attention, mask_function
 from .rows import CallRow, HostRow, Pass
 from .timing import OURS, STOCK, Call, Result, gpu_seconds, race, wall_seconds
@@ -51,17 +52,20 @@ def faults(attend: Attention, row: CallRow, inputs: Inputs, with_gradients: bool
     """Runs the whole call, and compares the last key head of the last sequence: float64 has room for no more."""
     group = row.heads // row.key_heads
     leaves = [tensor.detach().requires_grad_(with_gradients) for tensor in inputs.qkv]
+    torch.manual_seed(0)
     out = attend(*leaves)
-    if row.dropout:  # the oracle does not know the pattern
-        return [] if out.isfinite().all() else ["out is not finite"]
     got = [out, *(torch.autograd.grad(out, leaves, inputs.dout) if with_gradients else ())]
 
     def last(tensor: Tensor) -> Tensor:
         return tensor[-1:, -(group if tensor.shape[1] == row.heads else 1) :]
 
     q, k, v = map(last, inputs.qkv)
-    params = translate(q, k, v, None if inputs.mask is None else last(inputs.mask), 0, row.causal, None, True).params
-    return reference.faults([last(tensor) for tensor in got], params, last(inputs.dout) if with_gradients else None)
+    mask = None if inputs.mask is None else last(inputs.mask)
+    torch.manual_seed(0)
+    params = seeded(translate(q, k, v, mask, row.dropout, row.causal, None, True).params)
+    flat_heads = torch.arange(row.batch * row.heads, device=q.device)[-group:]
+    keep = None if params.dropout is None else reference.kept(params, params.dropout, flat_heads)
+    return reference.faults([last(t) for t in got], params, last(inputs.dout) if with_gradients else None, keep)
 
 
 def first_line(error: Exception) -> str:
@@ -69,6 +73,8 @@ def first_line(error: Exception) -> str:
 
 
 def measure_call(row: CallRow, rivals: Sequence[str], device: torch.device, rounds: int) -> list[Result]:
+    if row.compiled or "flex" in rivals:
+        torch.compiler.reset()  # or the rows together would exceed the limit on recompilations
     torch.manual_seed(0)
     inputs = make_inputs(row, device)
     results = [Result(row.name, timed, row.group, row.flops(timed)) for timed in row.passes]

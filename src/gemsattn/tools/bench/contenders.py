@@ -30,19 +30,25 @@ def mask_function(row: CallRow, device: torch.device) -> Callable[[Tensor, Tenso
     return lambda batch, _head, query, key: pattern(query, key, used[batch], length)
 
 
+def _plain_sdpa(*args: Any, **kwargs: Any) -> Tensor:
+    return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
+
 def _sdpa(switch: Callable[[], Scope], row: CallRow, mask: Tensor | None) -> Contender:
+    sdpa: Callable[..., Tensor] = _plain_sdpa
+    if row.compiled and mask is not None:
+        sdpa = torch.compile(sdpa, fullgraph=True, dynamic=False, backend="inductor" if mask.is_cuda else "aot_eager")
+
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with switch():
-            return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, mask, row.dropout, row.causal, enable_gqa=row.heads != row.key_heads
-            )
+            return sdpa(q, k, v, mask, row.dropout, row.causal, enable_gqa=row.heads != row.key_heads)
 
     return Contender(attend)
 
 
 def _flex(row: CallRow, mask: Tensor | None) -> Contender | None:
     """On the rows with a mask or a bias. The block mask is built beforehand and not timed."""
-    if mask is None:
+    if mask is None or row.compiled:
         return None
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -51,7 +57,6 @@ def _flex(row: CallRow, mask: Tensor | None) -> Contender | None:
         options["block_mask"] = create_block_mask(mask_mod, row.batch, None, row.len_q, row.len_k, mask.device)
     else:
         options["score_mod"] = lambda score, _batch, head, query, key: score + mask[0, head, query, key]
-    torch.compiler.reset()  # or the rows together would exceed the limit on recompilations
     flex: Callable[..., Any] = torch.compile(flex_attention, dynamic=False, disable=not mask.is_cuda)
     return Contender(functools.partial(flex, **options), has_backward=mask.is_cuda)
 

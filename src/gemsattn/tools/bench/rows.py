@@ -32,6 +32,7 @@ class CallRow:
     pattern: Pattern | None = None  # passed as a dense bool mask
     bias: bool = False
     dropout: float = 0.0
+    compiled: bool = False  # the mask then reaches the kernels in its additive form
     passes: tuple[Pass, ...] = ("forward", "train")
     token_major: bool = True  # transposed views of (B, L, H, D), as a model makes them
     group: str | None = None  # rows of a group are summed up by a geometric mean
@@ -101,6 +102,10 @@ def _causal_documents(query: Tensor, key: Tensor, _used: Tensor, _length: int) -
     return (key <= query) & (query // 1000 == key // 1000)
 
 
+def _everything(_query: Tensor, key: Tensor, _used: Tensor, _length: int) -> Tensor:
+    return key >= 0
+
+
 def _grid_row(dim: int, length: int, causal: bool) -> CallRow:
     """16,384 tokens a batch and 2,048 features a token, as in the FlashAttention papers."""
     name, heads = f"grid-{dim}-{length // 1024}k" + "-causal" * causal, 2048 // dim
@@ -108,16 +113,24 @@ def _grid_row(dim: int, length: int, causal: bool) -> CallRow:
     return replace(row, passes=("forward", "backward"), group=f"grid-{dim}")
 
 
+_MASK_ROWS = (
+    CallRow("mask-padded-causal", 8, 32, 32, 2048, 2048, 128, pattern=_left_padded_causal),
+    CallRow("mask-window", 1, 32, 32, 8192, 8192, 128, pattern=_causal_window),
+    CallRow("mask-packed", 2, 32, 32, 8192, 8192, 128, pattern=_causal_documents),
+    CallRow("mask-bert", 64, 12, 12, 512, 512, 64, pattern=_right_padded),
+)
 ROWS: tuple[Row, ...] = (
     HostRow("host"),  # first, while no hook exists that PyTorch's own call would have to pass
     *(_grid_row(dim, n, causal) for dim in (64, 128, 256) for causal in (False, True) for n in (1024, 4096, 16384)),
     CallRow("llama-train", 4, 32, 8, 4096, 4096, 128, causal=True),
     CallRow("gpt2-train", 16, 12, 12, 1024, 1024, 64, causal=True),
     CallRow("dit", 1, 24, 24, 4608, 4608, 128),
-    CallRow("mask-padded-causal", 8, 32, 32, 2048, 2048, 128, pattern=_left_padded_causal),
-    CallRow("mask-window", 1, 32, 32, 8192, 8192, 128, pattern=_causal_window),
-    CallRow("mask-packed", 2, 32, 32, 8192, 8192, 128, pattern=_causal_documents),
-    CallRow("mask-bert", 64, 12, 12, 512, 512, 64, pattern=_right_padded),
+    *_MASK_ROWS,
+    *(replace(row, name=f"compiled-{row.name}", compiled=True) for row in _MASK_ROWS),
+    *(
+        replace(_grid_row(dim, 4096, False), name=f"all-true-{dim}", pattern=_everything, group=None)
+        for dim in (64, 128)
+    ),
     CallRow("bias-t5", 16, 12, 12, 512, 512, 64, bias=True),
     CallRow("gpt2-dropout", 16, 12, 12, 1024, 1024, 64, causal=True, dropout=0.1),
     CallRow("fp32", 8, 16, 16, 1024, 1024, 64, dtype=torch.float32),

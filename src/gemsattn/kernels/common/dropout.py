@@ -1,0 +1,56 @@
+"""Which weights dropout keeps: a function of the seed, the head, the query and the key, whatever the tiles.
+
+One Philox-2x32-7 block (Salmon et al., 2011) gives 16 bits to each of the four weights that differ only in bit 3 of
+the query and bit 3 of the key. A tensor core hands those four to one thread, whether its rows are queries or keys,
+so the compiler computes each block once, in both passes.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .sequences import Corner, Sizes
+
+MULTIPLIER = tl.constexpr(0xD256D193)
+KEY_STEP = tl.constexpr(0x9E3779B9)
+ROUNDS = tl.constexpr(7)  # its authors know of no flaw from 6 on
+
+
+class Dropout(NamedTuple):
+    seed: tl.tensor  # points to an int64: a CUDA graph draws a new one at each replay
+    threshold: int  # 16-bit draws below it are dropped
+    rescale: float
+
+
+@triton.jit
+def philox(left: tl.tensor, right: tl.tensor, key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    for _ in tl.static_range(ROUNDS):
+        product = left.to(tl.uint64) * MULTIPLIER
+        left, right = (product >> 32).to(tl.uint32) ^ key ^ right, product.to(tl.uint32)
+        key += KEY_STEP
+    return left, right
+
+
+@triton.jit
+def kept(dropout: Dropout, corner: Corner, queries: tl.tensor, keys: tl.tensor, sizes: Sizes) -> tl.tensor:
+    """`queries` and `keys` count from the corner, and broadcast to the tile."""
+    seed = tl.load(dropout.seed)
+    first_row = (corner.batch * sizes.heads + corner.head).to(tl.uint32) * sizes.len_q + corner.row
+    first_col = (seed >> 32).to(tl.uint32) + corner.col
+    left, right = philox(first_row + (queries & -9), first_col + (keys & -9), seed.to(tl.uint32))
+    draws = tl.where(queries & 8 == 0, left, right) << ((keys & 8) * 2).to(tl.uint32)
+    return draws >= tl.cast(dropout.threshold, tl.uint32) << 16
+
+
+@triton.jit
+def drop(weights: tl.tensor, keep: tl.tensor) -> tl.tensor:
+    """The rescaling waits for the product with the values, which is smaller."""
+    return tl.where(keep, weights, 0.0)
+
+
+@triton.jit
+def rescaled(x: tl.tensor, dropout: Dropout) -> tl.tensor:
+    if dropout is not None:
+        x = x * dropout.rescale
+    return x

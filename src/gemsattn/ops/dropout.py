@@ -1,0 +1,32 @@
+"""Dropout's seed, which comes from PyTorch's generator, and the numbers that follow from its probability."""
+
+import torch
+from torch import Tensor
+
+from .params import Dropout, FwdParams
+
+DRAWS = 2**16
+_SEEDS = 2**63 - 1
+
+
+def draw_seed(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
+    """On the device, as any PyTorch op draws: graph capture, checkpoints and the compiler all know how."""
+    if generator is None:  # the overload that takes one cannot be compiled
+        return torch.randint(_SEEDS, (), device=device)
+    return torch.randint(_SEEDS, (), device=device, generator=generator)
+
+
+def seeded(params: FwdParams) -> FwdParams:
+    dropout = params.dropout
+    if dropout is None or dropout.seed is not None:
+        return params
+    return params._replace(dropout=Dropout(dropout.probability, draw_seed(params.q.device)))
+
+
+def threshold(probability: float) -> int:
+    """Draws below it are dropped."""
+    return min(round(probability * DRAWS), DRAWS - 1)
+
+
+def rescale(probability: float) -> float:
+    return 1 / (1 - probability) if probability < 1 else 0.0

@@ -1,0 +1,75 @@
+"""The launches of the pre-pass over a dense mask or a bias."""
+
+import torch
+from torch import Tensor
+
+from ..kernels.common.dense_masks import WORD, Lists
+from ..kernels.portable.prepass import FILL, Extent, list_blocks, pack_mask, survey_bias
+from ..runtime.device import Device
+from ..runtime.launch import Launch, run_alone
+from .arguments import band, rows, sizes
+from .layout import as_stored, has_aligned_rows, leading_strides
+from .params import FwdParams
+
+# A program of a memory-bound kernel reads 8 KB at a time.
+_ROWS, _PACKED_KEYS, _SURVEYED_KEYS = 16, 512, 256
+_LISTED_BLOCKS = 32
+_VECTOR = 4  # cells: TMA moves 16 bytes or more
+
+
+def _empty_cells(mask: Tensor, len_k: int, dtype: torch.dtype) -> Tensor:
+    return mask.new_empty((*mask.shape[:3], -(-len_k // (_VECTOR * WORD.value)) * _VECTOR), dtype=dtype)
+
+
+def packing(mask_bytes: Tensor, bits: Tensor) -> Launch:
+    batch, heads, height, len_k = mask_bytes.shape
+    args = (rows(mask_bytes), rows(bits), Extent(heads, height, len_k), int(has_aligned_rows(mask_bytes)))
+    programs = batch * heads * -(-height // _ROWS) * -(-len_k // _PACKED_KEYS)
+    return Launch(pack_mask, programs, (*args, _ROWS, _PACKED_KEYS), {})
+
+
+def pack(mask: Tensor, len_k: int, device: Device) -> Tensor:
+    """A bool mask as bits, 32 keys to an int32. Dimensions that broadcast get size 1."""
+    mask = as_stored(mask, len_k)
+    bits = _empty_cells(mask, len_k, torch.int32)
+    if not mask.is_meta:
+        mask_bytes = (mask if mask.stride(3) == 1 else mask.contiguous()).view(torch.uint8)
+        run_alone(packing(mask_bytes, bits), device, mask.device)
+    return bits
+
+
+class Prepass:
+    """Collects the launches that make the lists which a kernel asks for."""
+
+    def __init__(self, params: FwdParams) -> None:
+        self.params = params
+        self.launches: list[Launch] = []
+        bias = params.scoring.bias
+        self._cells = params.masking.mask if bias is None else self._survey(bias)
+
+    def _survey(self, bias: Tensor) -> Tensor:
+        masking = self.params.masking
+        batch, heads, height, len_k = bias.shape
+        cells = _empty_cells(bias, len_k, torch.int8)
+        # The survey cannot tell whether a row's better keys lie inside a band.
+        floor = FILL.value if masking.left is None and masking.right is None else -torch.inf
+        args = (rows(bias), rows(cells), Extent(heads, height, len_k), masking.false_value, floor)
+        programs = batch * heads * -(-height // _ROWS)
+        self.launches.append(Launch(survey_bias, programs, (*args, _ROWS, _SURVEYED_KEYS), {}))
+        return cells
+
+    def lists(self, block_m: int, block_n: int, *, by_key: bool, tile_counter: Tensor | None = None) -> Lists | None:
+        """By key there is a list for each key head, which serves its whole group."""
+        if (cells := self._cells) is None:
+            return None
+        call = sizes(self.params)
+        query_blocks, key_blocks = -(-call.len_q // block_m), -(-call.len_k // block_n)
+        tiles, blocks = (key_blocks, query_blocks) if by_key else (query_blocks, key_blocks)
+        batch, heads = cells.shape[:2]
+        merged = call.group if by_key and heads > 1 else 1
+        entries = cells.new_empty((batch, heads // merged, tiles, 1 + blocks), dtype=torch.int32)
+        lists = Lists(entries, *leading_strides(entries))
+        shape = (by_key, block_m, block_n, _LISTED_BLOCKS)
+        args = (rows(cells), lists, tile_counter, heads // merged, merged, call, band(self.params), *shape)
+        self.launches.append(Launch(list_blocks, batch * heads // merged * tiles, args, {"num_warps": 8}))
+        return lists
