@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import gemsattn
@@ -116,6 +117,11 @@ def assert_right(out, qkv, masking=FULL, scale=None, dout=None, mask=None, dropo
         got += torch.autograd.grad(out, [*qkv, *_learned(mask)], dout)
     assert reference.faults(got, describe_call(qkv, masking, scale, mask, dropout), dout) == []
     return got
+
+
+def assert_one_pattern(out, v, dv):
+    """Given `dout = out`. The output is linear in v, so this holds only if both passes drop the same weights."""
+    assert (dv.float() * v).sum().item() == pytest.approx(out.float().square().sum().item(), rel=0.01)
 
 
 def assert_counts(family, forward=0, backward=0, handled=0, reasons=None, bias_gradient=0):

@@ -109,14 +109,16 @@ rules:
     use: {family: portable, block_m: 128, block_n: 64, warps: 4, stages: 1, precision: bf16x6, section_waves: 2}
   - when: {pass: forward, dtype: float32, head_dim: [65, 128]}
     use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 2, precision: bf16x6, section_waves: 2}
-  - when: {pass: [backward, bias_gradient], dtype: float32, head_dim: [1, 64]}
+  - when: {pass: backward, dtype: float32, head_dim: [1, 64]}
     use:
       {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 1, precision: bf16x6, section_waves: 2,
        split_below: 2}
-  - when: {pass: [backward, bias_gradient], dtype: float32, head_dim: [65, 128]}
+  - when: {pass: backward, dtype: float32, head_dim: [65, 128]}
     use:
       {family: portable, block_m: 32, block_n: 128, dq_block_m: 128, dq_block_n: 32, warps: 8, stages: 1,
        precision: bf16x6, section_waves: 2, split_below: 2}
+  - when: {pass: bias_gradient, dtype: float32, head_dim: [1, 128]}
+    use: {family: portable, block_m: 64, block_n: 32, warps: 4, stages: 1, precision: bf16x6, split_below: 4}
   # Wider float32 heads spill registers, and are slower than PyTorch's.
   - when: {pass: forward, dtype: float32}
     use: pytorch

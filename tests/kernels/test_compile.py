@@ -43,7 +43,7 @@ def test_masks_biases_and_dropout_compile(gpu):
     calls = [("bfloat16", 128, None, None, 0.1, "mask"), ("bfloat16", 64, None, None, 0.1, "bias", "dropout")]
     binaries = compile_for(gpu, calls)
     main = HOPPER if gpu == "sm90" else PORTABLE
-    helpers = ["survey_bias", "list_blocks", "remeasure_filled_rows", "bias_gradient"]
+    helpers = ["survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient"]
     assert {binary["kernel"] for binary in binaries} == {*main, *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
 

@@ -1,5 +1,6 @@
 """Dense masks, bool and additive: patterns, broadcasting, layouts, and the rows on which others go wrong."""
 
+import contextlib
 import math
 
 import pytest
@@ -170,6 +171,20 @@ def test_a_row_of_a_smaller_fill_attends_as_if_unmasked(family, fill):
     check_kernels(family, qkv, mask=additive(pattern("left-padded-causal"), fill, torch.float32))
 
 
+@pytest.mark.parametrize("height", [1e12, torch.finfo(torch.float32).max])
+def test_a_huge_bias_shares_the_row_among_its_keys(family, height):
+    """The other blocks hold zeros."""
+    bias = torch.zeros(1, 1, 1, 300, device=DEVICE)
+    bias[..., :4] = height
+    qkv = make_qkv(8, 300, batch=1, heads=1)
+    out = attend(describe_call(qkv, mask=bias)).out
+    dq, dk, dv = torch.autograd.grad(out.sum(), qkv)
+    assert dv[0, 0, :, 0].tolist() == [2] * 4 + [0] * 296
+    assert dq.isfinite().all()
+    assert not dk[:, :, 4:].any()
+    assert_counts(family, forward=1, backward=1)
+
+
 def test_a_fill_counts_where_the_band_hides_all_else(family):
     mask = additive(~pattern("right-padding"), torch.finfo(HALF).min)
     out, *_ = check_kernels(family, make_qkv(LEN_Q, LEN_K, heads=1), TOP_LEFT, mask=mask)
@@ -203,6 +218,15 @@ def test_a_poisoned_bias_reaches_its_own_row_only(family, around, poison):
     assert out[0, 0, 5].isnan().all()
     assert out.isnan().sum() == out.shape[3]
     assert_counts(family, forward=1)
+
+
+@pytest.mark.parametrize("hooks", [False, True])
+def test_a_bool_mask_may_change_before_the_backward(family, hooks):
+    qkv, mask = make_qkv(20), randn(1, 1, 20, 20) > 0
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t) if hooks else contextlib.nullcontext():
+        out = attend(describe_call(qkv, mask=mask)).out
+    assert_right(out, qkv, mask=~mask.logical_not_())
+    assert_counts(family, forward=1, backward=1)
 
 
 def test_a_mask_that_changes_in_place_is_read_anew(family):

@@ -12,6 +12,7 @@ from tests.helpers import (
     TOP_LEFT,
     additive,
     assert_counts,
+    assert_one_pattern,
     assert_right,
     compile_whole,
     make_qkv,
@@ -145,12 +146,22 @@ def test_our_dropout_gets_our_backward_whatever_the_switch(family, leaf, route):
 def test_pytorchs_dropout_gets_pytorchs_backward_whatever_the_switch(leaf):
     qkv = inputs()
     with gemsattn.enable(strict=True):
+        with_everything(leaf, qkv, None, 0.3)
+        gemsattn.reset_stats()
         with gemsattn.disable(), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
             out = with_everything(leaf, qkv, None, 0.3)
         (dv,) = torch.autograd.grad(out, qkv[2], out)
-    # The output is linear in v, so these agree only if both passes drop the same weights.
-    assert (dv.float() * qkv[2]).sum().item() == pytest.approx(out.float().square().sum().item(), rel=0.01)
+    assert_one_pattern(out, qkv[2], dv)
     assert_counts(None)
+
+
+def test_a_bias_and_is_causal_both_apply(family):
+    qkv = inputs()
+    bias = bias_for("cudnn", qkv)
+    with gemsattn.enable(strict=True):
+        out = aten._scaled_dot_product_cudnn_attention(*qkv, bias, True, 0.0, True)[0]
+    assert_right(out, qkv, TOP_LEFT, mask=bias)
+    assert_counts(family, forward=1, backward=1, handled=1)
 
 
 def test_cudnns_spelling_of_false_hides_a_whole_row(family):

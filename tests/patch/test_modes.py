@@ -15,6 +15,7 @@ from tests.helpers import (
     DEVICE,
     TOP_LEFT,
     assert_counts,
+    assert_one_pattern,
     assert_right,
     compile_whole,
     describe_call,
@@ -105,6 +106,32 @@ def test_a_checkpoint_repeats_the_dropout(family, reentrant):
     assert_counts(family, forward=2, backward=1, handled=2)
 
 
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_repeats_the_dropout_whatever_the_switch_says_by_then(family, reentrant):
+    """Both directions, from one seed."""
+    for first, later, calls in ((gemsattn.disable, gemsattn.enable, 0), (gemsattn.enable, gemsattn.disable, 1)):
+        torch.manual_seed(5)
+        qkv = make_qkv()
+        with first():
+            out = checkpoint.checkpoint(sdpa, *qkv, None, 0.5, use_reentrant=reentrant)
+        with later():
+            out.backward(out.detach())
+        assert_one_pattern(out, qkv[2], qkv[2].grad)
+        assert_counts(family, forward=2 * calls, backward=calls, handled=2 * calls)
+
+
+def test_per_sample_gradients_with_dropout_go_to_the_math_path():
+    def loss(v, q, k):
+        out = sdpa(q, k, v, padded_causal(q.shape[2]), 0.5)
+        return out.float().square().sum() / 2, out
+
+    q, k, v = (tensor[:, None] for tensor in make_qkv(batch=3, grad=False))
+    with gemsattn.enable():
+        dv, out = torch.vmap(torch.func.grad(loss, has_aux=True), randomness="different")(v, q, k)
+    assert_one_pattern(out, v, dv)
+    assert_counts(None, reasons={"dropout under vmap of grad": 1})
+
+
 def test_compile_with_a_mask(family):
     qkv = make_qkv(size(35, 1001))
     mask = padded_causal(qkv[0].shape[2])
@@ -115,13 +142,14 @@ def test_compile_with_a_mask(family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_compile_with_dropout_and_a_learned_bias(family, checkpointed):
-    """The CPU has no fused op for either. The output is linear in v, which shows that both passes share a pattern."""
+    """The CPU has no fused op for either."""
     function = functools.partial(checkpoint.checkpoint, sdpa, use_reentrant=False) if checkpointed else sdpa
     compiled = compile_whole(lambda *inputs: function(*inputs, 0.5))
     inputs = [*make_qkv(333), randn(1, 2, 333, 333).requires_grad_()]
     out, again = compiled(*inputs), compiled(*inputs)
-    *_, dv, dbias = torch.autograd.grad(out, inputs, out.detach())
-    assert (dv.float() * inputs[2]).sum().item() == pytest.approx(out.float().square().sum().item(), rel=0.01)
+    with gemsattn.disable():
+        *_, dv, dbias = torch.autograd.grad(out, inputs, out.detach())
+    assert_one_pattern(out, inputs[2], dv)
     assert dbias.any()
     assert not torch.equal(out, again)
     assert_counts(family, forward=2 + checkpointed, backward=1, handled=2 + checkpointed, bias_gradient=1)

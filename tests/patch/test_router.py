@@ -69,14 +69,18 @@ def test_a_mask_and_dropout_outlive_the_block(family):
     assert_counts(family, forward=1, backward=1, handled=1)
 
 
-def test_a_mask_with_is_causal_is_pytorchs_to_judge(family):
-    """Its fused paths apply both, and so do our leaves. Its math path raises."""
-    qkv, mask = make_qkv(24, 24), randn(1, 1, 24, 24)
+def test_a_mask_with_is_causal_is_pytorchs_to_judge():
+    q = randn(8, 8)
+    with gemsattn.enable(strict=True), pytest.raises(RuntimeError, match="attn_mask should not be set"):
+        sdpa(q, q, q, q, is_causal=True)
+    assert_counts(None)
+
+
+def test_other_ranks_give_a_contiguous_result(family):
+    q = randn(5, 3, 64).transpose(0, 1)
     with gemsattn.enable(strict=True):
-        assert_right(sdpa(*qkv, mask, is_causal=True), qkv, TOP_LEFT, mask=mask)
-        with pytest.raises(RuntimeError, match="attn_mask should not be set"):
-            sdpa(*(tensor[0, 0] for tensor in qkv), mask[0, 0], is_causal=True)
-    assert_counts(family, forward=1, backward=1, handled=1)
+        assert sdpa(q, q, q).is_contiguous()
+    assert_counts(family, forward=1, handled=1)
 
 
 @pytest.mark.parametrize(("form", "dropout_p"), [(None, 0.0), ("bool", 0.3), ("bias", 0.3)])

@@ -22,8 +22,8 @@ class SdpaCall(NamedTuple):
     leading: tuple[int, ...] | None = None
 
     def shaped(self, out: Tensor) -> Tensor:
-        """With the caller's leading dimensions in place of `(B, H)`."""
-        return out if self.leading is None else out.view(*self.leading, *out.shape[2:])
+        """With the caller's leading dimensions in place of `(B, H)`, and then contiguous, as PyTorch's is."""
+        return out if self.leading is None else out.contiguous().view(*self.leading, *out.shape[2:])
 
 
 def translate(

@@ -12,7 +12,7 @@ from ..kernels.common.dropout import Dropout
 from ..kernels.common.masking import Band
 from ..kernels.common.sequences import Schedule, Sizes
 from ..kernels.common.softmax import Scaling
-from ..kernels.portable.bias import remeasure_filled_rows
+from ..kernels.portable.bias import remeasure_far_rows
 from ..kernels.portable.statistics import Statistics, prepare_backward
 from ..kernels.portable.tiles import Rows
 from ..runtime.device import Device
@@ -92,7 +92,7 @@ def _remeasure(params: FwdParams, bias: Tensor, stats: Statistics, tiles: Tiles,
     order = schedule(params.q, tiles.block_m, tiles, device)
     constants = (params.q.shape[3], tiles.block_m, tiles.block_m, precision(params, tiles, device))
     args = (rows(params.q), rows(params.k), rows(bias), stats, describe_call(params, order), *constants)
-    return Launch(remeasure_filled_rows, order.tiles, args, {"num_warps": tiles.warps, "num_stages": 1})
+    return Launch(remeasure_far_rows, order.tiles, args, {"num_warps": tiles.warps, "num_stages": 1})
 
 
 def prepare(

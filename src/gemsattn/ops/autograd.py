@@ -10,6 +10,7 @@ from . import reference
 from .dropout import seeded
 from .forward import forward, with_packed_mask
 from .internals import has_saved_tensor_hooks, hide_from_dynamo, in_forward_ad, is_batched, is_observed
+from .layout import as_stored
 from .params import FwdParams, Outputs
 from .plan import Plan
 from .torch_ops import (
@@ -90,6 +91,10 @@ def attend_eagerly(params: FwdParams, deterministic: bool = False, plan: Plan | 
 
 
 def attend_as_op(params: FwdParams, deterministic: bool = False) -> Outputs:
+    mask = params.masking.mask
+    if mask is not None and not torch.compiler.is_compiling() and has_saved_tensor_hooks():
+        # Hooks turn off autograd's check that what was saved is unchanged, and the caller may reuse the tensor.
+        params = params.with_dense_mask(as_stored(mask, mask.shape[3]).clone())
     return Outputs(*forward_op(*flatten(seeded(params), deterministic)))
 
 

@@ -33,6 +33,29 @@ def has_saved_tensor_hooks() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def may_be_checkpointed() -> bool:
+    """A reentrant or compiled checkpoint first runs without gradients, and any other under saved-tensor hooks."""
+    return not torch.is_grad_enabled() or has_saved_tensor_hooks() or in_backward()
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def cpu_generator_state() -> bytes:
+    with _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+        return torch.get_rng_state().numpy().tobytes()
+
+
+def in_vmap_of_grad() -> bool:
+    kinds = {layer.key() for layer in _C._functorch.get_interpreter_stack() or ()}
+    return kinds >= {_C._functorch.TransformType.Vmap, _C._functorch.TransformType.Grad}
+
+
 def is_transformed() -> bool:
     return bool(_C._are_functorch_transforms_active()) or in_forward_ad()
 

@@ -19,6 +19,7 @@ Allocator = Callable[[Tensor, Tensor], Tensor]
 # PyTorch spells False as -65504 for cuDNN. In bfloat16 that rounds to a number which nobody else fills with; in
 # float16 it is `finfo.min`, and keeps its meaning as a finite fill.
 _CUDNN_FALSE = {torch.bfloat16: -65536.0}
+OUR_OFFSET = -1  # no generator of PyTorch's has it
 
 
 class ForwardCall(NamedTuple):
@@ -32,6 +33,7 @@ class BackwardCall(NamedTuple):
     params: BwdParams
     unsupported: Collection[str]
     allocate: Allocator
+    offset: Tensor | None = None  # of the generator, with dropout
     wants_dbias: bool | None = None  # None if the op has no such result
 
 
@@ -54,16 +56,15 @@ def _token_major(rows: Tensor, columns: Tensor) -> Tensor:
 def _rng_results(
     q: Tensor, seed: Tensor | None, shape: tuple[int, ...] = (), dtype: torch.dtype = torch.int64
 ) -> tuple[Tensor, Tensor]:
-    """With dropout the second is floating-point: a mark that the host can see, and that survives any copy."""
+    """The seed and the offset: in a scalar each, or together in the first result."""
     if seed is None:
         return q.new_empty(shape, dtype=dtype), q.new_empty((), dtype=dtype)
-    return seed.expand(shape).contiguous().view(dtype), q.new_zeros((), dtype=torch.float64)
+    offset = torch.full_like(seed, OUR_OFFSET)
+    return torch.stack((seed, offset)).view(dtype) if shape else seed, offset.view(dtype)
 
 
-def _own_seed(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    if first is None or second is None or not second.is_floating_point():
-        return None
-    return first.view(torch.int64).flatten()[0]
+def _seed_and_offset(first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
+    return first.view(torch.int64).unbind() if first.dim() else (first, second)
 
 
 def _params(
@@ -123,10 +124,9 @@ def _flash_backward(
     scale: float | None = None,
     **unknown: Any,
 ) -> BackwardCall:
-    params = _params(
-        (q, k, v), None, dropout_p, is_causal, scale, top_left=False, offsets=cum_seq_q, seed=_own_seed(*rng)
-    )
-    return BackwardCall(BwdParams(params, Outputs(out, lse), dout), unknown, _in_order_of)
+    seed, offset = _seed_and_offset(*rng) if dropout_p else (None, None)
+    params = _params((q, k, v), None, dropout_p, is_causal, scale, top_left=False, offsets=cum_seq_q, seed=seed)
+    return BackwardCall(BwdParams(params, Outputs(out, lse), dout), unknown, _in_order_of, offset)
 
 
 def _efficient_forward(
@@ -168,9 +168,9 @@ def _efficient_backward(
     scale: float | None = None,
     **unknown: Any,
 ) -> BackwardCall:
-    params = _params((q, k, v), bias, dropout_p, is_causal, scale, seed=_own_seed(seed, offset))
+    params = _params((q, k, v), bias, dropout_p, is_causal, scale, seed=seed)
     wants_dbias = grad_input_mask[3] and bias is not None
-    return BackwardCall(BwdParams(params, Outputs(out, lse), dout), unknown, _token_major, wants_dbias)
+    return BackwardCall(BwdParams(params, Outputs(out, lse), dout), unknown, _token_major, offset, wants_dbias)
 
 
 def _cudnn_forward(
@@ -213,10 +213,10 @@ def _cudnn_backward(
     scale: float | None = None,
     **unknown: Any,
 ) -> BackwardCall:
-    own_seed, false = _own_seed(seed, offset), _CUDNN_FALSE.get(q.dtype)
-    params = _params((q, k, v), bias, dropout_p, is_causal, scale, offsets=cum_seq_q, seed=own_seed, false_value=false)
+    false = _CUDNN_FALSE.get(q.dtype)
+    params = _params((q, k, v), bias, dropout_p, is_causal, scale, offsets=cum_seq_q, seed=seed, false_value=false)
     lse = lse[..., 0] if lse is not None and lse.dim() == 4 else lse
-    return BackwardCall(BwdParams(params, Outputs(out, lse), dout), unknown, _in_order_of)
+    return BackwardCall(BwdParams(params, Outputs(out, lse), dout), unknown, _in_order_of, offset)
 
 
 def _cpu_forward(

@@ -11,6 +11,11 @@ MATH_UNDER_MODE = Objection(
     "under a dispatch mode or a function transform only PyTorch's fused paths reach gemsattn, "
     "and PyTorch chose its math path",
 )
+PER_SAMPLE_DROPOUT = Objection(
+    "dropout under vmap of grad",
+    "under vmap PyTorch runs a fused forward for all samples at once and its backward for each, "
+    "which would pair different dropout patterns",
+)
 NESTED = Objection("nested tensor", "nested tensors are not supported yet")
 
 

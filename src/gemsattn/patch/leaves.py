@@ -1,8 +1,7 @@
 """The hooks on PyTorch's fused attention ops, where compiled graphs, transforms and checkpoints reach us.
 
-Forward and backward are separate ops. With dropout only our backward is right after our forward, and the adapters
-tell by the seed who ran it. Without dropout either is right after either: the backward follows a mark on the storage
-of the log-sum-exp, or the switch if offloading has copied that tensor.
+Forward and backward are separate ops. The backward follows a mark on the storage of the log-sum-exp. If offloading has
+copied that tensor, it follows the switch; but with dropout a mixed pair would be wrong, and it reads the offset.
 """
 
 from collections.abc import Callable
@@ -15,19 +14,41 @@ from ..api.sdpa import NAMES
 from ..ops.backward import backward, bias_gradient
 from ..ops.dropout import seeded
 from ..ops.forward import forward
-from ..ops.internals import hide_from_dynamo
+from ..ops.internals import hide_from_dynamo, is_capturing
 from ..ops.params import BwdParams
 from ..ops.support import Objection, objections
 from . import fallback, state
-from .adapters import BackwardCall, ForwardCall
+from .adapters import OUR_OFFSET, BackwardCall, ForwardCall
 from .counters import count
+from .recomputation import state_for
 
 _MARK = "_gemsattn_ran_forward"
+_dropout_was_ours: set[bool] = set()
 
 
-def _mark(lse: Tensor | None, ours: bool) -> None:
+def _mark(lse: Tensor | None, dropout_p: float, ours: bool) -> None:
     if lse is not None:
         setattr(lse.untyped_storage(), _MARK, ours)
+    if dropout_p:
+        _dropout_was_ours.add(ours)
+
+
+def _forward_was_ours(call: BackwardCall) -> bool:
+    lse = call.params.outputs.lse
+    mark = lse is not None and getattr(lse.untyped_storage(), _MARK, None)
+    if mark is not None:
+        return mark
+    if call.params.forward.dropout is None:
+        return state.current.enabled
+    if call.offset is None or True not in _dropout_was_ours:
+        return False
+    if not is_capturing(call.offset):
+        return call.offset.item() == OUR_OFFSET
+    if False in _dropout_was_ours:
+        raise NotImplementedError(
+            "in a CUDA graph, gemsattn cannot tell if it drew this dropout pattern or PyTorch did"
+        )
+    return True
 
 
 def _run_stock(op: Any, stock: Any, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -44,19 +65,20 @@ def _objections(call: ForwardCall) -> list[Objection]:
 def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> Callable[..., Any]:
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        enabled, strict = state.current
+        call = adapter(*args, **kwargs)
+        dropout_p = call.params.dropout.probability if call.params.dropout else 0.0
+        enabled, strict = state_for(call.params.q, dropout_p)
         if enabled:
-            call = adapter(*args, **kwargs)
             plan, found = fallback.decide(call.params, _objections(call), strict)
             if not found:
                 params = seeded(call.params)
                 out, lse = forward(params, call.allocate_out(params.q, params.v), plan)
                 results = call.package(out, lse, params.dropout and params.dropout.seed)
-                _mark(results[1], ours=True)
+                _mark(results[1], dropout_p, ours=True)
                 count()
                 return results
         results = _run_stock(op, stock, keyset, args, kwargs)
-        _mark(results[1], ours=False)
+        _mark(results[1], dropout_p, ours=False)
         if enabled:
             fallback.report(found, strict)
         return results
@@ -94,14 +116,10 @@ def backward_kernel(op: Any, adapter: Callable[..., BackwardCall], stock: Any) -
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         call = adapter(*args, **kwargs)
-        lse, dropout = call.params.outputs.lse, call.params.forward.dropout
-        if dropout is not None:
-            ours = dropout.seed is not None
-        else:
-            ours = lse is not None and getattr(lse.untyped_storage(), _MARK, state.current.enabled)
+        ours = _forward_was_ours(call)
         if ours and not call.unsupported and _is_well_formed(call.params):
             return _gradients(call)
-        if ours and dropout is not None:
+        if ours and call.params.forward.dropout is not None:
             raise NotImplementedError(f"gemsattn drew this dropout pattern, but cannot take this call of {op.name()}")
         return _run_stock(op, stock, keyset, args, kwargs)
 

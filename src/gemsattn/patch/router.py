@@ -16,8 +16,9 @@ from ..ops import internals
 from ..ops.autograd import attend_as_op, attend_eagerly
 from ..ops.support import Objection
 from ..runtime.device import describe
-from . import fallback, state
+from . import fallback
 from .counters import count
+from .recomputation import state_for
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -37,20 +38,29 @@ def _is_checkpointed_math(args: tuple[Any, ...], scale: float | None, enable_gqa
     )
 
 
-def _unseen_by_leaves(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> list[Objection]:
+def _math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Tensor:
+    query, key, value, mask, *flags = args
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf).to(query.dtype)
+    return torch._scaled_dot_product_attention_math(
+        query, key, value, mask, *flags, scale=scale, enable_gqa=enable_gqa
+    )[0]
+
+
+def _unseen_by_leaves(args: tuple[Any, ...], scale: float | None, enable_gqa: bool, strict: bool) -> list[Objection]:
     """Why a call that the router passed on fell back, if no leaf of ours was there to tell."""
     query, _, value = args[:3]
     if not internals.is_real_call(*args[:4]):
         return []
     if _is_nested(args):
         return [fallback.NESTED]
-    call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
     has_leaves = (query.is_cuda or describe(query.device) is not None) and query.numel() > 0 and value.numel() > 0
     if has_leaves and not internals.pytorch_chooses_math(*args, scale=scale, enable_gqa=enable_gqa):
         return []
     if not internals.fused_backends_allowed():
         return [fallback.MATH_ONLY]
-    return fallback.decide(call.params, call.objections, state.current.strict)[1] or [fallback.MATH_UNDER_MODE]
+    call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
+    return fallback.decide(call.params, call.objections, strict)[1] or [fallback.MATH_UNDER_MODE]
 
 
 def router_kernel(composite: Any) -> Callable[..., Tensor]:
@@ -68,7 +78,7 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
         enable_gqa: bool = False,
         **unknown: Any,
     ) -> Tensor:
-        enabled, strict = state.current
+        enabled, strict = state_for(query, dropout_p)
         args = (query, key, value, attn_mask, dropout_p, is_causal)
         if enabled and not unknown and internals.fused_backends_allowed():
             is_plain = internals.is_plain_dispatch(keyset)
@@ -79,8 +89,12 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
                     count()  # first: a checkpoint ends its recomputation by an exception
                     outputs = attend_eagerly(call.params, plan=plan) if is_plain else attend_as_op(call.params)
                     return call.shaped(outputs.out)
+            elif dropout_p and internals.in_vmap_of_grad():
+                out = _math(args, scale, enable_gqa)
+                fallback.report([fallback.PER_SAMPLE_DROPOUT], strict)
+                return out
         result: Tensor = composite.call_boxed(keyset, *args, scale=scale, enable_gqa=enable_gqa, **unknown)
-        if enabled and (found := _unseen_by_leaves(args, scale, enable_gqa)):
+        if enabled and (found := _unseen_by_leaves(args, scale, enable_gqa, strict)):
             fallback.report(found, strict)
         return result
 

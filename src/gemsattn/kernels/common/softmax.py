@@ -85,7 +85,7 @@ def softmax_finish(
 @triton.jit
 def backward_shift(lse: tl.tensor) -> tl.tensor:
     """The shift under which a row's weights sum to 1. Either infinity marks an empty row and zeroes them."""
-    shift = lse * LOG2_E
+    shift = tl.where(lse > 2.0**127, 2.0**127, lse) * LOG2_E
     # A huge shift is several units off. Err low: the top weight is then clamped to 1 instead of vanishing.
     shift = tl.where(tl.abs(shift) > HUGE, shift - tl.abs(shift) * 2.0**-21, shift)
     return tl.where(tl.abs(lse) == float("inf"), float("inf"), shift)

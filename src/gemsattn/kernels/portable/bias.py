@@ -10,12 +10,10 @@ from ..common.dense_masks import as_bias
 from ..common.masking import key_span, mask_by_query, needs_mask
 from ..common.sequences import Corner, locate
 from ..common.softmax import NO_SHIFT
+from .prepass import FAR
 from .scores import differentiate, finish_scores, load_bias
 from .statistics import Statistics, load_statistic, statistic_pointers
 from .tiles import Rows, address_columns, dot, load_tile, narrow, select_head, steps
-
-# Below this a float32 log-sum-exp starts to lose the row's sum.
-SUNKEN = tl.constexpr(-1024.0)
 
 
 class Terms(NamedTuple):
@@ -29,7 +27,7 @@ class Terms(NamedTuple):
 
 
 @triton.jit
-def remeasure_filled_rows(
+def remeasure_far_rows(
     q_rows: Rows,
     k_rows: Rows,
     bias_rows: Rows,
@@ -40,7 +38,7 @@ def remeasure_filled_rows(
     BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A row of nothing but a finite fill gets its top score as its origin, and the shift that goes with that.
+    """A row whose best bias is `FAR` from 0, as a finite fill is, gets its top score as its origin, and a new shift.
 
     Such a row lies in partial blocks only, so the others need not know of origins. Most programs end at once.
     """
@@ -48,7 +46,8 @@ def remeasure_filled_rows(
     batch, head, rank = locate(tl.program_id(0), call.schedule)
     row = rank * BLOCK_M
     start = Corner(batch, head, row, row * 0)
-    if tl.min(load_statistic(stats.shift, stats, start, sizes, BLOCK_M)) < SUNKEN:
+    shift = load_statistic(stats.shift, stats, start, sizes, BLOCK_M)
+    if tl.max(tl.where(shift < float("inf"), tl.abs(shift), 0.0)) > FAR:
         queries = row + tl.arange(0, BLOCK_M)
         q = load_tile(select_head(q_rows, batch, head), row, sizes.len_q, BLOCK_M, DIM)
         keys = select_head(k_rows, batch, head // sizes.group)
@@ -67,9 +66,9 @@ def remeasure_filled_rows(
             total = total * tl.exp(origin - top) + tl.sum(tl.exp(scores - top[:, None]), 1)
             origin = top
             top_bias = tl.maximum(top_bias, tl.max(bias, 1))
-        filled = (top_bias < SUNKEN) & (total > 0)
-        tl.store(statistic_pointers(stats.origin, stats, start, sizes, BLOCK_M), origin, filled)
-        tl.store(statistic_pointers(stats.shift, stats, start, sizes, BLOCK_M), tl.log2(total), filled)
+        far = (tl.abs(top_bias) > FAR) & (total > 0)
+        tl.store(statistic_pointers(stats.origin, stats, start, sizes, BLOCK_M), origin, far)
+        tl.store(statistic_pointers(stats.shift, stats, start, sizes, BLOCK_M), tl.log2(total), far)
 
 
 @triton.jit

@@ -16,6 +16,8 @@ from .tiles import Rows, load_columns, padded, select_head, steps
 
 # A key with a bias this low has no weight, unless its row has nothing much better.
 FILL = tl.constexpr(-65504.0)
+# A row whose best bias is further than this from 0 loses its sum in a float32 log-sum-exp.
+FAR = tl.constexpr(4096.0)
 HIDDEN, PARTIAL, CLEAR = tl.constexpr(0), tl.constexpr(1), tl.constexpr(-1)
 
 
@@ -83,6 +85,7 @@ def _survey(
     extent: Extent,
     false_value: tl.tensor,
     floor: tl.tensor,
+    all_zero: tl.constexpr,
     wanted: tl.tensor,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
@@ -100,7 +103,7 @@ def _survey(
         top, distance = tl.max(bias, 2), tl.sum(tl.abs(bias), 2)  # the sum keeps a NaN, which the maximum drops
         if false_value is not None:  # nothing above it, and by the sum nothing below
             top = tl.where((top == false_value) & (distance == -WORD * false_value), -float("inf"), top)
-        cells = tl.where(distance == 0, CLEAR, tl.where((top > floor) | (distance != distance), PARTIAL, HIDDEN))
+        cells = tl.where(distance == 0, all_zero, tl.where((top > floor) | (distance != distance), PARTIAL, HIDDEN))
         _store_cells(cell_rows, row, col, cells.to(tl.int8), wanted, extent)
         tops = tl.maximum(tops, top)
     return tl.max(tops, 1)
@@ -119,11 +122,12 @@ def survey_bias(
     # From the end: a bias has often just been written, and that part is still in L2.
     batch, head, row = _own_rows(tl.num_programs(0) - 1 - tl.program_id(0), extent, ROWS)
     bias_rows, cell_rows = select_head(bias_rows, batch, head), select_head(cell_rows, batch, head)
-    top = _survey(bias_rows, cell_rows, row, extent, false_value, floor, tl.full([ROWS], 1, tl.int1), KEYS)
-    filled = (top > -float("inf")) & (top < floor / 2)
-    if tl.max(filled.to(tl.int32)) != 0:
+    top = _survey(bias_rows, cell_rows, row, extent, false_value, floor, CLEAR, tl.full([ROWS], 1, tl.int1), KEYS)
+    # A row of nothing but fills may skip none. One with a far bias needs its origin in all blocks of the backward.
+    again = ((top > -float("inf")) & (top < floor / 2)) | (top > FAR)
+    if tl.max(again.to(tl.int32)) != 0:
         tl.debug_barrier()
-        _survey(bias_rows, cell_rows, row, extent, false_value, -float("inf"), filled, KEYS)
+        _survey(bias_rows, cell_rows, row, extent, false_value, -float("inf"), PARTIAL, again, KEYS)
 
 
 @triton.jit
