@@ -10,16 +10,39 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+FLOAT8 = torch.float8_e4m3fn
+
 
 class Sequences(NamedTuple):
-    """Where the rows of each sequence lie, for queries or keys that are not a dense batch."""
+    """Where the rows of each sequence lie, for queries or keys that are not a dense batch. Tensors are int32.
 
-    offsets: Tensor | None = None
-    max_length: int | None = None
-    used: Tensor | None = None
-    leftpad: Tensor | None = None
+    Sequence b has room in one of three places, and consists of the rows `[leftpad[b], used[b] + appended)` of it:
+
+    - packed `(1, H, total, D)`: the rows from `offsets[b]` to `offsets[b + 1]`
+    - a cache `(entries, H, L, D)`: entry `batch_index[b]`, or b
+    - pages `(pages, H, page size, D)`: those in row `batch_index[b]`, or b, of `block_table`. Offsets then give
+      only the lengths
+
+    Queries can only be packed.
+    """
+
+    offsets: Tensor | None = None  # (B + 1,)
+    max_length: int | None = None  # comes with offsets
+    used: Tensor | None = None  # (B,); without it, all the room
+    leftpad: Tensor | None = None  # (B,)
     block_table: Tensor | None = None
-    batch_index: Tensor | None = None
+    batch_index: Tensor | None = None  # (B,)
+    appended: int = 0  # rows just written behind `used`
+
+
+class NewTokens(NamedTuple):
+    """Keys and values `(B, Hk, n, D)` for a cache, at the rows from `used`. They and q turn by their positions."""
+
+    k: Tensor
+    v: Tensor
+    cos: Tensor | None = None  # (positions, half of the dims that turn)
+    sin: Tensor | None = None
+    interleaved: bool = True  # dims 2i and 2i + 1 form a pair; otherwise i and i + half
 
 
 class Masking(NamedTuple):
@@ -37,10 +60,10 @@ class Scoring(NamedTuple):
     """In the order in which they apply."""
 
     scale: float
-    descales: tuple[Tensor, Tensor, Tensor] | None = None
+    descales: tuple[Tensor | None, ...] | None = None  # of q, k and v in fp8: float32 (B, Hk) each
     softcap: float | None = None
     bias: Tensor | None = None
-    alibi_slopes: Tensor | None = None
+    alibi_slopes: Tensor | None = None  # float32 (H,) or (B, H), times the distance from the bottom-right diagonal
     sinks: Tensor | None = None
 
 
@@ -59,11 +82,33 @@ class FwdParams(NamedTuple):
     query_sequences: Sequences | None = None
     key_sequences: Sequences | None = None
     empty_lse: float = math.inf  # the log-sum-exp reported for a row that sees no key
+    num_splits: int = 0  # of the keys, in the forward; 0 leaves it to the tables
+
+    @property
+    def batch(self) -> int:
+        """The number of sequences."""
+        packed = self.query_sequences
+        return self.q.shape[0] if packed is None or packed.offsets is None else packed.offsets.shape[0] - 1
+
+    @property
+    def key_room(self) -> int:
+        """No sequence can reach beyond this row."""
+        keys = self.key_sequences
+        return self.k.shape[2] * (1 if keys is None or keys.block_table is None else keys.block_table.shape[1])
+
+    @property
+    def longest(self) -> tuple[int, int]:
+        """The most queries and keys in a sequence, as far as the host knows."""
+        queries, keys, len_q, len_k = self.query_sequences, self.key_sequences, self.q.shape[2], self.key_room
+        return (
+            len_q if queries is None or queries.max_length is None else min(queries.max_length, len_q),
+            len_k if keys is None or keys.max_length is None else min(keys.max_length, len_k),
+        )
 
     @property
     def is_empty(self) -> bool:
         """No score exists, so no kernel runs."""
-        return self.q.numel() == 0 or self.k.numel() == 0
+        return self.q.numel() == 0 or self.k.numel() == 0 or self.batch == 0 or self.key_room == 0
 
     @property
     def dense_mask(self) -> Tensor | None:
@@ -98,6 +143,10 @@ class BwdParams(NamedTuple):
     outputs: Outputs
     dout: Tensor
     deterministic: bool = False
+
+
+def output_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype == FLOAT8 else q.dtype
 
 
 def scale_or_default(scale: float | None, q: Tensor) -> float:
