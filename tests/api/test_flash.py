@@ -198,8 +198,8 @@ SHARED_FAULTS = [
     (lambda t: {"v": t[0, 0, 0]}, ValueError, "v has rank 1"),
     (lambda t: {"v": t.to("meta")}, ValueError, "v is on device meta"),
     (lambda t: {"k": t[:, :, :3], "v": t[:, :, :3]}, ValueError, "q has 4 heads.* the 3 heads of k"),
-    (lambda t: {"alibi_slopes": t[0, 0, :, 0].float()}, NotImplementedError, "alibi_slopes"),
-    (lambda t: {"softcap": 30.0}, NotImplementedError, "softcap=30.0"),
+    (lambda t: {"alibi_slopes": t[0, 0, :, 0]}, TypeError, "alibi_slopes has dtype torch.bfloat16"),
+    (lambda t: {"softcap": math.inf}, ValueError, "softcap must be 0"),
     (lambda t: {"softcap": -1.0}, ValueError, "softcap must be 0"),
     (lambda t: {"softmax_scale": math.inf}, ValueError, "softmax_scale=inf"),
 ]
