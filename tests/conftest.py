@@ -9,9 +9,12 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("tests.helpers", "tests.patch.against_math")
 
 import gemsattn  # noqa: E402
+from tests import quick_interpreter  # noqa: E402
 from tests.helpers import FAMILIES, ON_GPU, only_family  # noqa: E402
 
 torch.set_num_threads(1)
+if not ON_GPU:
+    quick_interpreter.install()
 
 
 def pytest_collection_modifyitems(config, items):
