@@ -8,19 +8,44 @@ import torch
 from torch import Tensor
 
 from .dropout import rescale, threshold
-from .params import Dropout, FwdParams, Outputs
+from .padding import packed, padded, places
+from .params import FLOAT8, Dropout, FwdParams, Outputs, output_dtype
 
 # Against float64, our largest error is at most this many times that of unfused attention in the same dtype.
 OUTPUT_FACTOR = 2
 GRADIENT_FACTOR = 3
 _WORD = 2**32 - 1
+_LARGEST_FLOAT8_WEIGHT = 128
+
+
+def _is_dense(params: FwdParams) -> bool:
+    return params.query_sequences is None and params.key_sequences is None
+
+
+def _positions(params: FwdParams) -> tuple[Tensor, Tensor]:
+    """Of the queries, as a column, and of the keys."""
+    queries, keys = (torch.arange(length, device=params.q.device) for length in params.longest)
+    return queries[:, None], keys
+
+
+def _beyond_diagonal(params: FwdParams, top_left: bool) -> Tensor:
+    queries, keys = _positions(params)
+    if top_left:
+        return keys - queries
+    if _is_dense(params):
+        return keys - queries - (params.k.shape[2] - params.q.shape[2])
+    of_queries, of_keys = places(params)
+    return keys - queries - (of_keys.lengths - of_queries.lengths)[..., None, None]
 
 
 def visibility(params: FwdParams) -> Tensor:
-    masking, len_q, len_k = params.masking, params.q.shape[2], params.k.shape[2]
-    keys, queries = (torch.arange(length, device=params.q.device) for length in (len_k, len_q))
-    beyond_diagonal = keys - queries[:, None] - (0 if masking.top_left else len_k - len_q)
+    """It broadcasts to `(B, H, Lq, Lk)`, with the lengths of `params.longest`."""
+    masking, keys = params.masking, _positions(params)[1]
+    beyond_diagonal = _beyond_diagonal(params, masking.top_left)
     visible = torch.ones_like(beyond_diagonal, dtype=torch.bool)
+    if not _is_dense(params):
+        of_queries, of_keys = places(params)
+        visible = of_queries.inside[:, None, :, None] & of_keys.inside[:, None, None]
     if masking.left is not None:
         visible &= beyond_diagonal >= -masking.left
     if masking.right is not None:
@@ -40,52 +65,102 @@ def philox(left: Tensor, right: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
 
 def kept(params: FwdParams, dropout: Dropout, flat_heads: Tensor | None = None) -> Tensor:
     """The kernels' dropout pattern, `(B, H, Lq, Lk)`. A part of a larger call names its heads' places in that call."""
-    batch, heads, len_q, _ = params.q.shape
-    numbers, queries, keys = (
-        torch.arange(n, device=params.q.device) for n in (batch * heads, len_q, params.k.shape[2])
-    )
-    seed, queries = cast(Tensor, dropout.seed), queries[:, None]
-    first_rows = (numbers if flat_heads is None else flat_heads).view(batch, heads, 1, 1) * len_q
+    batch, heads, rows, _ = params.q.shape
+    seed, (queries, keys) = cast(Tensor, dropout.seed), _positions(params)
+    numbers = torch.arange(batch * heads, device=params.q.device) if flat_heads is None else flat_heads
+    first_rows = numbers.view(batch, heads, 1, 1) * rows
+    if params.query_sequences is not None and (offsets := params.query_sequences.offsets) is not None:
+        first_rows = first_rows + offsets[:-1, None, None, None]
     left, right = philox(first_rows + (queries & ~8), (seed >> 32) + (keys & ~8), seed & _WORD)
     word = torch.where(queries & 8 == 0, left, right)
     return torch.where(keys & 8 == 0, word >> 16, word & 0xFFFF) >= threshold(dropout.probability)
 
 
-def attention(params: FwdParams, dtype: torch.dtype = torch.float64, keep: Tensor | None = None) -> Outputs:
-    """With every step in `dtype`. It knows windows, masks, biases and dropout, whose pattern `keep` may replace."""
-    q, k, v = (tensor.to(dtype) for tensor in (params.q, params.k, params.v))
-    k, v = (tensor.repeat_interleave(q.shape[1] // max(k.shape[1], 1), 1) for tensor in (k, v))
-    scores = q @ k.mT * params.scoring.scale
-    if (bias := params.scoring.bias) is not None:
+def _operands(params: FwdParams, dtype: torch.dtype) -> list[Tensor]:
+    """q, k and v as a dequantised, padded batch, with a head of each for every query head."""
+    operands = [tensor.to(dtype) for tensor in params[:3]]
+    if not _is_dense(params):
+        (of_queries, of_keys), (q, k, v) = places(params), operands
+        seen = visibility(params).any(2).any(1)
+        operands = [padded(q, of_queries, of_queries.inside), padded(k, of_keys, seen), padded(v, of_keys, seen)]
+
+    def per_query_head(tensor: Tensor) -> Tensor:
+        return tensor.repeat_interleave(params.q.shape[1] // max(tensor.shape[1], 1), 1)
+
+    return [
+        tensor if descale is None else (tensor * per_query_head(descale)[..., None, None]).to(dtype)
+        for tensor, descale in zip(map(per_query_head, operands), params.scoring.descales or (None,) * 3, strict=True)
+    ]
+
+
+def _softmax(params: FwdParams, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights and the log-sum-exp."""
+    scoring = params.scoring
+    scores = q @ k.mT * scoring.scale
+    if scoring.softcap is not None:
+        scores = (scores / scoring.softcap).tanh() * scoring.softcap
+    if (bias := scoring.bias) is not None:
         scores = scores + bias  # a float32 bias widens 16-bit scores
         if params.masking.false_value is not None:
             scores = scores.masked_fill(bias == params.masking.false_value, -math.inf)
+    if (slopes := scoring.alibi_slopes) is not None:
+        slopes = slopes.to(torch.promote_types(slopes.dtype, q.dtype))
+        scores = scores - slopes[..., None, None] * _beyond_diagonal(params, top_left=False).abs()
     scores = scores.masked_fill(~visibility(params), -math.inf)
     empty = (scores == -math.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)
-    weights = scores.softmax(-1).masked_fill(empty, 0).to(dtype)
+    weights = scores.softmax(-1).masked_fill(empty, 0).to(q.dtype)
+    return weights, scores.logsumexp(-1).masked_fill(empty[..., 0], params.empty_lse)
+
+
+def _rounded_to_float8(weights: Tensor) -> Tensor:
+    """As any product of weights and values in fp8 must round them."""
+    unit = weights.float().amax(-1, keepdim=True) / _LARGEST_FLOAT8_WEIGHT
+    return ((weights / unit.where(unit > 0, 1)).to(FLOAT8).float() * unit).to(weights.dtype)
+
+
+def attention(params: FwdParams, dtype: torch.dtype = torch.float64, keep: Tensor | None = None) -> Outputs:
+    """With every step in `dtype`. It knows all but sinks and segment ids. `keep` may replace dropout's pattern."""
+    q, k, v = _operands(params, dtype)
+    weights, lse = _softmax(params, q, k)
+    if params.q.dtype == FLOAT8 and dtype == output_dtype(params.q) and weights.numel():
+        weights = _rounded_to_float8(weights)
     if (dropout := params.dropout) is not None:
         weights = weights * (kept(params, dropout) if keep is None else keep) * rescale(dropout.probability)
-    return Outputs(weights @ v, scores.logsumexp(-1).masked_fill(empty[..., 0], params.empty_lse))
+    if params.query_sequences is None:
+        return Outputs(weights @ v, lse)
+    of_queries, total = places(params)[0], params.q.shape[2]
+    return Outputs(packed(weights @ v, of_queries, total, 0), packed(lse, of_queries, total, params.empty_lse))
+
+
+def signed_probabilities(params: FwdParams) -> Tensor:
+    """The weights in float32, padded with 0 to `params.longest`. Those that dropout drops have their sign bit set."""
+    q, k, _ = _operands(params, torch.float32)
+    weights = _softmax(params, q, k)[0]
+    return weights if params.dropout is None else weights.where(kept(params, params.dropout), -weights)
 
 
 def results(params: FwdParams, dout: Tensor | None, dtype: torch.dtype, keep: Tensor | None = None) -> list[Tensor]:
     """The output and, given `dout`, the gradients of q, k and v, and of the bias if it requires one."""
-    inputs = [tensor.detach().to(dtype).requires_grad_(dout is not None) for tensor in params[:3]]
+    if dout is None:
+        with torch.no_grad():
+            return [attention(params, dtype, keep).out]
+    inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in params[:3]]
     params = FwdParams(inputs[0], inputs[1], inputs[2], *params[3:])
     if (bias := params.scoring.bias) is not None and bias.requires_grad:
         inputs.append(bias.detach().to(torch.promote_types(bias.dtype, dtype)).requires_grad_())
         params = params.with_dense_mask(inputs[3])
     with torch.enable_grad():
         out = attention(params, dtype, keep).out
-    return [out.detach(), *(() if dout is None else torch.autograd.grad(out, inputs, dout.to(dtype)))]
+    return [out.detach(), *torch.autograd.grad(out, inputs, dout.to(dtype))]
 
 
 def faults(
     got: Sequence[Tensor], params: FwdParams, dout: Tensor | None = None, keep: Tensor | None = None
 ) -> list[str]:
     """How an output, followed by its gradients if `dout` is given, misses the accuracy that we promise."""
-    return compare(got, results(params, dout, torch.float64, keep), results(params, dout, params.q.dtype, keep))
+    exact, unfused = (results(params, dout, dtype, keep) for dtype in (torch.float64, output_dtype(params.q)))
+    return compare(got, exact, unfused)
 
 
 def compare(got: Sequence[Tensor], exact: Sequence[Tensor], unfused: Sequence[Tensor]) -> list[str]:

@@ -1,0 +1,61 @@
+"""Packed, cached and paged sequences as a padded batch, for the oracle: differentiable, and with no host read."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .params import FwdParams, Sequences
+
+
+class Places(NamedTuple):
+    """Row i of sequence b is `tensor[entries[b, i], :, rows[b, i]]`, for i below `lengths[b]`."""
+
+    entries: Tensor
+    rows: Tensor
+    lengths: Tensor  # (B, 1)
+
+    @property
+    def inside(self) -> Tensor:
+        return torch.arange(self.rows.shape[1], device=self.rows.device) < self.lengths
+
+
+def _places(tensor: Tensor, sequences: Sequences | None, batch: int, longest: int) -> Places:
+    offsets, _, used, leftpad, block_table, batch_index, appended = sequences or Sequences()
+    page_size = tensor.shape[2]
+    numbers = torch.arange(batch, device=tensor.device)[:, None]
+    entries = numbers if batch_index is None else batch_index[:, None]
+    first = torch.zeros_like(numbers) if leftpad is None else leftpad[:, None].long()
+    end = torch.full_like(numbers, page_size * (1 if block_table is None else block_table.shape[1]))
+    if offsets is not None and (block_table is None or used is None):
+        end = end.minimum(offsets.diff()[:, None])
+    if used is not None:
+        end = end.minimum(used[:, None] + appended)
+    rows = first + torch.arange(longest, device=tensor.device)
+    if block_table is not None:
+        entries, rows = block_table[entries, (rows // page_size).clamp(max=block_table.shape[1] - 1)], rows % page_size
+    elif offsets is not None:
+        entries, rows = torch.zeros_like(numbers), offsets[:-1, None] + rows
+    return Places(entries.expand_as(rows), rows, (end - first).clamp(0, longest))
+
+
+def places(params: FwdParams) -> tuple[Places, Places]:
+    """Of the queries and of the keys."""
+    len_q, len_k = params.longest
+    return (
+        _places(params.q, params.query_sequences, params.batch, len_q),
+        _places(params.k, params.key_sequences, params.batch, len_k),
+    )
+
+
+def padded(tensor: Tensor, where: Places, wanted: Tensor) -> Tensor:
+    """`(B, H, longest, D)`. Rows that are not `wanted` are 0, whatever they held, and pass on no gradient."""
+    gathered = tensor[where.entries * wanted, :, where.rows * wanted]
+    return gathered.where(wanted[..., None, None], 0).transpose(1, 2)
+
+
+def packed(tensor: Tensor, where: Places, total: int, fill: float) -> Tensor:
+    """`(1, H, total, ...)` from `(B, H, longest, ...)`, with `fill` in the rows of no sequence."""
+    by_row = tensor.transpose(1, 2)
+    rows = where.rows.where(where.inside, total)  # padding goes to one more row, which is cut off
+    return by_row.new_full((total + 1, *by_row.shape[2:]), fill).index_put((rows,), by_row)[None, :-1].transpose(1, 2)
