@@ -20,9 +20,9 @@ class Places(NamedTuple):
         return torch.arange(self.rows.shape[1], device=self.rows.device) < self.lengths
 
 
-def _places(tensor: Tensor, sequences: Sequences | None, batch: int, longest: int) -> Places:
-    offsets, _, used, leftpad, block_table, batch_index, appended = sequences or Sequences()
-    page_size = tensor.shape[2]
+def _places(tensor: Tensor, sequences: Sequences, batch: int, longest: int) -> Places:
+    offsets, used, leftpad = sequences.offsets, sequences.used, sequences.leftpad
+    block_table, batch_index, page_size = sequences.block_table, sequences.batch_index, tensor.shape[2]
     numbers = torch.arange(batch, device=tensor.device)[:, None]
     entries = numbers if batch_index is None else batch_index[:, None]
     first = torch.zeros_like(numbers) if leftpad is None else leftpad[:, None].long()
@@ -30,7 +30,7 @@ def _places(tensor: Tensor, sequences: Sequences | None, batch: int, longest: in
     if offsets is not None and (block_table is None or used is None):
         end = end.minimum(offsets.diff()[:, None])
     if used is not None:
-        end = end.minimum(used[:, None] + appended)
+        end = end.minimum(used[:, None] + sequences.appended)
     rows = first + torch.arange(longest, device=tensor.device)
     if block_table is not None:
         entries, rows = block_table[entries, (rows // page_size).clamp(max=block_table.shape[1] - 1)], rows % page_size
@@ -43,8 +43,8 @@ def places(params: FwdParams) -> tuple[Places, Places]:
     """Of the queries and of the keys."""
     len_q, len_k = params.longest
     return (
-        _places(params.q, params.query_sequences, params.batch, len_q),
-        _places(params.k, params.key_sequences, params.batch, len_k),
+        _places(params.q, params.query_sequences or Sequences(), params.batch, len_q),
+        _places(params.k, params.key_sequences or Sequences(), params.batch, len_k),
     )
 
 
