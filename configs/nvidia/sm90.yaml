@@ -2,21 +2,17 @@
 format: 1
 measured_on: NVIDIA H100 80GB HBM3 and NVIDIA H200
 rules:
-  # With few queries: the keys are not split across programs, so long ones leave most of the GPU idle, unless there
-  # are many heads. Then skipping the padding wins.
-  - when:
-      {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 128], queries: [1, 16], tiles_per_sm: [3, null],
-       with: mask, without: grouped}
-    use: &few_queries {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 2}
-  - when: {pass: forward, queries: [1, 16], keys: [2049, null]}
-    use: pytorch
+  # Decoding: the heads of a group share a tile, and the keys are split until the GPU is full.
+  - when: {pass: forward, dtype: &narrow [float16, bfloat16, float8], head_dim: [1, 128], queries: [1, 16]}
+    use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 3}
+  - when: {pass: forward, dtype: float8}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 4, section_waves: 2}
+
   # Heads beyond 128 have only portable kernels, which are slower than cuDNN unless there is a mask.
-  - when: {pass: forward, dtype: *half, head_dim: [129, 256], without: [mask, bias]}
+  - when: {pass: forward, dtype: &half [float16, bfloat16], head_dim: [129, 256], without: [mask, bias]}
     use: pytorch
 
   # Little work: small tiles fill more of the GPU, and pointers cost less host time than TMA descriptors.
-  - when: {pass: forward, dtype: *half, head_dim: [1, 128], queries: [1, 16]}
-    use: *few_queries
   - when: {pass: forward, dtype: *half, head_dim: [1, 128], tiles_per_sm: 0, keys: [1, 1024]}
     use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, section_waves: 4}
 

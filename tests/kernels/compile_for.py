@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gemsattn.ops.masks import packing
+from gemsattn.ops.masks import bit_packing
 from gemsattn.ops.params import Dropout, FwdParams, Masking, Scoring
 from gemsattn.ops.plan import choose
 from gemsattn.ops.query import classify
@@ -40,7 +40,7 @@ def ptxas_report(binary):
 def main(gpu, calls):
     device = from_target(gpu, *GPUS[gpu])
     bytes_ = torch.empty(1, 1, 1, 1, dtype=torch.uint8, device="meta")
-    assert compile_launch(packing(bytes_, bytes_.int()), device).kernel
+    assert compile_launch(bit_packing(bytes_, bytes_.int()), device).kernel
     for dtype, dim, left, right, scale, *extras in calls:
         q = torch.empty(4, 16, 4096, dim, dtype=getattr(torch, dtype), device="meta")
         params = FwdParams(q, q, q, Scoring(scale), Masking(left, right), Dropout(0.1) if "dropout" in extras else None)

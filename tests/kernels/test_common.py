@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from gemsattn.kernels.common.masking import key_span, query_span
-from gemsattn.kernels.common.sequences import locate
+from gemsattn.kernels.common.schedule import locate
 from gemsattn.ops import arguments, reference
 from gemsattn.ops.params import Masking
 from gemsattn.runtime.device import Device
@@ -66,7 +66,7 @@ def test_spans_are_tight_and_cover_all_that_is_visible(by_key, block_m, block_n)
 @pytest.mark.parametrize("waves", [0, 1, 2, 100])
 def test_the_schedule_takes_every_tile_once_and_ends_on_short_ones(waves):
     tiles = Tiles("portable", 16, 16, 1, section_waves=waves)
-    schedule = arguments.schedule(torch.empty(3, 7, 5 * 16, 1), 16, tiles, Device("", "", "", 12, 0))
+    schedule = arguments.schedule(3, 7, 5, tiles, Device("", "", "", 12, 0))
     out = torch.empty(256, 3, dtype=torch.int32, device=DEVICE)
     places_kernel[1,](out, schedule)
     places = out[: schedule.tiles].tolist()

@@ -3,28 +3,26 @@
 import functools
 import math
 
-import torch
 from torch import Tensor
 
 from ..kernels.common.call import Call
 from ..kernels.common.dense_masks import Lists
 from ..kernels.common.dropout import Dropout
 from ..kernels.common.masking import Band
-from ..kernels.common.sequences import Schedule, Sizes
+from ..kernels.common.schedule import Packing, Schedule
+from ..kernels.common.scoring import Descales, PerHead
+from ..kernels.common.sequences import Extents, Pages, Sizes
 from ..kernels.common.softmax import Scaling
-from ..kernels.portable.bias import remeasure_far_rows
-from ..kernels.portable.statistics import Statistics, prepare_backward
 from ..kernels.portable.tiles import Rows
 from ..runtime.device import Device
-from ..runtime.launch import Launch
 from ..runtime.rules import Tiles
 from .dropout import rescale, threshold
 from .layout import leading_strides
-from .params import BwdParams, FwdParams
+from .params import FLOAT8, FwdParams, Sequences
 from .query import is_positive
+from .support import MAX_LENGTH
 
-ROW_PADDING = 128  # of the backward's statistics; no query block is larger
-STREAMING_ELEMENTS = 4096  # a program of a memory-bound kernel: 32 for each of its threads
+_DENSE, _ALL_ROWS = Extents(), Sequences()
 
 
 def rows(tensor: Tensor) -> Rows:
@@ -33,82 +31,120 @@ def rows(tensor: Tensor) -> Rows:
 
 def sizes(params: FwdParams) -> Sizes:
     _, heads, len_q, _ = params.q.shape
-    _, key_heads, len_k, _ = params.k.shape
-    return Sizes(heads, heads // key_heads, len_q, len_k)
+    return Sizes(heads, heads // params.k.shape[1], len_q, min(params.key_room, MAX_LENGTH))
+
+
+def _pages(table: Tensor, pool: Tensor) -> Pages:
+    """The reciprocal fits an int32, and is exact for positions below 2 ** 30."""
+    count, _, size, _ = pool.shape
+    shift = 30 + (size - 1).bit_length()
+    return Pages(table, table.stride(0), count, size, -(-(2**shift) // size), shift)
+
+
+def extents(params: FwdParams, bounded: bool = False) -> Extents:
+    """A launch that is `bounded` has no room for more queries than the caller said there would be."""
+    if not params.has_sequences:
+        return _DENSE
+    queries, keys = params.query_sequences or _ALL_ROWS, params.key_sequences or _ALL_ROWS
+    table = keys.block_table
+    return Extents(
+        params.batch,
+        queries.offsets,
+        keys.offsets if table is None or keys.used is None else None,
+        keys.used,
+        keys.appended,
+        keys.leftpad,
+        keys.batch_index,
+        (params.k if table is None else table).shape[0],
+        None if table is None else _pages(table, params.k),
+        queries.min_length,
+        params.longest[0] if bounded else MAX_LENGTH,
+    )
 
 
 def band(params: FwdParams) -> Band:
     """Clamped to the lengths, so that a huge window cannot wrap."""
-    masking, len_q, len_k = params.masking, params.q.shape[2], params.k.shape[2]
-    diagonal = 0 if masking.top_left else len_k - len_q
+    left, right, top_left = params.masking[:3]
+    if params.has_sequences:
+        lowest, highest = (None if width is None else min(width, MAX_LENGTH) for width in (left, right))
+        return Band(lowest and -lowest, highest, int(not top_left))
+    len_q, len_k = params.q.shape[2], params.k.shape[2]
+    diagonal = 0 if top_left else len_k - len_q
     return Band(
-        None if masking.left is None else max(diagonal - masking.left, -len_q),
-        None if masking.right is None else min(diagonal + masking.right, len_k),
+        None if left is None else max(diagonal - left, -len_q),
+        None if right is None else min(diagonal + right, len_k),
+        None,
     )
 
 
 @functools.lru_cache(maxsize=64)
-def scaling(scale: float, has_bias: bool) -> Scaling:
-    scale = float(scale)
-    prescale, unit = (None, scale) if is_positive(scale) else (scale, 1.0)
+def _scaling(scale: float, cap: float | None, has_alibi: bool, has_bias: bool) -> Scaling:
+    scale, cap = float(scale), cap and float(cap)
+    waits = is_positive(scale) and cap is None and not has_alibi
+    prescale, unit = (None, scale) if waits else (scale / (cap or 1.0), 1.0)
     rate = unit / math.log(2)
-    return Scaling(scale, prescale, rate, 2.0 ** math.ceil(math.log2(rate)), unit if has_bias else None)
+    return Scaling(scale, prescale, cap, rate, 2.0 ** math.ceil(math.log2(rate)), unit if has_bias else None)
 
 
-def schedule(tensor: Tensor, block: int, tiles: Tiles, device: Device) -> Schedule:
-    """The order in which programs take the blocks of `tensor`'s rows."""
-    batch, heads, length, _ = tensor.shape
-    ranks = -(-length // block)
+def _per_head(values: Tensor | None) -> PerHead | None:
+    if values is None:
+        return None
+    return PerHead(values, values.stride(0) if values.dim() == 2 and len(values) > 1 else 0, values.stride(-1))
+
+
+def descales(params: FwdParams) -> Descales | None:
+    if params.k.dtype != FLOAT8:
+        return None
+    return Descales(*map(_per_head, params.scoring.descales or (None,) * 3))
+
+
+def schedule(batch: int, heads: int, ranks: int, tiles: Tiles, device: Device) -> Schedule:
     section = max(1, tiles.section_waves * device.multiprocessors // ranks)
     return Schedule(batch * heads * ranks, ranks, heads, section, batch * heads % section)
 
 
-def describe_call(params: FwdParams, order: Schedule, lists: Lists | None = None) -> Call:
+def _blocks_in_order(
+    params: FwdParams, heads: int, length: int, packed: bool, block: int, tiles: Tiles, device: Device
+) -> Schedule:
+    if packed:
+        return schedule(1, heads, length // block + params.batch, tiles, device)
+    return schedule(params.batch, heads, -(-length // block), tiles, device)
+
+
+def query_schedule(params: FwdParams, block: int, tiles: Tiles, device: Device) -> Schedule:
+    _, heads, len_q, _ = params.q.shape
+    return _blocks_in_order(params, heads, len_q, params.query_offsets is not None, block, tiles, device)
+
+
+def key_schedule(params: FwdParams, dk: Tensor, block: int, tiles: Tiles, device: Device) -> Schedule:
+    _, heads, len_k, _ = dk.shape
+    return _blocks_in_order(params, heads, len_k, params.key_offsets is not None, block, tiles, device)
+
+
+def describe_call(
+    params: FwdParams,
+    order: Schedule,
+    lists: Lists | None = None,
+    packing: Packing | None = None,
+    bounded: bool = False,
+) -> Call:
     scoring, asked = params.scoring, params.dropout
     has_bias = scoring.bias is not None
-    dropout = asked and Dropout(asked.seed, threshold(asked.probability), rescale(asked.probability))
-    false_value = params.masking.false_value if has_bias else None
-    return Call(sizes(params), order, band(params), scaling(scoring.scale, has_bias), lists, false_value, dropout)
+    return Call(
+        sizes(params),
+        extents(params, bounded),
+        order,
+        packing,
+        band(params),
+        _scaling(scoring.scale, scoring.softcap, scoring.alibi_slopes is not None, has_bias),
+        _per_head(scoring.alibi_slopes),
+        descales(params),
+        lists,
+        params.masking.false_value if has_bias else None,
+        asked and Dropout(asked.seed, threshold(asked.probability), rescale(asked.probability)),
+    )
 
 
 def precision(params: FwdParams, tiles: Tiles, device: Device) -> str:
     """The interpreter knows one precision, and 16-bit products have no other."""
     return tiles.precision if params.q.element_size() == 4 and device.target is not None else "ieee"
-
-
-def statistics(params: FwdParams) -> Statistics:
-    q = params.q
-    padded_len = -(-q.shape[2] // ROW_PADDING) * ROW_PADDING
-    empty = functools.partial(q.new_empty, (*q.shape[:2], padded_len), dtype=torch.float32)
-    return Statistics(empty(), empty(), None if params.scoring.bias is None else empty(), padded_len)
-
-
-def streaming_block(dim: int) -> int:
-    """The rows that a program of a memory-bound kernel takes."""
-    return min(ROW_PADDING, STREAMING_ELEMENTS >> (dim - 1).bit_length())
-
-
-def _remeasure(params: FwdParams, bias: Tensor, stats: Statistics, tiles: Tiles, device: Device) -> Launch:
-    order = schedule(params.q, tiles.block_m, tiles, device)
-    constants = (params.q.shape[3], tiles.block_m, tiles.block_m, precision(params, tiles, device))
-    args = (rows(params.q), rows(params.k), rows(bias), stats, describe_call(params, order), *constants)
-    return Launch(remeasure_far_rows, order.tiles, args, {"num_warps": tiles.warps, "num_stages": 1})
-
-
-def prepare(
-    params: BwdParams,
-    stats: Statistics,
-    tiles: Tiles,
-    device: Device,
-    dq_sum: Tensor | None = None,
-    tile_counter: Tensor | None = None,
-) -> list[Launch]:
-    """The launches that fill in `stats`, and zero the other two."""
-    call, (out, lse) = params.forward, params.outputs
-    dim = out.shape[3]
-    block = streaming_block(dim)
-    tensors = (rows(out), rows(params.dout), rows(lse), stats, dq_sum, tile_counter)
-    args = (*tensors, sizes(call), dim, None if dq_sum is None else dq_sum.shape[1], block)
-    launch = Launch(prepare_backward, stats.delta.numel() // block, args, {})
-    bias = call.scoring.bias
-    return [launch] if bias is None else [launch, _remeasure(call._replace(dropout=None), bias, stats, tiles, device)]

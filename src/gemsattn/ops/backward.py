@@ -35,9 +35,23 @@ def _group_splits(params: FwdParams, plan: Plan) -> int:
     return next((n for n in range(1, group) if group % n == 0 and programs * n >= wanted), group)
 
 
+def _clear_unused(params: FwdParams, grads: Gradients, plan: Plan) -> None:
+    """The kernels write only rows that belong to a sequence."""
+    from .streaming import clear_outside
+
+    if (offsets := params.query_offsets) is not None:
+        clear_outside(grads.dq, offsets, plan.device)
+    if (keys := params.key_sequences) is not None:
+        for grad in (grads.dk, grads.dv):
+            if keys.offsets is None or keys.used is not None or keys.leftpad is not None:
+                grad.zero_()
+            else:
+                clear_outside(grad, keys.offsets, plan.device)
+
+
 def backward(params: BwdParams, given: Sequence[Tensor | None] = (None,) * 3) -> tuple[Gradients, Tensor]:
     """The gradients, in the `given` tensors where there are any, and `sum(out * dout)` with padded rows."""
-    from .arguments import statistics
+    from .streaming import statistics
 
     call = params.forward
     grads = empty_gradients(call.q, call.k, call.v, given)
@@ -55,6 +69,7 @@ def backward(params: BwdParams, given: Sequence[Tensor | None] = (None,) * 3) ->
         writable(grad) if splits == 1 else grad.new_empty((grad.shape[0], grad.shape[1] * splits, *grad.shape[2:]))
         for grad in (grads.dk, grads.dv)
     )
+    _clear_unused(params.forward, Gradients(dq, dk, dv), plan)
     plan.run(plan.family.backward(params, Gradients(dq, dk, dv), stats, plan.tiles, plan.device), call.q.device)
     deliver(dq, grads.dq)
     for written, grad in ((dk, grads.dk), (dv, grads.dv)):
@@ -81,8 +96,8 @@ def _bias_parts(params: FwdParams, bias: Tensor, plan: Plan) -> int:
 
 def bias_gradient(params: BwdParams) -> Tensor:
     """Summed to the shape of the bias."""
-    from .arguments import statistics
     from .portable import bias_backward
+    from .streaming import statistics
 
     call = params.forward
     bias = cast(Tensor, call.scoring.bias)

@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 from .layout import deliver, empty_like_rows, readable, readable_bias, writable
-from .params import FwdParams, Outputs
+from .params import FwdParams, Outputs, Sequences, output_dtype
 from .plan import Plan, forward_plan, required_device
+
+DECODING = 16  # the most queries of a sequence that a mixed batch treats as decoding
 
 
 def empty_outputs(q: Tensor, v: Tensor, out: Tensor | None = None) -> Outputs:
     if out is None:
-        out = empty_like_rows(q, v.shape[3])
+        out = empty_like_rows(q, v.shape[3], output_dtype(q))
     return Outputs(out, q.new_empty(q.shape[:3], dtype=torch.float32))
 
 
@@ -23,11 +25,36 @@ def with_packed_mask(params: FwdParams) -> FwdParams:
     return params.with_dense_mask(pack(mask, params.k.shape[2], required_device(mask.device)))
 
 
+def _readable_indices(sequences: Sequences | None) -> Sequences | None:
+    return sequences and sequences._make(
+        field.contiguous() if isinstance(field, Tensor) and field.stride(-1) != 1 else field for field in sequences
+    )
+
+
+def with_readable_sequences(params: FwdParams) -> FwdParams:
+    queries, keys = _readable_indices(params.query_sequences), _readable_indices(params.key_sequences)
+    return params._replace(query_sequences=queries, key_sequences=keys)
+
+
 def with_readable_inputs(params: FwdParams) -> FwdParams:
     params = FwdParams(readable(params.q), readable(params.k), readable(params.v), *params[3:])
+    if params.has_sequences:
+        return with_readable_sequences(params)
     if (bias := params.scoring.bias) is not None:
         return params.with_dense_mask(readable_bias(bias, params.k.shape[2]))
     return with_packed_mask(params)
+
+
+def _passes(params: FwdParams, plan: Plan) -> list[tuple[FwdParams, Plan]]:
+    """Where prefill and decoding share a batch, each gets the kernel that suits it."""
+    queries, keys = params.query_sequences, params.key_sequences
+    if queries and keys and (keys.used is not None or keys.block_table is not None):  # noqa: SIM102
+        if params.batch > 1 and params.longest[0] > DECODING and not plan.tiles.pack_heads:
+            decoding = params._replace(query_sequences=queries._replace(max_length=DECODING))
+            prefill = params._replace(query_sequences=queries._replace(min_length=DECODING + 1))
+            if (decoding_plan := forward_plan(decoding)).tiles.pack_heads:
+                return [(decoding, decoding_plan), (prefill, plan)]
+    return [(params, plan)]
 
 
 def forward(params: FwdParams, out: Tensor | None = None, plan: Plan | None = None) -> Outputs:
@@ -37,7 +64,12 @@ def forward(params: FwdParams, out: Tensor | None = None, plan: Plan | None = No
         outputs.lse.fill_(params.empty_lse)
         return outputs
     plan = plan or forward_plan(params)
-    written = outputs if out is None else Outputs(writable(out), outputs.lse)
-    plan.run(plan.family.forward(with_readable_inputs(params), written, plan.tiles, plan.device), params.q.device)
+    params, written = with_readable_inputs(params), outputs if out is None else Outputs(writable(out), outputs.lse)
+    if (offsets := params.query_offsets) is not None:
+        from .streaming import clear_outside
+
+        clear_outside(written.out, offsets, plan.device, written.lse, params.empty_lse)
+    for part, its in _passes(params, plan):
+        its.run(its.family.forward(part, written, its.tiles, its.device), params.q.device)
     deliver(written.out, outputs.out)
     return outputs

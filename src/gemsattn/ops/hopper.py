@@ -1,7 +1,7 @@
 """The launches of the Hopper kernels."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,17 +11,21 @@ from ..kernels.hopper.backward import HELD_DIM, KEYS, QUERIES, hopper_backward
 from ..kernels.hopper.forward import hopper_forward
 from ..kernels.hopper.gluon_compat import TensorDescriptor, gl
 from ..kernels.hopper.pipeline import ROWS
-from ..kernels.portable.statistics import Statistics, finish_backward
+from ..kernels.portable.clearing import zero_counter
+from ..kernels.portable.statistics import Statistics
+from ..kernels.portable.transposition import transpose_values
 from ..runtime.device import Device
 from ..runtime.launch import Launch
 from ..runtime.rules import Query, Tiles
-from .arguments import describe_call, prepare, rows, schedule, sizes, streaming_block
+from .arguments import describe_call, key_schedule, query_schedule, rows
 from .layout import leading_strides
 from .masks import Prepass
-from .params import BwdParams, FwdParams, Gradients, Outputs
+from .params import FLOAT8, BwdParams, FwdParams, Gradients, Outputs
+from .streaming import finish, prepare
 
 _ROWS, _QUERIES, _KEYS = ROWS.value, QUERIES.value, KEYS.value
 _REGISTER_FILE = 65536
+_WITH_FLOAT8 = {"float8_keys", "causal", "window", "grouped"}
 
 
 def _width(dim: int) -> int:
@@ -29,14 +33,26 @@ def _width(dim: int) -> int:
     return 64 if dim <= 64 else 128
 
 
+def _accepts_forward(query: Query, tiles: Tiles) -> bool:
+    features = query.features
+    if "split" in features or tiles.stages < 2:
+        return False
+    if "float8_keys" in features:
+        plain = query.dtype == "float8" and _WITH_FLOAT8.issuperset(features)
+        return plain and tiles.out_buffers and tiles.block_m in (2 * _ROWS, 3 * _ROWS) and tiles.block_n == 128
+    heights = (2 * _ROWS,) if "paged" in features else (2 * _ROWS, 3 * _ROWS)  # its producer needs registers
+    fewest_keys = 128 if "mask" in features else 32 if "paged" in features else 16  # TMA moves 16 bytes or more
+    return tiles.block_m in heights and fewest_keys <= tiles.block_n <= 256
+
+
 def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
-    dim, dim_v = params.q.shape[3], params.v.shape[3]
-    width = _width(dim)
-    if query.dtype == "float32" or query.head_dim > 128 or dim % 8 or dim_v % 8 or width != _width(dim_v):
+    dim, dim_v, vector = params.q.shape[3], params.v.shape[3], 16 // params.k.element_size()
+    if query.dtype == "float32" or query.head_dim > 128 or dim % vector or dim_v % vector:
+        return False
+    if _width(dim) != _width(dim_v):
         return False
     if query.direction == "forward":
-        fewest_keys = 128 if "mask" in query.features else 16  # TMA moves 16 bytes or more
-        return tiles.block_m in (2 * _ROWS, 3 * _ROWS) and fewest_keys <= tiles.block_n <= 256 and tiles.stages >= 2
+        return _accepts_forward(query, tiles)
     may_use_atomics = query.direction == "backward" and "deterministic" not in query.features
     return may_use_atomics and (tiles.block_m, tiles.block_n) == (_QUERIES, _KEYS)
 
@@ -46,9 +62,41 @@ def _layout(swizzle: int, element_size: int, rank: int) -> Any:
     return gl.NVMMASharedLayout(swizzle, 8 * element_size, rank=rank)
 
 
-def _blocks_of(tensor: Tensor, block: int) -> Any:
-    shape, strides = tensor.shape, [*leading_strides(tensor), 1]
-    return TensorDescriptor(tensor, shape, strides, [1, 1, block, _width(shape[3])], _layout(128, 2, 4))
+class _Below(NamedTuple):
+    """An address below a tensor's, which is never read."""
+
+    tensor: Tensor
+    distance: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    def data_ptr(self) -> int:
+        return self.tensor.data_ptr() - self.distance
+
+
+def _blocks_of(tensor: Tensor, block: int, sequences: int | None = None) -> Any:
+    """With `sequences`, a descriptor of rank 5: `kernels.hopper.tiles` says how that bounds them."""
+    (batch, heads, length, dim), size = tensor.shape, tensor.element_size()
+    (batch_stride, head_stride, row_stride), width = leading_strides(tensor), _width(dim)
+    if sequences is None:
+        strides = [batch_stride, head_stride, row_stride, 1]
+        return TensorDescriptor(
+            tensor, tensor.shape, strides, [1, 1, block, width], _layout(min(128, width * size), size, 4)
+        )
+    shape = [max(batch, sequences), length + 1, heads, length, dim]
+    strides = [batch_stride, row_stride, head_stride, row_stride, 1]
+    base = _Below(tensor, length * row_stride * size)
+    return TensorDescriptor(base, shape, strides, [1, 1, 1, block, width], _layout(128, size, 5))
+
+
+def _query_blocks(params: FwdParams, tensor: Tensor, block: int) -> Any:
+    return _blocks_of(tensor, block, None if params.query_offsets is None else params.batch)
+
+
+def _key_blocks(params: FwdParams, tensor: Tensor, block: int) -> Any:
+    return _blocks_of(tensor, block, params.batch if params.has_sequences and not params.is_paged else None)
 
 
 def _mask_blocks(params: FwdParams, keys: int) -> Any:
@@ -69,18 +117,33 @@ def _options(groups: int) -> dict[str, int]:
     return {"num_warps": 4, "maxnreg": _REGISTER_FILE // (128 * (groups + 1)) // 8 * 8}
 
 
+def _transposing(v: Tensor, block: int, tile_counter: Tensor) -> tuple[Launch, Any]:
+    batch, heads, len_k, dim = v.shape
+    blocks = -(-len_k // block)
+    copy = v.new_empty((batch, heads, dim, blocks * block))
+    launch = Launch(
+        transpose_values, batch * heads * blocks, (rows(v), copy, tile_counter, heads, len_k, dim, block), {}
+    )
+    return launch, TensorDescriptor(copy, copy.shape, copy.stride(), [1, 1, _width(dim), block], _layout(128, 1, 4))
+
+
 def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]:
-    order = schedule(params.q, tiles.block_m, tiles, device)
+    order = query_schedule(params, tiles.block_m, tiles, device)
     groups, prepass = tiles.block_m // _ROWS, Prepass(params)
-    allocate = params.q.new_zeros if params.dense_mask is None else params.q.new_empty  # the pre-pass zeroes it
-    tile_counter = allocate(1, dtype=torch.int32)
+    tile_counter = params.q.new_empty(1, dtype=torch.int32)  # whichever launch comes first zeroes it
     lists = prepass.lists(tiles.block_m, tiles.block_n, by_key=False, tile_counter=tile_counter)
+    if params.v.dtype == FLOAT8:
+        first, values = _transposing(params.v, tiles.block_n, tile_counter)
+    else:
+        first = Launch(zero_counter, 1, (tile_counter,), {"num_warps": 1})
+        values = _key_blocks(params, params.v, tiles.block_n)
     args = (
-        _blocks_of(params.q, _ROWS),
-        _blocks_of(params.k, tiles.block_n),
-        _blocks_of(params.v, tiles.block_n),
+        _query_blocks(params, params.q, _ROWS),
+        _key_blocks(params, params.k, tiles.block_n),
+        values,
         _mask_blocks(params, tiles.block_n),
-        _blocks_of(outputs.out, _ROWS),
+        _query_blocks(params, outputs.out, _ROWS),
+        *((params.k, params.v) if params.is_paged else (None, None)),
         outputs.lse,
         params.empty_lse,
         tile_counter,
@@ -90,38 +153,36 @@ def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -
         tiles.mask_stages,
         tiles.out_buffers,
     )
-    return [*prepass.launches, Launch(hopper_forward, min(order.tiles, device.multiprocessors), args, _options(groups))]
+    main = Launch(hopper_forward, min(order.tiles, device.multiprocessors), args, _options(groups))
+    return [*(prepass.launches or [first]), main]
 
 
 def backward(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
     call = params.forward
-    dim = call.q.shape[3]
-    width, padded_rows = _width(dim), stats.delta.numel()
+    width, padded_rows = _width(call.q.shape[3]), stats.delta.numel()
     dq_sum = stats.delta.new_empty((padded_rows, width))
     tile_counter = stats.delta.new_empty(1, dtype=torch.int32)
-    order, prepass = schedule(grads.dk, _KEYS, tiles, device), Prepass(call)
+    order, prepass = key_schedule(call, grads.dk, _KEYS, tiles, device), Prepass(call)
     dq_block = [_QUERIES // 2, width] if width == HELD_DIM.value else [_QUERIES, width // 2]
     args = (
-        _blocks_of(call.q, tiles.block_m),
-        _blocks_of(call.k, _KEYS),
-        _blocks_of(call.v, _KEYS),
-        _blocks_of(params.dout, tiles.block_m),
+        _query_blocks(call, call.q, _QUERIES),
+        _key_blocks(call, call.k, _KEYS),
+        _key_blocks(call, call.v, _KEYS),
+        _query_blocks(call, params.dout, _QUERIES),
         *map(_statistic_blocks, (stats.shift, stats.delta, stats.origin)),
         _mask_blocks(call, _KEYS),
         TensorDescriptor(dq_sum, [padded_rows, width], [width, 1], dq_block, _layout(128, 4, 2)),
-        _blocks_of(grads.dk, _ROWS),
-        _blocks_of(grads.dv, _ROWS),
+        _key_blocks(call, grads.dk, _ROWS),
+        _key_blocks(call, grads.dv, _ROWS),
         tile_counter,
         stats.padded_len,
         describe_call(call, order, prepass.lists(_QUERIES, _KEYS, by_key=True)),
         tiles.stages,
         tiles.mask_stages,
     )
-    block = streaming_block(width)
-    finish = (dq_sum, rows(grads.dq), stats.padded_len, sizes(call), float(call.scoring.scale), dim, width, block)
     return [
         *prepass.launches,
         *prepare(params, stats, tiles, device, dq_sum, tile_counter),
         Launch(hopper_backward, min(order.tiles, device.multiprocessors), args, _options(2)),
-        Launch(finish_backward, padded_rows // block, finish, {}),
+        finish(call, dq_sum, grads.dq, stats),
     ]

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 
-def empty_like_rows(tensor: Tensor, dim: int) -> Tensor:
+def empty_like_rows(tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """Rows of `dim` elements in the dimension order of `tensor`: callers `view` the result."""
     if tensor.shape[3] == dim:
-        result = torch.empty_like(tensor)
+        result = torch.empty_like(tensor, dtype=dtype)
         if result.stride(3) == 1:
             return result
     order = [*sorted(range(3), key=lambda axis: -tensor.stride()[axis]), 3]
-    return torch.empty_permuted((*tensor.shape[:3], dim), order, dtype=tensor.dtype, device=tensor.device)
+    return torch.empty_permuted((*tensor.shape[:3], dim), order, dtype=dtype or tensor.dtype, device=tensor.device)
 
 
 def is_addressable(tensor: Tensor) -> bool:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.common.dense_masks import WORD, Lists
+from ..kernels.common.schedule import Packing
 from ..kernels.portable.prepass import FILL, Extent, list_blocks, pack_mask, survey_bias
 from ..runtime.device import Device
 from ..runtime.launch import Launch, run_alone
@@ -12,7 +13,7 @@ from .layout import as_stored, has_aligned_rows, leading_strides
 from .params import FwdParams
 
 # A program of a memory-bound kernel reads 8 KB at a time.
-_ROWS, _PACKED_KEYS, _SURVEYED_KEYS = 16, 512, 256
+_ROWS, _PACKED_KEYS, _SURVEYED = 16, 512, 4096
 _LISTED_BLOCKS = 32
 _VECTOR = 4  # cells: TMA moves 16 bytes or more
 
@@ -21,7 +22,7 @@ def _empty_cells(mask: Tensor, len_k: int, dtype: torch.dtype) -> Tensor:
     return mask.new_empty((*mask.shape[:3], -(-len_k // (_VECTOR * WORD.value)) * _VECTOR), dtype=dtype)
 
 
-def packing(mask_bytes: Tensor, bits: Tensor) -> Launch:
+def bit_packing(mask_bytes: Tensor, bits: Tensor) -> Launch:
     batch, heads, height, len_k = mask_bytes.shape
     args = (rows(mask_bytes), rows(bits), Extent(heads, height, len_k), int(has_aligned_rows(mask_bytes)))
     programs = batch * heads * -(-height // _ROWS) * -(-len_k // _PACKED_KEYS)
@@ -34,42 +35,51 @@ def pack(mask: Tensor, len_k: int, device: Device) -> Tensor:
     bits = _empty_cells(mask, len_k, torch.int32)
     if not mask.is_meta:
         mask_bytes = (mask if mask.stride(3) == 1 else mask.contiguous()).view(torch.uint8)
-        run_alone(packing(mask_bytes, bits), device, mask.device)
+        run_alone(bit_packing(mask_bytes, bits), device, mask.device)
     return bits
 
 
 class Prepass:
     """Collects the launches that make the lists which a kernel asks for."""
 
-    def __init__(self, params: FwdParams) -> None:
+    def __init__(self, params: FwdParams, few_rows: bool = False) -> None:
         self.params = params
         self.launches: list[Launch] = []
         bias = params.scoring.bias
-        self._cells = params.masking.mask if bias is None else self._survey(bias)
+        self._cells = params.masking.mask if bias is None else self._survey(bias, 1 if few_rows else _ROWS)
 
-    def _survey(self, bias: Tensor) -> Tensor:
+    def _survey(self, bias: Tensor, block: int) -> Tensor:
         masking = self.params.masking
         batch, heads, height, len_k = bias.shape
         cells = _empty_cells(bias, len_k, torch.int8)
         # The survey cannot tell whether a row's better keys lie inside a band.
         floor = FILL.value if masking.left is None and masking.right is None else -torch.inf
         args = (rows(bias), rows(cells), Extent(heads, height, len_k), masking.false_value, floor)
-        programs = batch * heads * -(-height // _ROWS)
-        self.launches.append(Launch(survey_bias, programs, (*args, _ROWS, _SURVEYED_KEYS), {}))
+        programs = batch * heads * -(-height // block)
+        self.launches.append(Launch(survey_bias, programs, (*args, block, _SURVEYED // block), {}))
         return cells
 
-    def lists(self, block_m: int, block_n: int, *, by_key: bool, tile_counter: Tensor | None = None) -> Lists | None:
-        """By key there is a list for each key head, which serves its whole group."""
+    def lists(
+        self,
+        block_m: int,
+        block_n: int,
+        *,
+        by_key: bool,
+        tile_counter: Tensor | None = None,
+        packing: Packing | None = None,
+    ) -> Lists | None:
+        """By key there is a list for each key head, which serves its whole group; likewise for packed heads."""
         if (cells := self._cells) is None:
             return None
         call = sizes(self.params)
-        query_blocks, key_blocks = -(-call.len_q // block_m), -(-call.len_k // block_n)
+        sharing, height = packing or (call.group if by_key else 1, block_m)
+        query_blocks, key_blocks = -(-call.len_q // height), -(-call.len_k // block_n)
         tiles, blocks = (key_blocks, query_blocks) if by_key else (query_blocks, key_blocks)
         batch, heads = cells.shape[:2]
-        merged = call.group if by_key and heads > 1 else 1
+        merged = sharing if heads > 1 else 1
         entries = cells.new_empty((batch, heads // merged, tiles, 1 + blocks), dtype=torch.int32)
         lists = Lists(entries, *leading_strides(entries))
         shape = (by_key, block_m, block_n, _LISTED_BLOCKS)
-        args = (rows(cells), lists, tile_counter, heads // merged, merged, call, band(self.params), *shape)
+        args = (rows(cells), lists, tile_counter, heads // merged, merged, call, band(self.params), packing, *shape)
         self.launches.append(Launch(list_blocks, batch * heads // merged * tiles, args, {"num_warps": 8}))
         return lists

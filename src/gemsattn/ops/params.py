@@ -33,6 +33,7 @@ class Sequences(NamedTuple):
     block_table: Tensor | None = None
     batch_index: Tensor | None = None  # (B,)
     appended: int = 0  # rows just written behind `used`
+    min_length: int = 0  # a forward leaves out the packed queries of shorter sequences
 
 
 class NewTokens(NamedTuple):
@@ -85,10 +86,25 @@ class FwdParams(NamedTuple):
     num_splits: int = 0  # of the keys, in the forward; 0 leaves it to the tables
 
     @property
+    def has_sequences(self) -> bool:
+        return self.key_sequences is not None or self.query_sequences is not None
+
+    @property
+    def is_paged(self) -> bool:
+        return self.key_sequences is not None and self.key_sequences.block_table is not None
+
+    @property
+    def query_offsets(self) -> Tensor | None:
+        return None if self.query_sequences is None else self.query_sequences.offsets
+
+    @property
+    def key_offsets(self) -> Tensor | None:
+        return None if self.key_sequences is None else self.key_sequences.offsets
+
+    @property
     def batch(self) -> int:
         """The number of sequences."""
-        packed = self.query_sequences
-        return self.q.shape[0] if packed is None or packed.offsets is None else packed.offsets.shape[0] - 1
+        return self.q.shape[0] if (offsets := self.query_offsets) is None else offsets.shape[0] - 1
 
     @property
     def key_room(self) -> int:

@@ -4,7 +4,6 @@ import functools
 import importlib
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
@@ -13,10 +12,10 @@ import torch
 
 from ..runtime import tables
 from ..runtime.device import Device, describe
-from ..runtime.launch import Launch, compile_launch, run
+from ..runtime.launch import Batch, Launch, compile_launch, run
 from ..runtime.rules import Query, Rule, Tiles
 from .layout import on_meta
-from .params import BwdParams, FwdParams, Gradients, Outputs
+from .params import BwdParams, FwdParams, Gradients, Outputs, output_dtype
 from .query import classify, variant
 from .support import Objection, device_objection
 
@@ -28,7 +27,10 @@ HOPPER_TRITON = "3.6"
 
 
 class Family(Protocol):
-    """A module that turns calls into launches. It is imported at first use, and Triton with it."""
+    """A module that turns calls into launches. It is imported at first use, and Triton with it.
+
+    It may allocate scratch memory, but only its launches may write to that: repeated calls replay nothing else.
+    """
 
     def accepts(self, params: FwdParams, query: Query, tiles: Tiles) -> bool: ...
 
@@ -41,8 +43,6 @@ class Family(Protocol):
 
 _Found = TypeVar("_Found")
 _lock = threading.RLock()
-_counter_lock = threading.Lock()
-_passes_run: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
@@ -55,19 +55,7 @@ class Plan:
     binaries: tuple[Any, ...]
 
     def run(self, launches: Sequence[Launch], where: torch.device) -> None:
-        run(self.binaries, launches, self.device, where)
-        with _counter_lock:
-            _passes_run[self.name] += 1
-
-
-def passes_run() -> dict[str, int]:
-    with _counter_lock:
-        return dict(_passes_run)
-
-
-def reset_passes_run() -> None:
-    with _counter_lock:
-        _passes_run.clear()
+        run(Batch(self.name, self.binaries, launches, self.device), where)
 
 
 @functools.cache
@@ -87,9 +75,9 @@ def load_family(name: str, device: Device) -> Any:
 
 def _dry_launches(family: Family, params: FwdParams, direction: str, tiles: Tiles, device: Device) -> list[Launch]:
     """A call's launches on tensors that have no memory, which is enough to compile them."""
-    from .arguments import statistics
     from .masks import pack
     from .portable import bias_backward
+    from .streaming import statistics
 
     q, k, v = map(on_meta, (params.q, params.k, params.v))
     dropout = params.dropout and params.dropout._replace(seed=q.new_empty((), dtype=torch.int64))
@@ -97,7 +85,8 @@ def _dry_launches(family: Family, params: FwdParams, direction: str, tiles: Tile
     if (mask := params.dense_mask) is not None:
         mask = q.new_empty((1, 1, 1, k.shape[2]), dtype=mask.dtype)
         params = params.with_dense_mask(mask if mask.is_floating_point() else pack(mask, k.shape[2], device))
-    outputs = Outputs(q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=torch.float32))
+    out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=output_dtype(q))
+    outputs = Outputs(out, q.new_empty(q.shape[:3], dtype=torch.float32))
     if direction == "forward":
         return family.forward(params, outputs, tiles, device)
     backward_params, stats = BwdParams(params, outputs, outputs.out), statistics(params)

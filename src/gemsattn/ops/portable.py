@@ -4,24 +4,27 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..kernels.common.schedule import Packing, Schedule
 from ..kernels.portable.backward import portable_backward_keys, portable_backward_queries
 from ..kernels.portable.bias import Terms, bias_gradient
-from ..kernels.portable.forward import portable_forward
+from ..kernels.portable.forward import PART_TAIL, Output, Parts, combine_parts, portable_forward
 from ..kernels.portable.statistics import Statistics
-from ..kernels.portable.tiles import Rows
+from ..kernels.portable.tiles import Rows, padded
 from ..runtime.device import Device
 from ..runtime.launch import Launch
 from ..runtime.rules import Query, Tiles
-from .arguments import ROW_PADDING, describe_call, precision, prepare, rows, schedule
+from .arguments import describe_call, key_schedule, precision, query_schedule, rows, schedule
 from .masks import Prepass
 from .params import BwdParams, FwdParams, Gradients, Outputs
+from .streaming import ROW_PADDING, prepare, streaming_block
 
 
 def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
     if tiles.block_m.bit_count() != 1:
         return False
     if query.direction == "forward":
-        return params.v.shape[3] % tiles.value_slices == 0
+        # Dropout draws for blocks of one head.
+        return params.v.shape[3] % tiles.value_slices == 0 and not (tiles.pack_heads and "dropout" in query.features)
     return max(tiles.block_m, tiles.dq_block_m or 0) <= ROW_PADDING
 
 
@@ -47,16 +50,54 @@ def _sources(params: BwdParams) -> tuple[Rows | None, ...]:
     return *map(rows, (call.q, call.k, call.v, params.dout)), _mask_rows(call)
 
 
+def _packing(params: FwdParams, block_m: int) -> Packing:
+    """As many heads of a group as divide it and fit a tile."""
+    group = params.q.shape[1] // params.k.shape[1]
+    heads = next(n for n in range(min(group, block_m), 0, -1) if group % n == 0)
+    return Packing(heads, block_m // heads)
+
+
+def _splits(params: FwdParams, order: Schedule, tiles: Tiles, device: Device) -> int:
+    (len_q, len_k), left = params.longest, params.masking.left
+    if left is not None and not params.masking.top_left:
+        len_k = min(len_k, left + len_q)
+    if params.num_splits:
+        return max(1, min(params.num_splits, -(-len_k // tiles.block_n)))
+    return max(1, min(tiles.split_below * device.multiprocessors // order.tiles, len_k // tiles.split_keys))
+
+
+def _parts(params: FwdParams, count: int, dim: int, stand_in: Tensor) -> Parts:
+    height = params.longest[0]
+    shape = (params.batch, params.q.shape[1], height, count, padded(dim) + PART_TAIL.value)
+    return Parts(stand_in if count == 1 else stand_in.new_empty(shape), height, count)
+
+
 def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]:
     """Each slice of the value's columns computes the scores again, but leaves registers for more queries."""
-    order, prepass = schedule(params.q, tiles.block_m, tiles, device), Prepass(params)
-    meaning = describe_call(params, order, prepass.lists(tiles.block_m, tiles.block_n, by_key=False))
+    heads, dim, packing = params.q.shape[1], params.q.shape[3], None
+    if tiles.pack_heads:
+        packing = _packing(params, tiles.block_m)
+        ranks = max(1, -(-params.longest[0] // packing.queries))
+        order = schedule(params.batch, heads // packing.heads, ranks, tiles, device)
+    else:
+        order = query_schedule(params, tiles.block_m, tiles, device)
+    may_split = tiles.split_below > 0 or params.num_splits > 1
+    splits = _splits(params, order, tiles, device) if may_split else 1
+    prepass = Prepass(params, few_rows=tiles.pack_heads)
+    lists = prepass.lists(tiles.block_m, tiles.block_n, by_key=False, packing=packing)
+    meaning = describe_call(params, order, lists, packing, bounded=tiles.pack_heads or splits > 1)
     launches = prepass.launches
     for v, out in zip(_slices(params.v, tiles), _slices(outputs.out, tiles), strict=True):
-        tensors = (rows(params.q), rows(params.k), rows(v), _mask_rows(params), rows(out), outputs.lse)
-        constants = (params.q.shape[3], v.shape[3], tiles.block_m, tiles.block_n, precision(params, tiles, device))
-        args = (*tensors, params.empty_lse, meaning, *constants)
-        launches.append(Launch(portable_forward, order.tiles, args, _options(tiles)))
+        dim_v, output = v.shape[3], Output(rows(out), outputs.lse, params.empty_lse)
+        parts = _parts(params, splits, dim_v, outputs.lse) if may_split else None
+        tensors = (rows(params.q), rows(params.k), rows(v), _mask_rows(params), output, parts)
+        args = (*tensors, meaning, dim, dim_v, tiles.block_m, tiles.block_n, precision(params, tiles, device))
+        launches.append(Launch(portable_forward, order.tiles * splits, args, _options(tiles)))
+        if parts is not None:
+            programs = params.batch * heads * parts.height if splits > 1 else 0
+            launches.append(
+                Launch(combine_parts, programs, (parts, output, meaning, dim_v, streaming_block(dim_v)), {})
+            )
     return launches
 
 
@@ -64,11 +105,12 @@ def backward(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tile
     call, sources = params.forward, _sources(params)
     dq_block_m, dq_block_n = tiles.dq_block_m or tiles.block_m, tiles.dq_block_n or tiles.block_n
     prepass, launches = Prepass(call), prepare(params, stats, tiles, device)
-    for kernel, results, by_key, block_m, block_n in (
-        (portable_backward_queries, (grads.dq,), False, dq_block_m, dq_block_n),
-        (portable_backward_keys, (grads.dk, grads.dv), True, tiles.block_m, tiles.block_n),
+    query_order = query_schedule(call, dq_block_m, tiles, device)
+    key_order = key_schedule(call, grads.dk, tiles.block_n, tiles, device)
+    for kernel, results, order, by_key, block_m, block_n in (
+        (portable_backward_queries, (grads.dq,), query_order, False, dq_block_m, dq_block_n),
+        (portable_backward_keys, (grads.dk, grads.dv), key_order, True, tiles.block_m, tiles.block_n),
     ):
-        order = schedule(results[0], block_n if by_key else block_m, tiles, device)
         meaning = describe_call(call, order, prepass.lists(block_m, block_n, by_key=by_key))
         args = (*sources, *map(rows, results), stats, meaning, *_constants(call, block_m, block_n, tiles, device))
         launches.append(Launch(kernel, order.tiles, args, _options(tiles, None if by_key else tiles.dq_stages)))
@@ -84,7 +126,7 @@ def bias_backward(
     sums_rows = dbias.shape[2] < len_q
     row_blocks = -(-len_q // tiles.block_m) if sums_rows else 1
     terms = Terms(batch * parts // dbias.shape[0], heads // dbias.shape[1], row_blocks, parts, int(sums_rows))
-    order = schedule(dbias, tiles.block_m, tiles, device)
+    order = schedule(dbias.shape[0], dbias.shape[1], -(-dbias.shape[2] // tiles.block_m), tiles, device)
     constants = _constants(call, tiles.block_m, tiles.block_n, tiles, device)
     args = (*_sources(params), rows(dbias), stats, terms, describe_call(call, order), *constants)
     programs = order.tiles * -(-dbias.shape[3] // tiles.block_n)

@@ -1,12 +1,14 @@
 """What the tile tables are told about a call."""
 
+import itertools
+
 import torch
 
 from ..runtime.device import Device
 from ..runtime.rules import Query
-from .params import FwdParams
+from .params import FLOAT8, FwdParams
 
-_DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
+_DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32", FLOAT8: "float8"}
 _NOMINAL_TILE = 128
 
 
@@ -15,34 +17,43 @@ def is_positive(scale: float) -> bool:
     return scale >= 2.0**-120
 
 
+def _features(params: FwdParams, deterministic: bool) -> tuple[str, ...]:
+    scoring, masking = params.scoring, params.masking
+    present = {
+        "causal": masking.right is not None,
+        "window": masking.left is not None,
+        "grouped": params.q.shape[1] != params.k.shape[1],
+        "mask": masking.mask is not None,
+        "bias": scoring.bias is not None,
+        "dropout": params.dropout is not None,
+        "softcap": scoring.softcap is not None,
+        "alibi": scoring.alibi_slopes is not None,
+        "sequences": params.has_sequences,
+        "paged": params.is_paged,
+        "float8_keys": params.k.dtype == FLOAT8,
+        "split": params.num_splits > 1,
+        "deterministic": deterministic,
+        "nonpositive_scale": not is_positive(scoring.scale),
+    }
+    return tuple(itertools.compress(present, present.values()))
+
+
 def classify(params: FwdParams, direction: str, deterministic: bool, device: Device) -> Query:
-    batch, heads, len_q, dim = params.q.shape
-    _, key_heads, len_k, _ = params.k.shape
-    features: tuple[str, ...] = ()
-    if params.masking.right is not None:
-        features += ("causal",)
-    if params.masking.left is not None:
-        features += ("window",)
-    if heads != key_heads:
-        features += ("grouped",)
-    if params.masking.mask is not None:
-        features += ("mask",)
-    if params.scoring.bias is not None:
-        features += ("bias",)
-    if params.dropout is not None:
-        features += ("dropout",)
-    if deterministic:
-        features += ("deterministic",)
-    if not is_positive(params.scoring.scale):
-        features += ("nonpositive_scale",)
-    tiles = batch * heads * -(-(len_k if direction == "backward" else len_q) // _NOMINAL_TILE)
-    head_dim = max(dim, params.v.shape[3])
-    dtype = _DTYPE_NAMES[params.q.dtype]
-    return Query(direction, dtype, features, head_dim, len_q, len_k, tiles // device.multiprocessors)
+    (batch, heads, rows, dim), (len_q, len_k) = params.q.shape, params.longest
+    if direction == "backward":
+        batch, rows = params.k.shape[0], params.k.shape[2]
+        params = params._replace(num_splits=0)
+    tiles = heads * max(params.batch, batch * -(-rows // _NOMINAL_TILE))
+    kind = (direction, _DTYPE_NAMES[params.q.dtype], _features(params, deterministic), max(dim, params.v.shape[3]))
+    return Query(*kind, len_q, len_k, tiles // device.multiprocessors, len_q * heads // params.k.shape[1])
 
 
 def variant(params: FwdParams) -> tuple[object, ...]:
     """All else that changes a binary: calls that agree in this, in dtype and in features can share one."""
-    bias = params.scoring.bias
-    dims = params.q.shape[3], params.v.shape[3]
-    return dims if bias is None else (*dims, bias.dtype, params.masking.false_value is None)
+    scoring = params.scoring
+    found: tuple[object, ...] = params.q.shape[3], params.v.shape[3]
+    if scoring.bias is not None:
+        found += (scoring.bias.dtype, params.masking.false_value is None)
+    for group in (params.query_sequences, params.key_sequences, scoring.descales):
+        found += (group and tuple(field is None for field in group),)
+    return found

@@ -25,6 +25,10 @@ class Device:
         """The name as a file name: `NVIDIA H100 80GB HBM3` is `h100-80gb-hbm3`."""
         return "-".join(word for word in re.findall("[a-z0-9]+", self.name.lower()) if word != self.vendor)
 
+    @property
+    def has_float8(self) -> bool:
+        return self.vendor != "nvidia" or self.target.arch >= 89
+
 
 INTERPRETER = Device("Triton interpreter", "cpu", "interpreter", multiprocessors=1, shared_memory=0)
 

@@ -5,8 +5,10 @@ compile from the types alone, so a binary is valid for every length and address,
 assumes. Integers are 32 bits wide, except in tuple fields named `*_stride`.
 """
 
+import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,32 +67,43 @@ def compile_launch(launch: Launch, device: Device) -> Any:
     return _binaries[key]
 
 
+class Batch(NamedTuple):
+    """Launches that run together, and the name under which they are counted."""
+
+    name: str | None
+    binaries: Sequence[Any]
+    launches: Sequence[Launch]
+    device: Device
+
+
 class _ThreadState(threading.local):
     device: int | None = None
+    recording: list[Batch] | None = None
 
 
 _thread = _ThreadState()
 _one_at_a_time = threading.RLock()
+_counter_lock = threading.Lock()
+_passes_run: Counter[str] = Counter()
 
 
-def _run_compiled(binaries: Sequence[Any], launches: Sequence[Launch], device: torch.device) -> None:
+def _run_compiled(batch: Batch, index: int) -> None:
     """Launch on the tensors' device and its current stream."""
-    index = device.index
-    if torch.cuda.current_device() != index:
+    if torch._C._cuda_getDevice() != index:
         with torch.cuda.device(index):
-            _run_compiled(binaries, launches, device)
+            _run_compiled(batch, index)
         return
     if _thread.device != index:
         # A fresh thread has no context until the runtime makes one current, and Triton calls the driver directly.
         torch.cuda.set_device(index)
         _thread.device = index
     stream = torch._C._cuda_getCurrentRawStream(index)
-    for binary, launch in zip(binaries, launches, strict=True):
-        if binary.function is None:
-            with _one_at_a_time:
-                binary[1, 1, 1]  # loads it
-        no_hooks = (None, None, None)
-        binary.run(launch.programs, 1, 1, stream, binary.function, binary.packed_metadata, *no_hooks, *launch.args)
+    for binary, (_, programs, args, _) in zip(batch.binaries, batch.launches, strict=True):
+        if programs:
+            if binary.function is None:
+                with _one_at_a_time:
+                    binary[1, 1, 1]  # loads it
+            binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args)
 
 
 def _run_interpreted(launches: Sequence[Launch]) -> None:
@@ -99,23 +112,51 @@ def _run_interpreted(launches: Sequence[Launch]) -> None:
     # The interpreter keeps its state in globals, and numpy warns of the infinities that a softmax relies on.
     with _one_at_a_time, np.errstate(all="ignore"):
         for launch in launches:
-            launch.kernel[launch.programs,](*launch.args)
+            if launch.programs:
+                launch.kernel[launch.programs,](*launch.args)
 
 
-def run(binaries: Sequence[Any], launches: Sequence[Launch], device: Device, where: torch.device) -> None:
-    if device.target is None:
-        _run_interpreted(launches)
+def run(batch: Batch, where: torch.device) -> None:
+    if batch.device.target is None:
+        _run_interpreted(batch.launches)
     else:
-        _run_compiled(binaries, launches, where)
+        _run_compiled(batch, where.index)
+    if _thread.recording is not None:
+        _thread.recording.append(batch)
+    if batch.name is not None:
+        with _counter_lock:
+            _passes_run[batch.name] += 1
 
 
-_sole_binaries: dict[tuple[Device, Any], Any] = {}
+_sole_binaries: dict[tuple[Device, Any, Hashable], Any] = {}
 
 
-def run_alone(launch: Launch, device: Device, where: torch.device) -> None:
-    """For a kernel that needs no plan, because it is always launched with the same types and constants."""
-    key = device, launch.kernel
+def run_alone(
+    launch: Launch, device: Device, where: torch.device, kind: Hashable = None, name: str | None = None
+) -> None:
+    """For a kernel that needs no plan. Launches of one `kind` have the same types and constants."""
+    key = device, launch.kernel, kind
     if device.target is not None and key not in _sole_binaries:
         with _one_at_a_time:
             _sole_binaries[key] = compile_launch(launch, device)
-    run([_sole_binaries.get(key)], [launch], device, where)
+    run(Batch(name, [_sole_binaries.get(key)], [launch], device), where)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Batch]]:
+    """All that this thread runs."""
+    before, _thread.recording = _thread.recording, []
+    try:
+        yield _thread.recording
+    finally:
+        _thread.recording = before
+
+
+def passes_run() -> dict[str, int]:
+    with _counter_lock:
+        return dict(_passes_run)
+
+
+def reset_passes_run() -> None:
+    with _counter_lock:
+        _passes_run.clear()

@@ -11,9 +11,12 @@ FORMAT = 1
 HAND_BACK = "pytorch"
 FAMILIES = ("portable", "hopper")
 PASSES = ("forward", "backward", "bias_gradient")
-DTYPES = ("float16", "bfloat16", "float32")
-FEATURES = ("causal", "window", "grouped", "mask", "bias", "dropout", "deterministic", "nonpositive_scale")
-RANGES = ("head_dim", "queries", "keys", "tiles_per_sm")
+DTYPES = ("float16", "bfloat16", "float32", "float8")
+FEATURES = (
+    *("causal", "window", "grouped", "mask", "bias", "dropout", "softcap", "alibi"),
+    *("sequences", "paged", "float8_keys", "split", "deterministic", "nonpositive_scale"),
+)
+RANGES = ("head_dim", "queries", "keys", "tiles_per_sm", "group_rows")
 
 
 class TableError(ValueError):
@@ -30,6 +33,7 @@ class Query(NamedTuple):
     queries: int
     keys: int
     tiles_per_sm: int
+    group_rows: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Tiles:
     out_buffers: bool = True
     dq_stages: int | None = None
     value_slices: int = 1
+    pack_heads: bool = False
+    split_keys: int = 256
 
     def __str__(self) -> str:
         return f"{self.block_m} queries x {self.block_n} keys, {self.warps} warps, {self.stages} stages"
@@ -86,6 +92,7 @@ def _is_power_of_two(value: Any) -> bool:
 
 _TILE_SIDE = ("a power of two from 16", lambda value: _is_power_of_two(value) and value >= 16)
 _FROM_ONE = ("a count from 1", lambda value: _is_count(value) and value >= 1)
+_FLAG = ("true or false", lambda value: isinstance(value, bool))
 _USE: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "family": (f"one of {', '.join(FAMILIES)}", lambda value: value in FAMILIES),
     # The Hopper forward has 64 rows for each of two or three warpgroups.
@@ -97,7 +104,9 @@ _USE: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "dq_stages": _FROM_ONE,
     "mask_stages": _FROM_ONE,
     "value_slices": _FROM_ONE,
-    "out_buffers": ("true or false", lambda value: isinstance(value, bool)),
+    "split_keys": _FROM_ONE,
+    "out_buffers": _FLAG,
+    "pack_heads": _FLAG,
     "warps": ("a power of two", _is_power_of_two),
     "precision": ("ieee or bf16x6", lambda value: value in ("ieee", "bf16x6")),
     "section_waves": ("a count", _is_count),

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .device import Device
-from .rules import Query, Rule, Table, parse_table
+from .rules import RANGES, Query, Rule, Table, parse_table
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries configs/ inside the package; a checkout has it at the top.
@@ -20,20 +20,15 @@ class Tables:
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables = tuple(tables)
         self._rules = [rule for table in tables for rule in table.rules]
-        self._edges = [self._edges_of(name) for name in ("queries", "keys", "tiles_per_sm")]
+        self._edges = [self._edges_of(name) for name in RANGES]
 
     def _edges_of(self, name: str) -> list[int]:
         ranges = [rule.ranges[name] for rule in self._rules if name in rule.ranges]
         return sorted({low for low, _ in ranges} | {high + 1 for _, high in ranges if high is not None})
 
-    def buckets(self, query: Query) -> tuple[int, int, int]:
+    def buckets(self, query: Query) -> tuple[int, ...]:
         """Lengths in the same buckets meet the same rules."""
-        queries, keys, tiles = self._edges
-        return (
-            bisect_right(queries, query.queries),
-            bisect_right(keys, query.keys),
-            bisect_right(tiles, query.tiles_per_sm),
-        )
+        return tuple(map(bisect_right, self._edges, query[-len(RANGES) :]))
 
     def matching(self, query: Query) -> Iterator[Rule]:
         return (rule for rule in self._rules if rule.matches(query))

@@ -5,15 +5,21 @@ from typing import NamedTuple
 from .dense_masks import Lists
 from .dropout import Dropout
 from .masking import Band
-from .sequences import Schedule, Sizes
+from .schedule import Packing, Schedule
+from .scoring import Descales, PerHead
+from .sequences import Extents, Sizes
 from .softmax import Scaling
 
 
 class Call(NamedTuple):
     sizes: Sizes
+    extents: Extents
     schedule: Schedule
+    packing: Packing | None
     band: Band
     scaling: Scaling
+    slopes: PerHead | None
+    descales: Descales | None
     lists: Lists | None
     false_value: float | None  # a bias that stands for False
     dropout: Dropout | None

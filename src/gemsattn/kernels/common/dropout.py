@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .sequences import Corner, Sizes
+from .sequences import Corner, Extents, Sizes, flat_head
 
 MULTIPLIER = tl.constexpr(0xD256D193)
 KEY_STEP = tl.constexpr(0x9E3779B9)
@@ -33,10 +33,13 @@ def philox(left: tl.tensor, right: tl.tensor, key: tl.tensor) -> tuple[tl.tensor
 
 
 @triton.jit
-def kept(dropout: Dropout, corner: Corner, queries: tl.tensor, keys: tl.tensor, sizes: Sizes) -> tl.tensor:
+def kept(
+    dropout: Dropout, corner: Corner, queries: tl.tensor, keys: tl.tensor, sizes: Sizes, extents: Extents
+) -> tl.tensor:
     """`queries` and `keys` count from the corner, and broadcast to the tile."""
     seed = tl.load(dropout.seed)
-    first_row = (corner.batch * sizes.heads + corner.head).to(tl.uint32) * sizes.len_q + corner.row
+    head = flat_head(corner.seq, corner.head, sizes, extents)
+    first_row = head.to(tl.uint32) * sizes.len_q + corner.seq.q_start + corner.row
     first_col = (seed >> 32).to(tl.uint32) + corner.col
     left, right = philox(first_row + (queries & -9), first_col + (keys & -9), seed.to(tl.uint32))
     draws = tl.where(queries & 8 == 0, left, right) << ((keys & 8) * 2).to(tl.uint32)

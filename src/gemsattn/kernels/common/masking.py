@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .sequences import Sizes
+from .dropout import Dropout
+from .sequences import Sequence
 
 
 class Band(NamedTuple):
@@ -13,6 +14,7 @@ class Band(NamedTuple):
 
     lowest: int | None
     highest: int | None
+    bottom_right: int | None  # where only the device knows the lengths: 1 if both move by `len_k - len_q`
 
 
 class Span(NamedTuple):
@@ -26,6 +28,20 @@ class Span(NamedTuple):
     stop: tl.tensor
     clear_first: tl.tensor
     clear_stop: tl.tensor
+
+
+@triton.jit
+def _diagonal(band: Band, seq: Sequence) -> tl.tensor:
+    return 0 if band.bottom_right is None else (seq.len_k - seq.len_q) * band.bottom_right
+
+
+@triton.jit
+def without_unseen_keys(seq: Sequence, band: Band, dropout: Dropout) -> Sequence:
+    """A cache may hold anything behind the window, and 0 * NaN is NaN. But dropout counts keys from the first."""
+    if band.bottom_right is not None and band.lowest is not None and dropout is None:
+        unseen = tl.maximum(_diagonal(band, seq) + band.lowest, 0)
+        seq = Sequence(seq.batch, seq.q_start, seq.len_q, seq.k_batch, seq.k_start + unseen, seq.len_k - unseen)
+    return seq
 
 
 @triton.jit
@@ -52,24 +68,24 @@ def _span(
 
 
 @triton.jit
-def key_span(row: tl.tensor, band: Band, sizes: Sizes, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Span:
+def key_span(row: tl.tensor, band: Band, seq: Sequence, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Span:
     """The key blocks for the queries `[row, row + BLOCK_M)`."""
-    return _span(row, band.lowest, band.highest, sizes.len_k, BLOCK_M, BLOCK_N)
+    return _span(row + _diagonal(band, seq), band.lowest, band.highest, seq.len_k, BLOCK_M, BLOCK_N)
 
 
 @triton.jit
-def query_span(col: tl.tensor, band: Band, sizes: Sizes, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Span:
+def query_span(col: tl.tensor, band: Band, seq: Sequence, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Span:
     """The query blocks for the keys `[col, col + BLOCK_N)`."""
     span = _span(
-        col,
+        col - _diagonal(band, seq),
         None if band.highest is None else -band.highest,
         None if band.lowest is None else -band.lowest,
-        sizes.len_q,
+        seq.len_q,
         BLOCK_N,
         BLOCK_M,
     )
     # Keys past the end are loaded as zeros and would score 0: hide them in every block.
-    return Span(span.first, span.stop, span.clear_first, tl.where(col + BLOCK_N > sizes.len_k, 0, span.clear_stop))
+    return Span(span.first, span.stop, span.clear_first, tl.where(col + BLOCK_N > seq.len_k, 0, span.clear_stop))
 
 
 @triton.jit
@@ -89,10 +105,11 @@ def _below(offsets: tl.tensor, bounds: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mask_by_query(
-    scores: tl.tensor, queries: tl.tensor, col: tl.tensor, offsets: tl.tensor, band: Band, sizes: Sizes
+    scores: tl.tensor, queries: tl.tensor, col: tl.tensor, offsets: tl.tensor, band: Band, seq: Sequence
 ) -> tl.tensor:
     """Hide scores in a (query, key) tile whose keys are `col + offsets`."""
-    stop = queries * 0 + sizes.len_k
+    queries += _diagonal(band, seq)
+    stop = queries * 0 + seq.len_k
     if band.highest is not None:
         stop = tl.minimum(queries + (band.highest + 1), stop)
     visible = _below(offsets, stop - col)
@@ -103,10 +120,11 @@ def mask_by_query(
 
 @triton.jit
 def mask_by_key(
-    scores: tl.tensor, keys: tl.tensor, row: tl.tensor, offsets: tl.tensor, band: Band, sizes: Sizes
+    scores: tl.tensor, keys: tl.tensor, row: tl.tensor, offsets: tl.tensor, band: Band, seq: Sequence
 ) -> tl.tensor:
     """Hide scores in a (key, query) tile whose queries are `row + offsets`."""
-    real = keys < sizes.len_k
+    row += _diagonal(band, seq)
+    real = keys < seq.len_k
     visible = real[:, None]
     if band.highest is not None:
         visible = ~_below(offsets, tl.where(real, keys - (band.highest + row), scores.shape[1]))

@@ -1,4 +1,7 @@
-"""How large a call is, and which tile of it a program works on."""
+"""Where a sequence's queries and keys lie: in a dense batch, packed, in a cache or in pages.
+
+Whatever is read from the device is clamped, so that no value can lead outside a tensor.
+"""
 
 from typing import NamedTuple
 
@@ -9,46 +12,105 @@ import triton.language as tl
 class Sizes(NamedTuple):
     heads: int  # query heads
     group: int  # query heads per key head
-    len_q: int
-    len_k: int
+    len_q: int  # the rows of the tensor, whichever sequences they belong to
+    len_k: int  # likewise, or of the pages in a row of the table
 
 
-class Schedule(NamedTuple):
-    """The order of the tiles: heads go in sections, and a section runs all its tiles of rank 0 first.
-
-    Rank 0 is the longest causal tile, so the grid ends on short ones, while a section's operands stay in L2.
-    The one section that may be incomplete leads, for the same reason.
-    """
-
-    tiles: int
-    ranks: int  # tiles per head
-    heads: int  # per batch entry
-    section_heads: int
-    leading_heads: int
+class Pages(NamedTuple):
+    table: tl.tensor
+    table_stride: int
+    count: int
+    size: int
+    # position // size == position * reciprocal >> shift
+    reciprocal: int
+    shift: int
 
 
-class Place(NamedTuple):
+class Extents(NamedTuple):
+    """All `None` for a dense batch. A packed tensor has a batch stride of 0."""
+
+    count: int | None = None  # of the sequences
+    query_offsets: tl.tensor | None = None
+    key_offsets: tl.tensor | None = None
+    used: tl.tensor | None = None
+    appended: int | None = None
+    leftpad: tl.tensor | None = None
+    batch_index: tl.tensor | None = None
+    entries: int | None = None  # that it may name
+    pages: Pages | None = None
+    # A launch leaves out the packed sequences with fewer queries, or with more.
+    shortest: int | None = None
+    longest: int | None = None
+
+
+class Sequence(NamedTuple):
     batch: tl.tensor
-    head: tl.tensor
-    rank: tl.tensor
+    q_start: tl.tensor
+    len_q: tl.tensor
+    k_batch: tl.tensor
+    k_start: tl.tensor
+    len_k: tl.tensor
 
 
 class Corner(NamedTuple):
-    """Where a block of scores begins: multiples of 16."""
+    """Where a block of scores begins in its sequence: multiples of 16, unless a tile packs several heads."""
 
-    batch: tl.tensor
+    seq: Sequence
     head: tl.tensor
     row: tl.tensor
     col: tl.tensor
 
 
 @triton.jit
-def locate(index: tl.tensor, schedule: Schedule) -> Place:
-    beyond_lead = index - schedule.leading_heads * schedule.ranks
-    leading = beyond_lead < 0
-    section = beyond_lead // (schedule.section_heads * schedule.ranks)
-    first_head = tl.where(leading, 0, schedule.leading_heads + section * schedule.section_heads)
-    width = tl.where(leading, schedule.leading_heads, schedule.section_heads)
-    within = index - first_head * schedule.ranks
-    head = first_head + within % width
-    return Place(head // schedule.heads, head % schedule.heads, within // width)
+def load_clamped(pointer: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(pointer), low), high)
+
+
+@triton.jit
+def _between(offsets: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    start = load_clamped(offsets, 0, total)
+    return start, load_clamped(offsets + 1, start, total) - start
+
+
+@triton.jit
+def sequence_at(batch: tl.tensor, sizes: Sizes, extents: Extents) -> Sequence:
+    zero = batch * 0
+    q_start, len_q, k_batch, k_start, len_k = zero, zero + sizes.len_q, batch, zero, zero + sizes.len_k
+    if extents.query_offsets is not None:
+        q_start, len_q = _between(extents.query_offsets + batch, sizes.len_q)
+    if extents.batch_index is not None:
+        k_batch = load_clamped(extents.batch_index + batch, 0, extents.entries - 1)
+    if extents.key_offsets is not None:
+        if extents.pages is None:
+            k_start, len_k = _between(extents.key_offsets + batch, sizes.len_k)
+        else:
+            len_k = tl.minimum(_between(extents.key_offsets + batch, 2**31 - 1)[1], len_k)
+    if extents.used is not None:
+        len_k = tl.minimum(load_clamped(extents.used + batch, 0, len_k) + extents.appended, len_k)
+    if extents.leftpad is not None:
+        padding = load_clamped(extents.leftpad + batch, 0, len_k)
+        k_start, len_k = k_start + padding, len_k - padding
+    return Sequence(batch, q_start, len_q, k_batch, k_start, len_k)
+
+
+@triton.jit
+def split_position(position: tl.tensor, pages: Pages) -> tuple[tl.tensor, tl.tensor]:
+    """Into the table's column and the page's row. A division would take twenty instructions."""
+    product = position.to(tl.uint32).to(tl.uint64) * tl.cast(pages.reciprocal, tl.uint32)
+    column = (product >> tl.cast(pages.shift, tl.uint32)).to(tl.int32)
+    return column, position - column * pages.size
+
+
+@triton.jit
+def find_pages(keys: tl.tensor, seq: Sequence, pages: Pages) -> tuple[tl.tensor, tl.tensor]:
+    """Each key's page and its row there. Keys past the end repeat the last one."""
+    column, row = split_position(tl.maximum(seq.k_start + tl.minimum(keys, seq.len_k - 1), 0), pages)
+    return load_clamped(pages.table + seq.k_batch.to(tl.int64) * pages.table_stride + column, 0, pages.count - 1), row
+
+
+@triton.jit
+def flat_head(seq: Sequence, head: tl.tensor, sizes: Sizes, extents: Extents) -> tl.tensor:
+    """In an array `(B, H, ...)`, or `(1, H, ...)` if the queries are packed."""
+    if extents.query_offsets is None:
+        head = seq.batch * sizes.heads + head
+    return head

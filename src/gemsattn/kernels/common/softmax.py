@@ -27,17 +27,18 @@ NO_SHIFT = tl.constexpr(-3.4028234663852886e38)
 
 class Scaling(NamedTuple):
     scale: float
-    prescale: float | None  # a scale that is not positive cannot wait for the exponent
+    prescale: float | None  # a scale cannot wait for the exponent if it is not positive, or with a softcap or ALiBi
+    cap: float | None
     rate: float
     exact_rate: float
     unit: float | None  # with a bias: what `prescale` has left of the scale
 
 
 @triton.jit
-def prescaled(scores: tl.tensor, scaling: Scaling) -> tl.tensor:
-    if scaling.prescale is not None:
-        scores = scores * scaling.prescale
-    return scores
+def scaled_rates(scaling: Scaling, factor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`rate` and `exact_rate` for scores that still lack a positive factor."""
+    rate = scaling.rate * factor
+    return rate, ((rate.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -46,24 +47,33 @@ def _rate(scaling: Scaling, biased: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def decay_to(new_shift: tl.tensor, shift: tl.tensor, scaling: Scaling) -> tl.tensor:
+    """The factor that takes what was summed under one shift to another."""
+    return tl.exp2(shift - new_shift if scaling.unit is None else (shift - new_shift) * LOG2_E)
+
+
+@triton.jit
 def softmax_step(
-    scores: tl.tensor, shift: tl.tensor, scaling: Scaling, biased: tl.tensor
+    scores: tl.tensor, shift: tl.tensor, scaling: Scaling, biased: tl.tensor, LIFT: tl.constexpr = 0.0
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One block's weights, the new shift, and the factor by which all that was summed before decays."""
+    """One block's weights, the new shift, and the factor by which all that was summed before decays.
+
+    Without a bias, a new top weight may be `2 ** LIFT` instead of 1, for a format with little range below 1.
+    """
     top = tl.max(scores, 1)
     if scaling.unit is None:
         scaled = top * scaling.rate
         scaled = tl.where(tl.abs(scaled) > HUGE, top * scaling.exact_rate, scaled)
-        new_shift = tl.where(scaled - shift > SLACK, scaled, shift)
+        new_shift = tl.where(scaled - shift > SLACK, scaled - LIFT, shift)
         rate = tl.where(tl.abs(new_shift) > HUGE, scaling.exact_rate, scaling.rate)
-        offset, decay = new_shift, tl.exp2(shift - new_shift)
+        offset = new_shift
     else:
         scaled = top * tl.where(biased, 1.0, scaling.unit)
         new_shift = tl.where(scaled - shift > SLACK * LN_2, scaled, shift)
         huge = tl.abs(new_shift) > HUGE
         rate = tl.where(huge, tl.where(biased, 1.0, scaling.exact_rate), _rate(scaling, biased))
         offset = tl.where(huge, tl.where(scaled < new_shift, float("inf"), top * rate), new_shift * LOG2_E)
-        decay = tl.exp2((shift - new_shift) * LOG2_E)
+    decay = decay_to(new_shift, shift, scaling)
     return tl.exp2(scores * rate[:, None] - offset[:, None]), new_shift, decay
 
 

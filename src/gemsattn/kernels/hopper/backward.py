@@ -15,8 +15,10 @@ from ..common.call import Call
 from ..common.dense_masks import Route, Visit
 from ..common.dropout import drop, rescaled
 from ..common.masking import mask_by_key, needs_mask, query_span
-from ..common.sequences import Corner, Place
-from ..common.softmax import prescaled, recompute_weights, score_gradient
+from ..common.schedule import Tile, padded_row
+from ..common.scoring import through_cap
+from ..common.sequences import Corner, Sequence
+from ..common.softmax import recompute_weights, score_gradient
 from .gluon_compat import (
     Descriptor,
     Shared,
@@ -33,31 +35,29 @@ from .gluon_compat import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from .masks import keeps, plan_uniform_route, push_mask, take_mask, uniform_visit
+from .masks import keeps, plan_uniform_route, push_mask, take_mask, uniform_visit, unmasked_scores
 from .pipeline import (
     ROWS,
     Channel,
     Ring,
     accumulator_layout,
     acquire,
-    announce_tile,
     await_phase,
-    claim_tile,
     empty_accumulator,
     make_barriers,
     make_buffers,
     make_channel,
     make_ring,
-    make_tile_queue,
     matrix,
     operand_layout,
     push,
-    receive_tile,
     release,
     slot,
     stage,
     start_product,
 )
+from .ptx import fast_tanh
+from .tiles import announce_tile, claim_tile, find_tile, key_block, make_tile_queue, query_block, receive_tile
 
 KEYS = gl.constexpr(128)
 QUERIES = gl.constexpr(64)
@@ -129,7 +129,7 @@ class Walk(NamedTuple):
 
 
 class Step(NamedTuple):
-    batch: gl.tensor
+    seq: Sequence
     head: gl.tensor
     visit: Visit
     count: gl.tensor  # of all steps before it
@@ -137,22 +137,21 @@ class Step(NamedTuple):
 
 
 @gluon.jit
-def _plan_walk(place: Place, call: Call) -> Walk:
+def _plan_walk(tile: Tile, call: Call) -> Walk:
     heads = call.sizes.heads // call.schedule.heads
-    col = place.rank * KEYS
-    span = query_span(col, call.band, call.sizes, QUERIES, KEYS)
-    route = plan_uniform_route(span, call, place.batch, place.head * heads // call.sizes.group, place.rank)
+    col = tile.number * KEYS
+    span = query_span(col, call.band, tile.seq, QUERIES, KEYS)
+    route = plan_uniform_route(span, call, tile.seq.batch, tile.head * heads // call.sizes.group, tile.number)
     # Tiles should meet the same queries at the same time, for L2's sake. The long causal ones start together, so
     # they go down from the last query. The short ones start as those end, one by one, and go up from the diagonal.
-    downwards = 2 * place.rank < call.schedule.ranks
+    downwards = 2 * col < tile.seq.len_k
     start = gl.where(downwards, route.span.stop - 1, route.span.first)
-    return Walk(col, route, place.head * heads, heads, start, gl.where(downwards, -1, 1))
+    return Walk(col, route, tile.head * heads, heads, start, gl.where(downwards, -1, 1))
 
 
 @gluon.jit
-def _flat_row(place: Place, head: gl.tensor, block: gl.tensor, padded_len: gl.tensor, call: Call) -> gl.tensor:
-    """In the statistics and in the dQ accumulator."""
-    return (place.batch * call.sizes.heads + head) * padded_len + block * QUERIES
+def _flat_row(tile: Tile, head: gl.tensor, block: gl.tensor, padded_len: gl.tensor, call: Call) -> gl.tensor:
+    return padded_row(tile.seq, head, block * QUERIES, padded_len, call.sizes, call.extents).to(gl.int32)
 
 
 @gluon.jit
@@ -173,26 +172,30 @@ def _push_queries(
 @gluon.jit
 def _producer(sources: Sources, channels: Channels, counter: gl.tensor, padded_len: gl.tensor, call: Call) -> None:
     tiles, count, masks = 0, 0, 0
-    place = announce_tile(channels.tiles, tiles, gl.program_id(0), call.schedule)
-    while place.rank >= 0:
-        walk = _plan_walk(place, call)
+    tile = find_tile(gl.program_id(0), counter, call, KEYS, True)
+    announce_tile(channels.tiles, tiles, tile)
+    while tile.number >= 0:
+        walk = _plan_walk(tile, call)
         first_count = count
         for index in range(walk.route.span.stop - walk.route.span.first):
             block, partial = uniform_visit(walk.start + index * walk.direction, walk.route, call)
             for head in range(walk.first_head, walk.first_head + walk.heads):
-                flat_row = _flat_row(place, head, block, padded_len, call)
-                _push_queries(channels.queries, count, sources, [place.batch, head, block * QUERIES, 0], flat_row)
+                flat_row = _flat_row(tile, head, block, padded_len, call)
+                coords = query_block(sources.q, tile.seq, head, block * QUERIES)
+                _push_queries(channels.queries, count, sources, coords, flat_row)
                 if count == first_count:  # in the order in which the last tile frees the buffers
-                    push(channels.v, tiles, sources.v, [place.batch, head // call.sizes.group, walk.col, 0])
-                    push(channels.k, tiles, sources.k, [place.batch, head // call.sizes.group, walk.col, 0])
+                    key_coords = key_block(sources.k, tile.seq, head // call.sizes.group, walk.col)
+                    push(channels.v, tiles, sources.v, key_coords)
+                    push(channels.k, tiles, sources.k, key_coords)
                 if sources.mask is not None:  # noqa: SIM102
                     if partial:
-                        corner = Corner(place.batch, head, block * QUERIES, walk.col)
+                        corner = Corner(tile.seq, head, block * QUERIES, walk.col)
                         push_mask(channels.mask, masks, sources.mask, corner)
                         masks += 1
                 count += 1
         tiles += 1
-        place = announce_tile(channels.tiles, tiles, claim_tile(counter), call.schedule)
+        tile = find_tile(claim_tile(counter), counter, call, KEYS, True)
+        announce_tile(channels.tiles, tiles, tile)
 
 
 @gluon.jit
@@ -217,7 +220,7 @@ def _take_keys(channels: Channels, tiles: gl.tensor, GROUP: gl.constexpr) -> Key
 @gluon.jit
 def _operands(held: Keys, channels: Channels, count: gl.tensor, GROUP: gl.constexpr) -> Keys:
     keys = held
-    if channels.k.buffers.shape[4] != HELD_DIM:
+    if channels.k.buffers.shape[-1] != HELD_DIM:
         # The sign of `count` is 0. Indexing by it keeps the compiler from hoisting 24 matrix descriptors out of
         # the loop, where they would spill.
         all_k, all_v = matrix(channels.k.buffers.index(count >> 31)), matrix(channels.v.buffers.index(count >> 31))
@@ -250,19 +253,19 @@ def _add_dq(dq: gl.tensor, space: Workspace, flat_row: gl.tensor, GROUP: gl.cons
 
 @gluon.jit
 def _finish_scores(
-    product: gl.tensor, step: Step, walk: Walk, channels: Channels, call: Call, GROUP: gl.constexpr
+    product: gl.tensor, corner: Corner, step: Step, walk: Walk, channels: Channels, call: Call, GROUP: gl.constexpr
 ) -> gl.tensor:
     LAYOUT: gl.constexpr = product.type.layout
-    scores = prescaled(product, call.scaling)
+    scores = unmasked_scores(product, corner, call, True)
     if channels.mask is not None:  # noqa: SIM102
         if step.visit.partial:
             scores = take_mask(scores, channels.mask, step.masks, call, GROUP, True)
             if channels.queries.origin is not None:
                 scores -= slot(channels.queries.origin, step.count).load(gl.SliceLayout(0, LAYOUT))[None, :]
     if needs_mask(step.visit.block, walk.route.span):
-        own_keys = walk.col + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+        own_keys = corner.col + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
         offsets = gl.arange(0, QUERIES, gl.SliceLayout(0, LAYOUT))
-        scores = mask_by_key(scores, own_keys, step.visit.block * QUERIES, offsets, call.band, call.sizes)
+        scores = mask_by_key(scores, own_keys, corner.row, offsets, call.band, step.seq)
     return scores
 
 
@@ -292,7 +295,9 @@ def _step(
 
     if HELD:  # under the products; the wider head has no registers for that
         shift = slot(blocks.shift, count).load(gl.SliceLayout(0, LAYOUT))
-    scores = _finish_scores(warpgroup_mma_wait(1, deps=[scores]), step, walk, channels, call, GROUP)
+    product = warpgroup_mma_wait(1, deps=[scores])
+    corner = Corner(step.seq, step.head, step.visit.block * QUERIES, walk.col + GROUP * ROWS)
+    scores = _finish_scores(product, corner, step, walk, channels, call, GROUP)
     if not HELD:
         shift = slot(blocks.shift, count).load(gl.SliceLayout(0, LAYOUT))
     weights = recompute_weights(scores, shift[None, :], call.scaling, step.visit.partial)
@@ -302,10 +307,9 @@ def _step(
     delta = slot(blocks.delta, count).load(gl.SliceLayout(0, LAYOUT))
     used, dp = weights, warpgroup_mma_wait(0, deps=[dp])
     if call.dropout is not None:
-        corner = Corner(step.batch, step.head, step.visit.block * QUERIES, walk.col + GROUP * ROWS)
         keep = keeps(weights, corner, call, True)
         used, dp = drop(weights, keep), drop(dp, keep) * call.dropout.rescale
-    ds = score_gradient(weights, dp, delta[None, :]).to(q.dtype)
+    ds = score_gradient(through_cap(weights, product, call.scaling, fast_tanh), dp, delta[None, :]).to(q.dtype)
     weights, ds_operand = gl.convert_layout(used.to(q.dtype), OPERAND), gl.convert_layout(ds, OPERAND)
     slot(space.ds, count).slice(GROUP * ROWS, ROWS).store(ds)
     if last_flat_row is not None:
@@ -332,26 +336,26 @@ def _write(tile: gl.tensor, desc: Descriptor, staging: Shared, coords: gl.tuple)
 
 @gluon.jit
 def _consumer(channels: Channels, space: Workspace, padded_len: gl.tensor, call: Call, GROUP: gl.constexpr) -> None:
-    DIM: gl.constexpr = channels.k.buffers.shape[4]
+    DIM: gl.constexpr = channels.k.buffers.shape[-1]
     HELD: gl.constexpr = DIM == HELD_DIM
     tiles, count, masks = 0, 0, 0
-    place = receive_tile(channels.tiles, tiles)
-    while place.rank >= 0:
-        walk = _plan_walk(place, call)
+    tile = receive_tile(channels.tiles, tiles, call)
+    while tile.number >= 0:
+        walk = _plan_walk(tile, call)
         held = _take_keys(channels, tiles, GROUP)
         index, head = walk.start, walk.first_head
         visit = uniform_visit(index, walk.route, call)
         zeros = empty_accumulator(DIM)
-        step = Step(place.batch, head, visit, count, masks)
+        step = Step(tile.seq, head, visit, count, masks)
         dk, dv = _step((zeros, zeros), held, step, walk, None, channels, space, call, GROUP)
         masks += visit.partial.to(gl.int32)
         for _ in range((walk.route.span.stop - walk.route.span.first) * walk.heads - 1):
-            flat_row = _flat_row(place, head, visit.block, padded_len, call)
+            flat_row = _flat_row(tile, head, visit.block, padded_len, call)
             wraps = head == walk.first_head + walk.heads - 1
             index, head = gl.where(wraps, index + walk.direction, index), gl.where(wraps, walk.first_head, head + 1)
             count += 1
             visit = uniform_visit(index, walk.route, call)
-            step = Step(place.batch, head, visit, count, masks)
+            step = Step(tile.seq, head, visit, count, masks)
             dk, dv = _step((dk, dv), held, step, walk, flat_row, channels, space, call, GROUP)
             masks += visit.partial.to(gl.int32)
 
@@ -362,13 +366,13 @@ def _consumer(channels: Channels, space: Workspace, padded_len: gl.tensor, call:
         dq = warpgroup_mma_wait(0, deps=[dq])
         if not HELD:
             release(channels.k.ring, tiles)
-        _add_dq(dq, space, _flat_row(place, head, visit.block, padded_len, call), GROUP, HELD)
-        coords = [place.batch, place.head, walk.col + GROUP * ROWS, 0]
+        _add_dq(dq, space, _flat_row(tile, head, visit.block, padded_len, call), GROUP, HELD)
+        coords = key_block(space.gradients.dk, tile.seq, tile.head, walk.col + GROUP * ROWS)
         _write(rescaled(dv, call.dropout), space.gradients.dv, space.staging, coords)
         _write(dk * call.scaling.scale, space.gradients.dk, space.staging, coords)
         count += 1
         tiles += 1
-        place = receive_tile(channels.tiles, tiles)
+        tile = receive_tile(channels.tiles, tiles, call)
     tma_store_wait(0)
 
 
@@ -402,7 +406,7 @@ def hopper_backward(
         None if origin_desc is None else make_buffers(origin_desc, STAGES),
     )
     mask = None if mask_desc is None else make_channel(mask_desc, MASK_STAGES, 2)
-    channels = Channels(make_tile_queue(2), make_channel(k_desc, 1, 2), make_channel(v_desc, 1, 2), blocks, mask)
+    channels = Channels(make_tile_queue(call, 2), make_channel(k_desc, 1, 2), make_channel(v_desc, 1, 2), blocks, mask)
     ds = gl.allocate_shared_memory(q_desc.dtype, [3, KEYS, QUERIES], gl.NVMMASharedLayout(128, 16))
     ds_full, staging = make_barriers(3, 2), make_buffers(dq_sum_desc, 2)
     first, second = (

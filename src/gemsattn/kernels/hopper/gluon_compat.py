@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import shared_memory_descriptor as Shared
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
     fence_async_shared,
     mbarrier,
     tma,
@@ -20,6 +21,7 @@ __all__ = [
     "Descriptor",
     "Shared",
     "TensorDescriptor",
+    "async_copy",
     "fence_async_shared",
     "gl",
     "gluon",

@@ -1,4 +1,4 @@
-"""Dense masks and dropout in the tensor cores' layout. A warpgroup's rows are keys if BY_KEY.
+"""Scoring, dense masks and dropout in the tensor cores' layout. A warpgroup's rows are keys if BY_KEY.
 
 The producer sends the mask of each partial block, and of no other, through a channel of its own.
 """
@@ -7,10 +7,11 @@ from ..common.call import Call
 from ..common.dense_masks import WORD, Route, Visit, apply_mask, plan_route, visit_at
 from ..common.dropout import kept
 from ..common.masking import Span
+from ..common.scoring import per_head, prescaled, with_alibi
 from ..common.sequences import Corner
 from .gluon_compat import Descriptor, Shared, fence_async_shared, gl, gluon
 from .pipeline import ROWS, Channel, peek, push, release
-from .ptx import warp_uniform
+from .ptx import fast_tanh, warp_uniform
 
 
 @gluon.jit
@@ -34,7 +35,7 @@ def uniform_visit(step: gl.tensor, route: Route, call: Call) -> Visit:
 @gluon.jit
 def push_mask(channel: Channel, count: gl.tensor, desc: Descriptor, corner: Corner) -> None:
     col = corner.col // WORD if desc.dtype == gl.int32 else corner.col
-    push(channel, count, desc, [corner.batch, corner.head, corner.row, col])
+    push(channel, count, desc, [corner.seq.batch, corner.head, corner.row, col])
 
 
 @gluon.jit
@@ -43,6 +44,15 @@ def _offsets(tile: gl.tensor, BY_KEY: gl.constexpr) -> tuple[gl.tensor, gl.tenso
     down = gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))[:, None]
     across = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
     return across if BY_KEY else down, down if BY_KEY else across
+
+
+@gluon.jit
+def unmasked_scores(product: gl.tensor, corner: Corner, call: Call, BY_KEY: gl.constexpr) -> gl.tensor:
+    scores = prescaled(product, call.scaling, fast_tanh)
+    if call.slopes is not None:
+        down, across = _offsets(scores, False)
+        scores = with_alibi(scores, per_head(call.slopes, corner.seq.batch, corner.head), corner, down, across, BY_KEY)
+    return scores
 
 
 @gluon.jit
@@ -78,4 +88,4 @@ def take_mask(
 @gluon.jit
 def keeps(tile: gl.tensor, corner: Corner, call: Call, BY_KEY: gl.constexpr) -> gl.tensor:
     queries, keys = _offsets(tile, BY_KEY)
-    return kept(call.dropout, corner, queries, keys, call.sizes)
+    return kept(call.dropout, corner, queries, keys, call.sizes, call.extents)

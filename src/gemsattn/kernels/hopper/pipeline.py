@@ -1,11 +1,10 @@
-"""How one producer warp feeds the consumer warpgroups: rings of buffers, and a queue of tiles.
+"""How the producer feeds the consumer warpgroups: rings of buffers.
 
 Both sides count the items that have gone through a ring; the count gives the slot and the barrier's phase.
 """
 
 from typing import NamedTuple
 
-from ..common.sequences import Place, Schedule, locate
 from .gluon_compat import (
     Descriptor,
     Shared,
@@ -18,7 +17,6 @@ from .gluon_compat import (
     tma_store_wait,
     warpgroup_mma,
 )
-from .ptx import warp_uniform
 
 ROWS = gl.constexpr(64)  # of one warpgroup's matrix product
 
@@ -36,24 +34,25 @@ class Channel(NamedTuple):
 
 
 @gluon.constexpr_function
-def accumulator_layout(width: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+def accumulator_layout(width: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+    """For operands of so many `bits`."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // bits])
 
 
 @gluon.constexpr_function
-def operand_layout(result_width: int) -> gl.DotOperandLayout:
+def operand_layout(result_width: int, bits: int = 16) -> gl.DotOperandLayout:
     """Of a left operand held in registers."""
-    return gl.DotOperandLayout(0, accumulator_layout(result_width), 2)
+    return gl.DotOperandLayout(0, accumulator_layout(result_width, bits), 32 // bits)
 
 
 @gluon.jit
-def empty_accumulator(WIDTH: gl.constexpr) -> gl.tensor:
-    return gl.full([ROWS, WIDTH], 0.0, gl.float32, accumulator_layout(WIDTH))
+def empty_accumulator(WIDTH: gl.constexpr, BITS: gl.constexpr = 16) -> gl.tensor:
+    return gl.full([ROWS, WIDTH], 0.0, gl.float32, accumulator_layout(WIDTH, BITS))
 
 
 @gluon.jit
 def start_product(a: Shared, b: Shared) -> gl.tensor:
-    return warpgroup_mma(a, b, empty_accumulator(b.shape[1]), use_acc=False, is_async=True)
+    return warpgroup_mma(a, b, empty_accumulator(b.shape[1], b.dtype.primitive_bitwidth), use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -65,8 +64,8 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def make_ring(STAGES: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    return Ring(make_barriers(STAGES, 1), make_barriers(STAGES, READERS))
+def make_ring(STAGES: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Ring:
+    return Ring(make_barriers(STAGES, WRITERS), make_barriers(STAGES, READERS))
 
 
 @gluon.jit
@@ -75,8 +74,8 @@ def make_buffers(desc: Descriptor, COUNT: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def make_channel(desc: Descriptor, STAGES: gl.constexpr, READERS: gl.constexpr) -> Channel:
-    return Channel(make_ring(STAGES, READERS), make_buffers(desc, STAGES))
+def make_channel(desc: Descriptor, STAGES: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Channel:
+    return Channel(make_ring(STAGES, READERS, WRITERS), make_buffers(desc, STAGES))
 
 
 @gluon.jit
@@ -86,8 +85,8 @@ def slot(array: Shared, count: gl.tensor) -> Shared:
 
 @gluon.jit
 def matrix(buffer: Shared) -> Shared:
-    """A `(1, 1, rows, dim)` block as a matrix."""
-    return buffer.reshape([buffer.shape[2], buffer.shape[3]])
+    """A `(1, ..., rows, dim)` block as a matrix."""
+    return buffer.reshape([buffer.shape[-2], buffer.shape[-1]])
 
 
 @gluon.jit
@@ -130,42 +129,3 @@ def stage(buffer: Shared, tile: gl.tensor) -> None:
     buffer.store(tile)
     fence_async_shared()
     partition_barrier()
-
-
-@gluon.jit
-def make_tile_queue(READERS: gl.constexpr) -> Channel:
-    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    return Channel(make_ring(2, READERS), gl.allocate_shared_memory(gl.int32, [2, 4], layout))
-
-
-@gluon.jit
-def claim_tile(counter: gl.tensor) -> gl.tensor:
-    """Each program starts on the tile with its own number; the rest go to whoever is free first."""
-    return gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
-
-
-@gluon.jit
-def announce_tile(queue: Channel, count: gl.tensor, index: gl.tensor, schedule: Schedule) -> Place:
-    """Locate a tile and tell the consumers, who are spared the divisions. A negative rank says: no more."""
-    place = locate(gl.minimum(index, schedule.tiles - 1), schedule)
-    rank = gl.where(index < schedule.tiles, place.rank, -1)
-    field = gl.arange(0, 4, gl.BlockedLayout([4], [32], [1], [0]))
-    full = acquire(queue.ring, count)
-    slot(queue.buffers, count).store(gl.where(field == 0, place.batch, gl.where(field == 1, place.head, rank)))
-    partition_barrier()
-    mbarrier.arrive(full)
-    return Place(place.batch, place.head, rank)
-
-
-@gluon.jit
-def _field(record: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
-    return warp_uniform(gl.sum(gl.where(gl.arange(0, 4, record.type.layout) == INDEX, record, 0), 0))
-
-
-@gluon.jit
-def receive_tile(queue: Channel, count: gl.tensor) -> Place:
-    await_phase(queue.ring.full, count)
-    record = slot(queue.buffers, count).load(gl.BlockedLayout([4], [32], [4], [0]))
-    place = Place(_field(record, 0), _field(record, 1), _field(record, 2))
-    release(queue.ring, count)
-    return place

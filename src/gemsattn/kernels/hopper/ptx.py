@@ -19,18 +19,48 @@ def warp_uniform(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def fast_tanh(x: gl.tensor) -> gl.tensor:
+    """Its relative error of 2 ** -11 is that of rounding a score to float16."""
+    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def _pairs(tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    return gl.split(tile.reshape([tile.shape[0], tile.shape[1] // 2, 2]))
+
+
+@gluon.jit
 def pack(tile: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Round to `dtype`, two to a word. Left to itself, LLVM carries them round a loop unpacked, or as float32."""
-    low, high = gl.split(tile.reshape([tile.shape[0], tile.shape[1] // 2, 2]))
-    CODE: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    return gl.inline_asm_elementwise(CODE, "=r,f,f", [low, high], gl.int32, False, 1)
+    """Round to `dtype`, in whole words. Left to itself, LLVM carries them round a loop unpacked, or as float32.
+
+    An fp8 word holds four of the thread's own columns: see `transpose_values` for the order that results.
+    """
+    low, high = _pairs(tile)
+    if dtype.is_fp8():
+        SHAPE: gl.constexpr = [tile.shape[0], tile.shape[1] // 16, 2, 4]
+        first, third = gl.split(low.reshape(SHAPE).permute([0, 1, 3, 2]))
+        second, fourth = gl.split(high.reshape(SHAPE).permute([0, 1, 3, 2]))
+        HALVES: gl.constexpr = "cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; cvt.rn.satfinite.e4m3x2.f32 b, $4, $3;"
+        CODE: gl.constexpr = "{ .reg .b16 a, b; " + HALVES + " mov.b32 $0, {a, b}; }"
+        words = gl.inline_asm_elementwise(CODE, "=r,f,f,f,f", [first, second, third, fourth], gl.int32, False, 1)
+        words = words.reshape([tile.shape[0], tile.shape[1] // 4])
+    else:
+        CODE: gl.constexpr = "cvt.rn." + ("bf16x2" if dtype == gl.bfloat16 else "f16x2") + ".f32 $0, $2, $1;"
+        words = gl.inline_asm_elementwise(CODE, "=r,f,f", [low, high], gl.int32, False, 1)
+    return words
 
 
 @gluon.jit
 def unpack(words: gl.tensor, dtype: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    low, high = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (gl.int16, gl.int16), True, 1)
-    tile = gl.join(low, high).reshape([words.shape[0], 2 * words.shape[1]]).to(dtype, bitcast=True)
-    return gl.convert_layout(tile, LAYOUT, assert_trivial=True)
+    if dtype.is_fp8():
+        copies = gl.join(gl.join(words, words), gl.join(words, words)).reshape([words.shape[0], 4 * words.shape[1]])
+        copies = gl.convert_layout(copies, LAYOUT, assert_trivial=True)
+        tile = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [copies], gl.int8, True, 4)
+    else:
+        CODE: gl.constexpr = "mov.b32 {$0, $1}, $2;"
+        low, high = gl.inline_asm_elementwise(CODE, "=h,=h,r", [words], (gl.int16, gl.int16), True, 1)
+        tile = gl.join(low, high).reshape([words.shape[0], 2 * words.shape[1]])
+    return gl.convert_layout(tile.to(dtype, bitcast=True), LAYOUT, assert_trivial=True)
 
 
 @gluon.jit

@@ -11,10 +11,12 @@ from ..common.call import Call
 from ..common.dense_masks import plan_route, visit_at
 from ..common.dropout import rescaled
 from ..common.masking import key_span, needs_mask, query_span
-from ..common.sequences import Corner, locate
+from ..common.schedule import key_tile, query_tile
+from ..common.scoring import precise_tanh, through_cap
+from ..common.sequences import Corner
 from .scores import differentiate, finish_scores
 from .statistics import Statistics, load_statistic
-from .tiles import Rows, dot, load_tile, narrow, select_head, steps, store_tile
+from .tiles import Rows, dot, load_tile, narrow, select_keys, select_queries, steps, store_tile
 
 
 @triton.jit
@@ -34,28 +36,31 @@ def portable_backward_queries(
     PRECISION: tl.constexpr,
 ) -> None:
     sizes = call.sizes
-    batch, head, rank = locate(tl.program_id(0), call.schedule)
-    tile = call.schedule.ranks - 1 - rank
+    seq, head, tile = query_tile(tl.program_id(0), call.schedule, sizes, call.extents, None, BLOCK_M)
+    if call.extents.count is not None:  # noqa: SIM102
+        if tile < 0:
+            return
     row = tile * BLOCK_M
-    q = load_tile(select_head(q_rows, batch, head), row, sizes.len_q, BLOCK_M, DIM)
-    dout = load_tile(select_head(dout_rows, batch, head), row, sizes.len_q, BLOCK_M, DIM_V)
-    shift = load_statistic(stats.shift, stats, Corner(batch, head, row, row * 0), sizes, BLOCK_M)
-    delta = load_statistic(stats.delta, stats, Corner(batch, head, row, row * 0), sizes, BLOCK_M)
-    k_rows = select_head(k_rows, batch, head // sizes.group)
-    v_rows = select_head(v_rows, batch, head // sizes.group)
+    q = load_tile(select_queries(q_rows, seq, head), row, seq.len_q, BLOCK_M, DIM)
+    dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK_M, DIM_V)
+    shift = load_statistic(stats.shift, stats, Corner(seq, head, row, row * 0), call, BLOCK_M)
+    delta = load_statistic(stats.delta, stats, Corner(seq, head, row, row * 0), call, BLOCK_M)
+    k_rows = select_keys(k_rows, seq, head // sizes.group)
+    v_rows = select_keys(v_rows, seq, head // sizes.group)
 
     dq = tl.zeros(q.shape, tl.float32)
-    route = plan_route(key_span(row, call.band, sizes, BLOCK_M, BLOCK_N), call.lists, batch, head, tile)
+    route = plan_route(key_span(row, call.band, seq, BLOCK_M, BLOCK_N), call.lists, seq.batch, head, tile)
     for step in steps(route.span.first, route.span.stop):
         block, partial = visit_at(step, route, call.lists)
-        corner = Corner(batch, head, row, block * BLOCK_N)
-        k = load_tile(k_rows, corner.col, sizes.len_k, BLOCK_N, DIM)
-        v = load_tile(v_rows, corner.col, sizes.len_k, BLOCK_N, DIM_V)
+        corner = Corner(seq, head, row, block * BLOCK_N)
+        k = load_tile(k_rows, corner.col, seq.len_k, BLOCK_N, DIM)
+        v = load_tile(v_rows, corner.col, seq.len_k, BLOCK_N, DIM_V)
         product = dot(q, k.T, None, PRECISION)
         scores = finish_scores(product, mask_rows, stats, corner, partial, needs_mask(block, route.span), call, False)
         _, ds = differentiate(scores, dot(dout, v.T, None, PRECISION), shift, delta, corner, partial, call, False)
+        ds = through_cap(ds, product, call.scaling, precise_tanh)
         dq = dot(narrow(ds, k.dtype), k, dq, PRECISION)
-    store_tile(select_head(dq_rows, batch, head), row, sizes.len_q, dq * call.scaling.scale, DIM)
+    store_tile(select_queries(dq_rows, seq, head), row, seq.len_q, dq * call.scaling.scale, DIM)
 
 
 @triton.jit
@@ -77,31 +82,35 @@ def portable_backward_keys(
 ) -> None:
     """A program sums over all the query heads that share one head of dk and dv."""
     sizes = call.sizes
-    batch, gradient_head, tile = locate(tl.program_id(0), call.schedule)
+    seq, gradient_head, tile = key_tile(tl.program_id(0), call.schedule, sizes, call.extents, BLOCK_N)
+    if call.extents.count is not None:  # noqa: SIM102
+        if tile < 0:
+            return
     col = tile * BLOCK_N
     shared_by = sizes.heads // call.schedule.heads
     first_head = gradient_head * shared_by
     key_head = first_head // sizes.group
-    k = load_tile(select_head(k_rows, batch, key_head), col, sizes.len_k, BLOCK_N, DIM)
-    v = load_tile(select_head(v_rows, batch, key_head), col, sizes.len_k, BLOCK_N, DIM_V)
+    k = load_tile(select_keys(k_rows, seq, key_head), col, seq.len_k, BLOCK_N, DIM)
+    v = load_tile(select_keys(v_rows, seq, key_head), col, seq.len_k, BLOCK_N, DIM_V)
 
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
-    route = plan_route(query_span(col, call.band, sizes, BLOCK_M, BLOCK_N), call.lists, batch, key_head, tile)
+    route = plan_route(query_span(col, call.band, seq, BLOCK_M, BLOCK_N), call.lists, seq.batch, key_head, tile)
     for member in steps(0, shared_by):
         head = first_head + member
-        head_q, head_dout = select_head(q_rows, batch, head), select_head(dout_rows, batch, head)
+        head_q, head_dout = select_queries(q_rows, seq, head), select_queries(dout_rows, seq, head)
         for step in steps(route.span.first, route.span.stop):
             block, partial = visit_at(step, route, call.lists)
-            corner = Corner(batch, head, block * BLOCK_M, col)
-            q = load_tile(head_q, corner.row, sizes.len_q, BLOCK_M, DIM)
-            dout = load_tile(head_dout, corner.row, sizes.len_q, BLOCK_M, DIM_V)
-            shift = load_statistic(stats.shift, stats, corner, sizes, BLOCK_M)
-            delta = load_statistic(stats.delta, stats, corner, sizes, BLOCK_M)
-            at_edge = needs_mask(block, route.span)
-            scores = finish_scores(dot(k, q.T, None, PRECISION), mask_rows, stats, corner, partial, at_edge, call, True)
+            corner = Corner(seq, head, block * BLOCK_M, col)
+            q = load_tile(head_q, corner.row, seq.len_q, BLOCK_M, DIM)
+            dout = load_tile(head_dout, corner.row, seq.len_q, BLOCK_M, DIM_V)
+            shift = load_statistic(stats.shift, stats, corner, call, BLOCK_M)
+            delta = load_statistic(stats.delta, stats, corner, call, BLOCK_M)
+            product, at_edge = dot(k, q.T, None, PRECISION), needs_mask(block, route.span)
+            scores = finish_scores(product, mask_rows, stats, corner, partial, at_edge, call, True)
             dp = dot(v, dout.T, None, PRECISION)
             weights, ds = differentiate(scores, dp, shift, delta, corner, partial, call, True)
+            ds = through_cap(ds, product, call.scaling, precise_tanh)
             dv = dot(narrow(weights, dout.dtype), dout, dv, PRECISION)
             dk = dot(narrow(ds, q.dtype), q, dk, PRECISION)
-    store_tile(select_head(dk_rows, batch, gradient_head), col, sizes.len_k, dk * call.scaling.scale, DIM)
-    store_tile(select_head(dv_rows, batch, gradient_head), col, sizes.len_k, rescaled(dv, call.dropout), DIM_V)
+    store_tile(select_keys(dk_rows, seq, gradient_head), col, seq.len_k, dk * call.scaling.scale, DIM)
+    store_tile(select_keys(dv_rows, seq, gradient_head), col, seq.len_k, rescaled(dv, call.dropout), DIM_V)

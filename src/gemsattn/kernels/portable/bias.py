@@ -8,10 +8,11 @@ import triton.language as tl
 from ..common.call import Call
 from ..common.dense_masks import as_bias
 from ..common.masking import key_span, mask_by_query, needs_mask
-from ..common.sequences import Corner, locate
+from ..common.schedule import locate
+from ..common.sequences import Corner, sequence_at
 from ..common.softmax import NO_SHIFT
 from .prepass import FAR
-from .scores import differentiate, finish_scores, load_bias
+from .scores import differentiate, finish_scores, load_bias, unmasked_scores
 from .statistics import Statistics, load_statistic, statistic_pointers
 from .tiles import Rows, address_columns, dot, load_tile, narrow, select_head, steps
 
@@ -44,31 +45,30 @@ def remeasure_far_rows(
     """
     sizes = call.sizes
     batch, head, rank = locate(tl.program_id(0), call.schedule)
-    row = rank * BLOCK_M
-    start = Corner(batch, head, row, row * 0)
-    shift = load_statistic(stats.shift, stats, start, sizes, BLOCK_M)
+    seq, row = sequence_at(batch, sizes, call.extents), rank * BLOCK_M
+    start = Corner(seq, head, row, row * 0)
+    shift = load_statistic(stats.shift, stats, start, call, BLOCK_M)
     if tl.max(tl.where(shift < float("inf"), tl.abs(shift), 0.0)) > FAR:
         queries = row + tl.arange(0, BLOCK_M)
         q = load_tile(select_head(q_rows, batch, head), row, sizes.len_q, BLOCK_M, DIM)
         keys = select_head(k_rows, batch, head // sizes.group)
         origin, total = tl.full([BLOCK_M], NO_SHIFT, tl.float32), tl.zeros([BLOCK_M], tl.float32)
         top_bias = tl.full([BLOCK_M], -float("inf"), tl.float32)
-        span = key_span(row, call.band, sizes, BLOCK_M, BLOCK_N)
+        span = key_span(row, call.band, seq, BLOCK_M, BLOCK_N)
         for block in steps(span.first, span.stop):
             col = block * BLOCK_N
-            bias = as_bias(
-                load_bias(bias_rows, Corner(batch, head, row, col), sizes, BLOCK_M, BLOCK_N), call.false_value
-            )
-            bias = mask_by_query(bias, queries, col, tl.arange(0, BLOCK_N), call.band, sizes)
+            corner = Corner(seq, head, row, col)
+            bias = as_bias(load_bias(bias_rows, corner, queries, BLOCK_N), call.false_value)
+            bias = mask_by_query(bias, queries, col, tl.arange(0, BLOCK_N), call.band, seq)
             product = dot(q, load_tile(keys, col, sizes.len_k, BLOCK_N, DIM).T, None, PRECISION)
-            scores = product * call.scaling.scale + bias
+            scores = unmasked_scores(product, corner, call, False) * call.scaling.unit + bias
             top = tl.maximum(origin, tl.max(scores, 1))
             total = total * tl.exp(origin - top) + tl.sum(tl.exp(scores - top[:, None]), 1)
             origin = top
             top_bias = tl.maximum(top_bias, tl.max(bias, 1))
         far = (tl.abs(top_bias) > FAR) & (total > 0)
-        tl.store(statistic_pointers(stats.origin, stats, start, sizes, BLOCK_M), origin, far)
-        tl.store(statistic_pointers(stats.shift, stats, start, sizes, BLOCK_M), tl.log2(total), far)
+        tl.store(statistic_pointers(stats.origin, stats, start, call, BLOCK_M), origin, far)
+        tl.store(statistic_pointers(stats.shift, stats, start, call, BLOCK_M), tl.log2(total), far)
 
 
 @triton.jit
@@ -106,15 +106,16 @@ def bias_gradient(
         batch = own.batch // terms.parts + term // terms.row_blocks // terms.heads
         head = own.head + term // terms.row_blocks % terms.heads
         row = (own.rank + term % terms.row_blocks) * BLOCK_M
-        corner = Corner(batch, head, row, col)
+        seq = sequence_at(batch, sizes, call.extents)
+        corner = Corner(seq, head, row, col)
         q = load_tile(select_head(q_rows, batch, head), row, sizes.len_q, BLOCK_M, DIM)
         dout = load_tile(select_head(dout_rows, batch, head), row, sizes.len_q, BLOCK_M, DIM_V)
         k = load_tile(select_head(k_rows, batch, head // sizes.group), col, sizes.len_k, BLOCK_N, DIM)
         v = load_tile(select_head(v_rows, batch, head // sizes.group), col, sizes.len_k, BLOCK_N, DIM_V)
-        at_edge = needs_mask(block, key_span(row, call.band, sizes, BLOCK_M, BLOCK_N))
+        at_edge = needs_mask(block, key_span(row, call.band, seq, BLOCK_M, BLOCK_N))
         scores = finish_scores(dot(q, k.T, None, PRECISION), bias_rows, stats, corner, True, at_edge, call, False)
-        shift = load_statistic(stats.shift, stats, corner, sizes, BLOCK_M)
-        delta = load_statistic(stats.delta, stats, corner, sizes, BLOCK_M)
+        shift = load_statistic(stats.shift, stats, corner, call, BLOCK_M)
+        delta = load_statistic(stats.delta, stats, corner, call, BLOCK_M)
         total += differentiate(scores, dot(dout, v.T, None, PRECISION), shift, delta, corner, True, call, False)[1]
 
     dbias_rows = select_head(dbias_rows, own.batch, own.head)
@@ -123,7 +124,6 @@ def bias_gradient(
         keys = col + tl.arange(0, BLOCK_N)
         tl.store(dbias_rows.base + keys, narrow(tl.sum(total, 0), DTYPE), keys < sizes.len_k)
     else:
-        pointers, inside = address_columns(
-            dbias_rows, own.rank * BLOCK_M, col, sizes.len_q, sizes.len_k, BLOCK_M, BLOCK_N, 16
-        )
+        queries = own.rank * BLOCK_M + tl.arange(0, BLOCK_M)
+        pointers, inside = address_columns(dbias_rows, queries, col, sizes.len_q, sizes.len_k, BLOCK_N, 16)
         tl.store(pointers, narrow(total, DTYPE), inside)

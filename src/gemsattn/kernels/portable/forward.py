@@ -1,4 +1,10 @@
-"""out = softmax(scale * q @ k.T + bias) @ v. A program owns a block of queries and walks over the keys."""
+"""out = softmax(scale * q @ k.T + bias) @ v. A program owns a block of queries and walks over the keys.
+
+For decoding, the block holds the queries of several heads, which then share their keys' loads. And where that leaves
+too few programs, each takes a part of the keys, and `combine_parts` joins their sums.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -6,11 +12,57 @@ import triton.language as tl
 from ..common.call import Call
 from ..common.dense_masks import plan_route, visit_at
 from ..common.dropout import drop, rescaled
-from ..common.masking import key_span, needs_mask
-from ..common.sequences import Corner, locate
-from ..common.softmax import NO_SHIFT, softmax_finish, softmax_step
-from .scores import finish_scores, keeps
-from .tiles import Rows, dot, load_tile, narrow, padded, select_head, steps, store_tile
+from ..common.masking import key_span, needs_mask, without_unseen_keys
+from ..common.schedule import is_taken, query_tile
+from ..common.scoring import per_head, score_descale
+from ..common.sequences import Corner, Sequence, flat_head, sequence_at
+from ..common.softmax import NO_SHIFT, decay_to, softmax_finish, softmax_step
+from .keys import as_float16, load_keys
+from .scores import finish_scores, keeps, query_offsets
+from .tiles import Rows, address_rows, dot, narrow, padded, select_queries, steps
+
+PART_TAIL = tl.constexpr(4)  # a part's shift and total follow its sums, and keep the next part aligned
+
+
+class Output(NamedTuple):
+    rows: Rows
+    lse: tl.tensor
+    empty_lse: float
+
+
+class Parts(NamedTuple):
+    """float32 `(B, H, height, count, padded(DIM_V) + PART_TAIL)`; unused if `count` is 1."""
+
+    base: tl.tensor
+    height: int
+    count: int
+
+
+@triton.jit
+def _write(
+    acc: tl.tensor,
+    shift: tl.tensor,
+    total: tl.tensor,
+    seq: Sequence,
+    head: tl.tensor,
+    queries: tl.tensor,
+    real: tl.tensor,
+    output: Output,
+    call: Call,
+    DIM_V: tl.constexpr,
+) -> None:
+    norm, lse = softmax_finish(shift, total, call.scaling, output.empty_lse)
+    if call.descales is not None:
+        norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
+    pointers, inside = address_rows(select_queries(output.rows, seq, head), queries, real, DIM_V)
+    tl.store(pointers, narrow(acc * rescaled(norm, call.dropout)[:, None], pointers.dtype.element_ty), inside)
+    first = flat_head(seq, head, call.sizes, call.extents).to(tl.int64) * call.sizes.len_q + seq.q_start
+    tl.store(output.lse + first + queries, lse, real)
+
+
+@triton.jit
+def _part_starts(parts: Parts, row: tl.tensor, part: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(parts.base + (row.to(tl.int64) * parts.count + part) * (WIDTH + PART_TAIL), 16)
 
 
 @triton.jit
@@ -19,9 +71,8 @@ def portable_forward(
     k_rows: Rows,
     v_rows: Rows,
     mask_rows: Rows,
-    out_rows: Rows,
-    lse_base: tl.tensor,
-    empty_lse: tl.tensor,
+    output: Output,
+    parts: Parts,
     call: Call,
     DIM: tl.constexpr,
     DIM_V: tl.constexpr,
@@ -29,32 +80,83 @@ def portable_forward(
     BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    sizes = call.sizes
-    batch, head, rank = locate(tl.program_id(0), call.schedule)
-    tile = call.schedule.ranks - 1 - rank
-    row = tile * BLOCK_M
-    q = load_tile(select_head(q_rows, batch, head), row, sizes.len_q, BLOCK_M, DIM)
-    k_rows = select_head(k_rows, batch, head // sizes.group)
-    v_rows = select_head(v_rows, batch, head // sizes.group)
+    sizes, packing = call.sizes, call.packing
+    index = tl.program_id(0) if parts is None else tl.program_id(0) % call.schedule.tiles
+    seq, tile_head, number = query_tile(index, call.schedule, sizes, call.extents, packing, BLOCK_M)
+    if call.extents.query_offsets is not None:  # noqa: SIM102
+        if number < 0:
+            return
+    seq = without_unseen_keys(seq, call.band, call.dropout)
+    height = BLOCK_M if packing is None else packing.queries
+    row, offsets = number * height, query_offsets(packing, BLOCK_M)
+    queries, real = row + offsets, (offsets < height) & (row + offsets < seq.len_q)
+    if packing is None:
+        head, key_head = tile_head, tile_head // sizes.group
+    else:
+        head = tile_head * packing.heads + tl.arange(0, BLOCK_M) % packing.heads
+        key_head = tile_head * packing.heads // sizes.group
+    pointers, inside = address_rows(select_queries(q_rows, seq, head), queries, real, DIM)
+    q = tl.load(pointers, inside, 0.0)
+    if call.descales is not None:
+        q, units = as_float16(q)
+        units *= score_descale(call.descales, seq.batch, key_head)
+
+    route = plan_route(key_span(row, call.band, seq, height, BLOCK_N), call.lists, seq.batch, tile_head, number)
+    first, stop = route.span.first, route.span.stop
+    if parts is not None:
+        part, share = tl.program_id(0) // call.schedule.tiles, tl.cdiv(stop - first, parts.count)
+        first += part * share
+        stop = tl.minimum(first + share, stop)
 
     acc = tl.zeros([BLOCK_M, padded(DIM_V)], tl.float32)
     shift = tl.full([BLOCK_M], NO_SHIFT, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
-    route = plan_route(key_span(row, call.band, sizes, BLOCK_M, BLOCK_N), call.lists, batch, head, tile)
-    for step in steps(route.span.first, route.span.stop):
+    for step in steps(first, stop):
         block, partial = visit_at(step, route, call.lists)
-        corner = Corner(batch, head, row, block * BLOCK_N)
-        product = dot(q, load_tile(k_rows, corner.col, sizes.len_k, BLOCK_N, DIM).T, None, PRECISION)
+        corner = Corner(seq, head, row, block * BLOCK_N)
+        k = load_keys(k_rows, seq, key_head, corner.col, call.extents.pages, BLOCK_N, DIM)
+        product = dot(q, k.T, None, PRECISION)
+        if call.descales is not None:
+            product *= units[:, None]
         scores = finish_scores(product, mask_rows, None, corner, partial, needs_mask(block, route.span), call, False)
         weights, shift, decay = softmax_step(scores, shift, call.scaling, partial)
         total = total * decay + tl.sum(weights, 1)
         if call.dropout is not None:
             weights = drop(weights, keeps(weights, corner, call, False))
-        v = load_tile(v_rows, corner.col, sizes.len_k, BLOCK_N, DIM_V)
+        v = load_keys(v_rows, seq, key_head, corner.col, call.extents.pages, BLOCK_N, DIM_V)
         acc = dot(narrow(weights, v.dtype), v, acc * decay[:, None], PRECISION)
 
-    norm, lse = softmax_finish(shift, total, call.scaling, empty_lse)
-    store_tile(select_head(out_rows, batch, head), row, sizes.len_q, acc * rescaled(norm, call.dropout)[:, None], DIM_V)
-    queries = row + tl.arange(0, BLOCK_M)
-    lse_base += (batch.to(tl.int64) * sizes.heads + head) * sizes.len_q
-    tl.store(lse_base + queries, lse, queries < sizes.len_q)
+    if parts is not None:  # noqa: SIM102
+        if parts.count > 1:
+            WIDTH: tl.constexpr = padded(DIM_V)
+            starts = _part_starts(parts, (seq.batch * sizes.heads + head) * parts.height + queries, part, WIDTH)
+            tl.store(starts[:, None] + tl.arange(0, WIDTH)[None, :], acc, real[:, None])
+            tl.store(starts + WIDTH, shift, real)
+            tl.store(starts + WIDTH + 1, total, real)
+            return
+    _write(acc, shift, total, seq, head, queries, real, output, call, DIM_V)
+
+
+@triton.jit
+def combine_parts(parts: Parts, output: Output, call: Call, DIM_V: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """A program joins the parts of one row, as the softmax joins blocks. A log-sum-exp might have lost their sums."""
+    WIDTH: tl.constexpr = padded(DIM_V)
+    row = tl.program_id(0)
+    query, head = row % parts.height, row // parts.height % call.sizes.heads
+    seq = sequence_at(row // parts.height // call.sizes.heads, call.sizes, call.extents)
+    if call.extents.query_offsets is not None:  # noqa: SIM102
+        if (query >= seq.len_q) | (is_taken(seq, call.extents) == 0):
+            return
+
+    acc, shift, total = tl.zeros([1, WIDTH], tl.float32), tl.full([1], NO_SHIFT, tl.float32), tl.zeros([1], tl.float32)
+    for chunk in steps(0, tl.cdiv(parts.count, BLOCK)):
+        part = chunk * BLOCK + tl.arange(0, BLOCK)
+        starts, real = _part_starts(parts, row, part, WIDTH), part < parts.count
+        sums = tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :], real[:, None], 0.0)
+        shifts, totals = tl.load(starts + WIDTH, real, NO_SHIFT), tl.load(starts + WIDTH + 1, real, 0.0)
+        top = tl.maximum(shift, tl.max(shifts, 0))
+        decay, decays = decay_to(top, shift, call.scaling), decay_to(top, shifts, call.scaling)
+        acc = acc * decay[:, None] + tl.sum(sums * decays[:, None], 0, keep_dims=True)
+        shift, total = top, total * decay + tl.sum(totals * decays, 0)
+    queries = query + tl.arange(0, 1)
+    _write(acc, shift, total, seq, head, queries, queries >= 0, output, call, DIM_V)

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from ..common.dense_masks import WORD, Lists
 from ..common.masking import Band, key_span, query_span
+from ..common.schedule import Packing
 from ..common.sequences import Sizes
 from .tiles import Rows, load_columns, padded, select_head, steps
 
@@ -139,6 +140,7 @@ def list_blocks(
     merged_heads: tl.tensor,
     sizes: Sizes,
     band: Band,
+    packing: Packing,
     BY_KEY: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -146,13 +148,14 @@ def list_blocks(
 ) -> None:
     """One list serves `merged_heads` heads of the mask. Also zeroes the counter of a persistent kernel."""
     WORDS: tl.constexpr = (BLOCK_N + WORD - 1) // WORD
-    tiles = tl.cdiv(sizes.len_k, BLOCK_N) if BY_KEY else tl.cdiv(sizes.len_q, BLOCK_M)
+    height = BLOCK_M if packing is None else packing.queries
+    tiles = tl.cdiv(sizes.len_k, BLOCK_N) if BY_KEY else tl.cdiv(sizes.len_q, height)
     batch, head = tl.program_id(0) // tiles // list_heads, tl.program_id(0) // tiles % list_heads
     tile = tl.program_id(0) % tiles
     if BY_KEY:
         span = query_span(tile * BLOCK_N, band, sizes, BLOCK_M, BLOCK_N)
     else:
-        span = key_span(tile * BLOCK_M, band, sizes, BLOCK_M, BLOCK_N)
+        span = key_span(tile * height, band, sizes, height, BLOCK_N)
     start = lists.base + (batch * lists.batch_stride + head * lists.head_stride + tile * lists.tile_stride)
     offsets = tl.arange(0, padded(BLOCK_M))[None, :, None]  # threads spread over the first axis, and sum along this one
 
@@ -160,9 +163,9 @@ def list_blocks(
     for chunk in steps(0, tl.cdiv(span.stop - span.first, BLOCKS)):
         blocks = span.first + chunk * BLOCKS + tl.arange(0, BLOCKS)
         own, other = tile + 0 * blocks[:, None, None], blocks[:, None, None]
-        rows = (other if BY_KEY else own) * BLOCK_M + offsets
+        rows = (other if BY_KEY else own) * height + offsets
         words = (own if BY_KEY else other) * BLOCK_N // WORD
-        inside = (other < span.stop) & (offsets < BLOCK_M) & (rows < sizes.len_q)
+        inside = (other < span.stop) & (offsets < height) & (rows < sizes.len_q)
         starts = rows * cell_rows.row_stride + words
         if WORDS > 4:
             inside &= words + tl.arange(0, WORDS)[None, None, :] < tl.cdiv(sizes.len_k, 4 * WORD) * 4

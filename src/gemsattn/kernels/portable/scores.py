@@ -7,10 +7,12 @@ from ..common.call import Call
 from ..common.dense_masks import WORD, apply_mask
 from ..common.dropout import drop, kept
 from ..common.masking import mask_by_key, mask_by_query
-from ..common.sequences import Corner, Sizes
-from ..common.softmax import prescaled, recompute_weights, score_gradient
+from ..common.schedule import Packing
+from ..common.scoring import per_head, precise_tanh, prescaled, with_alibi
+from ..common.sequences import Corner
+from ..common.softmax import recompute_weights, score_gradient
 from .statistics import Statistics, load_statistic
-from .tiles import Rows, load_columns, select_head
+from .tiles import Rows, address_columns, select_head
 
 
 @triton.jit
@@ -26,25 +28,42 @@ def _offsets(tile: tl.tensor, BY_KEY: tl.constexpr) -> tuple[tl.tensor, tl.tenso
 
 
 @triton.jit
-def load_bias(rows: Rows, corner: Corner, sizes: Sizes, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
-    rows = select_head(rows, corner.batch, corner.head)
-    return load_columns(rows, corner.row, corner.col, sizes.len_q, sizes.len_k, BLOCK_M, BLOCK_N, 16)
+def query_offsets(packing: Packing, BLOCK_M: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, BLOCK_M) if packing is None else tl.arange(0, BLOCK_M) // packing.heads
 
 
 @triton.jit
-def _load_words(
-    rows: Rows, corner: Corner, keys: tl.tensor, sizes: Sizes, BLOCK_M: tl.constexpr, BY_KEY: tl.constexpr
-) -> tl.tensor:
+def load_bias(rows: Rows, corner: Corner, queries: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    seq, head, _, col = corner
+    rows = select_head(rows, seq.batch, head)
+    pointers, inside = address_columns(rows, queries, col, seq.len_q, seq.len_k, BLOCK_N, 16)
+    return tl.load(pointers, inside, 0)
+
+
+@triton.jit
+def _load_words(rows: Rows, corner: Corner, queries: tl.tensor, keys: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
     """Each score's word. Vectors need no change of layout, as a whole tile would."""
-    queries = corner.row + tl.arange(0, BLOCK_M)
-    pointers = select_head(rows, corner.batch, corner.head).base + queries * rows.row_stride + corner.col // WORD
-    words = _along_queries(tl.load(pointers, queries < sizes.len_q, 0), BY_KEY)
+    seq = corner.seq
+    pointers = select_head(rows, seq.batch, corner.head).base + queries * rows.row_stride + corner.col // WORD
+    words = _along_queries(tl.load(pointers, queries < seq.len_q, 0), BY_KEY)
     if keys.numel < WORD:
         words >>= corner.col % WORD
     for index in tl.static_range(1, keys.numel // WORD):
-        inside = (queries < sizes.len_q) & (corner.col + index * WORD < sizes.len_k)
+        inside = (queries < seq.len_q) & (corner.col + index * WORD < seq.len_k)
         words = tl.where(keys >= index * WORD, _along_queries(tl.load(pointers + index, inside, 0), BY_KEY), words)
     return words
+
+
+@triton.jit
+def unmasked_scores(product: tl.tensor, corner: Corner, call: Call, BY_KEY: tl.constexpr) -> tl.tensor:
+    scores = prescaled(product, call.scaling, precise_tanh)
+    if call.slopes is not None:
+        slope = per_head(call.slopes, corner.seq.batch, corner.head)
+        if call.packing is not None:
+            slope = slope[:, None]
+        down, across = query_offsets(call.packing, scores.shape[0]), tl.arange(0, scores.shape[1])
+        scores = with_alibi(scores, slope, corner, down[:, None], across[None, :], BY_KEY)
+    return scores
 
 
 @triton.jit
@@ -61,31 +80,31 @@ def finish_scores(
     """The dense mask if the block is `partial`, then the band and the last key if it is `at_edge`."""
     BLOCK_M: tl.constexpr = product.shape[1 if BY_KEY else 0]
     BLOCK_N: tl.constexpr = product.shape[0 if BY_KEY else 1]
-    scores = prescaled(product, call.scaling)
+    scores, offsets = unmasked_scores(product, corner, call, BY_KEY), query_offsets(call.packing, BLOCK_M)
     if mask_rows is not None:  # noqa: SIM102
         if partial:
             _, keys = _offsets(scores, BY_KEY)
             if mask_rows.base.dtype.element_ty == tl.int32:
-                words = _load_words(mask_rows, corner, keys, call.sizes, BLOCK_M, BY_KEY)
+                words = _load_words(mask_rows, corner, corner.row + offsets, keys, BY_KEY)
                 scores = apply_mask(scores, words, keys, call.scaling, None)
             else:
-                bias = load_bias(mask_rows, corner, call.sizes, BLOCK_M, BLOCK_N)
+                bias = load_bias(mask_rows, corner, corner.row + offsets, BLOCK_N)
                 scores = apply_mask(scores, bias.T if BY_KEY else bias, keys, call.scaling, call.false_value)
                 if stats is not None:
-                    scores -= _along_queries(load_statistic(stats.origin, stats, corner, call.sizes, BLOCK_M), BY_KEY)
+                    scores -= _along_queries(load_statistic(stats.origin, stats, corner, call, BLOCK_M), BY_KEY)
     if at_edge:
-        queries, cols = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+        cols = tl.arange(0, BLOCK_N)
         if BY_KEY:
-            scores = mask_by_key(scores, corner.col + cols, corner.row, queries, call.band, call.sizes)
+            scores = mask_by_key(scores, corner.col + cols, corner.row, offsets, call.band, corner.seq)
         else:
-            scores = mask_by_query(scores, corner.row + queries, corner.col, cols, call.band, call.sizes)
+            scores = mask_by_query(scores, corner.row + offsets, corner.col, cols, call.band, corner.seq)
     return scores
 
 
 @triton.jit
 def keeps(tile: tl.tensor, corner: Corner, call: Call, BY_KEY: tl.constexpr) -> tl.tensor:
     queries, keys = _offsets(tile, BY_KEY)
-    return kept(call.dropout, corner, queries, keys, call.sizes)
+    return kept(call.dropout, corner, queries, keys, call.sizes, call.extents)
 
 
 @triton.jit

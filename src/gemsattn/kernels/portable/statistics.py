@@ -1,7 +1,8 @@
 """The memory-bound kernels around a backward pass, for both families.
 
-Row statistics and the dq accumulator pad every head to `padded_len` rows, so that a block is always aligned and
-never runs into the next head. Padding rows have an infinite shift, which makes their weights 0.
+Row statistics and the dq accumulator pad every head to `padded_len` rows, and packed sequences within it, so that a
+block is always aligned and never runs into the next one. Padding rows have an infinite shift, which makes their
+weights 0.
 """
 
 from typing import NamedTuple
@@ -9,9 +10,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.sequences import Corner, Sizes
+from ..common.call import Call
+from ..common.schedule import ROW_PADDING, find_slot, padded_row
+from ..common.sequences import Corner, Extents, Sequence, Sizes, sequence_at
 from ..common.softmax import backward_shift
-from .tiles import Rows, load_tile, padded, select_head, store_tile
+from .tiles import Rows, load_tile, padded, select_queries, store_tile
 
 
 class Statistics(NamedTuple):
@@ -25,26 +28,32 @@ class Statistics(NamedTuple):
 
 @triton.jit
 def statistic_pointers(
-    array: tl.tensor, stats: Statistics, corner: Corner, sizes: Sizes, BLOCK: tl.constexpr
+    array: tl.tensor, stats: Statistics, corner: Corner, call: Call, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    first = (corner.batch * sizes.heads + corner.head).to(tl.int64) * stats.padded_len + corner.row
+    first = padded_row(corner.seq, corner.head, corner.row, stats.padded_len, call.sizes, call.extents)
     return tl.multiple_of(array + first + tl.arange(0, BLOCK), 16)
 
 
 @triton.jit
-def load_statistic(array: tl.tensor, stats: Statistics, corner: Corner, sizes: Sizes, BLOCK: tl.constexpr) -> tl.tensor:
-    return tl.load(statistic_pointers(array, stats, corner, sizes, BLOCK))
+def load_statistic(array: tl.tensor, stats: Statistics, corner: Corner, call: Call, BLOCK: tl.constexpr) -> tl.tensor:
+    return tl.load(statistic_pointers(array, stats, corner, call, BLOCK))
 
 
 @triton.jit
-def _padded_block(padded_len: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's head, its first row, and its rows counted through all heads.
+def _padded_block(
+    padded_len: tl.tensor, sizes: Sizes, extents: Extents, BLOCK: tl.constexpr
+) -> tuple[Sequence, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's sequence, head and first row, and its rows counted through all heads.
 
     Programs run from the end to the start, against the main kernel, to meet what is still in L2.
     """
     index = tl.num_programs(0) - 1 - tl.program_id(0)
     blocks = padded_len // BLOCK
-    return index // blocks, index % blocks * BLOCK, index.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    batch, head, row = index // blocks // sizes.heads, index // blocks % sizes.heads, index % blocks * BLOCK
+    if extents.query_offsets is not None:
+        batch, number = find_slot(row // ROW_PADDING, extents.query_offsets, extents.count, sizes.len_q, ROW_PADDING)
+        row = tl.where(number < 0, sizes.len_q, number * ROW_PADDING + row % ROW_PADDING)
+    return sequence_at(batch, sizes, extents), head, row, index.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit
@@ -61,18 +70,18 @@ def prepare_backward(
     dq_sum: tl.tensor,
     tile_counter: tl.tensor,
     sizes: Sizes,
+    extents: Extents,
     DIM_V: tl.constexpr,
     SUM_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Fill in the statistics, and zero what the Hopper kernel accumulates into."""
-    flat_head, row, flat_rows = _padded_block(stats.padded_len, BLOCK)
-    batch, head = flat_head // sizes.heads, flat_head % sizes.heads
-    out = load_tile(select_head(out_rows, batch, head), row, sizes.len_q, BLOCK, DIM_V)
-    dout = load_tile(select_head(dout_rows, batch, head), row, sizes.len_q, BLOCK, DIM_V)
+    seq, head, row, flat_rows = _padded_block(stats.padded_len, sizes, extents, BLOCK)
+    out = load_tile(select_queries(out_rows, seq, head), row, seq.len_q, BLOCK, DIM_V)
+    dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK, DIM_V)
     queries = row + tl.arange(0, BLOCK)
-    lse_pointers = select_head(lse_rows, batch, head).base + queries.to(tl.int64) * lse_rows.row_stride
-    tl.store(stats.shift + flat_rows, backward_shift(tl.load(lse_pointers, queries < sizes.len_q, float("inf"))))
+    lse_pointers = select_queries(lse_rows, seq, head).base + queries.to(tl.int64) * lse_rows.row_stride
+    tl.store(stats.shift + flat_rows, backward_shift(tl.load(lse_pointers, queries < seq.len_q, float("inf"))))
     tl.store(stats.delta + flat_rows, tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1))
     if stats.origin is not None:
         tl.store(stats.origin + flat_rows, 0.0)
@@ -87,13 +96,13 @@ def finish_backward(
     dq_rows: Rows,
     padded_len: tl.tensor,
     sizes: Sizes,
+    extents: Extents,
     scale: tl.tensor,
     DIM: tl.constexpr,
     SUM_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Scale the float32 accumulator and round it into dq."""
-    flat_head, row, flat_rows = _padded_block(padded_len, BLOCK)
+    seq, head, row, flat_rows = _padded_block(padded_len, sizes, extents, BLOCK)
     dq = tl.load(_sum_pointers(dq_sum, flat_rows, SUM_WIDTH, padded(DIM)))
-    dq_rows = select_head(dq_rows, flat_head // sizes.heads, flat_head % sizes.heads)
-    store_tile(dq_rows, row, sizes.len_q, dq * scale, DIM)
+    store_tile(select_queries(dq_rows, seq, head), row, seq.len_q, dq * scale, DIM)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..common.sequences import Sequence
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -45,16 +47,44 @@ def select_head(rows: Rows, batch: tl.tensor, head: tl.tensor) -> Rows:
 
 
 @triton.jit
-def _address(
-    rows: Rows, start: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr, DIM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    offsets, cols = tl.arange(0, BLOCK), tl.arange(0, padded(DIM))
-    starts = rows.base + (tl.cast(start, tl.int64) * rows.row_stride + offsets.to(tl.int64) * rows.row_stride)
-    starts = tl.multiple_of(starts, row_alignment(DIM, rows.base.dtype.element_ty.primitive_bitwidth))
-    inside = (offsets < length - start)[:, None]
+def _from_row(rows: Rows, row: tl.tensor) -> Rows:
+    base = rows.base + tl.cast(row, tl.int64) * rows.row_stride
+    return Rows(base, rows.batch_stride, rows.head_stride, rows.row_stride)
+
+
+@triton.jit
+def select_queries(rows: Rows, seq: Sequence, head: tl.tensor) -> Rows:
+    return _from_row(select_head(rows, seq.batch, head), seq.q_start)
+
+
+@triton.jit
+def select_keys(rows: Rows, seq: Sequence, head: tl.tensor) -> Rows:
+    return _from_row(select_head(rows, seq.k_batch, head), seq.k_start)
+
+
+@triton.jit
+def _spread(starts: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    cols, inside = tl.arange(0, padded(DIM)), real[:, None]
     if padded(DIM) != DIM:
         inside = inside & (cols < DIM)[None, :]
     return starts[:, None] + cols[None, :], inside
+
+
+@triton.jit
+def address_rows(rows: Rows, indices: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Rows in any order, perhaps each with a base of its own."""
+    ALIGNMENT: tl.constexpr = row_alignment(DIM, rows.base.dtype.element_ty.primitive_bitwidth)
+    return _spread(tl.multiple_of(rows.base + indices.to(tl.int64) * rows.row_stride, ALIGNMENT), real, DIM)
+
+
+@triton.jit
+def _address(
+    rows: Rows, start: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    offsets = tl.arange(0, BLOCK)
+    starts = rows.base + (tl.cast(start, tl.int64) * rows.row_stride + offsets.to(tl.int64) * rows.row_stride)
+    starts = tl.multiple_of(starts, row_alignment(DIM, rows.base.dtype.element_ty.primitive_bitwidth))
+    return _spread(starts, offsets < length - start, DIM)
 
 
 @triton.jit
@@ -73,17 +103,16 @@ def store_tile(rows: Rows, start: tl.tensor, length: tl.tensor, tile: tl.tensor,
 @triton.jit
 def address_columns(
     rows: Rows,
-    row: tl.tensor,
+    down: tl.tensor,
     col: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A block of a matrix whose rows start on ALIGNMENT bytes, and have room to end there too."""
     VECTOR: tl.constexpr = ALIGNMENT * 8 // rows.base.dtype.element_ty.primitive_bitwidth
-    down, across = row + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    across = tl.arange(0, COLUMNS)
     starts = tl.multiple_of(rows.base + (down.to(tl.int64) * rows.row_stride + col), ALIGNMENT)
     inside = (down < height)[:, None] & (across < (width - col + VECTOR - 1) // VECTOR * VECTOR)[None, :]
     return starts[:, None] + across[None, :], inside
@@ -101,17 +130,23 @@ def load_columns(
     ALIGNMENT: tl.constexpr,
 ) -> tl.tensor:
     """Zeros lie outside the matrix, except in the rest of a row's last vector, which may hold anything."""
-    pointers, inside = address_columns(rows, row, col, height, width, ROWS, COLUMNS, ALIGNMENT)
+    pointers, inside = address_columns(rows, row + tl.arange(0, ROWS), col, height, width, COLUMNS, ALIGNMENT)
     return tl.load(pointers, inside, 0)
 
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Round float32 to the nearest `dtype`. The interpreter does not do that for bfloat16 by itself."""
+    """Round float32 to the nearest `dtype`. The interpreter does not do that for bfloat16 or fp8 by itself."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
         nearest = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
         narrowed = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    elif INTERPRETED and dtype.is_fp8():
+        bits = tl.abs(x).to(tl.uint32, bitcast=True)
+        normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+        subnormal = (tl.abs(x) * 2.0**9 + 2.0**23).to(tl.uint32, bitcast=True) & 0xF
+        nearest = tl.where(x == x, tl.where(tl.abs(x) < 2.0**-6, subnormal, normal), 0x7F)
+        narrowed = (nearest | x.to(tl.uint32, bitcast=True) >> 31 << 7).to(tl.uint8).to(dtype, bitcast=True)
     else:
         narrowed = x.to(dtype)
     return narrowed

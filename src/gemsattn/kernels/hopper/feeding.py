@@ -1,0 +1,117 @@
+"""The forward's producer: it claims tiles, and loads their queries, keys, values and masks.
+
+One warp does that by TMA. Pages may be of any size, so those a whole warpgroup copies row by row.
+"""
+
+from typing import NamedTuple
+
+from ..common.call import Call
+from ..common.dense_masks import Route
+from ..common.masking import key_span, without_unseen_keys
+from ..common.schedule import Tile
+from ..common.sequences import Corner, Pages, find_pages
+from .gluon_compat import Descriptor, async_copy, gl, gluon
+from .masks import plan_uniform_route, push_mask, uniform_visit
+from .pipeline import ROWS, Channel, acquire, matrix, push, slot
+from .tiles import announce_tile, claim_tile, find_tile, key_block, query_block
+
+
+class Channels(NamedTuple):
+    tiles: Channel
+    q: Channel
+    k: Channel
+    v: Channel
+    mask: Channel | None
+
+
+class Source(NamedTuple):
+    desc: Descriptor
+    pool: gl.tensor | None  # of pages, whose strides are the descriptor's
+
+
+@gluon.jit
+def plan_tile(tile: Tile, call: Call, BLOCK_N: gl.constexpr, GROUPS: gl.constexpr) -> tuple[gl.tensor, Route]:
+    """The tile's first row, and its blocks."""
+    number = gl.maximum(tile.number, 0)
+    row = number * (GROUPS * ROWS)
+    span = key_span(row, call.band, tile.seq, GROUPS * ROWS, BLOCK_N)
+    return row, plan_uniform_route(span, call, tile.seq.batch, tile.head, number)
+
+
+@gluon.jit
+def _push_pages(channel: Channel, count: gl.tensor, source: Source, corner: Corner, pages: Pages) -> None:
+    """Each thread arrives on the barrier when its own copies have landed."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    buffer, strides = matrix(slot(channel.buffers, count)), source.desc.strides
+    keys = corner.col + gl.arange(0, buffer.shape[0], gl.SliceLayout(1, LAYOUT))
+    cols = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))
+    page, row = find_pages(keys, corner.seq, pages)
+    starts = gl.multiple_of(source.pool + corner.head * strides[1] + (page * strides[0] + row * strides[2]), 16)
+    inside = (keys < corner.seq.len_k)[:, None] & (cols < source.desc.shape[3] // 8 * 8)[None, :]
+    full = acquire(channel.ring, count)
+    async_copy.async_copy_global_to_shared(buffer, starts[:, None] + cols[None, :], inside)
+    async_copy.mbarrier_arrive(full, increment_count=False)
+
+
+@gluon.jit
+def _push_keys(channel: Channel, count: gl.tensor, source: Source, corner: Corner, call: Call) -> None:
+    if source.pool is not None:
+        _push_pages(channel, count, source, corner, call.extents.pages)
+    else:
+        push(channel, count, source.desc, key_block(source.desc, corner.seq, corner.head, corner.col))
+
+
+@gluon.jit
+def _push_values(channel: Channel, count: gl.tensor, source: Source, corner: Corner, call: Call) -> None:
+    if source.desc.dtype.is_fp8():  # transposed
+        push(channel, count, source.desc, [corner.seq.k_batch, corner.head, 0, corner.col])
+    else:
+        _push_keys(channel, count, source, corner, call)
+
+
+@gluon.jit
+def _next_tile(
+    queue: Channel, count: gl.tensor, index: gl.tensor, counter: gl.tensor, call: Call, GROUPS: gl.constexpr
+) -> Tile:
+    found = find_tile(index, counter, call, GROUPS * ROWS, False)
+    seq = without_unseen_keys(found.seq, call.band, call.dropout)
+    tile = Tile(seq, found.head, found.number)
+    announce_tile(queue, count, tile)
+    return tile
+
+
+@gluon.jit
+def producer(sources: gl.tuple, channels: Channels, counter: gl.tensor, call: Call, GROUPS: gl.constexpr) -> None:
+    q_desc, k_source, v_source, mask_desc = sources
+    BLOCK_N: gl.constexpr = k_source.desc.block_shape[-2]
+    tiles, count, masks = 0, 0, 0
+    tile = _next_tile(channels.tiles, tiles, gl.program_id(0), counter, call, GROUPS)
+    # V trails K by a block, as the consumers need them, also from one tile into the next.
+    trailing = Corner(tile.seq, tile.head, tile.number, tile.number)
+    while tile.number >= 0:
+        row, route = plan_tile(tile, call, BLOCK_N, GROUPS)
+        key_head = tile.head // call.sizes.group
+        for group in gl.static_range(GROUPS):
+            coords = query_block(q_desc, tile.seq, tile.head, row + group * ROWS)
+            push(channels.q, tiles * GROUPS + group, q_desc, coords)
+        for step in range(route.span.first, route.span.stop):
+            block, partial = uniform_visit(step, route, call)
+            leading = Corner(tile.seq, key_head, row, block * BLOCK_N)
+            _push_keys(channels.k, count, k_source, leading, call)
+            if count > 0:
+                _push_values(channels.v, count - 1, v_source, trailing, call)
+            trailing = leading
+            if mask_desc is not None:  # noqa: SIM102
+                if partial:
+                    for group in gl.static_range(GROUPS):
+                        corner = Corner(tile.seq, tile.head, row + group * ROWS, leading.col)
+                        push_mask(channels.mask, masks * GROUPS + group, mask_desc, corner)
+                    masks += 1
+            count += 1
+        tiles += 1
+        tile = _next_tile(channels.tiles, tiles, claim_tile(counter), counter, call, GROUPS)
+    if count > 0:
+        _push_values(channels.v, count - 1, v_source, trailing, call)
+    if k_source.pool is not None:
+        async_copy.commit_group()
+        async_copy.wait_group(0)

@@ -1,0 +1,34 @@
+"""Loading keys and values wherever they lie, and meeting those in fp8."""
+
+import triton
+import triton.language as tl
+
+from ..common.sequences import Pages, Sequence, find_pages
+from .tiles import Rows, address_rows, load_tile, select_head, select_keys
+
+
+@triton.jit
+def load_keys(
+    rows: Rows, seq: Sequence, head: tl.tensor, col: tl.tensor, pages: Pages, BLOCK: tl.constexpr, DIM: tl.constexpr
+) -> tl.tensor:
+    """Zeros lie past the sequence's end. fp8 becomes float16, which holds it exactly and takes one instruction."""
+    if pages is None:
+        tile = load_tile(select_keys(rows, seq, head), col, seq.len_k, BLOCK, DIM)
+    else:
+        keys = col + tl.arange(0, BLOCK)
+        page, row = find_pages(keys, seq, pages)
+        pointers, inside = address_rows(select_head(rows, page, head), row, keys < seq.len_k, DIM)
+        tile = tl.load(pointers, inside, 0.0)
+    if tile.dtype.is_fp8():
+        tile = tile.to(tl.float16)
+    return tile
+
+
+@triton.jit
+def as_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row in a unit of its own, a power of two that brings it into float16's range without rounding."""
+    wide = q.to(tl.float32)
+    exponent = tl.max(wide.to(tl.int32, bitcast=True) >> 23 & 0xFF, 1)
+    unit_exponent = tl.maximum(exponent - 15, 1)
+    inverse = ((254 - unit_exponent) << 23).to(tl.float32, bitcast=True)
+    return (wide * inverse[:, None]).to(tl.float16), (unit_exponent << 23).to(tl.float32, bitcast=True)

@@ -1,0 +1,80 @@
+"""The launches of the memory-bound kernels around a pass, for both families."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..kernels.common import schedule
+from ..kernels.portable.bias import remeasure_far_rows
+from ..kernels.portable.clearing import clear_spare_rows
+from ..kernels.portable.statistics import Statistics, finish_backward, prepare_backward
+from ..runtime.device import Device
+from ..runtime.launch import Launch, run_alone
+from ..runtime.rules import Tiles
+from .arguments import describe_call, extents, precision, query_schedule, rows, sizes
+from .params import BwdParams, FwdParams
+
+ROW_PADDING: int = schedule.ROW_PADDING.value
+STREAMING_ELEMENTS = 4096  # a program: 32 for each of its threads
+
+
+def streaming_block(dim: int) -> int:
+    """The rows that a program takes."""
+    return min(ROW_PADDING, STREAMING_ELEMENTS >> (dim - 1).bit_length())
+
+
+def statistics(params: FwdParams) -> Statistics:
+    q = params.q
+    slots = -(-q.shape[2] // ROW_PADDING) if params.query_offsets is None else q.shape[2] // ROW_PADDING + params.batch
+    empty = functools.partial(q.new_empty, (*q.shape[:2], slots * ROW_PADDING), dtype=torch.float32)
+    return Statistics(empty(), empty(), None if params.scoring.bias is None else empty(), slots * ROW_PADDING)
+
+
+def _remeasure(params: FwdParams, bias: Tensor, stats: Statistics, tiles: Tiles, device: Device) -> Launch:
+    order = query_schedule(params, tiles.block_m, tiles, device)
+    constants = (params.q.shape[3], tiles.block_m, tiles.block_m, precision(params, tiles, device))
+    args = (rows(params.q), rows(params.k), rows(bias), stats, describe_call(params, order), *constants)
+    return Launch(remeasure_far_rows, order.tiles, args, {"num_warps": tiles.warps, "num_stages": 1})
+
+
+def prepare(
+    params: BwdParams,
+    stats: Statistics,
+    tiles: Tiles,
+    device: Device,
+    dq_sum: Tensor | None = None,
+    tile_counter: Tensor | None = None,
+) -> list[Launch]:
+    """The launches that fill in `stats`, and zero the other two."""
+    call, (out, lse) = params.forward, params.outputs
+    dim = out.shape[3]
+    block = streaming_block(dim)
+    tensors = (rows(out), rows(params.dout), rows(lse), stats, dq_sum, tile_counter)
+    args = (*tensors, sizes(call), extents(call), dim, None if dq_sum is None else dq_sum.shape[1], block)
+    launch = Launch(prepare_backward, stats.delta.numel() // block, args, {})
+    bias = call.scoring.bias
+    return [launch] if bias is None else [launch, _remeasure(call._replace(dropout=None), bias, stats, tiles, device)]
+
+
+def finish(params: FwdParams, dq_sum: Tensor, dq: Tensor, stats: Statistics) -> Launch:
+    padded_rows, width = dq_sum.shape
+    block = streaming_block(width)
+    meaning = (stats.padded_len, sizes(params), extents(params), float(params.scoring.scale))
+    return Launch(finish_backward, padded_rows // block, (dq_sum, rows(dq), *meaning, dq.shape[3], width, block), {})
+
+
+def clearing(packed: Tensor, offsets: Tensor, device: Device, lse: Tensor | None, empty_lse: float) -> Launch:
+    _, heads, total, dim = packed.shape
+    block = streaming_block(dim)
+    lanes = max(1, min(device.multiprocessors // heads, total // block))
+    args = (rows(packed), lse, empty_lse, offsets, len(offsets) - 1, heads, total, dim, block)
+    return Launch(clear_spare_rows, heads * lanes, args, {})
+
+
+def clear_outside(
+    packed: Tensor, offsets: Tensor, device: Device, lse: Tensor | None = None, empty_lse: float = 0.0
+) -> None:
+    """Writes the rows that belong to no sequence."""
+    kind = (packed.dtype, packed.shape[3], lse is None)
+    run_alone(clearing(packed, offsets, device, lse, empty_lse), device, packed.device, kind)
