@@ -18,7 +18,7 @@ from ..runtime.device import Device
 from ..runtime.rules import Tiles
 from .dropout import rescale, threshold
 from .layout import leading_strides
-from .params import FLOAT8, FwdParams, Sequences
+from .params import FwdParams, Sequences
 from .query import is_positive
 from .support import MAX_LENGTH
 
@@ -92,10 +92,8 @@ def _per_head(values: Tensor | None) -> PerHead | None:
     return PerHead(values, values.stride(0) if values.dim() == 2 and len(values) > 1 else 0, values.stride(-1))
 
 
-def descales(params: FwdParams) -> Descales | None:
-    if params.k.dtype != FLOAT8:
-        return None
-    return Descales(*map(_per_head, params.scoring.descales or (None,) * 3))
+def descales(params: FwdParams) -> Descales:
+    return Descales(*map(_per_head, params.scoring.descales or ()))
 
 
 def schedule(batch: int, heads: int, ranks: int, tiles: Tiles, device: Device) -> Schedule:

@@ -46,7 +46,7 @@ def append(params: FwdParams, new: NewTokens, q_per_token: bool) -> FwdParams:
     if 0 in (params.batch, params.k.numel(), params.key_room):
         return params
     turned_q = params.q if new.cos is None else empty_like_rows(params.q, params.q.shape[3])
-    kind = (variant(params), *(None if tensor is None else tensor.dtype for tensor in (params.q, *new[:4])))
+    kind = (variant(params), *(None if tensor is None else tensor.dtype for tensor in (params.q, params.k, *new[:4])))
     where = params.q.device
     run_alone(appending(params, new, turned_q, q_per_token), required_device(where), where, kind, "cache append")
     return params._replace(q=turned_q)

@@ -122,7 +122,8 @@ def choose(params: FwdParams, query: Query, device: Device, may_hand_back: bool)
             if plan := try_rule(rule, params, query, device):
                 return plan
         except Exception as error:  # a compiler fails in many ways, on GPUs and versions that we have not met
-            warnings.warn(f"gemsattn passes over {rule.origin}, which failed to compile: {error!r}", stacklevel=2)
+            cause = f"{type(error).__name__}: {error}"
+            warnings.warn(f"gemsattn passes over {rule.origin}, which failed to compile: {cause}", stacklevel=2)
     names = ", ".join(table.name for table in in_force.tables)
     return Objection("no kernel", f"no rule in {names} gives a kernel that fits {device.name} for {query}")
 

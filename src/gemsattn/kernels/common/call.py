@@ -19,7 +19,7 @@ class Call(NamedTuple):
     band: Band
     scaling: Scaling
     slopes: PerHead | None
-    descales: Descales | None
+    descales: Descales
     lists: Lists | None
     false_value: float | None  # a bias that stands for False
     dropout: Dropout | None

@@ -18,9 +18,9 @@ class PerHead(NamedTuple):
 
 
 class Descales(NamedTuple):
-    q: PerHead | None
-    k: PerHead | None
-    v: PerHead | None
+    q: PerHead | None = None
+    k: PerHead | None = None
+    v: PerHead | None = None
 
 
 @triton.jit

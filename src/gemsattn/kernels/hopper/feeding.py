@@ -40,14 +40,15 @@ def plan_tile(tile: Tile, call: Call, BLOCK_N: gl.constexpr, GROUPS: gl.constexp
 
 @gluon.jit
 def _push_pages(channel: Channel, count: gl.tensor, source: Source, corner: Corner, pages: Pages) -> None:
-    """Each thread arrives on the barrier when its own copies have landed."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    """A thread looks up one row, and eight copy it. Each arrives on the barrier when its copies have landed."""
     buffer, strides = matrix(slot(channel.buffers, count)), source.desc.strides
-    keys = corner.col + gl.arange(0, buffer.shape[0], gl.SliceLayout(1, LAYOUT))
-    cols = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))
-    page, row = find_pages(keys, corner.seq, pages)
-    starts = gl.multiple_of(source.pool + corner.head * strides[1] + (page * strides[0] + row * strides[2]), 16)
-    inside = (keys < corner.seq.len_k)[:, None] & (cols < source.desc.shape[3] // 8 * 8)[None, :]
+    KEYS: gl.constexpr = buffer.shape[0]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([KEYS // 16, 8], [4, 8], [4, 1], [1, 0])
+    page, row = find_pages(corner.col + gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [4], [0])), corner.seq, pages)
+    starts = source.pool + corner.head * strides[1] + (page * strides[0] + row * strides[2])
+    starts = gl.multiple_of(gl.convert_layout(starts.to(gl.int64), gl.SliceLayout(1, LAYOUT)).to(starts.dtype), 16)
+    keys, cols = gl.arange(0, KEYS, starts.type.layout), gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))
+    inside = (keys < corner.seq.len_k - corner.col)[:, None] & (cols < source.desc.shape[3] // 8 * 8)[None, :]
     full = acquire(channel.ring, count)
     async_copy.async_copy_global_to_shared(buffer, starts[:, None] + cols[None, :], inside)
     async_copy.mbarrier_arrive(full, increment_count=False)

@@ -78,9 +78,7 @@ def _plan_part(tile: Tile, call: Call, BLOCK_N: gl.constexpr, GROUP: gl.constexp
     row = first_row + GROUP * ROWS
     own = key_span(row, call.band, tile.seq, ROWS, BLOCK_N)
     span = Span(route.span.first, route.span.stop, own.clear_first, own.clear_stop)
-    descale = gl.to_tensor(1.0)
-    if call.descales is not None:
-        descale = score_descale(call.descales, tile.seq.batch, tile.head // call.sizes.group)
+    descale = score_descale(call.descales, tile.seq.batch, tile.head // call.sizes.group)
     return Work(tile, row, Route(span, route.entries), descale)
 
 
@@ -91,9 +89,9 @@ def _joins_rate(work: Work, call: Call) -> gl.tensor:
 
 
 @gluon.jit
-def _rates(work: Work, call: Call) -> tuple[gl.tensor, gl.tensor]:
+def _rates(work: Work, call: Call, FLOAT8: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     rates = call.scaling.rate, call.scaling.exact_rate
-    if call.descales is not None:
+    if FLOAT8:
         rates = scaled_rates(call.scaling, gl.where(_joins_rate(work, call), work.descale, 1.0))
     return rates
 
@@ -166,7 +164,8 @@ def _weigh(
     LAYOUT: gl.constexpr = scores.type.layout
     BLOCK_N: gl.constexpr = scores.shape[1]
     corner = Corner(work.tile.seq, work.tile.head, work.row, visit.block * BLOCK_N)
-    if call.descales is not None:  # noqa: SIM102
+    FLOAT8: gl.constexpr = channels.k.buffers.dtype.is_fp8()
+    if FLOAT8:  # noqa: SIM102
         if not _joins_rate(work, call):
             scores *= work.descale
     scores = unmasked_scores(scores, corner, call, False)
@@ -177,10 +176,9 @@ def _weigh(
         queries = work.row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
         offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT))
         scores = mask_by_query(scores, queries, corner.col, offsets, call.band, corner.seq)
-    rate, exact_rate = _rates(work, call)
+    rate, exact_rate = _rates(work, call, FLOAT8)
     scaling = Scaling(None, None, None, rate, exact_rate, call.scaling.unit)
-    LIFT: gl.constexpr = 0.0 if call.descales is None else FLOAT8_LIFT
-    weights, shift, decay = softmax_step(scores, shift, scaling, visit.partial, LIFT)
+    weights, shift, decay = softmax_step(scores, shift, scaling, visit.partial, FLOAT8_LIFT if FLOAT8 else 0.0)
     totals = gl.sum(gl.sum(weights.reshape([ROWS, BLOCK_N // 8, 4, 2]), 3), 1)
     if call.dropout is not None:
         weights = drop(weights, keeps(weights, corner, call, False))
@@ -193,14 +191,15 @@ def _by_row(factors: gl.tensor, tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _write(acc: gl.tensor, softmax: Softmax, work: Work, buffer: Shared, output: Output, call: Call) -> None:
+def _write(
+    acc: gl.tensor, softmax: Softmax, work: Work, buffer: Shared, output: Output, call: Call, FLOAT8: gl.constexpr
+) -> None:
     seq, head, row = work.tile.seq, work.tile.head, work.row
     total = gl.convert_layout(gl.sum(softmax.totals, 1), softmax.shift.type.layout)
-    rate, exact_rate = _rates(work, call)
+    rate, exact_rate = _rates(work, call, FLOAT8)
     scaling = Scaling(None, None, None, rate, exact_rate, call.scaling.unit)
     norm, lse = softmax_finish(softmax.shift, total, scaling, output.empty_lse)
-    if call.descales is not None:
-        norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
+    norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
     stage(matrix(buffer), (acc * _by_row(rescaled(norm, call.dropout), acc)).to(buffer.dtype))
     tma_store(output.desc, query_block(output.desc, seq, head, row), buffer)
     queries = row + gl.arange(0, ROWS, lse.type.layout)
@@ -264,9 +263,9 @@ def _consumer(channels: Channels, output: Output, call: Call, GROUP: gl.constexp
         acc = _collect(pending, softmax.weights, totals, channels, count)
         finished, softmax = softmax, Softmax(pack(weights, DTYPE), shift, totals)
         if output.buffers is not None:
-            _write(acc, finished, work, output.buffers.index(GROUP), output, call)
+            _write(acc, finished, work, output.buffers.index(GROUP), output, call, BITS == 8)
         else:
-            _write(acc, finished, work, slot(channels.q.buffers, own_q), output, call)
+            _write(acc, finished, work, slot(channels.q.buffers, own_q), output, call, False)
             tma_store_wait(0)
             release(channels.q.ring, own_q)
         work = next_work

@@ -124,9 +124,8 @@ def append_tokens(
         heads, v_cols = tl.minimum(chunk * HEADS + lanes, key_heads - 1), tl.arange(0, padded(DIM_V))[None, :]
         k = _load_turned(new_k, batch, heads, token, cols, real & (cols < DIM), used + token, rotary)
         v = _load_turned(new_v, batch, heads, token, v_cols, real & (v_cols < DIM_V), used, None)
-        if descales is not None:
-            k = _in_cache_units(k, new_k, descales.k, batch, heads)
-            v = _in_cache_units(v, new_v, descales.v, batch, heads)
+        k = _in_cache_units(k, new_k, descales.k, batch, heads)
+        v = _in_cache_units(v, new_v, descales.v, batch, heads)
         _store(_pointers(k_cache, entry, heads, row, cols), k, real & (cols < DIM))
         _store(_pointers(v_cache, entry, heads, row, v_cols), v, real & (v_cols < DIM_V))
     elif rotary is not None:

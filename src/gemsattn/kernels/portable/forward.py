@@ -52,8 +52,7 @@ def _write(
     DIM_V: tl.constexpr,
 ) -> None:
     norm, lse = softmax_finish(shift, total, call.scaling, output.empty_lse)
-    if call.descales is not None:
-        norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
+    norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
     pointers, inside = address_rows(select_queries(output.rows, seq, head), queries, real, DIM_V)
     tl.store(pointers, narrow(acc * rescaled(norm, call.dropout)[:, None], pointers.dtype.element_ty), inside)
     first = flat_head(seq, head, call.sizes, call.extents).to(tl.int64) * call.sizes.len_q + seq.q_start
@@ -97,7 +96,8 @@ def portable_forward(
         key_head = tile_head * packing.heads // sizes.group
     pointers, inside = address_rows(select_queries(q_rows, seq, head), queries, real, DIM)
     q = tl.load(pointers, inside, 0.0)
-    if call.descales is not None:
+    FLOAT8: tl.constexpr = k_rows.base.dtype.element_ty.is_fp8()
+    if FLOAT8:
         q, units = as_float16(q)
         units *= score_descale(call.descales, seq.batch, key_head)
 
@@ -116,7 +116,7 @@ def portable_forward(
         corner = Corner(seq, head, row, block * BLOCK_N)
         k = load_keys(k_rows, seq, key_head, corner.col, call.extents.pages, BLOCK_N, DIM)
         product = dot(q, k.T, None, PRECISION)
-        if call.descales is not None:
+        if FLOAT8:
             product *= units[:, None]
         scores = finish_scores(product, mask_rows, None, corner, partial, needs_mask(block, route.span), call, False)
         weights, shift, decay = softmax_step(scores, shift, call.scaling, partial)
