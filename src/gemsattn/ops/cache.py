@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
-from ..runtime.launch import Launch, run_alone
+from ..runtime.launch import Launch, run_alone, scratch
 from .forward import with_readable_sequences
 from .layout import empty_like_rows
 from .params import FwdParams, NewTokens, Sequences
@@ -45,7 +45,7 @@ def append(params: FwdParams, new: NewTokens, q_per_token: bool) -> FwdParams:
     params = with_readable_sequences(params._replace(key_sequences=keys))
     if 0 in (params.batch, params.k.numel(), params.key_room):
         return params
-    turned_q = params.q if new.cos is None else empty_like_rows(params.q, params.q.shape[3])
+    turned_q = params.q if new.cos is None else scratch(empty_like_rows(params.q, params.q.shape[3]))
     kind = (variant(params), *(None if tensor is None else tensor.dtype for tensor in (params.q, params.k, *new[:4])))
     where = params.q.device
     run_alone(appending(params, new, turned_q, q_per_token), required_device(where), where, kind, "cache append")

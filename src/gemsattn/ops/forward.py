@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..runtime.launch import scratch
 from .layout import deliver, empty_like_rows, readable, readable_bias, writable
 from .params import FwdParams, Outputs, Sequences, output_dtype
 from .plan import Plan, forward_plan, required_device
@@ -64,6 +65,8 @@ def forward(params: FwdParams, out: Tensor | None = None, plan: Plan | None = No
         outputs.lse.fill_(params.empty_lse)
         return outputs
     plan = plan or forward_plan(params)
+    for fresh in outputs if out is None else outputs[1:]:
+        scratch(fresh)
     params, written = with_readable_inputs(params), outputs if out is None else Outputs(writable(out), outputs.lse)
     if (offsets := params.query_offsets) is not None:
         from .streaming import clear_outside

@@ -1,7 +1,7 @@
 """The launches of the Hopper kernels."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +11,12 @@ from ..kernels.hopper.backward import HELD_DIM, KEYS, QUERIES, hopper_backward
 from ..kernels.hopper.forward import hopper_forward
 from ..kernels.hopper.gluon_compat import TensorDescriptor, gl
 from ..kernels.hopper.pipeline import ROWS
+from ..kernels.hopper.tiles import FAR
 from ..kernels.portable.clearing import zero_counter
 from ..kernels.portable.statistics import Statistics
 from ..kernels.portable.transposition import transpose_values
 from ..runtime.device import Device
-from ..runtime.launch import Launch
+from ..runtime.launch import Launch, scratch
 from ..runtime.rules import Query, Tiles
 from .arguments import describe_call, key_schedule, query_schedule, rows
 from .layout import leading_strides
@@ -23,7 +24,7 @@ from .masks import Prepass
 from .params import FLOAT8, BwdParams, FwdParams, Gradients, Outputs
 from .streaming import finish, prepare
 
-_ROWS, _QUERIES, _KEYS = ROWS.value, QUERIES.value, KEYS.value
+_ROWS, _QUERIES, _KEYS, _FAR = ROWS.value, QUERIES.value, KEYS.value, FAR.value
 _REGISTER_FILE = 65536
 _WITH_FLOAT8 = {"float8_keys", "causal", "window", "grouped"}
 
@@ -40,8 +41,8 @@ def _accepts_forward(query: Query, tiles: Tiles) -> bool:
     if "float8_keys" in features:
         plain = query.dtype == "float8" and _WITH_FLOAT8.issuperset(features)
         return plain and tiles.out_buffers and tiles.block_m in (2 * _ROWS, 3 * _ROWS) and tiles.block_n == 128
-    heights = (2 * _ROWS,) if "paged" in features else (2 * _ROWS, 3 * _ROWS)  # its producer needs registers
-    fewest_keys = 128 if "mask" in features else 32 if "paged" in features else 16  # TMA moves 16 bytes or more
+    heights = (2 * _ROWS,) if "cache" in features else (2 * _ROWS, 3 * _ROWS)  # its producer needs registers
+    fewest_keys = 128 if "mask" in features else 32 if "cache" in features else 16  # TMA moves 16 bytes or more
     return tiles.block_m in heights and fewest_keys <= tiles.block_n <= 256
 
 
@@ -53,8 +54,9 @@ def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
         return False
     if query.direction == "forward":
         return _accepts_forward(query, tiles)
-    may_use_atomics = query.direction == "backward" and "deterministic" not in query.features
-    return may_use_atomics and (tiles.block_m, tiles.block_n) == (_QUERIES, _KEYS)
+    # It sums dq with atomics, and TMA cannot find the ends of the sequences in a cache.
+    suits = query.direction == "backward" and "deterministic" not in query.features and "cache" not in query.features
+    return suits and (tiles.block_m, tiles.block_n) == (_QUERIES, _KEYS)
 
 
 @functools.cache
@@ -62,41 +64,28 @@ def _layout(swizzle: int, element_size: int, rank: int) -> Any:
     return gl.NVMMASharedLayout(swizzle, 8 * element_size, rank=rank)
 
 
-class _Below(NamedTuple):
-    """An address below a tensor's, which is never read."""
-
-    tensor: Tensor
-    distance: int
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.tensor.dtype
-
-    def data_ptr(self) -> int:
-        return self.tensor.data_ptr() - self.distance
-
-
-def _blocks_of(tensor: Tensor, block: int, sequences: int | None = None) -> Any:
-    """With `sequences`, a descriptor of rank 5: `kernels.hopper.tiles` says how that bounds them."""
-    (batch, heads, length, dim), size = tensor.shape, tensor.element_size()
-    (batch_stride, head_stride, row_stride), width = leading_strides(tensor), _width(dim)
-    if sequences is None:
-        strides = [batch_stride, head_stride, row_stride, 1]
+def _blocks_of(tensor: Tensor, block: int, packed: bool) -> Any:
+    """`kernels.hopper.tiles` says how the descriptor of a packed tensor bounds its sequences."""
+    _, heads, length, dim = shape = tensor.shape
+    _, head_stride, row_stride = strides = leading_strides(tensor)
+    size, width = tensor.element_size(), _width(dim)
+    if not packed:
         return TensorDescriptor(
-            tensor, tensor.shape, strides, [1, 1, block, width], _layout(min(128, width * size), size, 4)
+            tensor, shape, [*strides, 1], [1, 1, block, width], _layout(min(128, width * size), size, 4)
         )
-    shape = [max(batch, sequences), length + 1, heads, length, dim]
-    strides = [batch_stride, row_stride, head_stride, row_stride, 1]
-    base = _Below(tensor, length * row_stride * size)
-    return TensorDescriptor(base, shape, strides, [1, 1, 1, block, width], _layout(128, size, 5))
+    bounds, steps = (
+        [_FAR + 1, length + 1, heads, _FAR, dim],
+        [2**64 // _FAR - row_stride, row_stride, head_stride, row_stride, 1],
+    )
+    return TensorDescriptor(tensor, bounds, steps, [1, 1, 1, block, width], _layout(128, size, 5))
 
 
 def _query_blocks(params: FwdParams, tensor: Tensor, block: int) -> Any:
-    return _blocks_of(tensor, block, None if params.query_offsets is None else params.batch)
+    return _blocks_of(tensor, block, params.query_offsets is not None)
 
 
 def _key_blocks(params: FwdParams, tensor: Tensor, block: int) -> Any:
-    return _blocks_of(tensor, block, params.batch if params.has_sequences and not params.is_paged else None)
+    return _blocks_of(tensor, block, params.has_sequences and not params.has_cache)
 
 
 def _mask_blocks(params: FwdParams, keys: int) -> Any:
@@ -120,7 +109,7 @@ def _options(groups: int) -> dict[str, int]:
 def _transposing(v: Tensor, block: int, tile_counter: Tensor) -> tuple[Launch, Any]:
     batch, heads, len_k, dim = v.shape
     blocks = -(-len_k // block)
-    copy = v.new_empty((batch, heads, dim, blocks * block))
+    copy = scratch(v.new_empty((batch, heads, dim, blocks * block)))
     launch = Launch(
         transpose_values, batch * heads * blocks, (rows(v), copy, tile_counter, heads, len_k, dim, block), {}
     )
@@ -130,7 +119,7 @@ def _transposing(v: Tensor, block: int, tile_counter: Tensor) -> tuple[Launch, A
 def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]:
     order = query_schedule(params, tiles.block_m, tiles, device)
     groups, prepass = tiles.block_m // _ROWS, Prepass(params)
-    tile_counter = params.q.new_empty(1, dtype=torch.int32)  # whichever launch comes first zeroes it
+    tile_counter = scratch(params.q.new_empty(1, dtype=torch.int32))  # whichever launch comes first zeroes it
     lists = prepass.lists(tiles.block_m, tiles.block_n, by_key=False, tile_counter=tile_counter)
     if params.v.dtype == FLOAT8:
         first, values = _transposing(params.v, tiles.block_n, tile_counter)
@@ -143,7 +132,7 @@ def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -
         values,
         _mask_blocks(params, tiles.block_n),
         _query_blocks(params, outputs.out, _ROWS),
-        *((params.k, params.v) if params.is_paged else (None, None)),
+        *((params.k, params.v) if params.has_cache else (None, None)),
         outputs.lse,
         params.empty_lse,
         tile_counter,

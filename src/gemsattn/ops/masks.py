@@ -7,7 +7,7 @@ from ..kernels.common.dense_masks import WORD, Lists
 from ..kernels.common.schedule import Packing
 from ..kernels.portable.prepass import FILL, Extent, list_blocks, pack_mask, survey_bias
 from ..runtime.device import Device
-from ..runtime.launch import Launch, run_alone
+from ..runtime.launch import Launch, run_alone, scratch
 from .arguments import band, rows, sizes
 from .layout import as_stored, has_aligned_rows, leading_strides
 from .params import FwdParams
@@ -19,7 +19,7 @@ _VECTOR = 4  # cells: TMA moves 16 bytes or more
 
 
 def _empty_cells(mask: Tensor, len_k: int, dtype: torch.dtype) -> Tensor:
-    return mask.new_empty((*mask.shape[:3], -(-len_k // (_VECTOR * WORD.value)) * _VECTOR), dtype=dtype)
+    return scratch(mask.new_empty((*mask.shape[:3], -(-len_k // (_VECTOR * WORD.value)) * _VECTOR), dtype=dtype))
 
 
 def bit_packing(mask_bytes: Tensor, bits: Tensor) -> Launch:
@@ -77,7 +77,7 @@ class Prepass:
         tiles, blocks = (key_blocks, query_blocks) if by_key else (query_blocks, key_blocks)
         batch, heads = cells.shape[:2]
         merged = sharing if heads > 1 else 1
-        entries = cells.new_empty((batch, heads // merged, tiles, 1 + blocks), dtype=torch.int32)
+        entries = scratch(cells.new_empty((batch, heads // merged, tiles, 1 + blocks), dtype=torch.int32))
         lists = Lists(entries, *leading_strides(entries))
         shape = (by_key, block_m, block_n, _LISTED_BLOCKS)
         args = (rows(cells), lists, tile_counter, heads // merged, merged, call, band(self.params), packing, *shape)

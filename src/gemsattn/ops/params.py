@@ -94,6 +94,11 @@ class FwdParams(NamedTuple):
         return self.key_sequences is not None and self.key_sequences.block_table is not None
 
     @property
+    def has_cache(self) -> bool:
+        """Paged or not."""
+        return self.has_sequences and (self.key_offsets is None or self.is_paged)
+
+    @property
     def query_offsets(self) -> Tensor | None:
         return None if self.query_sequences is None else self.query_sequences.offsets
 

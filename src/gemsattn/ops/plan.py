@@ -27,10 +27,7 @@ HOPPER_TRITON = "3.6"
 
 
 class Family(Protocol):
-    """A module that turns calls into launches. It is imported at first use, and Triton with it.
-
-    It may allocate scratch memory, but only its launches may write to that: repeated calls replay nothing else.
-    """
+    """A module that turns calls into launches. It is imported at first use, and Triton with it."""
 
     def accepts(self, params: FwdParams, query: Query, tiles: Tiles) -> bool: ...
 

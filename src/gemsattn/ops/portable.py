@@ -1,5 +1,6 @@
 """The launches of the portable kernels."""
 
+import functools
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -7,16 +8,18 @@ from torch import Tensor
 from ..kernels.common.schedule import Packing, Schedule
 from ..kernels.portable.backward import portable_backward_keys, portable_backward_queries
 from ..kernels.portable.bias import Terms, bias_gradient
-from ..kernels.portable.forward import PART_TAIL, Output, Parts, combine_parts, portable_forward
+from ..kernels.portable.forward import OVERLAPPING, PART_TAIL, Output, Parts, combine_parts, portable_forward
 from ..kernels.portable.statistics import Statistics
 from ..kernels.portable.tiles import Rows, padded
 from ..runtime.device import Device
-from ..runtime.launch import Launch
+from ..runtime.launch import Launch, scratch
 from ..runtime.rules import Query, Tiles
 from .arguments import describe_call, key_schedule, precision, query_schedule, rows, schedule
 from .masks import Prepass
 from .params import BwdParams, FwdParams, Gradients, Outputs
 from .streaming import ROW_PADDING, prepare, streaming_block
+
+_MOST_WAVES = 8  # beyond them the last one hardly matters
 
 
 def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
@@ -63,13 +66,20 @@ def _splits(params: FwdParams, order: Schedule, tiles: Tiles, device: Device) ->
         len_k = min(len_k, left + len_q)
     if params.num_splits:
         return max(1, min(params.num_splits, -(-len_k // tiles.block_n)))
-    return max(1, min(tiles.split_below * device.multiprocessors // order.tiles, len_k // tiles.split_keys))
+    return _best_splits(order.tiles, tiles.split_below * device.multiprocessors, len_k // tiles.split_keys)
+
+
+@functools.lru_cache(maxsize=1024)
+def _best_splits(programs: int, wave: int, most: int) -> int:
+    """Programs run in waves, and starting one costs about as much as the shortest part, of which `most` would fit."""
+    fills = {max(1, min(waves * wave // programs, most)) for waves in range(1, _MOST_WAVES + 1)}
+    return min(sorted({1, *fills}), key=lambda splits: -(-programs * splits // wave) * (most / splits + 1))
 
 
 def _parts(params: FwdParams, count: int, dim: int, stand_in: Tensor) -> Parts:
     height = params.longest[0]
     shape = (params.batch, params.q.shape[1], height, count, padded(dim) + PART_TAIL.value)
-    return Parts(stand_in if count == 1 else stand_in.new_empty(shape), height, count)
+    return Parts(stand_in if count == 1 else scratch(stand_in.new_empty(shape)), height, count)
 
 
 def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]:
@@ -86,17 +96,20 @@ def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -
     prepass = Prepass(params, few_rows=tiles.pack_heads)
     lists = prepass.lists(tiles.block_m, tiles.block_n, by_key=False, packing=packing)
     meaning = describe_call(params, order, lists, packing, bounded=tiles.pack_heads or splits > 1)
-    launches = prepass.launches
+    launches, capability = prepass.launches, device.capability
     for v, out in zip(_slices(params.v, tiles), _slices(outputs.out, tiles), strict=True):
         dim_v, output = v.shape[3], Output(rows(out), outputs.lse, params.empty_lse)
         parts = _parts(params, splits, dim_v, outputs.lse) if may_split else None
         tensors = (rows(params.q), rows(params.k), rows(v), _mask_rows(params), output, parts)
-        args = (*tensors, meaning, dim, dim_v, tiles.block_m, tiles.block_n, precision(params, tiles, device))
-        launches.append(Launch(portable_forward, order.tiles * splits, args, _options(tiles)))
+        constants = (dim, dim_v, tiles.block_m, tiles.block_n, precision(params, tiles, device), capability)
+        launches.append(
+            Launch(portable_forward, order.tiles * splits, (*tensors, meaning, *constants), _options(tiles))
+        )
         if parts is not None:
             programs = params.batch * heads * parts.height if splits > 1 else 0
+            args = (parts, output, meaning, dim_v, streaming_block(dim_v), capability)
             launches.append(
-                Launch(combine_parts, programs, (parts, output, meaning, dim_v, streaming_block(dim_v)), {})
+                Launch(combine_parts, programs, args, {"launch_pdl": True} if capability >= OVERLAPPING.value else {})
             )
     return launches
 

@@ -16,6 +16,7 @@ from ..ops import internals
 from ..ops.autograd import attend_as_op, attend_eagerly
 from ..ops.support import Objection
 from ..runtime.device import describe
+from ..runtime.replay import repeat
 from . import fallback
 from .counters import count
 from .recomputation import state_for
@@ -63,6 +64,13 @@ def _unseen_by_leaves(args: tuple[Any, ...], scale: float | None, enable_gqa: bo
     return fallback.decide(call.params, call.objections, strict)[1] or [fallback.MATH_UNDER_MODE]
 
 
+def _attend_if_ours(*args: Any) -> Tensor | None:
+    *sdpa_args, strict = args
+    call = translate(*sdpa_args)
+    plan, found = fallback.decide(call.params, call.objections, strict)
+    return None if found else call.shaped(attend_eagerly(call.params, plan=plan).out)
+
+
 def router_kernel(composite: Any) -> Callable[..., Tensor]:
     @internals.hide_from_dynamo
     def route(
@@ -81,14 +89,15 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
         enabled, strict = state_for(query, dropout_p)
         args = (query, key, value, attn_mask, dropout_p, is_causal)
         if enabled and not unknown and internals.fused_backends_allowed():
-            is_plain = internals.is_plain_dispatch(keyset)
-            if is_plain or _is_checkpointed_math(args, scale, enable_gqa):
+            if internals.is_plain_dispatch(keyset):
+                if (out := repeat(_attend_if_ours, (*args, scale, enable_gqa, strict))) is not None:
+                    count()
+                    return out
+            elif _is_checkpointed_math(args, scale, enable_gqa):
                 call = translate(*args, scale, enable_gqa)
-                plan, found = fallback.decide(call.params, call.objections, strict)
-                if not found:
+                if not fallback.decide(call.params, call.objections, strict)[1]:
                     count()  # first: a checkpoint ends its recomputation by an exception
-                    outputs = attend_eagerly(call.params, plan=plan) if is_plain else attend_as_op(call.params)
-                    return call.shaped(outputs.out)
+                    return call.shaped(attend_as_op(call.params).out)
             elif dropout_p and internals.in_vmap_of_grad():
                 out = _math(args, scale, enable_gqa)
                 fallback.report([fallback.PER_SAMPLE_DROPOUT], strict)

@@ -27,7 +27,12 @@ class Device:
 
     @property
     def has_float8(self) -> bool:
-        return self.vendor != "nvidia" or self.target.arch >= 89
+        return self.vendor != "nvidia" or self.capability >= 89
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's, as in 90; 0 for other vendors."""
+        return self.target.arch if self.vendor == "nvidia" else 0
 
 
 INTERPRETER = Device("Triton interpreter", "cpu", "interpreter", multiprocessors=1, shared_memory=0)

@@ -76,9 +76,14 @@ class Batch(NamedTuple):
     device: Device
 
 
+class Recording(NamedTuple):
+    batches: list[Batch]
+    scratch: list[torch.Tensor]
+
+
 class _ThreadState(threading.local):
     device: int | None = None
-    recording: list[Batch] | None = None
+    recording: Recording | None = None
 
 
 _thread = _ThreadState()
@@ -122,7 +127,7 @@ def run(batch: Batch, where: torch.device) -> None:
     else:
         _run_compiled(batch, where.index)
     if _thread.recording is not None:
-        _thread.recording.append(batch)
+        _thread.recording.batches.append(batch)
     if batch.name is not None:
         with _counter_lock:
             _passes_run[batch.name] += 1
@@ -142,10 +147,17 @@ def run_alone(
     run(Batch(name, [_sole_binaries.get(key)], [launch], device), where)
 
 
+def scratch(empty: torch.Tensor) -> torch.Tensor:
+    """Marks fresh memory that only launches will write to, so that they can be replayed."""
+    if _thread.recording is not None:
+        _thread.recording.scratch.append(empty)
+    return empty
+
+
 @contextlib.contextmanager
-def recording() -> Iterator[list[Batch]]:
+def recording() -> Iterator[Recording]:
     """All that this thread runs."""
-    before, _thread.recording = _thread.recording, []
+    before, _thread.recording = _thread.recording, Recording([], [])
     try:
         yield _thread.recording
     finally:

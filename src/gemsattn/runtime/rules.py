@@ -14,7 +14,7 @@ PASSES = ("forward", "backward", "bias_gradient")
 DTYPES = ("float16", "bfloat16", "float32", "float8")
 FEATURES = (
     *("causal", "window", "grouped", "mask", "bias", "dropout", "softcap", "alibi"),
-    *("sequences", "paged", "float8_keys", "split", "deterministic", "nonpositive_scale"),
+    *("packed", "cache", "paged", "float8_keys", "split", "deterministic", "nonpositive_scale"),
 )
 RANGES = ("head_dim", "queries", "keys", "tiles_per_sm", "group_rows")
 

@@ -43,6 +43,10 @@ def shipped(device: Device) -> Tables:
 _override: Tables | None = None
 
 
+def overriding() -> Tables | None:
+    return _override
+
+
 def in_force(device: Device) -> Tables:
     return _override or shipped(device)
 

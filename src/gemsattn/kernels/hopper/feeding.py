@@ -1,6 +1,7 @@
 """The forward's producer: it claims tiles, and loads their queries, keys, values and masks.
 
-One warp does that by TMA. Pages may be of any size, so those a whole warpgroup copies row by row.
+One warp does that by TMA. A cache's sequences end anywhere and its pages have any size, so a whole warpgroup copies
+those row by row.
 """
 
 from typing import NamedTuple
@@ -26,7 +27,7 @@ class Channels(NamedTuple):
 
 class Source(NamedTuple):
     desc: Descriptor
-    pool: gl.tensor | None  # of pages, whose strides are the descriptor's
+    pool: gl.tensor | None  # of a cache, whose strides are the descriptor's
 
 
 @gluon.jit
@@ -39,12 +40,16 @@ def plan_tile(tile: Tile, call: Call, BLOCK_N: gl.constexpr, GROUPS: gl.constexp
 
 
 @gluon.jit
-def _push_pages(channel: Channel, count: gl.tensor, source: Source, corner: Corner, pages: Pages) -> None:
+def _copy_rows(channel: Channel, count: gl.tensor, source: Source, corner: Corner, pages: Pages) -> None:
     """A thread looks up one row, and eight copy it. Each arrives on the barrier when its copies have landed."""
     buffer, strides = matrix(slot(channel.buffers, count)), source.desc.strides
     KEYS: gl.constexpr = buffer.shape[0]
     LAYOUT: gl.constexpr = gl.BlockedLayout([KEYS // 16, 8], [4, 8], [4, 1], [1, 0])
-    page, row = find_pages(corner.col + gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [4], [0])), corner.seq, pages)
+    own = corner.col + gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [4], [0]))
+    if pages is None:
+        page, row = corner.seq.k_batch, corner.seq.k_start + own
+    else:
+        page, row = find_pages(own, corner.seq, pages)
     starts = source.pool + corner.head * strides[1] + (page * strides[0] + row * strides[2])
     starts = gl.multiple_of(gl.convert_layout(starts.to(gl.int64), gl.SliceLayout(1, LAYOUT)).to(starts.dtype), 16)
     keys, cols = gl.arange(0, KEYS, starts.type.layout), gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))
@@ -57,7 +62,7 @@ def _push_pages(channel: Channel, count: gl.tensor, source: Source, corner: Corn
 @gluon.jit
 def _push_keys(channel: Channel, count: gl.tensor, source: Source, corner: Corner, call: Call) -> None:
     if source.pool is not None:
-        _push_pages(channel, count, source, corner, call.extents.pages)
+        _copy_rows(channel, count, source, corner, call.extents.pages)
     else:
         push(channel, count, source.desc, key_block(source.desc, corner.seq, corner.head, corner.col))
 

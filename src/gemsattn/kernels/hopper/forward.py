@@ -99,7 +99,7 @@ def _rates(work: Work, call: Call, FLOAT8: gl.constexpr) -> tuple[gl.tensor, gl.
 @gluon.jit
 def _peek_keys(channel: Channel, count: gl.tensor, wanted: gl.tensor, call: Call) -> Shared:
     buffer = peek(channel, count, wanted)
-    if call.extents.pages is not None:
+    if call.extents.pages is not None or (call.extents.count is not None and call.extents.key_offsets is None):
         fence_async_shared()  # threads wrote it, not TMA
     return buffer
 

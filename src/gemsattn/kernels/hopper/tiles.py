@@ -1,8 +1,9 @@
 """The queue by which the producer hands out tiles, and where TMA finds a tile's rows.
 
-A descriptor of rank 4 is `(batch, head, row, column)`. One of rank 5 serves sequences that end anywhere in a tensor
-of L rows: `(batch, end, head, row, column)`, where `end` has the rows' stride and the base lies L rows too low. Row
-`L - 1` is then a sequence's last, and the hardware reads zeros beyond it, and writes nothing.
+A descriptor of rank 4 is `(batch, head, row, column)`. A packed tensor's is `(back, end, head, row, column)`, with
+FAR rows, of which a sequence takes the last: beyond them the hardware reads zeros and writes nothing. `end` has the
+rows' stride and moves them to the sequence's end. `back`, whose stride wraps round in 64 bits, takes off the FAR rows
+again. A base address that lay so much lower would fault. The idea is that of `triton.tools.ragged_tma`.
 """
 
 from ..common.call import Call
@@ -12,6 +13,8 @@ from .gluon_compat import Descriptor, gl, gluon, mbarrier, partition_barrier
 from .pipeline import Channel, acquire, await_phase, make_ring, release, slot
 from .ptx import warp_uniform
 
+FAR = gl.constexpr(2**30)
+
 
 @gluon.jit
 def _block(
@@ -20,7 +23,7 @@ def _block(
     if len(desc.block_shape) == 4:
         coords = (batch, head, row, row * 0)
     else:
-        coords = (batch, start + length, head, desc.shape[3] - length + row, row * 0)
+        coords = (row * 0 + FAR, start + length, head, FAR - length + row, row * 0)
     return coords
 
 

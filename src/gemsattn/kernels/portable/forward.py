@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..common.call import Call
 from ..common.dense_masks import plan_route, visit_at
@@ -17,11 +18,12 @@ from ..common.schedule import is_taken, query_tile
 from ..common.scoring import per_head, score_descale
 from ..common.sequences import Corner, Sequence, flat_head, sequence_at
 from ..common.softmax import NO_SHIFT, decay_to, softmax_finish, softmax_step
-from .keys import as_float16, load_keys
+from .keys import as_float16, load_column_pairs, load_keys
 from .scores import finish_scores, keeps, query_offsets
 from .tiles import Rows, address_rows, dot, narrow, padded, select_queries, steps
 
 PART_TAIL = tl.constexpr(4)  # a part's shift and total follow its sums, and keep the next part aligned
+OVERLAPPING = tl.constexpr(90)  # from this compute capability on, `combine_parts` starts early and waits on the GPU
 
 
 class Output(NamedTuple):
@@ -78,8 +80,11 @@ def portable_forward(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
+    CAPABILITY: tl.constexpr,
 ) -> None:
-    sizes, packing = call.sizes, call.packing
+    if parts is not None and CAPABILITY >= OVERLAPPING:
+        gdc_launch_dependents()
+    sizes, packing, pages = call.sizes, call.packing, call.extents.pages
     index = tl.program_id(0) if parts is None else tl.program_id(0) % call.schedule.tiles
     seq, tile_head, number = query_tile(index, call.schedule, sizes, call.extents, packing, BLOCK_M)
     if call.extents.query_offsets is not None:  # noqa: SIM102
@@ -108,13 +113,15 @@ def portable_forward(
         first += part * share
         stop = tl.minimum(first + share, stop)
 
-    acc = tl.zeros([BLOCK_M, padded(DIM_V)], tl.float32)
+    IN_PAIRS: tl.constexpr = FLOAT8 and DIM_V % 2 == 0 and DIM_V > 16
+    acc = tl.zeros([BLOCK_M, padded(DIM_V // 2 if IN_PAIRS else DIM_V)], tl.float32)
+    odd_acc = acc
     shift = tl.full([BLOCK_M], NO_SHIFT, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
     for step in steps(first, stop):
         block, partial = visit_at(step, route, call.lists)
         corner = Corner(seq, head, row, block * BLOCK_N)
-        k = load_keys(k_rows, seq, key_head, corner.col, call.extents.pages, BLOCK_N, DIM)
+        k = load_keys(k_rows, seq, key_head, corner.col, pages, BLOCK_N, DIM)
         product = dot(q, k.T, None, PRECISION)
         if FLOAT8:
             product *= units[:, None]
@@ -123,8 +130,14 @@ def portable_forward(
         total = total * decay + tl.sum(weights, 1)
         if call.dropout is not None:
             weights = drop(weights, keeps(weights, corner, call, False))
-        v = load_keys(v_rows, seq, key_head, corner.col, call.extents.pages, BLOCK_N, DIM_V)
+        if IN_PAIRS:
+            v, odd_v = load_column_pairs(v_rows, seq, key_head, corner.col, pages, BLOCK_N, DIM_V, CAPABILITY)
+            odd_acc = dot(narrow(weights, v.dtype), odd_v, odd_acc * decay[:, None], PRECISION)
+        else:
+            v = load_keys(v_rows, seq, key_head, corner.col, pages, BLOCK_N, DIM_V)
         acc = dot(narrow(weights, v.dtype), v, acc * decay[:, None], PRECISION)
+    if IN_PAIRS:
+        acc = tl.interleave(acc, odd_acc)
 
     if parts is not None:  # noqa: SIM102
         if parts.count > 1:
@@ -138,9 +151,13 @@ def portable_forward(
 
 
 @triton.jit
-def combine_parts(parts: Parts, output: Output, call: Call, DIM_V: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def combine_parts(
+    parts: Parts, output: Output, call: Call, DIM_V: tl.constexpr, BLOCK: tl.constexpr, CAPABILITY: tl.constexpr
+) -> None:
     """A program joins the parts of one row, as the softmax joins blocks. A log-sum-exp might have lost their sums."""
     WIDTH: tl.constexpr = padded(DIM_V)
+    if CAPABILITY >= OVERLAPPING:
+        gdc_wait()
     row = tl.program_id(0)
     query, head = row % parts.height, row // parts.height % call.sizes.heads
     seq = sequence_at(row // parts.height // call.sizes.heads, call.sizes, call.extents)

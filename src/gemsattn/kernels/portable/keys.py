@@ -25,6 +25,37 @@ def load_keys(
 
 
 @triton.jit
+def _widen_byte(pairs: tl.tensor, HIGH: tl.constexpr, CAPABILITY: tl.constexpr) -> tl.tensor:
+    if CAPABILITY:  # the compiler takes five instructions to do what one `prmt` does
+        PICK: tl.constexpr = "prmt.b32 t, $1, 0, " + ("0x31;" if HIGH else "0x20;")
+        CODE: tl.constexpr = (
+            "{ .reg .b32 t; .reg .b16 a, b; " + PICK + " mov.b32 {a, b}, t; cvt.rn.f16x2.e4m3x2 $0, a; }"
+        )
+        wide = tl.inline_asm_elementwise(CODE, "=r,r", [pairs], tl.float16, True, 2)
+    else:
+        wide = (pairs >> 8 * HIGH).to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    return wide
+
+
+@triton.jit
+def load_column_pairs(
+    rows: Rows,
+    seq: Sequence,
+    head: tl.tensor,
+    col: tl.tensor,
+    pages: Pages,
+    BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+    CAPABILITY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd columns of fp8 values. Shared memory can transpose them only as 16-bit pairs."""
+    base = rows.base.to(tl.pointer_type(tl.int16))
+    pair_rows = Rows(base, rows.batch_stride // 2, rows.head_stride // 2, rows.row_stride // 2)
+    pairs = load_keys(pair_rows, seq, head, col, pages, BLOCK, DIM // 2)
+    return _widen_byte(pairs, 0, CAPABILITY), _widen_byte(pairs, 1, CAPABILITY)
+
+
+@triton.jit
 def as_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each row in a unit of its own, a power of two that brings it into float16's range without rounding."""
     wide = q.to(tl.float32)
