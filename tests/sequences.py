@@ -6,9 +6,9 @@ from itertools import accumulate
 import torch
 
 from gemsattn.ops.params import FwdParams, Scoring, Sequences
-from tests.helpers import DEVICE, FULL, HALF, randn
+from tests.helpers import DEVICE, FULL, HALF, randn, size
 
-KEY_LAYOUTS = ("packed", "cached", "paged")
+HEADS = size(1, 2)
 JUNK_PAGE = 2**31 - 1
 
 
@@ -93,11 +93,17 @@ def laid_out(rows, keys="packed", masking=FULL, *, queries=None, margins=(0, 0),
     return FwdParams(q, k, v, Scoring(q.shape[3] ** -0.5), masking, None, query_sequences, key_sequences)
 
 
-def make_rows(lens_q, lens_k, *, heads=2, key_heads=1, dim=64, dim_v=None, dtype=HALF, key_dtype=None):
+def make_rows(lens_q, lens_k, *, heads=HEADS, key_heads=1, dim=64, dim_v=None, dtype=HALF, key_dtype=None):
     return [
         random_rows(lens_q, heads, dim, dtype),
         *(random_rows(lens_k, key_heads, width, key_dtype or dtype) for width in (dim, dim_v or dim)),
     ]
+
+
+def make_call(lens_q, lens_k, keys="packed", masking=FULL, **options):
+    """It takes the options of `make_rows` and of `laid_out`."""
+    shape = {name: options.pop(name) for name in make_rows.__kwdefaults__ if name in options}
+    return laid_out(make_rows(lens_q, lens_k, **shape), keys, masking, **options)
 
 
 def scored(params, **fields):
@@ -113,6 +119,4 @@ def slopes(*shape):
 
 
 def descales(params):
-    """Of q, if it is fp8, and of k and v."""
-    each = [torch.rand(params.batch, params.k.shape[1], device=DEVICE) + 0.5 for _ in range(3)]
-    return tuple(descale if t.element_size() == 1 else None for t, descale in zip(params[:3], each, strict=True))
+    return tuple(torch.rand(3, params.batch, params.k.shape[1], device=DEVICE) + 0.5)

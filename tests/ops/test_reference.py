@@ -125,7 +125,7 @@ def test_lengths_from_offsets_and_from_appended_rows():
 
 
 def test_garbage_stays_in_its_sequence_and_behind_the_window():
-    rows = make_rows((2, 3), (9, 4), dim=8)
+    rows = make_rows((2, 3), (9, 4), heads=2, dim=8)
     dout = randn(1, 2, 5, 8)
     clean = reference.results(laid_out(rows, masking=Masking(left=3)), dout, torch.float64)
     for part in rows:
@@ -145,14 +145,14 @@ def test_empty_sequences_give_zeros(lens_q, lens_k):
 
 def test_a_packed_sequence_drops_as_its_rows_of_a_dense_call():
     dropout = Dropout(0.5, torch.tensor(2**40 + 5, device=DEVICE))
-    pattern = reference.kept(laid_out(make_rows((16, 20), (30, 9))), dropout)
+    pattern = reference.kept(laid_out(make_rows((16, 20), (30, 9), heads=2)), dropout)
     whole = reference.kept(describe_call(make_qkv(36, 30, batch=1)), dropout)[0]
     assert torch.equal(pattern[0], whole[:, :20])
     assert torch.equal(pattern[1], whole[:, 16:])
 
 
 def test_signed_probabilities_give_the_output():
-    rows = make_rows((5, 3), (4, 9), dim=8, dtype=torch.float32)
+    rows = make_rows((5, 3), (4, 9), heads=2, dim=8, dtype=torch.float32)
     params = laid_out(rows, masking=CAUSAL)._replace(dropout=Dropout(0.25, torch.tensor(3, device=DEVICE)))
     signed = reference.signed_probabilities(params)
     assert (signed.shape, signed.dtype) == ((2, 2, 5, 9), torch.float32)
