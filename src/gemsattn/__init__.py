@@ -1,7 +1,16 @@
 """Triton attention kernels. `gemsattn.enable()` makes PyTorch's `scaled_dot_product_attention` run on them."""
 
-from .api.flash_attn import flash_attn_func
-from .api.mha import mha_bwd, mha_fwd
+from . import bert_padding
+from .api.flash_attn import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+from .api.kvcache import flash_attn_with_kvcache, mha_fwd_kvcache
+from .api.mha import mha_bwd, mha_fwd, mha_varlen_bwd, mha_varlen_fwd
 from .api.sdpa import scaled_dot_product_attention
 from .patch.counters import reset_stats, stats
 from .patch.explanation import explain
@@ -10,13 +19,23 @@ from .patch.switch import disable, enable, is_enabled
 __version__ = "0.1.0"
 
 __all__ = [
+    "bert_padding",
     "disable",
     "enable",
     "explain",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
     "is_enabled",
     "mha_bwd",
     "mha_fwd",
+    "mha_fwd_kvcache",
+    "mha_varlen_bwd",
+    "mha_varlen_fwd",
     "reset_stats",
     "scaled_dot_product_attention",
     "stats",

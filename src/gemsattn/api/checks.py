@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,6 +16,21 @@ def dense(**tensors: object) -> None:
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
         if tensor.is_nested or tensor.layout != torch.strided:
             raise TypeError(f"{name} must be a dense tensor, got a nested or sparse one")
+
+
+def dense_if_given(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            dense(**{name: tensor})
+
+
+def integer(name: str, value: object) -> int:
+    if isinstance(value, Tensor) and value.dim() == 0 and not value.is_floating_point():  # as `lengths.max()` is
+        value = value.item()
+        torch._check_value(value >= 0, lambda: f"{name} must be 0 or more")  # a trace cannot branch on it later
+    if not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    return cast(int, value) if isinstance(value, (int, torch.SymInt)) else int(value)
 
 
 def number(name: str, value: float) -> float:
@@ -41,30 +57,30 @@ def matches(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtyp
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {tuple(shape)}")
 
 
-def in_memory(**tensors: Tensor | None) -> None:
-    """For the calls that go around the dispatcher, where nothing would unwrap a tensor."""
-    for name, tensor in tensors.items():
-        if tensor is not None and not torch.compiler.is_compiling() and not has_own_memory(tensor):
-            raise TypeError(f"{name} must be a plain tensor, got a fake, transformed or wrapped one")
-
-
-def apart(**tensors: Tensor | None) -> None:
-    """Results must not overwrite each other. Interleaved views, as of one packed tensor, are fine."""
+def writable(**tensors: Tensor | None) -> None:
+    """Results must not overwrite themselves or each other. Interleaved views, as of one packed tensor, are fine."""
+    if torch.compiler.is_compiling():  # a trace has no addresses
+        return
     given = [(name, tensor) for name, tensor in tensors.items() if tensor is not None and tensor.numel()]
+    for name, tensor in given:
+        if not tensor.is_contiguous() and _overlaps_itself(tensor):
+            raise ValueError(f"{name} has strides {tensor.stride()}, which overlap; it cannot be written to")
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(f"{name} is an inference tensor; it can be written to only in inference mode")
     for (first_name, first), (name, second) in itertools.combinations(given, 2):
-        low, high = sorted((first, second), key=Tensor.data_ptr)
-        gapless = low.nbytes if low.is_contiguous() else low.element_size()
-        if high.data_ptr() < low.data_ptr() + gapless:
+        if has_own_memory(first) and has_own_memory(second) and _overlap(first, second):
             raise ValueError(f"{first_name} and {name} share memory; each needs its own")
 
 
-def destination(name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> None:
-    """A tensor that the caller wants a result written to."""
-    matches(name, tensor, shape, like.dtype, like.device)
+def _overlaps_itself(tensor: Tensor) -> bool:
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach and tensor.numel():
-            raise ValueError(f"{name} has strides {tensor.stride()}, which overlap; it cannot be written to")
+        if size > 1 and stride <= reach:
+            return True
         reach += stride * (size - 1)
-    if tensor.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError(f"{name} is an inference tensor; it can be written to only in inference mode")
+    return False
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    low, high = sorted((first, second), key=Tensor.data_ptr)
+    return high.data_ptr() < low.data_ptr() + (low.nbytes if low.is_contiguous() else low.element_size())

@@ -1,17 +1,70 @@
-"""What FlashAttention's C++ and Python APIs share: `(B, L, H, D)` tensors and a bottom-right diagonal."""
+"""What FlashAttention's C++ and Python APIs share: `(B, L, H, D)` or `(total, H, D)`, and a bottom-right diagonal."""
 
 import numbers
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..ops.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
-from ..ops.support import MAX_LENGTH, Names, objections, rank_objection, refuse
+from ..ops import reference
+from ..ops.params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences, output_dtype, scale_or_default
+from ..ops.support import DESCALES, MAX_LENGTH, Names, objections, rank_objection, refuse
 from . import checks
 
+ROUNDING = 128  # of the lengths in FlashAttention's own buffers
 
-def swap_heads_and_rows(tensor: Tensor) -> Tensor:
-    return tensor.transpose(1, 2)
+
+class Options(NamedTuple):
+    """As the caller gave them."""
+
+    dropout_p: float
+    softmax_scale: float | None
+    causal: bool
+    window_size: tuple[int, int]
+    softcap: float
+    alibi_slopes: Tensor | None
+    descales: tuple[Tensor | None, ...] | None = (None, None, None)  # None where fp8 is not taken
+    num_splits: int = 0
+
+
+class Placement(NamedTuple):
+    queries: Sequences | None = None
+    keys: Sequences | None = None
+
+
+DENSE = Placement()
+
+
+def heads_first(tensor: Tensor) -> Tensor:
+    """The `(B, H, L, D)` view of a caller's tensor."""
+    return (tensor.unsqueeze(0) if tensor.dim() == 3 else tensor).transpose(1, 2)
+
+
+def rows_first(tensor: Tensor, params: FwdParams) -> Tensor:
+    """The caller's view of an output or a gradient."""
+    return without_batch(tensor.transpose(1, 2), params)
+
+
+def without_batch(tensor: Tensor, params: FwdParams) -> Tensor:
+    return tensor if params.query_sequences is None else tensor.squeeze(0)
+
+
+def packed(
+    names: Names,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    seqused_k: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> Placement:
+    checks.dense(**{names.query_offsets: cu_seqlens_q, names.key_offsets: cu_seqlens_k})
+    checks.dense_if_given(seqused_k=seqused_k, leftpad_k=leftpad_k, block_table=block_table)
+    return Placement(
+        Sequences(cu_seqlens_q, checks.integer(names.max_queries, max_seqlen_q)),
+        Sequences(cu_seqlens_k, checks.integer(names.max_keys, max_seqlen_k), seqused_k, leftpad_k, block_table),
+    )
 
 
 def _window_side(width: int) -> int | None:
@@ -20,36 +73,69 @@ def _window_side(width: int) -> int | None:
     return None if width < 0 else min(int(width), MAX_LENGTH)
 
 
-def translate(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    names: Names,
-    *,
-    dropout_p: float,
-    softmax_scale: float | None,
-    causal: bool,
-    window_size: tuple[int, int],
-    softcap: float,
-    alibi_slopes: Tensor | None,
-) -> FwdParams:
-    """The description of a call that our kernels can run; raises otherwise."""
-    checks.dense(q=q, k=k, v=v)
-    refuse([rank_objection(name, tensor) for name, tensor in (("q", q), ("k", k), ("v", v)) if tensor.dim() != 4])
+def _masking(options: Options, names: Names) -> Masking:
+    window_size = options.window_size
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
-    if not checks.number("softcap", softcap) >= 0:
-        raise ValueError(f"softcap must be 0 (off) or positive, got {softcap}")
-    scale = scale_or_default(None if softmax_scale is None else checks.number(names.scale, softmax_scale), q)
     left, right = _window_side(window_size[0]), _window_side(window_size[1])
-    dropout_p = checks.number(names.dropout, dropout_p)
+    return Masking(left, 0 if checks.flag(names.causal, options.causal) else right)
+
+
+def _scoring(q: Tensor, k: Tensor, options: Options, names: Names) -> Scoring:
+    scale, descales = options.softmax_scale, options.descales
+    if options.alibi_slopes is not None:
+        checks.dense(alibi_slopes=options.alibi_slopes)
+    if descales is not None:
+        if k.dtype != FLOAT8 and descales[0] is None and descales[1] is None and descales[2] is None:
+            descales = None
+        else:
+            checks.dense_if_given(**dict(zip(DESCALES, descales, strict=True)))
+    return Scoring(
+        scale_or_default(None if scale is None else checks.number(names.scale, scale), q),
+        descales,
+        checks.number("softcap", options.softcap) or None,
+        alibi_slopes=options.alibi_slopes,
+    )
+
+
+def translate(
+    q: Tensor, k: Tensor, v: Tensor, names: Names, options: Options, placement: Placement = DENSE
+) -> FwdParams:
+    """The description of a call that our kernels can run; raises otherwise."""
+    queries, keys = placement
+    query_rank = 4 if queries is None else 3
+    key_rank = query_rank if keys is None or keys.block_table is None else 4
+    for name, tensor, rank in ((names.q, q, query_rank), (names.k, k, key_rank), (names.v, v, key_rank)):
+        checks.dense(**{name: tensor})
+        if tensor.dim() != rank:
+            refuse([rank_objection(name, tensor, rank)])
+    dropout_p = checks.number(names.dropout, options.dropout_p)
     params = FwdParams(
-        swap_heads_and_rows(q),
-        swap_heads_and_rows(k),
-        swap_heads_and_rows(v),
-        Scoring(scale, softcap=softcap or None, alibi_slopes=alibi_slopes),
-        Masking(left, 0 if checks.flag(names.causal, causal) else right),
+        heads_first(q),
+        heads_first(k),
+        heads_first(v),
+        _scoring(q, k, options, names),
+        _masking(options, names),
         Dropout(dropout_p) if dropout_p else None,
+        queries,
+        keys,
+        num_splits=checks.integer("num_splits", options.num_splits),
     )
     refuse(objections(params, names))
     return params
+
+
+def _padding(sequences: Sequences | None, length: int) -> int:
+    stated = length if sequences is None or sequences.max_length is None else sequences.max_length
+    return (stated + ROUNDING - 1) // ROUNDING * ROUNDING - length
+
+
+def probabilities(params: FwdParams) -> Tensor:
+    """FlashAttention's `S_dmask`, of a call whose seed is drawn. It is empty without dropout."""
+    dtype = output_dtype(params.q)
+    if params.dropout is None:
+        return params.q.new_empty(0, dtype=dtype)
+    len_q, len_k = params.longest
+    padding = (0, _padding(params.key_sequences, len_k), 0, _padding(params.query_sequences, len_q))
+    with torch.no_grad(), torch.autocast(params.q.device.type, enabled=False):
+        return torch.nn.functional.pad(reference.signed_probabilities(params).to(dtype), padding)

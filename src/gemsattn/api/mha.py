@@ -1,36 +1,20 @@
 """The C++ API of FlashAttention 2: its argument order and its return tuples. Autograd does not see these calls."""
 
-from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from ..ops.backward import backward
 from ..ops.dropout import draw_seed
-from ..ops.forward import forward
-from ..ops.internals import hide_from_dynamo
-from ..ops.params import BwdParams, Dropout, FwdParams, Outputs
+from ..ops.params import Dropout, FwdParams
 from ..ops.support import Names
+from ..ops.torch_ops import DELTA_ROWS
 from . import checks
-from .flash_args import swap_heads_and_rows, translate
+from .destinations import run_backward, run_forward
+from .flash_args import ROUNDING, Options, packed, probabilities, translate
 
 NAMES = Names(dropout="p_dropout", causal="is_causal")
-
-
-def _target(given: Tensor | None, inputs: Iterable[Tensor]) -> Tensor | None:
-    """Where the kernels may write a result: not into memory that they might still be reading."""
-    if given is None or given.untyped_storage().data_ptr() in {t.untyped_storage().data_ptr() for t in inputs}:
-        return None
-    return swap_heads_and_rows(given)
-
-
-def _result(written: Tensor, given: Tensor | None, target: Tensor | None) -> Tensor:
-    if given is None:
-        return swap_heads_and_rows(written)
-    if target is None:
-        return given.copy_(swap_heads_and_rows(written))
-    torch.autograd.graph.increment_version(given)
-    return given
+FourTensors = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def _check_generator(gen: torch.Generator | None) -> None:
@@ -38,11 +22,49 @@ def _check_generator(gen: torch.Generator | None) -> None:
         raise TypeError(f"gen must be a torch.Generator or None, got {type(gen).__name__}")
 
 
-def _with_rng_state(params: FwdParams, rng_state: Tensor) -> FwdParams:
-    return params._replace(dropout=Dropout(params.dropout.probability, rng_state[0])) if params.dropout else params
+def _forward(params: FwdParams, out: Tensor | None, return_softmax: bool, gen: torch.Generator | None) -> FourTensors:
+    q, return_softmax = params.q, checks.flag("return_softmax", return_softmax)
+    if return_softmax and params.dropout is None:
+        raise ValueError("return_softmax=True needs p_dropout > 0")
+    _check_generator(gen)
+    rng_state = q.new_zeros(2, dtype=torch.int64)
+    if params.dropout is not None:
+        if gen is not None and gen.device.type != q.device.type:
+            raise ValueError(f"gen is on device {gen.device}, but q is on {q.device}")
+        seed = draw_seed(q.device, gen)
+        params, rng_state = (
+            params._replace(dropout=Dropout(params.dropout.probability, seed)),
+            torch.stack((seed, rng_state[1])),
+        )
+    p = probabilities(params if return_softmax else params._replace(dropout=None))  # first: `out` may be an input
+    return *run_forward(params, NAMES, out), p, rng_state
 
 
-@hide_from_dynamo
+def _with_rng_state(params: FwdParams, gen: torch.Generator | None, rng_state: Tensor | None) -> FwdParams:
+    _check_generator(gen)
+    checks.dense_if_given(rng_state=rng_state)
+    if params.dropout is None:
+        return params
+    if rng_state is None:
+        raise ValueError("p_dropout > 0 needs the rng_state that the forward returned")
+    checks.matches("rng_state", rng_state, (2,), torch.int64, params.q.device)
+    return params._replace(dropout=Dropout(params.dropout.probability, rng_state[0]))
+
+
+def _spread(delta: Tensor, offsets: Tensor, total: int) -> Tensor:
+    """From our layout of packed sequences to FlashAttention's. It only gathers, so that no offset can do harm."""
+    batch, device = offsets.shape[0] - 1, delta.device
+    if batch == 0:
+        return delta.new_zeros((delta.shape[1], total))
+    offsets, numbers = offsets.long().clamp(0, total), torch.arange(batch, device=device)
+    starts, places = offsets[:-1] + ROUNDING * numbers, torch.arange(total + ROUNDING * batch, device=device)
+    sequence = (torch.searchsorted(starts, places, right=True) - 1).clamp(min=0)
+    row = places - starts[sequence]
+    source = (offsets[sequence] // DELTA_ROWS + sequence) * DELTA_ROWS + row
+    exists = (row >= 0) & (row < offsets.diff()[sequence])
+    return torch.where(exists, delta[0].index_select(1, source.clamp(0, delta.shape[2] - 1)), 0)
+
+
 def mha_fwd(
     q: Tensor,
     k: Tensor,
@@ -57,43 +79,63 @@ def mha_fwd(
     softcap: float = 0.0,
     return_softmax: bool = False,
     gen: torch.Generator | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    *,
+    num_splits: int = 0,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+) -> FourTensors:
     """The forward of `flash_attn_func`, into `out` if given. Returns `(out, softmax_lse, p, rng_state)`.
 
-    `p` is empty. `rng_state` holds dropout's seed, for `mha_bwd`; without dropout it is zeros and nothing is drawn.
+    `p` is empty, or with `return_softmax` that function's `S_dmask`. `rng_state` holds dropout's seed, for `mha_bwd`;
+    without dropout it is zeros and nothing is drawn. `num_splits` is as in `flash_attn_with_kvcache`.
     """
+    window_size, descales = (window_size_left, window_size_right), (q_descale, k_descale, v_descale)
+    options = Options(p_dropout, softmax_scale, is_causal, window_size, softcap, alibi_slopes, descales, num_splits)
     with torch.no_grad():
-        params = translate(
-            q,
-            k,
-            v,
-            NAMES,
-            dropout_p=p_dropout,
-            softmax_scale=softmax_scale,
-            causal=is_causal,
-            window_size=(window_size_left, window_size_right),
-            softcap=softcap,
-            alibi_slopes=alibi_slopes,
-        )
-        if return_softmax and params.dropout is None:
-            raise ValueError("return_softmax=True needs p_dropout > 0")
-        if return_softmax:
-            raise NotImplementedError("return_softmax=True is not supported yet")
-        _check_generator(gen)
-        if params.dropout is not None and gen is not None and gen.device.type != q.device.type:
-            raise ValueError(f"gen is on device {gen.device}, but q is on {q.device}")
-        if out is not None:
-            checks.destination("out", out, (*q.shape[:3], v.shape[3]), like=q)
-        checks.in_memory(q=q, k=k, v=v, out=out)
-        target = _target(out, (q, k, v))
-        rng_state = q.new_zeros(2, dtype=torch.int64)
-        if params.dropout is not None:
-            rng_state[0] = draw_seed(q.device, gen)
-        written, lse = forward(_with_rng_state(params, rng_state), target)
-        return _result(written, out, target), lse, q.new_empty(0), rng_state
+        return _forward(translate(q, k, v, NAMES, options), out, return_softmax, gen)
 
 
-@hide_from_dynamo
+def mha_varlen_fwd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    p_dropout: float = 0.0,
+    softmax_scale: float | None = None,
+    zero_tensors: bool = False,
+    is_causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    return_softmax: bool = False,
+    gen: torch.Generator | None = None,
+    num_splits: int = 0,
+    *,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+) -> FourTensors:
+    """`mha_fwd` for the sequences of `flash_attn_varlen_func`. Both offsets and both maxima must be given.
+
+    Rows outside every sequence get zeros, which is what `zero_tensors` asks for, with or without it.
+    """
+    checks.flag("zero_tensors", zero_tensors)
+    placement = packed(NAMES, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k, leftpad_k, block_table)
+    window_size, descales = (window_size_left, window_size_right), (q_descale, k_descale, v_descale)
+    options = Options(p_dropout, softmax_scale, is_causal, window_size, softcap, alibi_slopes, descales, num_splits)
+    with torch.no_grad():
+        return _forward(translate(q, k, v, NAMES, options, placement), out, return_softmax, gen)
+
+
 def mha_bwd(
     dout: Tensor,
     q: Tensor,
@@ -114,44 +156,53 @@ def mha_bwd(
     deterministic: bool = False,
     gen: torch.Generator | None = None,
     rng_state: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> FourTensors:
     """The gradients of `mha_fwd`, into `dq`, `dk` and `dv` where given. Returns `(dq, dk, dv, softmax_d)`.
 
     `softmax_d` is `sum(out * dout)` in float32, of shape `(B, H, Lq rounded up to 128)`.
     """
+    window_size = (window_size_left, window_size_right)
+    options = Options(p_dropout, softmax_scale, is_causal, window_size, softcap, alibi_slopes, descales=None)
     with torch.no_grad():
-        params = translate(
-            q,
-            k,
-            v,
-            NAMES,
-            dropout_p=p_dropout,
-            softmax_scale=softmax_scale,
-            causal=is_causal,
-            window_size=(window_size_left, window_size_right),
-            softcap=softcap,
-            alibi_slopes=alibi_slopes,
-        )
-        for name, tensor in (("dout", dout), ("out", out)):
-            checks.matches(name, tensor, (*q.shape[:3], v.shape[3]), q.dtype, q.device)
-        checks.matches("softmax_lse", softmax_lse, params.q.shape[:3], torch.float32, q.device)
-        _check_generator(gen)
-        if rng_state is not None:
-            checks.dense(rng_state=rng_state)
-        if params.dropout is not None:
-            if rng_state is None:
-                raise ValueError("p_dropout > 0 needs the rng_state that mha_fwd returned")
-            checks.matches("rng_state", rng_state, (2,), torch.int64, q.device)
-            checks.in_memory(rng_state=rng_state)
-            params = _with_rng_state(params, rng_state)
-        for name, grad, source in (("dq", dq, q), ("dk", dk, k), ("dv", dv, v)):
-            if grad is not None:
-                checks.destination(name, grad, source.shape, like=q)
-        checks.in_memory(dout=dout, q=q, k=k, v=v, out=out, softmax_lse=softmax_lse, dq=dq, dk=dk, dv=dv)
-        checks.apart(dq=dq, dk=dk, dv=dv)
-        given = (dq, dk, dv)
-        targets = [_target(grad, (dout, q, k, v, out, softmax_lse)) for grad in given]
-        outputs = Outputs(swap_heads_and_rows(out), softmax_lse)
-        grads, softmax_d = backward(BwdParams(params, outputs, swap_heads_and_rows(dout), bool(deterministic)), targets)
-        dq, dk, dv = map(_result, grads, given, targets)
-        return dq, dk, dv, softmax_d
+        params = _with_rng_state(translate(q, k, v, NAMES, options), gen, rng_state)
+        return run_backward(params, NAMES, dout, out, softmax_lse, (dq, dk, dv), deterministic)
+
+
+def mha_varlen_bwd(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    p_dropout: float = 0.0,
+    softmax_scale: float | None = None,
+    zero_tensors: bool = False,
+    is_causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    gen: torch.Generator | None = None,
+    rng_state: Tensor | None = None,
+) -> FourTensors:
+    """`mha_bwd` for `mha_varlen_fwd`. Rows outside every sequence get zeros, with or without `zero_tensors`.
+
+    `softmax_d` is `(H, total_q + 128 * B)`, with row i of sequence b at `cu_seqlens_q[b] + 128 * b + i`, and zeros.
+    """
+    checks.flag("zero_tensors", zero_tensors)
+    placement = packed(NAMES, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    window_size = (window_size_left, window_size_right)
+    options = Options(p_dropout, softmax_scale, is_causal, window_size, softcap, alibi_slopes, descales=None)
+    with torch.no_grad():
+        params = _with_rng_state(translate(q, k, v, NAMES, options, placement), gen, rng_state)
+        dq, dk, dv, delta = run_backward(params, NAMES, dout, out, softmax_lse, (dq, dk, dv), deterministic)
+        return dq, dk, dv, _spread(delta, cast(Tensor, cu_seqlens_q), q.shape[0])

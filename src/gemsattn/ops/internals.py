@@ -1,10 +1,12 @@
 """The private names of PyTorch that we rely on. The hook tests exercise each one."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _C: Any = torch._C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -110,3 +112,12 @@ def current_kernel(op: Any, key: str) -> Any:
 
 def forget_dispatch(op: Any) -> None:
     op._dispatch_cache.clear()
+
+
+def add_flop_formulas(formulas: dict[Any, Callable[..., int]]) -> None:
+    """Only once the counter's module is loaded: it imports Triton. Counters that are running hold their own copy."""
+    if (module := sys.modules.get("torch.utils.flop_counter")) is not None:
+        module.flop_registry.update(formulas)
+        for mode in _get_current_dispatch_mode_stack():
+            if isinstance(mode, module._FlopCounterMode):
+                mode.counter.flop_registry = {**formulas, **mode.counter.flop_registry}

@@ -6,71 +6,157 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import flops
 from .backward import backward, bias_gradient, empty_bias_gradient, empty_gradients
+from .cache import append
+from .flat_call import TENSORS, FlatCall, flatten, schema, unflatten, unstacked
 from .forward import empty_outputs, forward
-from .internals import hide_from_dynamo
-from .params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring
+from .internals import add_flop_formulas, hide_from_dynamo, is_observed
+from .params import BwdParams, FwdParams, NewTokens, Outputs
+from .support import Names, backward_objections, refuse
+from .validation import validate
 
-TENSORS = 5  # the arguments that come first
-_CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, float scale, SymInt? left, SymInt? right, "
-    "bool top_left, float dropout_p, float empty_lse, bool deterministic"
-)
+DELTA_ROWS = 128  # each sequence's part of `sum(out * dout)` is padded to a multiple
 
 
-def flatten(params: FwdParams, deterministic: bool) -> tuple[Any, ...]:
-    masking, dropout = params.masking, params.dropout
-    seed, dropout_p = (None, 0.0) if dropout is None else (dropout.seed, dropout.probability)
-    tensors = (params.q, params.k, params.v, params.dense_mask, seed)
-    band = (masking.left, masking.right, masking.top_left)
-    return *tensors, params.scoring.scale, *band, dropout_p, params.empty_lse, deterministic
+def needs_op(params: FwdParams, *others: Tensor | None) -> bool:
+    scoring = params.scoring
+    if params.key_sequences is None and scoring.alibi_slopes is None and scoring.descales is None:
+        return is_observed(params.q, params.k, params.v, params.dense_mask, *others)
+    return torch.compiler.is_compiling() or is_observed(*flatten(params)[:TENSORS], *others)  # type: ignore[arg-type]
 
 
-def unflatten(call: Sequence[Any]) -> tuple[FwdParams, bool]:
-    q, k, v, mask, seed, scale, left, right, top_left, dropout_p, empty_lse, deterministic = call
-    dropout = None if seed is None else Dropout(dropout_p, seed=seed)
-    params = FwdParams(q, k, v, Scoring(scale), Masking(left, right, top_left), dropout, empty_lse=empty_lse)
-    return params if mask is None else params.with_dense_mask(mask), deterministic
-
-
-def _backward_params(dout: Tensor, out: Tensor, lse: Tensor, call: Sequence[Any]) -> BwdParams:
-    params, deterministic = unflatten(call)
-    return BwdParams(params, Outputs(out, lse), dout, deterministic)
+def call_op(op: Any, *args: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        add_flop_formulas(_formulas)
+    return op(*args)
 
 
 @hide_from_dynamo
-def _forward(*call: Any) -> tuple[Tensor, ...]:
-    return tuple(forward(unflatten(call)[0]))
+def _forward(*args: Any) -> tuple[Tensor, ...]:
+    call = FlatCall(*args)
+    params = unflatten(call)
+    validate(params, call.names)
+    return tuple(forward(params))
+
+
+def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
+    params = unflatten(FlatCall(*args))
+    return tuple(empty_outputs(params.q, params.v))
+
+
+def appended(params: FwdParams, names: Names, new: NewTokens) -> FwdParams:
+    """Writes the new tokens, and returns the call that attends to them."""
+    q_per_token = params.masking.left is not None or params.masking.right is not None  # FlashAttention's rule
+    validate(params, names, new, q_per_token)
+    torch.autograd.graph.increment_version((params.k, params.v))
+    return append(params, new, q_per_token)
+
+
+def _split_append(args: Sequence[Any]) -> tuple[FlatCall, NewTokens]:
+    fields = len(FlatCall._fields)
+    return FlatCall(*args[:fields]), NewTokens(*args[fields:])
 
 
 @hide_from_dynamo
-def run_backward(dout: Tensor, out: Tensor, lse: Tensor, *call: Any) -> tuple[Tensor, ...]:
-    return tuple(backward(_backward_params(dout, out, lse, call))[0])
+def _append_and_forward(*args: Any) -> tuple[Tensor, ...]:
+    call, new = _split_append(args)
+    params = unflatten(call)
+    out = empty_outputs(params.q, params.v).out  # in the layout of q, whatever that of its turned copy
+    return tuple(forward(appended(params, call.names, new), out))
+
+
+def _append_flops(*args: Any) -> int:
+    call, new = _split_append(args)
+    params = unflatten(call)
+    keys = params.key_sequences and params.key_sequences._replace(appended=new.k.shape[2])
+    return flops.forward(params._replace(key_sequences=keys))
+
+
+def _empty_gradients(call: FlatCall) -> list[Tensor]:
+    """One for each of the call's sources."""
+    sources = call.sources
+    return list(empty_gradients(*sources)) if len(sources) == 3 else [torch.empty_like(source) for source in sources]
+
+
+def _with_placeholders(grads: list[Tensor]) -> list[Tensor]:
+    """`vmap` can loop over an op only if it returns a fixed number of tensors."""
+    return grads + [grads[0].new_empty(0) for _ in range(3 - len(grads))]
 
 
 @hide_from_dynamo
-def run_bias_gradient(dout: Tensor, out: Tensor, lse: Tensor, *call: Any) -> Tensor:
-    return bias_gradient(_backward_params(dout, out, lse, call))
+def run_backward(dout: Tensor, out: Tensor, lse: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """The gradients of the call's sources, and `sum(out * dout)`. A compiled backward is refused only if it runs."""
+    call = FlatCall(*args)
+    params = unflatten(call)
+    if params.key_sequences is not None or params.scoring.descales is not None:
+        refuse(backward_objections(params, call.names))
+        validate(params, call.names)
+    grads = _empty_gradients(call)
+    _, delta = backward(BwdParams(params, Outputs(out, lse), dout, call.deterministic), unstacked(grads))
+    return *_with_placeholders(grads), delta
+
+
+def _fake_backward(_dout: Tensor, _out: Tensor, lse: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    call, (batch, heads, rows) = FlatCall(*args), lse.shape
+    offsets = call.query_offsets
+    blocks = (rows + DELTA_ROWS - 1) // DELTA_ROWS if offsets is None else rows // DELTA_ROWS + offsets.shape[0] - 1
+    return *_with_placeholders(_empty_gradients(call)), lse.new_empty((batch, heads, blocks * DELTA_ROWS))
+
+
+@hide_from_dynamo
+def run_bias_gradient(dout: Tensor, out: Tensor, lse: Tensor, *args: Any) -> Tensor:
+    call = FlatCall(*args)
+    return bias_gradient(BwdParams(unflatten(call), Outputs(out, lse), dout, call.deterministic))
 
 
 _library = torch.library.Library("gemsattn", "DEF")
+_formulas: dict[Any, Callable[..., int]] = {}
 
 
-def _define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _define(
+    name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any], work: Callable[..., int]
+) -> Any:
+    def traced(*args: Any) -> Any:
+        add_flop_formulas(_formulas)  # the compiler weighs what to recompute by them
+        return fake(*args)
+
     _library.define(name + signature)
     for key in ("CPU", "CUDA"):
         _library.impl(name, kernel, key)
-    torch.library.register_fake(f"gemsattn::{name}", fake, lib=_library)
-    return getattr(torch.ops.gemsattn, name).default
+    torch.library.register_fake(f"gemsattn::{name}", traced, lib=_library)
+    packet = getattr(torch.ops.gemsattn, name)
+    _formulas[packet] = lambda *args, out_val=None: work(*args)
+    return packet.default
 
 
-_BACKWARD = f"(Tensor dout, Tensor out, Tensor lse, {_CALL})"
+_BACKWARD = f"(Tensor dout, Tensor out, Tensor lse, {schema(FlatCall)})"
 forward_op = _define(
-    "_forward", f"({_CALL}) -> (Tensor, Tensor)", _forward, lambda q, _k, v, *_: tuple(empty_outputs(q, v))
+    "_forward",
+    f"({schema(FlatCall)}) -> (Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+    lambda *args: flops.forward(unflatten(FlatCall(*args))),
+)
+append_and_forward_op = _define(
+    "_append_and_forward",
+    f"({schema(FlatCall, written=('k', 'v'))}, {schema(NewTokens, 'new_')}) -> (Tensor, Tensor)",
+    _append_and_forward,
+    lambda *args: _fake_forward(*_split_append(args)[0]),
+    _append_flops,
 )
 backward_op = _define(
-    "_backward", f"{_BACKWARD} -> (Tensor, Tensor, Tensor)", run_backward, lambda *a: tuple(empty_gradients(*a[3:6]))
+    "_backward",
+    f"{_BACKWARD} -> (Tensor, Tensor, Tensor, Tensor)",
+    run_backward,
+    _fake_backward,
+    lambda _dout, _out, _lse, *args: flops.backward(unflatten(FlatCall(*args))),
 )
 bias_gradient_op = _define(
-    "_bias_gradient", f"{_BACKWARD} -> Tensor", run_bias_gradient, lambda *args: empty_bias_gradient(args[6])
+    "_bias_gradient",
+    f"{_BACKWARD} -> Tensor",
+    run_bias_gradient,
+    lambda _dout, _out, _lse, *args: empty_bias_gradient(args[FlatCall._fields.index("mask")]),
+    lambda _dout, _out, _lse, *args: flops.forward(unflatten(FlatCall(*args))),
 )
+add_flop_formulas(_formulas)

@@ -1,0 +1,107 @@
+"""The passes without autograd, into tensors that the caller may have given. Whoever is watching sees an op and a copy."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..ops.backward import backward
+from ..ops.flat_call import flatten
+from ..ops.forward import forward
+from ..ops.internals import hide_from_dynamo
+from ..ops.params import BwdParams, FwdParams, NewTokens, Outputs, output_dtype
+from ..ops.support import Names
+from ..ops.torch_ops import append_and_forward_op, appended, backward_op, call_op, forward_op, needs_op
+from ..ops.validation import validate
+from . import checks
+from .flash_args import heads_first, rows_first, without_batch
+
+
+def _check_rows(name: str, tensor: Tensor, like: Tensor, dim: int, params: FwdParams) -> None:
+    """That a caller's tensor has the rows and heads of `like`, and the output's dtype."""
+    batch, heads, rows, _ = like.shape
+    shape = (batch, rows, heads, dim) if params.query_sequences is None else (rows, heads, dim)
+    checks.matches(name, tensor, shape, output_dtype(params.q), like.device)
+
+
+def _target(given: Tensor | None, inputs: Iterable[Tensor]) -> Tensor | None:
+    """Where the kernels may write a result: not into memory that they might still be reading."""
+    if given is None or given.untyped_storage().data_ptr() in {t.untyped_storage().data_ptr() for t in inputs}:
+        return None
+    return heads_first(given)
+
+
+def _result(written: Tensor, given: Tensor | None, target: Tensor | None, params: FwdParams) -> Tensor:
+    if given is None:
+        return rows_first(written, params)
+    if target is None:
+        return given.copy_(rows_first(written, params))
+    torch.autograd.graph.increment_version(given)
+    return given
+
+
+@hide_from_dynamo
+def _forward_eagerly(params: FwdParams, names: Names, target: Tensor | None, new: NewTokens | None) -> Outputs:
+    if new is not None:
+        return forward(appended(params, names, new), target)
+    validate(params, names)
+    return forward(params, target)
+
+
+def run_forward(
+    params: FwdParams, names: Names, out: Tensor | None, new: NewTokens | None = None
+) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp in the caller's layout, after appending `new`."""
+    if out is not None:
+        _check_rows("out", out, params.q, params.v.shape[3], params)
+        checks.writable(out=out)
+    target = None
+    if not needs_op(params, out, *(() if new is None else (new.k, new.v, new.cos, new.sin))):
+        target = _target(out, params[:3])
+        written, lse = _forward_eagerly(params, names, target, new)
+    elif new is None:
+        written, lse = call_op(forward_op, *flatten(params, names=names))
+    else:
+        written, lse = call_op(append_and_forward_op, *flatten(params, names=names), *new)
+    return _result(written, out, target, params), without_batch(lse, params)
+
+
+@hide_from_dynamo
+def _backward_eagerly(params: BwdParams, names: Names, targets: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    validate(params.forward, names)
+    grads, delta = backward(params, targets)
+    return *grads, delta
+
+
+def run_backward(
+    params: FwdParams,
+    names: Names,
+    dout: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    given: tuple[Tensor | None, Tensor | None, Tensor | None],
+    deterministic: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """dq, dk and dv in the caller's layout, and `sum(out * dout)` in the kernels'."""
+    q, is_packed, deterministic = (
+        params.q,
+        params.query_sequences is not None,
+        checks.flag("deterministic", deterministic),
+    )
+    for name, tensor in (("dout", dout), ("out", out)):
+        _check_rows(name, tensor, q, params.v.shape[3], params)
+    checks.matches("softmax_lse", lse, q.shape[1 if is_packed else 0 : 3], torch.float32, q.device)
+    for name, grad, source in zip(("dq", "dk", "dv"), given, params[:3], strict=True):
+        if grad is not None:
+            _check_rows(name, grad, source, source.shape[3], params)
+    checks.writable(dq=given[0], dk=given[1], dv=given[2])
+
+    dout, outputs = heads_first(dout), Outputs(heads_first(out), lse.unsqueeze(0) if is_packed else lse)
+    targets: list[Tensor | None] = [None, None, None]
+    if needs_op(params, dout, *outputs, *given, params.dropout and params.dropout.seed):
+        *grads, delta = call_op(backward_op, dout, *outputs, *flatten(params, deterministic, names))
+    else:
+        targets = [_target(grad, (dout, *outputs, *params[:3])) for grad in given]
+        *grads, delta = _backward_eagerly(BwdParams(params, outputs, dout, deterministic), names, targets)
+    dq, dk, dv = [_result(*result, params) for result in zip(grads, given, targets, strict=True)]
+    return dq, dk, dv, delta

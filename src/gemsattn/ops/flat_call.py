@@ -1,0 +1,132 @@
+"""`FwdParams` as the flat list of tensors and numbers that a `torch.library` op takes."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences
+from .support import Names
+
+DEFAULT_NAMES = Names()
+_NO_SEQUENCES = Sequences()
+
+
+class FlatCall(NamedTuple):
+    """The ops' schemas are made from these fields. Tensors come first, and among them those with a gradient."""
+
+    q: Tensor  # or the stack of q, k and v, `(3, B, H, L, D)`
+    k: Tensor | None  # or the stack of k and v
+    v: Tensor | None
+    mask: Tensor | None
+    seed: Tensor | None
+    alibi_slopes: Tensor | None
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    query_offsets: Tensor | None
+    key_offsets: Tensor | None
+    used: Tensor | None
+    leftpad: Tensor | None
+    block_table: Tensor | None
+    batch_index: Tensor | None
+    max_queries: int | None
+    max_keys: int | None
+    dense_keys: bool
+    scale: float
+    softcap: float | None
+    left: int | None
+    right: int | None
+    top_left: bool
+    dropout_p: float
+    empty_lse: float
+    num_splits: int
+    deterministic: bool
+    joined_names: str
+
+    @property
+    def sources(self) -> list[Tensor]:
+        """The one to three tensors that hold q, k and v."""
+        return [tensor for tensor in (self.q, self.k, self.v) if tensor is not None]
+
+    @property
+    def names(self) -> Names:
+        return Names(*self.joined_names.split(","))
+
+
+_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+_SCHEMA_TYPES = {**_TYPES, **{kind | None: f"{name}?" for kind, name in _TYPES.items()}}
+DIFFERENTIABLE = FlatCall._fields.index("mask") + 1
+TENSORS = sum(kind in (Tensor, Tensor | None) for kind in FlatCall.__annotations__.values())
+
+
+def schema(struct: type, prefix: str = "", written: tuple[str, ...] = ()) -> str:
+    """The fields of a named tuple as an op's arguments."""
+    return ", ".join(
+        f"Tensor({name}!) {prefix}{name}" if name in written else f"{_SCHEMA_TYPES[kind]} {prefix}{name}"
+        for name, kind in struct.__annotations__.items()
+    )
+
+
+def unstacked(sources: list[Tensor]) -> list[Tensor]:
+    """q, k and v, or their gradients, as views of the tensors that hold them."""
+    return sources if len(sources) == 3 else [*sources[:-1], *sources[-1].unbind()]
+
+
+def flatten(
+    params: FwdParams, deterministic: bool = False, names: Names = DEFAULT_NAMES, stack: Tensor | None = None
+) -> FlatCall:
+    """`stack` holds the last two or all three of q, k and v. It stands in for them, so that it gets one gradient."""
+    scoring, masking, dropout = params.scoring, params.masking, params.dropout
+    queries, keys = params.query_sequences or _NO_SEQUENCES, params.key_sequences or _NO_SEQUENCES
+    q_descale, k_descale, v_descale = scoring.descales or (None, None, None)
+    holds_q = stack is not None and stack.shape[0] == 3
+    return FlatCall(
+        q=stack if stack is not None and holds_q else params.q,
+        k=params.k if stack is None else None if holds_q else stack,
+        v=params.v if stack is None else None,
+        mask=params.dense_mask,
+        seed=None if dropout is None else dropout.seed,
+        alibi_slopes=scoring.alibi_slopes,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        query_offsets=queries.offsets,
+        key_offsets=keys.offsets,
+        used=keys.used,
+        leftpad=keys.leftpad,
+        block_table=keys.block_table,
+        batch_index=keys.batch_index,
+        max_queries=queries.max_length,
+        max_keys=keys.max_length,
+        dense_keys=params.key_sequences is None,
+        scale=scoring.scale,
+        softcap=scoring.softcap,
+        left=masking.left,
+        right=masking.right,
+        top_left=masking.top_left,
+        dropout_p=0.0 if dropout is None else dropout.probability,
+        empty_lse=params.empty_lse,
+        num_splits=params.num_splits,
+        deterministic=deterministic,
+        joined_names=",".join(names),
+    )
+
+
+def unflatten(call: FlatCall) -> FwdParams:
+    q, k, v = unstacked(call.sources)
+    descales = (call.q_descale, call.k_descale, call.v_descale) if k.dtype == FLOAT8 else None
+    params = FwdParams(
+        q,
+        k,
+        v,
+        Scoring(call.scale, descales, call.softcap, alibi_slopes=call.alibi_slopes),
+        Masking(call.left, call.right, call.top_left),
+        None if call.seed is None else Dropout(call.dropout_p, call.seed),
+        None if call.query_offsets is None else Sequences(call.query_offsets, call.max_queries),
+        None
+        if call.dense_keys
+        else Sequences(call.key_offsets, call.max_keys, call.used, call.leftpad, call.block_table, call.batch_index),
+        call.empty_lse,
+        call.num_splits,
+    )
+    return params if call.mask is None else params.with_dense_mask(call.mask)

@@ -1,0 +1,117 @@
+"""`GEMSATTN_CHECK=1`: read offsets, lengths and page numbers on the host, and name what the kernels would clamp."""
+
+import itertools
+import os
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from .internals import is_capturing
+from .params import FwdParams, NewTokens, Sequences
+from .support import Names
+
+
+def is_checking() -> bool:
+    return os.environ.get("GEMSATTN_CHECK", "0") not in ("", "0")
+
+
+def validate(params: FwdParams, names: Names, new: NewTokens | None = None, q_per_token: bool = False) -> None:
+    """Of a call that `support` has accepted, before `new` is appended. Does nothing unless checking is on."""
+    keys = params.key_sequences
+    if keys is not None and is_checking() and not is_capturing(params.q):
+        for fault in _faults(params, keys, names, new, q_per_token):
+            raise ValueError(fault)
+
+
+def _values(tensor: Tensor | None, default: list[int]) -> list[int]:
+    return default if tensor is None else tensor.tolist()
+
+
+def _spans(offsets: Tensor) -> list[int]:
+    return [end - start for start, end in itertools.pairwise(offsets.tolist())]
+
+
+def _offset_faults(name: str, offsets: Tensor, holder: str, rows: int | None) -> Iterator[str]:
+    values = offsets.tolist()
+    for index, value in enumerate(values):
+        if value < 0:
+            yield f"{name}[{index}] is {value}; offsets cannot be negative"
+        if index and value < values[index - 1]:
+            yield f"{name}[{index}] is {value}, less than the {values[index - 1]} before it"
+        if rows is not None and value > rows:
+            yield f"{name}[{index}] is {value}, beyond the {rows} rows of {holder}"
+
+
+def _maximum_faults(name: str, maximum: int | None, lengths: list[int]) -> Iterator[str]:
+    for index, length in enumerate(lengths):
+        if maximum is not None and length > maximum:
+            yield f"{name} is {maximum}, but sequence {index} has length {length}"
+
+
+def _entry_faults(name: str, entries: list[int], count: int, is_written: bool) -> Iterator[str]:
+    first_use: dict[int, int] = {}
+    for index, entry in enumerate(entries):
+        if not 0 <= entry < count:
+            yield f"{name}[{index}] is {entry}; it must be from 0 to {count - 1}"
+        if is_written and first_use.setdefault(entry, index) != index:
+            yield f"{name}[{index}] is {entry}, as is {name}[{first_use[entry]}]; both would append to that entry"
+
+
+def _page_faults(name: str, table: Tensor, entries: list[int], needed: list[range], pool: Tensor) -> Iterator[str]:
+    rows, pages, page_size = table.tolist(), pool.shape[0], pool.shape[2]
+    for entry, keys in zip(entries, needed, strict=True):
+        for column in range(keys[0] // page_size, keys[-1] // page_size + 1) if keys else ():
+            if not 0 <= (page := rows[entry][column]) < pages:
+                yield f"{name}[{entry}, {column}] is {page}; it must be from 0 to {pages - 1}"
+
+
+def _first_key_seen(params: FwdParams, start: int, end: int, len_q: int) -> int:
+    left = params.masking.left
+    if len_q == 0:
+        return end
+    return start if left is None or params.masking.top_left else max(start, end - len_q - left)
+
+
+def _faults(
+    params: FwdParams, keys: Sequences, names: Names, new: NewTokens | None, q_per_token: bool
+) -> Iterator[str]:
+    """Each step relies on the earlier ones having found nothing."""
+    batch, table, queries = params.batch, keys.block_table, params.query_sequences
+    appended = 0 if new is None else new.k.shape[2]
+    query_lengths = [params.q.shape[2]] * batch
+    if queries is not None and queries.offsets is not None:
+        yield from _offset_faults(names.query_offsets, queries.offsets, names.q, params.q.shape[2])
+        query_lengths = _spans(queries.offsets)
+        yield from _maximum_faults(names.max_queries, queries.max_length, query_lengths)
+
+    rooms = spans = [params.key_room] * batch
+    if keys.offsets is not None:
+        yield from _offset_faults(names.key_offsets, keys.offsets, names.k, params.key_room if table is None else None)
+        spans = _spans(keys.offsets)
+        rooms = spans if table is None else rooms
+    used, starts = _values(keys.used, spans), _values(keys.leftpad, [0] * batch)
+    for index, (start, length, room) in enumerate(zip(starts, used, rooms, strict=True)):
+        if keys.used is None and length > room:
+            yield f"{names.key_offsets}[{index + 1}] gives {length} keys, but {names.block_table} has room for {room}"
+        if not 0 <= length <= room - appended:
+            beside = f", of which {appended} are for the new tokens" if appended else ""
+            yield f"{names.used}[{index}] is {length}; it must be 0 or more, and there is room for {room} keys{beside}"
+        if not 0 <= start <= length:
+            yield f"{names.leftpad}[{index}] is {start}; it must be from 0 to the sequence's end, {length}"
+        if new is not None and new.cos is not None:
+            last = length + max(appended, query_lengths[index] if q_per_token else 1) - 1
+            if last >= (positions := new.cos.shape[0]):
+                yield f"{names.used}[{index}] is {length}, which needs row {last} of rotary_cos; it has {positions}"
+    yield from _maximum_faults(names.max_keys, keys.max_length, [n - m for m, n in zip(starts, used, strict=True)])
+
+    entries = _values(keys.batch_index, list(range(batch)))
+    if keys.batch_index is not None:
+        yield from _entry_faults(
+            names.batch_index, entries, (params.k if table is None else table).shape[0], appended > 0
+        )
+    if table is not None:
+        needed = [
+            range(min(_first_key_seen(params, start, length + appended, len_q), length), length + appended)
+            for start, length, len_q in zip(starts, used, query_lengths, strict=True)
+        ]
+        yield from _page_faults(names.block_table, table, entries, needed, params.k)
