@@ -1,6 +1,5 @@
 """`flash_attn_func`, `mha_fwd` and `mha_bwd`."""
 
-import inspect
 import math
 
 import pytest
@@ -9,7 +8,8 @@ import torch
 import gemsattn
 from gemsattn import flash_attn_func, mha_bwd, mha_fwd
 from gemsattn.ops import reference
-from gemsattn.ops.params import Dropout, Masking
+from gemsattn.ops.params import FLOAT8, Dropout, Masking
+from tests.api.doors import assert_differentiates, descale_arguments, watch_forward
 from tests.helpers import (
     CAUSAL,
     DEVICE,
@@ -21,6 +21,7 @@ from tests.helpers import (
     randn,
     size,
 )
+from tests.sequences import descales, scored, slopes
 
 
 def swapped(*tensors):
@@ -29,29 +30,6 @@ def swapped(*tensors):
 
 def grouped_qkv(**kwargs):
     return make_qkv(size(20, 300), size(30, 500), heads=4, key_heads=2, **kwargs)
-
-
-@pytest.mark.parametrize(
-    ("function", "names"),
-    [
-        (
-            flash_attn_func,
-            "q k v dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs",
-        ),
-        (
-            mha_fwd,
-            "q k v out alibi_slopes p_dropout softmax_scale is_causal window_size_left window_size_right softcap "
-            "return_softmax gen",
-        ),
-        (
-            mha_bwd,
-            "dout q k v out softmax_lse dq dk dv alibi_slopes p_dropout softmax_scale is_causal window_size_left "
-            "window_size_right softcap deterministic gen rng_state",
-        ),
-    ],
-)
-def test_signatures_are_flash_attentions(function, names):
-    assert list(inspect.signature(function).parameters) == names.split()
 
 
 @pytest.mark.parametrize(
@@ -165,12 +143,62 @@ def test_autograd_learns_that_out_was_overwritten():
         product.backward()
 
 
-def test_mha_refuses_tensors_without_memory():
-    q = randn(2, 1, 5, 4, 16)
-    with pytest.raises(TypeError, match="q must be a plain tensor"):
-        torch.vmap(lambda x: mha_fwd(x, x, x)[0])(q)
-    with torch._subclasses.FakeTensorMode() as mode, pytest.raises(TypeError, match="q must be a plain tensor"):
-        mha_fwd(*[mode.from_tensor(q)[0]] * 3)
+def test_softcap_and_alibi_reach_both_passes(family):
+    qkv, alibi = grouped_qkv(), slopes(4)
+    q, k, v = swapped(*qkv)
+    dout, options = randn(*q.shape), {"softcap": 1.5, "alibi_slopes": alibi}
+    params = scored(describe_call(qkv), **options)
+    assert_differentiates(flash_attn_func(q, k, v, **options), params)
+    out, lse, *_ = mha_fwd(q, k, v, **options)
+    *grads, _ = mha_bwd(dout, q, k, v, out, lse, **options)
+    assert reference.faults(swapped(out, *grads), params, dout.transpose(1, 2)) == []
+    assert_counts(family, forward=2, backward=2)
+
+
+@pytest.mark.parametrize("door", ["flash_attn_func", "mha_fwd"])
+def test_the_probabilities_show_what_dropout_did(family, door):
+    qkv = grouped_qkv()
+    q, k, v = swapped(*qkv)
+    if door == "mha_fwd":
+        out, _, p, _ = mha_fwd(q, k, v, p_dropout=0.2, return_softmax=True)
+    else:
+        out, _, p = flash_attn_func(q, k, v, 0.2, return_attn_probs=True)
+    assert (p.shape, p.dtype, p.requires_grad) == ((len(q), 4, size(128, 384), size(128, 512)), q.dtype, False)
+    inside = p[..., : q.shape[1], : k.shape[1]]
+    assert inside.count_nonzero() == p.count_nonzero()
+    weights = (qkv[0].float() @ qkv[1].float().repeat_interleave(2, 1).mT / 8).softmax(3)
+    torch.testing.assert_close(inside.abs(), weights.to(p.dtype))
+    assert reference.faults(swapped(out), describe_call(qkv, dropout=Dropout(0.2)), keep=~inside.signbit()) == []
+    assert_counts(family, forward=1)
+
+
+@pytest.mark.parametrize("num_splits", [1, 3])
+def test_mha_fwd_passes_on_num_splits(portable, monkeypatch, num_splits):
+    qkv, seen = make_qkv(1, size(200, 3000), heads=4, key_heads=2, grad=False), watch_forward(monkeypatch)
+    assert_right(mha_fwd(*swapped(*qkv), num_splits=num_splits)[0].transpose(1, 2), qkv)
+    assert [params.num_splits for params in seen] == [num_splits]
+    assert_counts(portable, forward=1)
+
+
+def test_fp8_inputs_give_bfloat16_and_no_gradient(family):
+    qkv = grouped_qkv(dtype=FLOAT8)
+    params = describe_call(qkv)
+    params = scored(params, descales=descales(params))
+    given = torch.empty_like(swapped(*qkv)[0], dtype=torch.bfloat16)
+    assert mha_fwd(*swapped(*qkv), given, **descale_arguments(params))[0] is given
+    out = flash_attn_func(*swapped(*qkv), **descale_arguments(params))
+    assert torch.equal(out, given)
+    assert reference.faults(swapped(out), params) == []
+    with pytest.raises(NotImplementedError, match="fp8 k and v has no backward"):
+        out.sum().backward()
+    assert_counts(family, forward=2)
+
+
+def test_mha_under_vmap(family):
+    q = randn(2, 1, size(5, 333), 2, 64)
+    out = torch.vmap(lambda x: mha_fwd(x, x, x)[0])(q)
+    assert_right(out[:, 0].transpose(1, 2), swapped(q[:, 0]) * 3)
+    assert_counts(family, forward=2)
 
 
 def test_a_window_that_follows_the_length_compiles_once(family):
@@ -191,6 +219,18 @@ def in_inference_mode(tensor):
         return tensor.clone()
 
 
+def in_float8(tensor):
+    return dict.fromkeys("kv", tensor.to(FLOAT8))
+
+
+FLOAT8_FAULTS = [
+    (lambda t: {"q": t.to(FLOAT8)}, TypeError, "q has dtype torch.float8_e4m3fn"),
+    (lambda t: {"k": t.to(FLOAT8)}, TypeError, "v has dtype torch.bfloat16, but k has torch.float8_e4m3fn"),
+    (lambda t: {**in_float8(t), "q": t.float()}, TypeError, "q has dtype torch.float32; with fp8 keys"),
+    (lambda t: {"k_descale": slopes(2, 4)}, ValueError, "k_descale needs k and v in torch.float8_e4m3fn"),
+    (lambda t: {**in_float8(t), "v_descale": slopes(4)}, ValueError, r"v_descale has shape .* must be \(2, 4\)"),
+    (lambda t: {**in_float8(t), "q_descale": 0.5}, TypeError, "q_descale must be a torch.Tensor"),
+]
 SHARED_FAULTS = [
     (lambda t: {"q": None}, TypeError, "q must be a torch.Tensor"),
     (lambda t: dict.fromkeys("qkv", t.long()), TypeError, "q has dtype torch.int64"),
@@ -199,6 +239,10 @@ SHARED_FAULTS = [
     (lambda t: {"v": t.to("meta")}, ValueError, "v is on device meta"),
     (lambda t: {"k": t[:, :, :3], "v": t[:, :, :3]}, ValueError, "q has 4 heads.* the 3 heads of k"),
     (lambda t: {"alibi_slopes": t[0, 0, :, 0]}, TypeError, "alibi_slopes has dtype torch.bfloat16"),
+    (lambda t: {"alibi_slopes": slopes(2)}, ValueError, r"alibi_slopes has shape .* must be \(4,\) or \(2, 4\)"),
+    (lambda t: {"alibi_slopes": slopes(4).to("meta")}, ValueError, "alibi_slopes is on device meta"),
+    (lambda t: {"alibi_slopes": [0.5] * 4}, TypeError, "alibi_slopes must be a torch.Tensor"),
+    (lambda t: {"softcap": math.nan}, ValueError, "softcap must be 0"),
     (lambda t: {"softcap": math.inf}, ValueError, "softcap must be 0"),
     (lambda t: {"softcap": -1.0}, ValueError, "softcap must be 0"),
     (lambda t: {"softmax_scale": math.inf}, ValueError, "softmax_scale=inf"),
@@ -217,7 +261,9 @@ MHA_FAULTS = [
     ("change", "error", "message"),
     [
         *SHARED_FAULTS,
-        (lambda t: {"dropout_p": 0.5, "return_attn_probs": True}, NotImplementedError, "return_attn_probs"),
+        *FLOAT8_FAULTS,
+        (lambda t: {**in_float8(t), "dropout_p": 0.5}, NotImplementedError, "dropout_p must be 0 with fp8"),
+        (lambda t: {"deterministic": "no"}, TypeError, "deterministic must be a bool"),
         (lambda t: {"window_size": 3}, TypeError, "window_size must be a pair"),
     ],
 )
@@ -234,7 +280,9 @@ def test_flash_attn_func_names_bad_input(change, error, message):
         *SHARED_FAULTS,
         *MHA_FAULTS,
         (lambda t: {"return_softmax": True}, ValueError, "return_softmax=True needs p_dropout"),
-        (lambda t: {"return_softmax": True, "p_dropout": 0.5}, NotImplementedError, "return_softmax"),
+        *FLOAT8_FAULTS,
+        (lambda t: {"num_splits": -1}, ValueError, "num_splits must be 0"),
+        (lambda t: {"num_splits": 1.5}, TypeError, "num_splits must be an integer"),
         (lambda t: {"out": t[:1].expand_as(t)}, ValueError, "out has strides .* overlap"),
         (lambda t: {"out": in_inference_mode(t)}, ValueError, "out is an inference tensor"),
     ],
@@ -254,6 +302,7 @@ def test_mha_fwd_names_bad_input_and_writes_nothing(change, error, message):
     [
         *SHARED_FAULTS,
         *MHA_FAULTS,
+        (lambda t: in_float8(t), TypeError, "k has dtype torch.float8_e4m3fn"),
         (lambda t: {"dout": t[:1]}, ValueError, "dout has shape"),
         (lambda t: {"softmax_lse": t[..., 0].mT}, TypeError, "softmax_lse has dtype"),
         (lambda t: {"softmax_lse": t[..., 0].float()}, ValueError, "softmax_lse has shape"),

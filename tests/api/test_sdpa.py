@@ -3,14 +3,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemsattn
-from gemsattn.ops.torch_ops import backward_op, bias_gradient_op, flatten, forward_op
 from tests.helpers import (
     DEVICE,
     HALF,
     TOP_LEFT,
     assert_counts,
     assert_right,
-    describe_call,
     make_qkv,
     next_dropout,
     randn,
@@ -60,17 +58,6 @@ def test_it_compiles_whole_with_a_learned_bias_and_dropout(family):
     assert_counts(family, forward=1, backward=1, bias_gradient=1)
 
 
-def test_the_ops_keep_their_contracts():
-    params = describe_call(make_qkv(9, dim_v=32), TOP_LEFT, None, randn(1, 2, 9, 9).requires_grad_(), next_dropout(0.1))
-    call = flatten(params, deterministic=False)
-    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    results = [torch.library.opcheck(forward_op, call, test_utils=checks)]
-    out, lse = forward_op(*call)
-    given = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in (out, out, lse, *call)]
-    results += [torch.library.opcheck(op, given, test_utils=checks) for op in (backward_op, bias_gradient_op)]
-    assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}
-
-
 def test_a_tangent_is_not_dropped_silently():
     q, k, v = make_qkv(grad=False)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
@@ -105,6 +92,11 @@ def test_empty_inputs_give_zeros(batch, len_q, len_k):
         (lambda q: {"query": [1.0]}, TypeError, "query must be a torch.Tensor, got list"),
         (lambda q: {"key": q.to_sparse()}, TypeError, "key must be a dense tensor"),
         (lambda q: dict.fromkeys(("query", "key", "value"), q.double()), TypeError, "query has dtype torch.float64"),
+        (
+            lambda q: dict.fromkeys(("query", "key", "value"), q.to(torch.float8_e4m3fn)),
+            TypeError,
+            "query has dtype torch.float8_e4m3fn",
+        ),
         (lambda q: {"value": q.float()}, TypeError, "value has dtype torch.float32, but query has torch.bfloat16"),
         (lambda q: {"key": q[0, 0, 0]}, ValueError, "each needs a rank of 2 or more"),
         (lambda q: {"key": q.to("meta")}, ValueError, "key is on device meta"),

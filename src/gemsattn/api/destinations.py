@@ -1,4 +1,4 @@
-"""The passes without autograd, into tensors that the caller may have given. Whoever is watching sees an op and a copy."""
+"""The passes without autograd, into tensors that the caller may have given. A tracer sees an op and a copy."""
 
 from collections.abc import Iterable, Sequence
 

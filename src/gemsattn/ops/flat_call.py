@@ -1,6 +1,6 @@
 """`FwdParams` as the flat list of tensors and numbers that a `torch.library` op takes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -53,7 +53,7 @@ class FlatCall(NamedTuple):
         return Names(*self.joined_names.split(","))
 
 
-_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+_TYPES: dict[Any, str] = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 _SCHEMA_TYPES = {**_TYPES, **{kind | None: f"{name}?" for kind, name in _TYPES.items()}}
 DIFFERENTIABLE = FlatCall._fields.index("mask") + 1
 TENSORS = sum(kind in (Tensor, Tensor | None) for kind in FlatCall.__annotations__.values())

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from . import flops
-from .backward import backward, bias_gradient, empty_bias_gradient, empty_gradients
+from .backward import backward, bias_gradient, empty_bias_gradient
 from .cache import append
 from .flat_call import TENSORS, FlatCall, flatten, schema, unflatten, unstacked
 from .forward import empty_outputs, forward
 from .internals import add_flop_formulas, hide_from_dynamo, is_observed
+from .layout import empty_like_rows
 from .params import BwdParams, FwdParams, NewTokens, Outputs
 from .support import Names, backward_objections, refuse
 from .validation import validate
@@ -75,8 +76,7 @@ def _append_flops(*args: Any) -> int:
 
 def _empty_gradients(call: FlatCall) -> list[Tensor]:
     """One for each of the call's sources."""
-    sources = call.sources
-    return list(empty_gradients(*sources)) if len(sources) == 3 else [torch.empty_like(source) for source in sources]
+    return [empty_like_rows(t, t.shape[3]) if t.dim() == 4 else torch.empty_like(t) for t in call.sources]
 
 
 def _with_placeholders(grads: list[Tensor]) -> list[Tensor]:

@@ -85,7 +85,7 @@ def _faults(
         yield from _maximum_faults(names.max_queries, queries.max_length, query_lengths)
 
     rooms = spans = [params.key_room] * batch
-    if keys.offsets is not None:
+    if keys.offsets is not None and (table is None or keys.used is None):
         yield from _offset_faults(names.key_offsets, keys.offsets, names.k, params.key_room if table is None else None)
         spans = _spans(keys.offsets)
         rooms = spans if table is None else rooms
