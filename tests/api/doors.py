@@ -59,12 +59,13 @@ def assert_differentiates(out, params):
     """An output in the caller's layout, and the gradients that it gives the tensors of `params`."""
     dout = randn(*out.shape)
     grads = torch.autograd.grad(out, params[:3], dout)
-    assert reference.faults([heads_first(out), *grads], params, heads_first(dout)) == []
+    faults = reference.faults([heads_first(out), *grads], params, heads_first(dout))
+    assert not faults, faults
 
 
 def assert_ran(*kernels):
     """These and no others, however many passes each took."""
-    assert set(gemsattn.stats().kernels) == set(kernels)
+    assert set(gemsattn.stats().kernels) == set(kernels), gemsattn.stats().kernels
     gemsattn.reset_stats()
 
 
