@@ -6,7 +6,8 @@ import torch
 
 import gemsattn
 from gemsattn.api import destinations
-from gemsattn.ops import reference
+from gemsattn.ops import cache_op, reference, torch_ops
+from gemsattn.ops.forward import forward
 from gemsattn.ops.support import DESCALES
 from tests.helpers import CAUSAL, randn, size
 from tests.sequences import ints, laid_out, make_rows, with_keys
@@ -70,12 +71,13 @@ def assert_ran(*kernels):
 
 
 def watch_forward(monkeypatch):
-    """The calls without autograd that reach the kernels, for arguments that leave no trace in a result."""
-    seen, forward = [], destinations.forward
+    """The calls that reach the kernels, for arguments that leave no trace in a result."""
+    seen = []
 
     def watched(params, *args):
         seen.append(params)
         return forward(params, *args)
 
-    monkeypatch.setattr(destinations, "forward", watched)
+    for module in (destinations, cache_op, torch_ops):
+        monkeypatch.setattr(module, "forward", watched)
     return seen

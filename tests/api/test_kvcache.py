@@ -1,6 +1,7 @@
 """`flash_attn_with_kvcache` and `mha_fwd_kvcache`."""
 
 import math
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from gemsattn import flash_attn_with_kvcache, mha_fwd_kvcache
 from gemsattn.ops import reference
 from gemsattn.ops.params import FLOAT8, Masking
 from tests.api.doors import assert_ran, descale_arguments, heads_first, packed_call, tensors, watch_forward
-from tests.helpers import CAUSAL, DEVICE, FULL, assert_counts, compile_whole, randn, size
+from tests.helpers import CAUSAL, DEVICE, FULL, ON_GPU, assert_counts, compile_whole, randn, size
 from tests.sequences import descales, ints, scored, slopes
 
 LENGTHS = size((4, 21), (70, 1500))
@@ -146,21 +147,41 @@ def test_an_fp8_cache(portable, door):
     assert_ran("cache append", "portable forward")
 
 
-@pytest.mark.parametrize("one_pool", [False, True])
-def test_a_compiled_call_appends_in_place_and_follows_the_sizes(portable, one_pool):
-    def step(pool, given):
-        caches = dict(zip(("k_cache", "v_cache"), pool.unbind(), strict=True)) if one_pool else {}
-        return flash_attn_with_kvcache(**given | caches, causal=True)
+def assert_not_copied(params, *caches):
+    if ON_GPU or shutil.which("g++"):  # only Inductor turns functional ops back into ones that write
+        assert [params.k.data_ptr(), params.v.data_ptr()] == [cache.data_ptr() for cache in caches]
 
+
+def test_a_compiled_call_appends_in_place_and_follows_the_sizes(portable, monkeypatch):
     torch.compiler.reset()
-    compiled = compile_whole(step, dynamic=True)
-    for lengths, stance in (((*LENGTHS, 9), "default"), ((7, LENGTHS[1] + 6, 3, 8, 5), "fail_on_recompile")):
+    compiled, seen = compile_whole(flash_attn_with_kvcache, dynamic=True), watch_forward(monkeypatch)
+    for lengths, stance in (((4, LENGTHS[1] + 6, 9), "default"), ((7, LENGTHS[1], 3, 8, 5), "fail_on_recompile")):
         params = cache_call(lengths=lengths)
         given = with_rotary(before_append(params), interleaved=True)
-        pool = torch.stack([given["k_cache"], given["v_cache"]])
         with torch.compiler.set_stance(stance):
-            out = compiled(pool, given)
-        assert_appended(out, {"k_cache": pool[0], "v_cache": pool[1]} if one_pool else given, params)
+            assert_appended(compiled(**given, causal=True), given, params)
+        assert_not_copied(seen[-1], given["k_cache"], given["v_cache"])
+    assert_ran("cache append", "portable forward")
+
+
+@pytest.mark.parametrize(("dynamic", "grad_mode"), [(False, torch.no_grad), (True, torch.inference_mode)])
+@pytest.mark.parametrize("split_in_graph", [False, True])
+def test_a_compiled_call_finds_caches_that_are_views_of_a_pool(
+    portable, monkeypatch, split_in_graph, dynamic, grad_mode
+):
+    def step(layer, given):
+        return flash_attn_with_kvcache(**given | {"k_cache": layer[0], "v_cache": layer[1]}, causal=True)
+
+    params, seen = cache_call(), watch_forward(monkeypatch)
+    given = before_append(params)
+    torch.compiler.reset()
+    with grad_mode():
+        layer = torch.stack([given.pop("k_cache"), given.pop("v_cache")])
+        pool = torch.stack([torch.zeros_like(layer), layer, torch.zeros_like(layer)])
+        out = compile_whole(step, dynamic=dynamic)(pool[1] if split_in_graph else pool[1].unbind(), given)
+    assert_appended(out, {"k_cache": pool[1, 0], "v_cache": pool[1, 1]}, params)
+    assert not pool[::2].any()
+    assert_not_copied(seen[0], *pool[1])
     assert_ran("cache append", "portable forward")
 
 

@@ -37,8 +37,9 @@ def test_output_gradients_and_log_sum_exp(family):
 
 
 def test_every_option_at_once(family):
-    params = with_gradients(packed_call(masking=Masking(6, 2)))._replace(dropout=next_dropout(0.2))
+    params = with_gradients(packed_call(masking=Masking(6, 2)))
     params = scored(params, scale=0.2, softcap=1.5, alibi_slopes=(alibi := slopes(3, 4)))
+    params = params._replace(dropout=next_dropout(0.2))
     arguments = *tensors(params).values(), *offsets(params).values()
     out, _, p = flash_attn_varlen_func(*arguments, 0.2, 0.2, False, (6, 2), 1.5, alibi, False, True)
     assert p.shape == (3, 4, size(128, 384), size(128, 384))

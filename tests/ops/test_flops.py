@@ -47,8 +47,9 @@ def test_packed_lengths_are_read_and_the_backward_costs_two_and_a_half_forwards(
 
 def test_lengths_that_cannot_be_read_count_as_the_longest():
     params = packed_call(lengths=SHORT)
+    real = tensors(params) | offsets(params)
     with FakeTensorMode() as mode:
-        given = torch.utils._pytree.tree_map_only(torch.Tensor, mode.from_tensor, tensors(params) | offsets(params))
+        given = torch.utils._pytree.tree_map_only(torch.Tensor, mode.from_tensor, real)
         assert counted(lambda: gemsattn.mha_varlen_fwd(**given, is_causal=True))[0] == PER_SCORE * 3 * 21
 
 

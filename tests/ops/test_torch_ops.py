@@ -4,12 +4,13 @@ from torch._subclasses import FakeTensorMode
 
 import gemsattn
 from gemsattn.ops import torch_ops
+from gemsattn.ops.cache_op import append_op
 from gemsattn.ops.flat_call import TENSORS, FlatCall, flatten, unflatten
 from gemsattn.ops.params import FLOAT8, Dropout, FwdParams, Masking, NewTokens, Scoring, Sequences
 from gemsattn.ops.support import Names
 from tests.api.doors import offsets, packed_call, tensors, with_gradients
 from tests.helpers import CAUSAL, TOP_LEFT, assert_counts, describe_call, make_qkv, next_dropout, randn
-from tests.sequences import descales, laid_out, make_rows, scored
+from tests.sequences import descales, laid_out, make_rows, scored, with_keys
 
 SHORT = (3, 0, 6), (5, 2, 6)
 
@@ -50,9 +51,14 @@ def cache_call():
     return params._replace(k=params.k.nan_to_num(), v=params.v.nan_to_num())
 
 
-def test_appending_passes_opcheck(portable):
+@pytest.mark.parametrize("is_k", [True, False])
+def test_appending_passes_opcheck(portable, is_k):
     new = NewTokens(randn(2, 2, 2, 64), randn(2, 2, 2, 64), *randn(2, 12, 8, dtype=torch.float32))
-    assert_keeps_its_contract(torch_ops.append_and_forward_op, (*flatten(cache_call()), *new))
+    call = flatten(with_keys(cache_call(), appended=2))
+    cache, rest = call.k.clone(), (is_k, *call._replace(k=None, v=None), *new)
+    assert_keeps_its_contract(append_op, (cache, *rest))
+    place = (cache.shape, cache.stride(), 0, cache.dtype)
+    assert_keeps_its_contract(torch.ops.gemsattn._append_in_base.default, (cache, *place, *rest))
 
 
 def test_fp8_has_a_bfloat16_fake(portable):
@@ -70,7 +76,7 @@ def test_flattening_loses_nothing():
         return randn(1, 1, 1, 1, dtype=FLOAT8)
 
     scoring = Scoring(0.3, (tensor(), tensor(), tensor()), 5.0, tensor(), tensor())
-    keys = Sequences(tensor(), 7, tensor(), tensor(), tensor(), tensor())
+    keys = Sequences(tensor(), 7, tensor(), tensor(), tensor(), tensor(), 4)
     qkv, masking = (tensor(), tensor(), tensor()), Masking(1, 2, True)
     params = FwdParams(*qkv, scoring, masking, Dropout(0.1, tensor()), Sequences(tensor(), 6), keys, -1.0, 3)
     call = flatten(params, names=Names(used="lengths"))
@@ -82,8 +88,9 @@ def test_flattening_loses_nothing():
 
 def test_fake_tensors_launch_nothing():
     params, cached = with_gradients(packed_call(lengths=SHORT)), tensors(cache_call())
+    real = tensors(params) | offsets(params)
     with FakeTensorMode() as mode:
-        given = torch.utils._pytree.tree_map_only(torch.Tensor, mode.from_tensor, tensors(params) | offsets(params))
+        given = torch.utils._pytree.tree_map_only(torch.Tensor, mode.from_tensor, real)
         out = gemsattn.flash_attn_varlen_func(**given)
         (dk,) = torch.autograd.grad(out.sum(), given["k"])
         q, k, v = map(mode.from_tensor, cached.values())

@@ -27,7 +27,6 @@ def dense_if_given(**tensors: object) -> None:
 def integer(name: str, value: object) -> int:
     if isinstance(value, Tensor) and value.dim() == 0 and not value.is_floating_point():  # as `lengths.max()` is
         value = value.item()
-        torch._check_value(value >= 0, lambda: f"{name} must be 0 or more")  # a trace cannot branch on it later
     if not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     return cast(int, value) if isinstance(value, (int, torch.SymInt)) else int(value)

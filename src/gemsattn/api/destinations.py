@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from ..ops.backward import backward
+from ..ops.cache_op import append_and_forward, append_and_forward_as_ops
 from ..ops.flat_call import flatten
 from ..ops.forward import forward
 from ..ops.internals import hide_from_dynamo
 from ..ops.params import BwdParams, FwdParams, NewTokens, Outputs, output_dtype
 from ..ops.support import Names
-from ..ops.torch_ops import append_and_forward_op, appended, backward_op, call_op, forward_op, needs_op
+from ..ops.torch_ops import backward_op, call_op, forward_op, needs_op
 from ..ops.validation import validate
 from . import checks
 from .flash_args import heads_first, rows_first, without_batch
@@ -43,7 +44,7 @@ def _result(written: Tensor, given: Tensor | None, target: Tensor | None, params
 @hide_from_dynamo
 def _forward_eagerly(params: FwdParams, names: Names, target: Tensor | None, new: NewTokens | None) -> Outputs:
     if new is not None:
-        return forward(appended(params, names, new), target)
+        return append_and_forward(params, names, new, target)
     validate(params, names)
     return forward(params, target)
 
@@ -62,7 +63,7 @@ def run_forward(
     elif new is None:
         written, lse = call_op(forward_op, *flatten(params, names=names))
     else:
-        written, lse = call_op(append_and_forward_op, *flatten(params, names=names), *new)
+        written, lse = append_and_forward_as_ops(params, names, new)
     return _result(written, out, target, params), without_batch(lse, params)
 
 

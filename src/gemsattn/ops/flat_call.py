@@ -31,6 +31,7 @@ class FlatCall(NamedTuple):
     batch_index: Tensor | None
     max_queries: int | None
     max_keys: int | None
+    appended: int
     dense_keys: bool
     scale: float
     softcap: float | None
@@ -59,12 +60,9 @@ DIFFERENTIABLE = FlatCall._fields.index("mask") + 1
 TENSORS = sum(kind in (Tensor, Tensor | None) for kind in FlatCall.__annotations__.values())
 
 
-def schema(struct: type, prefix: str = "", written: tuple[str, ...] = ()) -> str:
+def schema(struct: type, prefix: str = "") -> str:
     """The fields of a named tuple as an op's arguments."""
-    return ", ".join(
-        f"Tensor({name}!) {prefix}{name}" if name in written else f"{_SCHEMA_TYPES[kind]} {prefix}{name}"
-        for name, kind in struct.__annotations__.items()
-    )
+    return ", ".join(f"{_SCHEMA_TYPES[kind]} {prefix}{name}" for name, kind in struct.__annotations__.items())
 
 
 def unstacked(sources: list[Tensor]) -> list[Tensor]:
@@ -98,6 +96,7 @@ def flatten(
         batch_index=keys.batch_index,
         max_queries=queries.max_length,
         max_keys=keys.max_length,
+        appended=keys.appended,
         dense_keys=params.key_sequences is None,
         scale=scoring.scale,
         softcap=scoring.softcap,
@@ -115,6 +114,9 @@ def flatten(
 def unflatten(call: FlatCall) -> FwdParams:
     q, k, v = unstacked(call.sources)
     descales = (call.q_descale, call.k_descale, call.v_descale) if k.dtype == FLOAT8 else None
+    keys = Sequences(
+        call.key_offsets, call.max_keys, call.used, call.leftpad, call.block_table, call.batch_index, call.appended
+    )
     params = FwdParams(
         q,
         k,
@@ -123,9 +125,7 @@ def unflatten(call: FlatCall) -> FwdParams:
         Masking(call.left, call.right, call.top_left),
         None if call.seed is None else Dropout(call.dropout_p, call.seed),
         None if call.query_offsets is None else Sequences(call.query_offsets, call.max_queries),
-        None
-        if call.dense_keys
-        else Sequences(call.key_offsets, call.max_keys, call.used, call.leftpad, call.block_table, call.batch_index),
+        None if call.dense_keys else keys,
         call.empty_lse,
         call.num_splits,
     )

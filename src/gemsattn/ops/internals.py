@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _C: Any = torch._C
@@ -87,6 +88,14 @@ def has_own_memory(tensor: Tensor) -> bool:
     """False for meta and fake tensors, and for the wrappers of subclasses and transforms."""
     wrapped = _C._dispatch_keys(tensor).has(_C.DispatchKey.Python) or _C._functorch.is_functorch_wrapped_tensor(tensor)
     return not wrapped and not tensor.is_meta
+
+
+def functionalized_base(tensor: Tensor) -> Tensor:
+    """While a graph is made free of mutation, the input or intermediate of which a tensor is a view. Else itself."""
+    if not isinstance(tensor, FunctionalTensor):
+        return tensor
+    base = tensor._inference_mode_base if torch.is_inference_mode_enabled() else tensor._base
+    return tensor if base is None else base
 
 
 def is_real_call(*tensors: Tensor | None) -> bool:

@@ -1,6 +1,6 @@
 """The passes as `torch.library` ops, for tracers and modes to see. Plain eager calls go around them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,13 +8,12 @@ from torch import Tensor
 
 from . import flops
 from .backward import backward, bias_gradient, empty_bias_gradient
-from .cache import append
 from .flat_call import TENSORS, FlatCall, flatten, schema, unflatten, unstacked
 from .forward import empty_outputs, forward
 from .internals import add_flop_formulas, hide_from_dynamo, is_observed
 from .layout import empty_like_rows
-from .params import BwdParams, FwdParams, NewTokens, Outputs
-from .support import Names, backward_objections, refuse
+from .params import BwdParams, FwdParams, Outputs
+from .support import backward_objections, refuse
 from .validation import validate
 
 DELTA_ROWS = 128  # each sequence's part of `sum(out * dout)` is padded to a multiple
@@ -44,34 +43,6 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
 def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
     params = unflatten(FlatCall(*args))
     return tuple(empty_outputs(params.q, params.v))
-
-
-def appended(params: FwdParams, names: Names, new: NewTokens) -> FwdParams:
-    """Writes the new tokens, and returns the call that attends to them."""
-    q_per_token = params.masking.left is not None or params.masking.right is not None  # FlashAttention's rule
-    validate(params, names, new, q_per_token)
-    torch.autograd.graph.increment_version((params.k, params.v))
-    return append(params, new, q_per_token)
-
-
-def _split_append(args: Sequence[Any]) -> tuple[FlatCall, NewTokens]:
-    fields = len(FlatCall._fields)
-    return FlatCall(*args[:fields]), NewTokens(*args[fields:])
-
-
-@hide_from_dynamo
-def _append_and_forward(*args: Any) -> tuple[Tensor, ...]:
-    call, new = _split_append(args)
-    params = unflatten(call)
-    out = empty_outputs(params.q, params.v).out  # in the layout of q, whatever that of its turned copy
-    return tuple(forward(appended(params, call.names, new), out))
-
-
-def _append_flops(*args: Any) -> int:
-    call, new = _split_append(args)
-    params = unflatten(call)
-    keys = params.key_sequences and params.key_sequences._replace(appended=new.k.shape[2])
-    return flops.forward(params._replace(key_sequences=keys))
 
 
 def _empty_gradients(call: FlatCall) -> list[Tensor]:
@@ -110,53 +81,46 @@ def run_bias_gradient(dout: Tensor, out: Tensor, lse: Tensor, *args: Any) -> Ten
     return bias_gradient(BwdParams(unflatten(call), Outputs(out, lse), dout, call.deterministic))
 
 
-_library = torch.library.Library("gemsattn", "DEF")
+library = torch.library.Library("gemsattn", "DEF")
 _formulas: dict[Any, Callable[..., int]] = {}
 
 
-def _define(
+def define(
     name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any], work: Callable[..., int]
 ) -> Any:
     def traced(*args: Any) -> Any:
         add_flop_formulas(_formulas)  # the compiler weighs what to recompute by them
         return fake(*args)
 
-    _library.define(name + signature)
+    library.define(name + signature)
     for key in ("CPU", "CUDA"):
-        _library.impl(name, kernel, key)
-    torch.library.register_fake(f"gemsattn::{name}", traced, lib=_library)
+        library.impl(name, kernel, key)
+    torch.library.register_fake(f"gemsattn::{name}", traced, lib=library)
     packet = getattr(torch.ops.gemsattn, name)
     _formulas[packet] = lambda *args, out_val=None: work(*args)
+    add_flop_formulas(_formulas)
     return packet.default
 
 
 _BACKWARD = f"(Tensor dout, Tensor out, Tensor lse, {schema(FlatCall)})"
-forward_op = _define(
+forward_op = define(
     "_forward",
     f"({schema(FlatCall)}) -> (Tensor, Tensor)",
     _forward,
     _fake_forward,
     lambda *args: flops.forward(unflatten(FlatCall(*args))),
 )
-append_and_forward_op = _define(
-    "_append_and_forward",
-    f"({schema(FlatCall, written=('k', 'v'))}, {schema(NewTokens, 'new_')}) -> (Tensor, Tensor)",
-    _append_and_forward,
-    lambda *args: _fake_forward(*_split_append(args)[0]),
-    _append_flops,
-)
-backward_op = _define(
+backward_op = define(
     "_backward",
     f"{_BACKWARD} -> (Tensor, Tensor, Tensor, Tensor)",
     run_backward,
     _fake_backward,
     lambda _dout, _out, _lse, *args: flops.backward(unflatten(FlatCall(*args))),
 )
-bias_gradient_op = _define(
+bias_gradient_op = define(
     "_bias_gradient",
     f"{_BACKWARD} -> Tensor",
     run_bias_gradient,
     lambda _dout, _out, _lse, *args: empty_bias_gradient(args[FlatCall._fields.index("mask")]),
     lambda _dout, _out, _lse, *args: flops.forward(unflatten(FlatCall(*args))),
 )
-add_flop_formulas(_formulas)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from .internals import is_capturing
-from .params import FwdParams, NewTokens, Sequences
+from .params import FwdParams, Sequences
 from .support import Names
 
 
@@ -15,11 +15,11 @@ def is_checking() -> bool:
     return os.environ.get("GEMSATTN_CHECK", "0") not in ("", "0")
 
 
-def validate(params: FwdParams, names: Names, new: NewTokens | None = None, q_per_token: bool = False) -> None:
-    """Of a call that `support` has accepted, before `new` is appended. Does nothing unless checking is on."""
+def validate(params: FwdParams, names: Names, rotary_cos: Tensor | None = None, q_per_token: bool = False) -> None:
+    """Of a call that `support` has accepted, before anything is appended. Does nothing unless checking is on."""
     keys = params.key_sequences
     if keys is not None and is_checking() and not is_capturing(params.q):
-        for fault in _faults(params, keys, names, new, q_per_token):
+        for fault in _faults(params, keys, names, rotary_cos, q_per_token):
             raise ValueError(fault)
 
 
@@ -73,11 +73,11 @@ def _first_key_seen(params: FwdParams, start: int, end: int, len_q: int) -> int:
 
 
 def _faults(
-    params: FwdParams, keys: Sequences, names: Names, new: NewTokens | None, q_per_token: bool
+    params: FwdParams, keys: Sequences, names: Names, rotary_cos: Tensor | None, q_per_token: bool
 ) -> Iterator[str]:
     """Each step relies on the earlier ones having found nothing."""
     batch, table, queries = params.batch, keys.block_table, params.query_sequences
-    appended = 0 if new is None else new.k.shape[2]
+    appended = keys.appended
     query_lengths = [params.q.shape[2]] * batch
     if queries is not None and queries.offsets is not None:
         yield from _offset_faults(names.query_offsets, queries.offsets, names.q, params.q.shape[2])
@@ -98,9 +98,9 @@ def _faults(
             yield f"{names.used}[{index}] is {length}; it must be 0 or more, and there is room for {room} keys{beside}"
         if not 0 <= start <= length:
             yield f"{names.leftpad}[{index}] is {start}; it must be from 0 to the sequence's end, {length}"
-        if new is not None and new.cos is not None:
+        if rotary_cos is not None:
             last = length + max(appended, query_lengths[index] if q_per_token else 1) - 1
-            if last >= (positions := new.cos.shape[0]):
+            if last >= (positions := rotary_cos.shape[0]):
                 yield f"{names.used}[{index}] is {length}, which needs row {last} of rotary_cos; it has {positions}"
     yield from _maximum_faults(names.max_keys, keys.max_length, [n - m for m, n in zip(starts, used, strict=True)])
 
