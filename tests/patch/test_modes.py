@@ -54,7 +54,7 @@ def test_checkpoint(family, reentrant):
 
 
 def test_a_selective_checkpoint_keeps_the_result(family):
-    saved = [getattr(torch.ops.aten, leaf.name).default for leaf in (*CPU_LEAVES, *GPU_LEAVES)]
+    saved = [getattr(torch.ops.aten, leaf.forward_op).default for leaf in (*CPU_LEAVES, *GPU_LEAVES)]
     contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, saved)
     qkv = make_qkv()
     assert_right(checkpoint.checkpoint(causal, *qkv, use_reentrant=False, context_fn=contexts), qkv, TOP_LEFT)

@@ -9,7 +9,8 @@ from ..api.sdpa import translate_direct
 from ..ops.internals import fused_backends_allowed
 from ..ops.plan import Plan, backward_plan, bias_gradient_plan
 from ..runtime.rules import Tiles
-from . import fallback, state
+from . import fallback, jagged, state
+from .leaves import leaf_objections
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,15 @@ def explain(
 
     Nothing is launched or counted, but the kernels are compiled: that is how tiles are known to fit.
     """
-    if isinstance(query, Tensor) and query.is_nested:
+    arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if not (isinstance(query, Tensor) and query.is_nested):
+        params, found, _ = translate_direct(*arguments)
+    elif jagged.is_a_dense_batch(query, key, value):
+        return explain(query.values(), key.values(), value.values(), *arguments[3:])
+    elif call := jagged.leaf_call(*arguments):
+        params, found = call.params, leaf_objections(call)
+    else:
         return Explanation(reasons=(fallback.NESTED.message,))
-    params, found, _ = translate_direct(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if not fused_backends_allowed():
         found.append(fallback.MATH_ONLY)
     plan, found = fallback.decide(params, found, state.current.strict)

@@ -16,7 +16,11 @@ PER_SAMPLE_DROPOUT = Objection(
     "under vmap PyTorch runs a fused forward for all samples at once and its backward for each, "
     "which would pair different dropout patterns",
 )
-NESTED = Objection("nested tensor", "nested tensors are not supported yet")
+NESTED = Objection(
+    "nested tensor",
+    "nested tensors reach gemsattn only with the jagged layout, and only where PyTorch chooses flash attention: "
+    "on a GPU, in 16 bits, with one head dim that is a multiple of 8 up to 256, and with no empty sequence",
+)
 
 
 def decide(params: FwdParams, found: list[Objection], strict: bool) -> tuple[Plan | None, list[Objection]]:

@@ -1,63 +1,60 @@
-"""The hooks on PyTorch's fused attention ops, where compiled graphs, transforms and checkpoints reach us.
+"""The hooks on PyTorch's fused attention ops.
 
-Forward and backward are separate ops. The backward follows a mark on the storage of the log-sum-exp. If offloading has
-copied that tensor, it follows the switch; but with dropout a mixed pair would be wrong, and it reads the offset.
+Compiled graphs, transforms, checkpoints, jagged tensors and `varlen_attn` reach us here.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..api.sdpa import NAMES
+from ..api import sdpa
 from ..ops.backward import backward, bias_gradient
 from ..ops.dropout import seeded
 from ..ops.forward import forward
-from ..ops.internals import hide_from_dynamo, is_capturing
+from ..ops.internals import hide_from_dynamo
 from ..ops.params import BwdParams
 from ..ops.support import Objection, objections
-from . import fallback, state
-from .adapters import OUR_OFFSET, BackwardCall, ForwardCall
+from ..ops.validation import validate
+from . import fallback
+from .adapters.calls import BackwardCall, ForwardCall
 from .counters import count
+from .pairing import find_mark, leave_mark
 from .recomputation import state_for
 
-_MARK = "_gemsattn_ran_forward"
-_dropout_was_ours: set[bool] = set()
+NAMES = sdpa.NAMES._replace(query_offsets="cum_seq_q", key_offsets="cum_seq_k", max_queries="max_q", max_keys="max_k")
 
 
-def _mark(lse: Tensor | None, dropout_p: float, ours: bool) -> None:
-    if lse is not None:
-        setattr(lse.untyped_storage(), _MARK, ours)
-    if dropout_p:
-        _dropout_was_ours.add(ours)
+class _Thread(threading.local):
+    in_stock = False  # PyTorch's kernel for one leaf may call another, with a call that we have already left to it
 
 
-def _forward_was_ours(call: BackwardCall) -> bool:
-    lse = call.params.outputs.lse
-    mark = lse is not None and getattr(lse.untyped_storage(), _MARK, None)
-    if mark is not None:
-        return mark
-    if call.params.forward.dropout is None:
-        return state.current.enabled
-    if call.offset is None or True not in _dropout_was_ours:
-        return False
-    if not is_capturing(call.offset):
-        return call.offset.item() == OUR_OFFSET
-    if False in _dropout_was_ours:
-        raise NotImplementedError(
-            "in a CUDA graph, gemsattn cannot tell if it drew this dropout pattern or PyTorch did"
-        )
-    return True
+_thread = _Thread()
 
 
 def _run_stock(op: Any, stock: Any, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if stock is None:
         raise NotImplementedError(f"{op.name()} has no kernel for {args[0].device.type} tensors")
-    return stock.call_boxed(keyset, *args, **kwargs)
+    before, _thread.in_stock = _thread.in_stock, True
+    try:
+        return stock.call_boxed(keyset, *args, **kwargs)
+    finally:
+        _thread.in_stock = before
 
 
-def _objections(call: ForwardCall) -> list[Objection]:
+def stock_kernel(op: Any, stock: Any) -> Callable[..., Any]:
+    """PyTorch's, with every leaf that it calls left to PyTorch too."""
+
+    @hide_from_dynamo
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        return _run_stock(op, stock, keyset, args, kwargs)
+
+    return kernel
+
+
+def leaf_objections(call: ForwardCall) -> list[Objection]:
     unknown = [Objection(name, f"{name} is not supported") for name in call.unsupported]
     return objections(call.params, NAMES) + unknown
 
@@ -67,18 +64,19 @@ def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         call = adapter(*args, **kwargs)
         dropout_p = call.params.dropout.probability if call.params.dropout else 0.0
-        enabled, strict = state_for(call.params.q, dropout_p)
+        enabled, strict = (False, False) if _thread.in_stock else state_for(call.params.q, dropout_p)
         if enabled:
-            plan, found = fallback.decide(call.params, _objections(call), strict)
+            plan, found = fallback.decide(call.params, leaf_objections(call), strict)
             if not found:
+                validate(call.params, NAMES)
                 params = seeded(call.params)
                 out, lse = forward(params, call.allocate_out(params.q, params.v), plan)
                 results = call.package(out, lse, params.dropout and params.dropout.seed)
-                _mark(results[1], dropout_p, ours=True)
+                leave_mark(results[1], call, ours=True)
                 count()
                 return results
         results = _run_stock(op, stock, keyset, args, kwargs)
-        _mark(results[1], dropout_p, ours=False)
+        leave_mark(results[1], call, ours=False)
         if enabled:
             fallback.report(found, strict)
         return results
@@ -104,23 +102,30 @@ def _with_lse(params: BwdParams) -> BwdParams:
     return params._replace(outputs=forward(params.forward))
 
 
-def _gradients(call: BackwardCall) -> tuple[Tensor | None, ...]:
-    params = _with_lse(call.params)
+def _gradients(call: BackwardCall, params: BwdParams) -> tuple[Tensor | None, ...]:
+    validate(params.forward, NAMES)
+    params = _with_lse(params)
     grads, _ = backward(params, [call.allocate(tensor, tensor) for tensor in params.forward[:3]])
     if call.wants_dbias is None:
-        return tuple(grads)
+        return tuple(map(call.package, grads))
     return *grads, bias_gradient(params) if call.wants_dbias else None
 
 
 def backward_kernel(op: Any, adapter: Callable[..., BackwardCall], stock: Any) -> Callable[..., Any]:
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        if _thread.in_stock:
+            return _run_stock(op, stock, keyset, args, kwargs)
         call = adapter(*args, **kwargs)
-        ours = _forward_was_ours(call)
-        if ours and not call.unsupported and _is_well_formed(call.params):
-            return _gradients(call)
-        if ours and call.params.forward.dropout is not None:
-            raise NotImplementedError(f"gemsattn drew this dropout pattern, but cannot take this call of {op.name()}")
+        mark = find_mark(call)
+        params = call.params._replace(forward=mark.completed(call.params.forward))
+        if mark.ours and not call.unsupported and _is_well_formed(params):
+            return _gradients(call, params)
+        if mark.ours and (params.forward.dropout is not None or mark.has_extras):
+            raise NotImplementedError(
+                f"gemsattn cannot take this call of {op.name()}, and PyTorch would not know "
+                "the dropout pattern, alibi_slopes or seqused_k of its forward"
+            )
         return _run_stock(op, stock, keyset, args, kwargs)
 
     return kernel

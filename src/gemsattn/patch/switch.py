@@ -10,7 +10,7 @@ from ..ops.internals import current_kernel, forget_dispatch
 from ..runtime.device import interpreting
 from . import state
 from .adapters import CPU_LEAVES, GPU_LEAVES
-from .leaves import backward_kernel, forward_kernel
+from .leaves import backward_kernel, forward_kernel, stock_kernel
 from .router import SDPA, router_kernel
 from .state import State
 
@@ -28,9 +28,12 @@ def _register() -> torch.library.Library:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for leaf, key in leaves:
-            forward, backward = (getattr(torch.ops.aten, leaf.name + end).default for end in ("", "_backward"))
+            forward, backward = (getattr(torch.ops.aten, name).default for name in (leaf.forward_op, leaf.backward_op))
             override(forward, forward_kernel(forward, leaf.forward, current_kernel(forward, key)), key)
             override(backward, backward_kernel(backward, leaf.backward, current_kernel(backward, key)), key)
+        # Strided nested tensors stay with PyTorch, and the router counts them; this kernel would bring them to a leaf.
+        flash, nested = torch.ops.aten._scaled_dot_product_flash_attention.default, "NestedTensorCUDA"
+        override(flash, stock_kernel(flash, current_kernel(flash, nested)), nested)
         # A kernel at a backend key would stop tracers from decomposing SDPA, so the composite itself is replaced.
         # `get_kernel` refuses alias keys, but the Meta slot resolves to the composite.
         override(SDPA, router_kernel(torch.library.get_kernel(SDPA, "Meta")), "CompositeImplicitAutograd")
@@ -65,7 +68,7 @@ def _switch(new: State) -> Scope:
 
 
 def enable(*, strict: bool = False) -> Scope:
-    """Run PyTorch's `scaled_dot_product_attention` on our kernels, in every thread. Also works in `with`.
+    """Run PyTorch's `scaled_dot_product_attention` and `varlen_attn` on our kernels, in every thread. Works in `with`.
 
     A call that they cannot run goes to PyTorch and is counted in `stats()`. With `strict` it raises
     `NotImplementedError` instead, and the tables' hand-back rules are ignored.

@@ -1,46 +1,20 @@
-"""Each fused ATen op's arguments and results, in our terms.
-
-Inductor asserts the sizes and strides of results, so they match PyTorch's meta kernels exactly. The dispatcher drops
-trailing arguments that equal their defaults; a keyword that a later PyTorch adds makes the call fall back.
-"""
+"""The fused ops into which SDPA decomposes. Their tensors are `(B, H, L, D)`."""
 
 import math
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..api.broadcast import with_rank
-from ..ops.layout import empty_like_rows
-from ..ops.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
+from ...api.broadcast import with_rank
+from ...ops.layout import empty_like_rows
+from ...ops.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
+from .calls import BackwardCall, ForwardCall, Leaf, flash_rng_results, rng_results, seed_and_offset
 
-Allocator = Callable[[Tensor, Tensor], Tensor]
 # PyTorch spells False as -65504 for cuDNN. In bfloat16 that rounds to a number which nobody else fills with; in
 # float16 it is `finfo.min`, and keeps its meaning as a finite fill.
 _CUDNN_FALSE = {torch.bfloat16: -65536.0}
-OUR_OFFSET = -1  # no generator of PyTorch's has it
-
-
-class ForwardCall(NamedTuple):
-    params: FwdParams
-    unsupported: Collection[str]
-    allocate_out: Allocator
-    package: Callable[[Tensor, Tensor, Tensor | None], tuple[Any, ...]]  # from out, lse and seed to the op's results
-
-
-class BackwardCall(NamedTuple):
-    params: BwdParams
-    unsupported: Collection[str]
-    allocate: Allocator
-    offset: Tensor | None = None  # of the generator, with dropout
-    wants_dbias: bool | None = None  # None if the op has no such result
-
-
-class Leaf(NamedTuple):
-    name: str
-    forward: Callable[..., ForwardCall]
-    backward: Callable[..., BackwardCall]
 
 
 def _in_order_of(rows: Tensor, columns: Tensor) -> Tensor:
@@ -51,20 +25,6 @@ def _in_order_of(rows: Tensor, columns: Tensor) -> Tensor:
 def _token_major(rows: Tensor, columns: Tensor) -> Tensor:
     shape = (*rows.shape[:3], columns.shape[3])
     return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=rows.dtype, device=rows.device)
-
-
-def _rng_results(
-    q: Tensor, seed: Tensor | None, shape: tuple[int, ...] = (), dtype: torch.dtype = torch.int64
-) -> tuple[Tensor, Tensor]:
-    """The seed and the offset: in a scalar each, or together in the first result."""
-    if seed is None:
-        return q.new_empty(shape, dtype=dtype), q.new_empty((), dtype=dtype)
-    offset = torch.full_like(seed, OUR_OFFSET)
-    return torch.stack((seed, offset)).view(dtype) if shape else seed, offset.view(dtype)
-
-
-def _seed_and_offset(first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
-    return first.view(torch.int64).unbind() if first.dim() else (first, second)
 
 
 def _params(
@@ -100,8 +60,7 @@ def _flash_forward(
     **unknown: Any,
 ) -> ForwardCall:
     def package(out: Tensor, lse: Tensor, seed: Tensor | None) -> tuple[Any, ...]:
-        rng = _rng_results(q, seed) if torch.version.hip else _rng_results(q, seed, (2,), torch.uint64)
-        return out, lse, None, None, q.shape[2], k.shape[2], *rng, q.new_empty(0)
+        return out, lse, None, None, q.shape[2], k.shape[2], *flash_rng_results(q, seed), q.new_empty(0)
 
     params = _params((q, k, v), None, dropout_p, is_causal, scale, top_left=False)
     return ForwardCall(params, [*unknown, *["return_debug_mask"] * return_debug_mask], _in_order_of, package)
@@ -124,7 +83,7 @@ def _flash_backward(
     scale: float | None = None,
     **unknown: Any,
 ) -> BackwardCall:
-    seed, offset = _seed_and_offset(*rng) if dropout_p else (None, None)
+    seed, offset = seed_and_offset(*rng) if dropout_p else (None, None)
     params = _params((q, k, v), None, dropout_p, is_causal, scale, top_left=False, offsets=cum_seq_q, seed=seed)
     return BackwardCall(BwdParams(params, Outputs(out, lse), dout), unknown, _in_order_of, offset)
 
@@ -146,7 +105,7 @@ def _efficient_forward(
             lse = lse.new_empty((*q.shape[:2], 0))
         elif q.shape[2] % 32 and not torch.version.hip:
             lse = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=math.inf)
-        return out, lse, *_rng_results(q, seed)
+        return out, lse, *rng_results(q, seed)
 
     return ForwardCall(_params((q, k, v), bias, dropout_p, is_causal, scale), unknown, _token_major, package)
 
@@ -187,7 +146,7 @@ def _cudnn_forward(
     **unknown: Any,
 ) -> ForwardCall:
     def package(out: Tensor, lse: Tensor, seed: Tensor | None) -> tuple[Any, ...]:
-        return out, lse[..., None], None, None, q.shape[2], k.shape[2], *_rng_results(q, seed), None
+        return out, lse[..., None], None, None, q.shape[2], k.shape[2], *rng_results(q, seed), None
 
     params = _params((q, k, v), bias, dropout_p, is_causal, scale, false_value=_CUDNN_FALSE.get(q.dtype))
     return ForwardCall(params, [*unknown, *["return_debug_mask"] * return_debug_mask], _in_order_of, package)
@@ -255,9 +214,11 @@ def _cpu_backward(
     return BackwardCall(BwdParams(params, Outputs(out, lse), dout), unknown, _token_major)
 
 
-GPU_LEAVES = (
-    Leaf("_scaled_dot_product_flash_attention", _flash_forward, _flash_backward),
-    Leaf("_scaled_dot_product_efficient_attention", _efficient_forward, _efficient_backward),
-    Leaf("_scaled_dot_product_cudnn_attention", _cudnn_forward, _cudnn_backward),
-)
-CPU_LEAVES = (Leaf("_scaled_dot_product_flash_attention_for_cpu", _cpu_forward, _cpu_backward),)
+def _leaf(name: str, forward: Callable[..., ForwardCall], backward: Callable[..., BackwardCall]) -> Leaf:
+    return Leaf(f"_scaled_dot_product_{name}", forward, f"_scaled_dot_product_{name}_backward", backward)
+
+
+FLASH = _leaf("flash_attention", _flash_forward, _flash_backward)
+EFFICIENT = _leaf("efficient_attention", _efficient_forward, _efficient_backward)
+CUDNN = _leaf("cudnn_attention", _cudnn_forward, _cudnn_backward)
+CPU = _leaf("flash_attention_for_cpu", _cpu_forward, _cpu_backward)

@@ -1,0 +1,130 @@
+"""The op below jagged tensors and `varlen_attn`. Its tensors are `(B, L, H, D)`, or packed `(total, H, D)`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...ops.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
+from .calls import BackwardCall, ForwardCall, Leaf, flash_rng_results, seed_and_offset
+
+
+class _Packing(NamedTuple):
+    cum_seq_q: Tensor | None
+    cum_seq_k: Tensor | None
+    max_q: int
+    max_k: int
+
+    @property
+    def is_packed(self) -> bool:
+        return self.cum_seq_q is not None
+
+    def ours(self, tensor: Tensor) -> Tensor:
+        """A tensor of the wrong rank gets one that `support` refuses."""
+        if tensor is None or tensor.dim() < 3:
+            return tensor
+        return (tensor[None] if self.is_packed else tensor).transpose(1, 2)
+
+    def theirs(self, tensor: Tensor) -> Tensor:
+        return tensor[0].transpose(0, 1) if self.is_packed else tensor.transpose(1, 2)
+
+    def allocate(self, rows: Tensor, _columns: Tensor) -> Tensor:
+        return self.ours(torch.empty_like(self.theirs(rows)))
+
+    def sequences(self, seqused_k: Tensor | None = None) -> tuple[Sequences | None, Sequences | None]:
+        return (
+            None if self.cum_seq_q is None else Sequences(self.cum_seq_q, self.max_q),
+            None if self.cum_seq_k is None else Sequences(self.cum_seq_k, self.max_k, seqused_k),
+        )
+
+
+def _band(is_causal: bool, *window: int | None) -> Masking:
+    left, right = (None if side is None or side < 0 else side for side in window)
+    return Masking(left, 0 if is_causal else right)
+
+
+def _unsupported(q: Tensor, v: Tensor, packing: _Packing, unknown: dict[str, Any]) -> list[str]:
+    """The meta kernel gives the output q's shape. On ROCm, PyTorch expects a packed log-sum-exp in two forms."""
+    found = {
+        "a value head dim unlike the query's": q.shape[-1:] != v.shape[-1:],
+        "cum_seq_q on ROCm": packing.is_packed and bool(torch.version.hip),
+    }
+    return [*unknown, *(name for name, applies in found.items() if applies)]
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    seqused_k: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    **unknown: Any,
+) -> ForwardCall:
+    packing = _Packing(cum_seq_q, cum_seq_k, max_q, max_k)
+
+    def package(out: Tensor, lse: Tensor, seed: Tensor | None) -> tuple[Any, ...]:
+        return packing.theirs(out), lse[0] if packing.is_packed else lse, *flash_rng_results(q, seed), q.new_empty(0)
+
+    params = FwdParams(
+        packing.ours(q),
+        packing.ours(k),
+        packing.ours(v),
+        Scoring(scale_or_default(scale, q), alibi_slopes=alibi_slopes),
+        _band(is_causal, window_size_left, window_size_right),
+        Dropout(dropout_p) if dropout_p else None,
+        *packing.sequences(seqused_k),
+    )
+    unsupported = _unsupported(q, v, packing, unknown) + ["return_debug_mask"] * return_debug_mask
+    if seqused_k is not None and not packing.is_packed:
+        unsupported.append("seqused_k without cum_seq_q")  # PyTorch gives it no meaning
+    has_extras = seqused_k is not None or alibi_slopes is not None
+    return ForwardCall(params, unsupported, packing.allocate, package, has_extras)
+
+
+def _backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    *rng: Tensor,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    **unknown: Any,
+) -> BackwardCall:
+    packing = _Packing(cum_seq_q, cum_seq_k, max_q, max_k)
+    seed, offset = seed_and_offset(*rng) if dropout_p else (None, None)
+    forward = FwdParams(
+        packing.ours(q),
+        packing.ours(k),
+        packing.ours(v),
+        Scoring(scale_or_default(scale, q)),
+        _band(is_causal, window_size_left, window_size_right),
+        Dropout(dropout_p, seed) if dropout_p else None,
+        *packing.sequences(),
+    )
+    outputs = Outputs(packing.ours(out), lse[None] if packing.is_packed and lse is not None else lse)
+    params, unsupported = BwdParams(forward, outputs, packing.ours(dout)), _unsupported(q, v, packing, unknown)
+    return BackwardCall(params, unsupported, packing.allocate, offset, may_lack_extras=True, package=packing.theirs)
+
+
+FLASH = Leaf("_flash_attention_forward", _forward, "_flash_attention_backward", _backward)
