@@ -8,10 +8,10 @@ import torch
 
 import gemsattn
 from gemsattn.runtime import tables
-from gemsattn.tools.bench import calls, command, contenders, report, rows
+from gemsattn.tools.bench import calls, command, contenders, packed, report, rows, serving
 from gemsattn.tools.bench.timing import Result
 from gemsattn.tools.cli import main
-from tests.helpers import DEVICE, ON_GPU, sdpa
+from tests.helpers import DEVICE, ON_GPU, sdpa, size
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -27,11 +27,11 @@ def names(*patterns):
 
 def test_row_filters(capsys):
     assert names("fp32") == ["fp32"]
-    assert names("decode") == ["decode-1", "decode-64", "decode-static"]
-    assert names("dit", "*-train") == ["llama-train", "gpt2-train", "dit"]
+    assert names("decode") == ["decode-1", "decode-64", "decode-static", "decode-64-paged", "decode-64-fp8"]
+    assert names("dit", "*-train") == ["llama-train", "gpt2-train", "dit", "packed-train"]
     assert len(names("grid-64")) == 6
     assert main(["bench", "--list"]) == 0
-    assert len(capsys.readouterr().out.split()) == len(rows.ROWS) == 49
+    assert len(capsys.readouterr().out.split()) == len(rows.ROWS) == 56
 
 
 def test_table_json_and_plot(tmp_path, capsys):
@@ -41,6 +41,7 @@ def test_table_json_and_plot(tmp_path, capsys):
     document = json.loads((tmp_path / "out.json").read_text())
     assert [row["pass"] for row in document["rows"]] == ["call", "forward", "backward", "forward", "train"]
     for row in document["rows"]:
+        assert row["baseline"] == "pytorch"
         assert row["speedup"] == {"gemsattn": row["seconds"]["pytorch"] / row["seconds"]["gemsattn"]}
     assert document["versions"]["torch"] == torch.__version__
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
@@ -54,6 +55,67 @@ def test_masks_biases_and_dropout(capsys):
     ).items():
         has_flex = name in ("mask-bert", "bias-t5") and (timed == "forward" or ON_GPU)
         assert set(row["seconds"]) == {"pytorch", "gemsattn", *["flex"] * has_flex}, row
+
+
+def test_packed_training_is_timed_through_varlen_attn(capsys):
+    results = smoke(capsys, "--rows", "packed-train")
+    assert list(results) == [("packed-train", "forward"), ("packed-train", "train")]
+    for row in results.values():
+        assert (list(row["seconds"]), list(row["notes"])) == size(
+            (["gemsattn"], ["pytorch"]), (["pytorch", "gemsattn"], [])
+        )
+    assert gemsattn.stats().fallbacks == 0 < gemsattn.stats().handled
+
+
+def test_packed_lengths_are_seeded_and_fill_the_batch():
+    (row,) = rows.select(["packed-train"])
+    lengths = row.lengths()
+    assert lengths == row.lengths()
+    assert sum(lengths) == 32768
+    assert 50 <= min(lengths) < 500 < 3500 < max(lengths) <= 4000
+
+
+@pytest.mark.parametrize(
+    ("name", "baseline"),
+    [
+        ("decode-64-paged", "our dense"),
+        ("prefill-paged", "our dense"),
+        ("mixed-paged", "our two calls"),
+        ("decode-64-fp8", "our bfloat16"),
+        ("fp8-8k", "our bfloat16"),
+        ("fp8-8k-causal", "our bfloat16"),
+    ],
+)
+def test_pages_and_fp8_are_timed_against_a_named_baseline(name, baseline, capsys):
+    assert main(["bench", "--smoke", "--json", "--rows", name]) == 0
+    document, table = capsys.readouterr()
+    (row,) = json.loads(document)["rows"]
+    assert (row["baseline"], list(row["seconds"])) == (baseline, [baseline, "gemsattn"])
+    assert row["speedup"] == {"gemsattn": row["seconds"][baseline] / row["seconds"]["gemsattn"]}
+    assert baseline in table
+
+
+def test_wrong_pages_are_not_timed(monkeypatch, capsys):
+    def misread(*args, block_table, **options):
+        return gemsattn.flash_attn_varlen_func(*args, block_table=block_table.roll(1, 0), **options)
+
+    monkeypatch.setattr(serving, "flash_attn_varlen_func", misread)
+    row = smoke(capsys, "--rows", "mixed-paged", status=1)["mixed-paged", "forward"]
+    assert row["notes"]["gemsattn"].startswith("WRONG: out is off by")
+    assert (list(row["seconds"]), row["speedup"]) == (["our two calls"], {})
+
+
+def test_wrong_offsets_are_not_timed(monkeypatch, capsys):
+    right = packed._varlen
+    monkeypatch.setattr(packed, "_varlen", lambda name, row, offsets: right(name, row, (offsets - 1).clamp(min=0)))
+    for row in smoke(capsys, "--rows", "packed-train", status=1).values():
+        assert row["notes"]["gemsattn"].startswith("WRONG: out is off by")
+        assert "gemsattn" not in row["seconds"]
+
+
+def test_causal_flops_count_the_scores_below_the_bottom_right_diagonal():
+    square, wide = (rows.CallRow("row", 1, 1, 1, 100, len_k, 8, causal=True) for len_k in (100, 300))
+    assert (square.flops("forward"), wide.flops("forward")) == (32 * 5000, 32 * 25000)
 
 
 def test_a_row_that_we_refuse_is_timed_for_the_others_only(capsys):

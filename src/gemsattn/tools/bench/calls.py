@@ -39,7 +39,7 @@ def make_inputs(row: CallRow, device: torch.device) -> Inputs:
     return Inputs([q, k, v], random(row.heads, row.len_q, dim_v), mask)
 
 
-def _timed_call(attend: Attention, inputs: Inputs, timed: Pass) -> Call:
+def timed_call(attend: Attention, inputs: Inputs, timed: Pass) -> Call:
     if timed == "forward":
         return functools.partial(attend, *inputs.qkv)
     leaves = [tensor.detach().requires_grad_() for tensor in inputs.qkv]
@@ -48,16 +48,25 @@ def _timed_call(attend: Attention, inputs: Inputs, timed: Pass) -> Call:
     return functools.partial(torch.autograd.grad, attend(*leaves), leaves, inputs.dout, retain_graph=True)
 
 
+def outcome(attend: Attention, inputs: Inputs, with_gradients: bool) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_(with_gradients) for tensor in inputs.qkv]
+    out = attend(*leaves)
+    return [out, *(torch.autograd.grad(out, leaves, inputs.dout) if with_gradients else ())]
+
+
+def last_key_head(tensor: Tensor, row: CallRow) -> Tensor:
+    """Or the query heads that share it."""
+    return tensor[:, -(row.heads // row.key_heads if tensor.shape[1] == row.heads else 1) :]
+
+
 def faults(attend: Attention, row: CallRow, inputs: Inputs, with_gradients: bool) -> list[str]:
     """Runs the whole call, and compares the last key head of the last sequence: float64 has room for no more."""
     group = row.heads // row.key_heads
-    leaves = [tensor.detach().requires_grad_(with_gradients) for tensor in inputs.qkv]
     torch.manual_seed(0)
-    out = attend(*leaves)
-    got = [out, *(torch.autograd.grad(out, leaves, inputs.dout) if with_gradients else ())]
+    got = outcome(attend, inputs, with_gradients)
 
     def last(tensor: Tensor) -> Tensor:
-        return tensor[-1:, -(group if tensor.shape[1] == row.heads else 1) :]
+        return last_key_head(tensor[-1:], row)
 
     q, k, v = map(last, inputs.qkv)
     mask = None if inputs.mask is None else last(inputs.mask)
@@ -90,7 +99,7 @@ def measure_call(row: CallRow, rivals: Sequence[str], device: torch.device, roun
                 continue
             for timed, entrants in zip(row.passes, calls, strict=True):
                 if timed == "forward" or contender.has_backward:
-                    call = _timed_call(contender.attend, inputs, timed)
+                    call = timed_call(contender.attend, inputs, timed)
                     call()
                     entrants[name] = call
         except Exception as error:  # a rival may fail in any way; we may only refuse

@@ -16,7 +16,9 @@ from . import report
 from .calls import measure_call, measure_host
 from .contenders import RIVALS
 from .models import measure_model
-from .rows import CallRow, ModelRow, Row, select
+from .packed import measure_packed
+from .rows import CallRow, ModelRow, PackedRow, Row, ServingRow, select
+from .serving import measure_serving
 from .timing import ROUNDS, Result
 
 STDOUT = Path("-")
@@ -61,6 +63,10 @@ def _write_whole(path: Path, content: bytes) -> None:
 def _measure(row: Row, rivals: Sequence[str], device: torch.device, rounds: int) -> list[Result]:
     if isinstance(row, CallRow):
         return measure_call(row, rivals, device, rounds)
+    if isinstance(row, PackedRow):
+        return measure_packed(row, device, rounds)
+    if isinstance(row, ServingRow):
+        return [measure_serving(row, device, rounds)]
     return [measure_model(row, device, rounds) if isinstance(row, ModelRow) else measure_host(row, device, rounds)]
 
 

@@ -50,21 +50,22 @@ def _ratio(speedup: float | None) -> str:
 def print_table(results: Sequence[Result], title: str, console: Console) -> None:
     names = _contenders(results)
     table = Table(title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("row", "pass"):
+    for heading in ("row", "pass", "baseline"):
         table.add_column(heading, no_wrap=True)
-    for heading in ("PyTorch", OURS, "TFLOP/s", "speed-up", *names[1:]):
+    for heading in ("its time", OURS, "TFLOP/s", "speed-up", *names[1:]):
         table.add_column(heading, justify="right", no_wrap=True)
     for result in results:
         ours = result.seconds.get(OURS)
         rate = f"{result.flops / ours / 1e12:.0f}" if ours and result.flops else "-"
-        times = _duration(result.seconds.get(STOCK)), _duration(ours)
-        table.add_row(result.row, result.timed, *times, rate, *(_ratio(result.speedup(name)) for name in names))
+        times = _duration(result.seconds.get(result.baseline)), _duration(ours)
+        ratios = [_ratio(result.speedup(name)) for name in names]
+        table.add_row(result.row, result.timed, result.baseline, *times, rate, *ratios)
     table.add_section()
     for label, means in group_means(results).items():
         group, timed = label.split()
-        table.add_row(f"{group} mean", timed, "", "", "", *(_ratio(means.get(name)) for name in names))
+        table.add_row(f"{group} mean", timed, STOCK, "", "", "", *(_ratio(means.get(name)) for name in names))
     # A narrow terminal wraps the lines; it must not cut the figures.
-    console.width = max(console.width, 110)
+    console.width = max(console.width, 120)
     console.print(table)
     for note in dict.fromkeys(f"{r.row}, {name}: {note}" for r in results for name, note in r.notes.items()):
         console.print(note, markup=False, highlight=False, soft_wrap=True)
@@ -77,12 +78,17 @@ def to_json(results: Sequence[Result], environment: dict[str, Any]) -> str:
             "pass": result.timed,
             "flops": result.flops,
             "seconds": result.seconds,
-            "speedup": {name: result.speedup(name) for name in result.seconds if name != STOCK},
+            "baseline": result.baseline,
+            "speedup": {name: result.speedup(name) for name in result.seconds if name != result.baseline},
             "notes": result.notes,
         }
         for result in results
     ]
     return json.dumps({"format": FORMAT, **environment, "rows": rows, "means": group_means(results)}, indent=1) + "\n"
+
+
+def _label(result: Result) -> str:
+    return f"{result.row} {result.timed}" + f" over {result.baseline}" * (result.baseline != STOCK)
 
 
 def plot(results: Sequence[Result], title: str, image_format: str) -> bytes:
@@ -96,8 +102,10 @@ def plot(results: Sequence[Result], title: str, image_format: str) -> bytes:
         speedups = {row: speedup for row, result in enumerate(results) if (speedup := result.speedup(name))}
         positions = [row - 0.4 + height * (index + 0.5) for row in speedups]
         axes.bar_label(axes.barh(positions, list(speedups.values()), height, label=name), fmt="%.2f", fontsize=7)
-    axes.set_yticks(range(len(results)), [f"{result.row} {result.timed}" for result in results], fontsize=8)
-    axes.set(title=title, xlabel="speed relative to stock PyTorch", ylim=(len(results) - 0.5, -0.5))
+    axes.set_yticks(range(len(results)), [_label(result) for result in results], fontsize=8)
+    axes.set(
+        title=title, xlabel="speed relative to stock PyTorch, or to the baseline named", ylim=(len(results) - 0.5, -0.5)
+    )
     axes.axvline(1, color="black", linewidth=0.8)
     figure.legend(loc="outside lower center", ncols=len(names))
     image = io.BytesIO()

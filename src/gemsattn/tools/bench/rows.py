@@ -1,5 +1,6 @@
 """What is measured."""
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -41,12 +42,59 @@ class CallRow:
         """Of the two matrix products forward and the five backward; `None` where a mask hides part of them."""
         if self.pattern is not None:
             return None
-        forward = 2 * self.batch * self.heads * self.len_q * self.len_k * (self.dim + (self.dim_v or self.dim))
-        return forward * {"forward": 1, "backward": 2.5, "train": 3.5}[timed] / (2 if self.causal else 1)
+        scores = self.len_q * (self.len_k - self.causal * self.len_q / 2)  # the diagonal ends bottom right
+        forward = 2 * self.batch * self.heads * scores * (self.dim + (self.dim_v or self.dim))
+        return forward * {"forward": 1, "backward": 2.5, "train": 3.5}[timed]
 
     def shrunk(self) -> "CallRow":
         heads = min(self.heads // self.key_heads, 2)
         return replace(self, batch=1, heads=heads, key_heads=1, len_q=min(self.len_q, 32), len_k=32)
+
+
+@dataclass(frozen=True)
+class PackedRow:
+    """Causal training through PyTorch's `varlen_attn`."""
+
+    name: str
+    tokens: int
+    shortest: int
+    longest: int
+    heads: int
+    key_heads: int
+    dim: int
+
+    def lengths(self) -> list[int]:
+        """Uniformly drawn, and the same in every run."""
+        draw, lengths, left = random.Random(0), [], self.tokens
+        while left > self.longest:
+            lengths.append(draw.randint(self.shortest, min(self.longest, left - self.shortest)))
+            left -= lengths[-1]
+        return [*lengths, left]
+
+    def as_one_sequence(self, length: int) -> CallRow:
+        return CallRow(self.name, 1, self.heads, self.key_heads, length, length, self.dim, causal=True)
+
+    def shrunk(self) -> "PackedRow":
+        return replace(self, tokens=48, shortest=5, longest=24, heads=2, key_heads=1)
+
+
+@dataclass(frozen=True)
+class ServingRow:
+    """A forward on pages or in fp8. PyTorch has neither, so the baseline is our own, on the same numbers."""
+
+    call: CallRow
+    page_size: int | None = None
+    float8: Literal["cache", "all"] | None = None
+    decodes: int = 0  # more sequences in the same paged call, with one query each
+
+    @property
+    def name(self) -> str:
+        return self.call.name
+
+    def shrunk(self) -> "ServingRow":
+        return replace(
+            self, call=replace(self.call.shrunk(), batch=min(self.call.batch, 2)), decodes=min(self.decodes, 2)
+        )
 
 
 @dataclass(frozen=True)
@@ -83,7 +131,7 @@ class HostRow:
         return replace(self, calls=1)
 
 
-Row = CallRow | ModelRow | HostRow
+Row = CallRow | PackedRow | ServingRow | ModelRow | HostRow
 
 
 def _left_padded_causal(query: Tensor, key: Tensor, used: Tensor, length: int) -> Tensor:
@@ -119,6 +167,7 @@ _MASK_ROWS = (
     CallRow("mask-packed", 2, 32, 32, 8192, 8192, 128, pattern=_causal_documents),
     CallRow("mask-bert", 64, 12, 12, 512, 512, 64, pattern=_right_padded),
 )
+_DECODE_64 = CallRow("decode-64", 64, 32, 8, 1, 4096, 128, passes=("forward",))
 ROWS: tuple[Row, ...] = (
     HostRow("host"),  # first, while no hook exists that PyTorch's own call would have to pass
     *(_grid_row(dim, n, causal) for dim in (64, 128, 256) for causal in (False, True) for n in (1024, 4096, 16384)),
@@ -137,12 +186,19 @@ ROWS: tuple[Row, ...] = (
     CallRow("fp32-gqa", 2, 32, 8, 2048, 2048, 128, causal=True, dtype=torch.float32),
     CallRow("vae", 2, 1, 1, 16384, 16384, 512),
     CallRow("decode-1", 1, 32, 8, 1, 32768, 128, passes=("forward",)),
-    CallRow("decode-64", 64, 32, 8, 1, 4096, 128, passes=("forward",)),
+    _DECODE_64,
     CallRow("decode-static", 16, 32, 32, 1, 8192, 128, pattern=_right_padded, passes=("forward",)),
     CallRow("vit", 128, 12, 12, 197, 197, 64),
     CallRow("unet-cross", 8, 8, 8, 4096, 77, 40, dtype=torch.float16),
     CallRow("gemma", 2, 16, 8, 4096, 4096, 256, causal=True),
     CallRow("mla", 2, 32, 32, 4096, 4096, 192, dim_v=128, causal=True),
+    PackedRow("packed-train", 32768, 50, 4000, 32, 8, 128),
+    ServingRow(replace(_DECODE_64, name="decode-64-paged"), page_size=16),
+    ServingRow(replace(_DECODE_64, name="decode-64-fp8"), float8="cache"),
+    ServingRow(CallRow("prefill-paged", 1, 32, 8, 2048, 16384, 128, causal=True), page_size=16),
+    ServingRow(CallRow("mixed-paged", 1, 32, 8, 2048, 4096, 128, causal=True), page_size=16, decodes=63),
+    ServingRow(CallRow("fp8-8k", 2, 16, 16, 8192, 8192, 128), float8="all"),
+    ServingRow(CallRow("fp8-8k-causal", 2, 16, 16, 8192, 8192, 128, causal=True), float8="all"),
     ModelRow("llama-step", 2, 8192),
     ModelRow("llama-step-padded", 4, 4096, padded=True),
     ModelRow("llama-step-ragged", 4, 2000, padded=True, fresh_lengths=True),

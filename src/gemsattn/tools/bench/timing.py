@@ -24,13 +24,14 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)  # why a contender has no time
     wrong: bool = False
+    baseline: str = STOCK  # the contender over whom speed-ups are taken
 
     def mark_wrong(self, name: str, faults: Iterable[str]) -> None:
         self.notes[name], self.wrong = "WRONG: " + "; ".join(faults), True
 
     def speedup(self, name: str) -> float | None:
-        """Over stock PyTorch."""
-        return self.seconds[STOCK] / self.seconds[name] if name in self.seconds and STOCK in self.seconds else None
+        seconds = self.seconds
+        return seconds[self.baseline] / seconds[name] if name in seconds and self.baseline in seconds else None
 
 
 def wall_seconds(call: Call, device: torch.device) -> float:

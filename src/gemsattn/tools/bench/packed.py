@@ -1,0 +1,74 @@
+"""Measuring `varlen_attn`, with and without gemsattn."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...api.sdpa import translate
+from ...ops import reference
+from .calls import Inputs, first_line, last_key_head, make_inputs, outcome, timed_call
+from .contenders import SWITCHES, Attention
+from .rows import PackedRow
+from .timing import OURS, Call, Result, gpu_seconds, race
+
+
+def _varlen(name: str, row: PackedRow, offsets: Tensor) -> Attention:
+    from torch.nn.attention.varlen import varlen_attn
+
+    call: Callable[..., Any] = functools.partial(varlen_attn, window_size=(-1, 0))
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 takes grouped heads unasked
+        call = functools.partial(call, enable_gqa=True)
+    longest = max(row.lengths())
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with SWITCHES[name]():
+            return call(q, k, v, offsets, offsets, longest, longest)
+
+    return attend
+
+
+def _faults(attend: Attention, row: PackedRow, inputs: Inputs) -> list[str]:
+    """Of the last key head in the shortest, the longest and the last sequence."""
+    lengths, got = row.lengths(), outcome(attend, inputs, with_gradients=True)
+    found = []
+    for index in sorted({lengths.index(min(lengths)), lengths.index(max(lengths)), len(lengths) - 1}):
+        q, k, v, dout, *part = (
+            last_key_head(tensor.split(lengths)[index][None].transpose(1, 2), row.as_one_sequence(lengths[index]))
+            for tensor in (*inputs.qkv, inputs.dout, *got)
+        )
+        found += reference.faults(part, translate(q, k, v, None, 0.0, True, None, True).params, dout)
+    return found
+
+
+def measure_packed(row: PackedRow, device: torch.device, rounds: int) -> list[Result]:
+    torch.manual_seed(0)
+    whole, lengths = row.as_one_sequence(row.tokens), row.lengths()
+    dense = make_inputs(whole, device)
+    *qkv, dout = (tensor[0].transpose(0, 1) for tensor in (*dense.qkv, dense.dout))
+    inputs = Inputs(qkv, dout, None)
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+    parts = [row.as_one_sequence(length) for length in lengths]
+    results = [Result(row.name, timed, flops=sum(part.flops(timed) or 0 for part in parts)) for timed in whole.passes]
+    calls: list[dict[str, Call]] = [{} for _ in results]
+    for name in SWITCHES:
+        attend = _varlen(name, row, offsets)
+        try:
+            found = _faults(attend, row, inputs) if name == OURS else []
+            for timed, result, entrants in zip(whole.passes, results, calls, strict=True):
+                if found:
+                    result.mark_wrong(name, found)
+                else:
+                    call = timed_call(attend, inputs, timed)
+                    call()
+                    entrants[name] = call
+        except NotImplementedError as error:  # PyTorch has no kernel for the CPU
+            for result in results:
+                result.notes[name] = first_line(error).partition(". ")[0]
+    for result, entrants in zip(results, calls, strict=True):
+        result.seconds = race(entrants, gpu_seconds, device, rounds)
+    return results
