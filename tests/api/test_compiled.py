@@ -83,7 +83,7 @@ def test_the_cpp_functions_write_where_they_are_told(family, is_packed):
         return rng_state, *backward(dout, **given, out=out, softmax_lse=lse, dk=dk, rng_state=rng_state)
 
     dout, out, dk = randn(*given["q"].shape), torch.empty_like(given["q"]), torch.empty_like(given["k"])
-    rng_state, dq, _, dv, softmax_d = compile_whole(both)(dout, out, dk)
+    rng_state, dq, _, dv, softmax_d = torch.compile(both, fullgraph=True, backend="aot_eager")(dout, out, dk)
     params = params._replace(dropout=None if is_packed else Dropout(0.2, rng_state[0]))
     assert reference.faults([*map(heads_first, (out, dq, dk, dv))], params, heads_first(dout)) == []
     assert softmax_d.abs().sum().item() == pytest.approx((out.float() * dout).sum(-1).abs().sum().item(), rel=1e-4)
