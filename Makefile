@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest
-OUR_KERNELS := regex=hopper_|portable_|_backward|pack_mask|survey_bias|list_blocks|remeasure_far_rows|bias_gradient
+OUR_KERNELS := regex=hopper_|portable_|_backward|pack_mask|survey_bias|list_blocks|remeasure_far_rows|bias_gradient|combine_parts|append_tokens|clear_spare_rows|transpose_values|zero_counter
 
 .PHONY: demo test lint measure coverage memcheck bench
 

@@ -2,14 +2,57 @@
 format: 1
 measured_on: NVIDIA H100 80GB HBM3 and NVIDIA H200
 rules:
-  # Decoding: the heads of a group share a tile, and the keys are split until the GPU is full.
-  - when: {pass: forward, dtype: &narrow [float16, bfloat16, float8], head_dim: [1, 128], queries: [1, 16]}
-    use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 3}
-  - when: {pass: forward, dtype: float8}
-    use: {family: hopper, block_m: 128, block_n: 128, stages: 4, section_waves: 2}
+  # Decoding: the heads of a group share a tile, and the keys are split until the GPU is full. A multiprocessor needs
+  # about 100 KB of loads in flight. Looking up pages takes a stage of the pipeline, so those blocks are larger.
+  - when:
+      {pass: forward, dtype: &narrow [float16, bfloat16, float8], head_dim: [1, 128], queries: &few [1, 16],
+       group_rows: [17, null]}
+    use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 1}
+  - when: {pass: forward, dtype: *narrow, head_dim: [1, 128], queries: *few, with: [paged, float8_keys]}
+    use: &longest_blocks
+      {family: portable, block_m: 16, block_n: 256, warps: 4, stages: 3, pack_heads: true, split_below: 2}
+  - when: {pass: forward, dtype: *narrow, head_dim: [1, 64], queries: *few, with: paged}
+    use: *longest_blocks
+  - when: {pass: forward, dtype: *narrow, head_dim: [1, 128], queries: *few, with: paged}
+    use: &long_blocks
+      {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 2}
+  - when: {pass: forward, dtype: *narrow, head_dim: [1, 128], queries: *few, with: float8_keys}
+    use: *long_blocks
+  - when: {pass: forward, dtype: *narrow, head_dim: [1, 64], queries: *few}
+    use: {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 4, pack_heads: true, split_below: 1}
+  - when: {pass: forward, dtype: *narrow, head_dim: [65, 128], queries: *few, keys: [8192, null], tiles_per_sm: 0}
+    use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 4, pack_heads: true, split_below: 1}
+  - when: {pass: forward, dtype: *narrow, head_dim: [65, 128], queries: *few}
+    use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 4, pack_heads: true, split_below: 2}
+  - when: {pass: forward, dtype: *narrow, head_dim: [129, 256], queries: *few, with: paged}
+    use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 2}
+  - when: {pass: forward, dtype: *narrow, head_dim: [129, 256], queries: *few}
+    use: {family: portable, block_m: 16, block_n: 64, warps: 8, stages: 3, pack_heads: true, split_below: 1}
+  - when: {pass: forward, dtype: *narrow, head_dim: [257, 512], queries: *few}
+    use: {family: portable, block_m: 16, block_n: 32, warps: 8, stages: 3, pack_heads: true, split_below: 1}
+  - when: {pass: forward, dtype: float32, head_dim: [1, 128], queries: *few}
+    use:
+      {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 2, pack_heads: true, split_below: 2, precision: bf16x6}
+  - when: {pass: forward, dtype: float32, head_dim: [129, 256], queries: *few}
+    use:
+      {family: portable, block_m: 16, block_n: 32, warps: 4, stages: 2, pack_heads: true, split_below: 2, precision: bf16x6}
+  # A few more queries still fill a tile only together with their group.
+  - when:
+      {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 128], queries: [17, 64], keys: [2048, null],
+       with: grouped, without: [packed, bias]}
+    use: {family: portable, block_m: 128, block_n: 128, warps: 8, stages: 3, pack_heads: true, split_below: 1}
 
-  # Heads beyond 128 have only portable kernels, which are slower than cuDNN unless there is a mask.
-  - when: {pass: forward, dtype: &half [float16, bfloat16], head_dim: [129, 256], without: [mask, bias]}
+  # fp8. The portable kernel, which takes all that the Hopper kernel does not, multiplies in float16.
+  - when: {pass: forward, dtype: float8, head_dim: [1, 64]}
+    use: {family: hopper, block_m: 192, block_n: 128, stages: 3, section_waves: 2}
+  - when: {pass: forward, dtype: float8, head_dim: [65, 128]}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, section_waves: 2}
+  - when: {pass: forward, dtype: *narrow, head_dim: [1, 128], with: float8_keys}
+    use: {family: portable, block_m: 128, block_n: 128, warps: 8, stages: 3, section_waves: 2}
+
+  # Heads beyond 128 have only portable kernels, which are slower than cuDNN unless there is a mask. Packed
+  # sequences do not reach cuDNN.
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256], without: [mask, bias, packed]}
     use: pytorch
 
   # Little work: small tiles fill more of the GPU, and pointers cost less host time than TMA descriptors.
@@ -62,6 +105,9 @@ rules:
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, mask_stages: 1, section_waves: 2, split_below: 3}
   - when: *wide_bias_backward
     use: {family: hopper, block_m: 64, block_n: 128, stages: 1, mask_stages: 1, section_waves: 2, split_below: 3}
+  # All heads in one section, so that the grid ends on the short tiles of the last sequence.
+  - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: packed, without: deterministic}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 17, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: causal, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 4, section_waves: 2, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], without: deterministic}
@@ -73,7 +119,7 @@ rules:
 
   # What the Hopper kernels do not take: the deterministic backward, head dims that are no multiple of 8, and all
   # calls on another Triton. Without a mask the portable forward is slower than cuDNN.
-  - when: {pass: forward, dtype: *half, head_dim: [1, 128], without: mask}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 128], without: [mask, packed]}
     use: pytorch
   - when: {pass: forward, dtype: *half, head_dim: [1, 128]}
     use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, section_waves: 2}

@@ -8,6 +8,7 @@ from ..ops.params import FwdParams
 from ..ops.support import Names
 from . import checks
 from .flash_args import Options, packed, probabilities, rows_first, translate, without_batch
+from .repetition import repeatable
 
 NAMES = Names()
 KV_NAMES = Names(k="kv", v="kv")
@@ -43,6 +44,7 @@ def _attend(
     return (out, without_batch(lse, params), probabilities(params)) if return_attn_probs else out
 
 
+@repeatable
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -114,6 +116,7 @@ def flash_attn_qkvpacked_func(
     return _attend(translate(q, k, v, QKV_NAMES, options), QKV_NAMES, deterministic, return_attn_probs, qkv)
 
 
+@repeatable
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,

@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
+from ..ops.internals import is_observed
 from ..ops.params import FwdParams, NewTokens, Sequences
 from ..ops.support import Names
 from . import checks
 from .destinations import run_forward
 from .flash_args import Options, Placement, heads_first, translate
+from .repetition import repeatable
 
 NAMES = Names(k="k_cache", v="v_cache", used="cache_seqlens", leftpad="cache_leftpad")
 MHA_NAMES = Names(k="kcache", v="vcache", causal="is_causal", used="seqlens_k")
+_Tokens = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, bool]  # k, v, cos, sin, interleaved
 
 
 def _new_rows(name: str, rows: Tensor, count: int, cache: Tensor, q: Tensor) -> Tensor:
@@ -64,14 +67,15 @@ def _check_common_length(length: int, params: FwdParams, names: Names, new: NewT
         raise ValueError(f"{names.used} is {length}, which leads beyond the {new.cos.shape[0]} rows of rotary_cos")
 
 
-def _attend(
+@repeatable
+def _translate_and_run(
     qkv: tuple[Tensor, Tensor, Tensor],
     names: Names,
     options: Options,
     lengths: Tensor | int | None,
     keys: Sequences,
-    tokens: tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, bool],
-    out: Tensor | None = None,
+    tokens: _Tokens,
+    out: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     q, k_cache, v_cache = qkv
     common_length = None
@@ -87,12 +91,30 @@ def _attend(
     with torch.no_grad():
         params = translate(q, k_cache, v_cache, names, options, Placement(keys=keys._replace(used=lengths)))
         new = _new_tokens(params, names, *tokens)
-        if new is not None:
-            checks.writable(**{names.k: k_cache, names.v: v_cache})
         if common_length is not None and lengths is not None:
             _check_common_length(common_length, params, names, new)
             lengths.fill_(common_length)
         return run_forward(params, names, out, new)
+
+
+def _attend(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    names: Names,
+    options: Options,
+    lengths: Tensor | int | None,
+    keys: Sequences,
+    tokens: _Tokens,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """What writing to the caches asks for is done here, where no replay skips it."""
+    appends, caches = tokens[0] is not None, {names.k: qkv[1], names.v: qkv[2]}
+    if appends:
+        checks.dense(**caches)
+        checks.writable(**caches)
+    results = _translate_and_run(qkv, names, options, lengths, keys, tokens, out)
+    if appends and not is_observed(*qkv[1:]):
+        torch.autograd.graph.increment_version(qkv[1:])
+    return results
 
 
 def flash_attn_with_kvcache(

@@ -10,6 +10,7 @@ from ..ops.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
 from ..ops.support import Names, Objection, objections, refuse
 from . import checks
 from .broadcast import to_batched
+from .repetition import repeatable
 
 NAMES = Names("query", "key", "value", scale="scale")
 # Some of PyTorch's backends apply both, and others raise. Under `enable()` it decides, and the leaves apply both.
@@ -78,6 +79,7 @@ def translate_direct(
     return translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
+@repeatable
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

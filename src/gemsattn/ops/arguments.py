@@ -55,7 +55,7 @@ def extents(params: FwdParams, bounded: bool = False) -> Extents:
         keys.appended,
         keys.leftpad,
         keys.batch_index,
-        (params.k if table is None else table).shape[0],
+        (params.k if table is None else table).shape[0] - 1,
         None if table is None else _pages(table, params.k),
         queries.min_length,
         params.longest[0] if bounded else MAX_LENGTH,

@@ -32,7 +32,8 @@ def appending(params: FwdParams, new: NewTokens, turned_q: Tensor, q_per_token: 
     chunk = _ELEMENTS // padded(max(dim, dim_v))
     rotary, chunks = None, -(-key_heads // chunk)
     if new.cos is not None and new.sin is not None:
-        rotary = Rotary(_strided(new.cos), _strided(new.sin), *new.cos.shape, int(new.interleaved), int(q_per_token))
+        positions, half = new.cos.shape
+        rotary = Rotary(_strided(new.cos), _strided(new.sin), positions, half, int(new.interleaved), int(q_per_token))
         tokens, chunks = max(tokens, len_q), chunks + -(-heads // chunk)
     tensors = map(_strided, (new.k, new.v, params.k, params.v, params.q, turned_q))
     args = (*tensors, rotary, descales(params), tokens, sizes(params), extents(params), dim, dim_v, chunk)

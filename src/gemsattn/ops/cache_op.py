@@ -37,7 +37,6 @@ def _with_appended(params: FwdParams, new: NewTokens) -> FwdParams:
 def append_and_forward(params: FwdParams, names: Names, new: NewTokens, out: Tensor | None) -> Outputs:
     params = _with_appended(params, new)
     validate(params, names, new.cos, _turns_per_token(params))
-    torch.autograd.graph.increment_version((params.k, params.v))
     return forward(append(params, new, _turns_per_token(params)), out)
 
 

@@ -27,9 +27,9 @@ def with_packed_mask(params: FwdParams) -> FwdParams:
 
 
 def _readable_indices(sequences: Sequences | None) -> Sequences | None:
-    return sequences and sequences._make(
-        field.contiguous() if isinstance(field, Tensor) and field.stride(-1) != 1 else field for field in sequences
-    )
+    if sequences is None:
+        return None
+    return Sequences._make(f.contiguous() if isinstance(f, Tensor) and f.stride(-1) != 1 else f for f in sequences)
 
 
 def with_readable_sequences(params: FwdParams) -> FwdParams:
@@ -65,8 +65,9 @@ def forward(params: FwdParams, out: Tensor | None = None, plan: Plan | None = No
         outputs.lse.fill_(params.empty_lse)
         return outputs
     plan = plan or forward_plan(params)
-    for fresh in outputs if out is None else outputs[1:]:
-        scratch(fresh)
+    scratch(outputs.lse, optional=plan.tiles.family == "portable" and params.query_offsets is None)
+    if out is None:
+        scratch(outputs.out)
     params, written = with_readable_inputs(params), outputs if out is None else Outputs(writable(out), outputs.lse)
     if (offsets := params.query_offsets) is not None:
         from .streaming import clear_outside

@@ -40,7 +40,7 @@ def _accepts_forward(query: Query, tiles: Tiles) -> bool:
         return False
     if "float8_keys" in features:
         plain = query.dtype == "float8" and _WITH_FLOAT8.issuperset(features)
-        return plain and tiles.out_buffers and tiles.block_m in (2 * _ROWS, 3 * _ROWS) and tiles.block_n == 128
+        return plain and tiles.out_buffers and tiles.block_m in (2 * _ROWS, 3 * _ROWS) and tiles.block_n in (64, 128)
     heights = (2 * _ROWS,) if "cache" in features else (2 * _ROWS, 3 * _ROWS)  # its producer needs registers
     fewest_keys = 128 if "mask" in features else 32 if "cache" in features else 16  # TMA moves 16 bytes or more
     return tiles.block_m in heights and fewest_keys <= tiles.block_n <= 256
@@ -113,7 +113,7 @@ def _transposing(v: Tensor, block: int, tile_counter: Tensor) -> tuple[Launch, A
     launch = Launch(
         transpose_values, batch * heads * blocks, (rows(v), copy, tile_counter, heads, len_k, dim, block), {}
     )
-    return launch, TensorDescriptor(copy, copy.shape, copy.stride(), [1, 1, _width(dim), block], _layout(128, 1, 4))
+    return launch, TensorDescriptor(copy, copy.shape, copy.stride(), [1, 1, _width(dim), block], _layout(block, 1, 4))
 
 
 def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]:

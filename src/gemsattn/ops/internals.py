@@ -31,6 +31,10 @@ def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_autocasting() -> bool:
+    return bool(_C._is_any_autocast_enabled())
+
+
 def has_saved_tensor_hooks() -> bool:
     """As in a checkpoint, which must save the same tensors in both passes even if only one runs under a mode."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None

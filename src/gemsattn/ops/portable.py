@@ -1,6 +1,5 @@
 """The launches of the portable kernels."""
 
-import functools
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -18,8 +17,6 @@ from .arguments import describe_call, key_schedule, precision, query_schedule, r
 from .masks import Prepass
 from .params import BwdParams, FwdParams, Gradients, Outputs
 from .streaming import ROW_PADDING, prepare, streaming_block
-
-_MOST_WAVES = 8  # beyond them the last one hardly matters
 
 
 def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
@@ -69,11 +66,10 @@ def _splits(params: FwdParams, order: Schedule, tiles: Tiles, device: Device) ->
     return _best_splits(order.tiles, tiles.split_below * device.multiprocessors, len_k // tiles.split_keys)
 
 
-@functools.lru_cache(maxsize=1024)
 def _best_splits(programs: int, wave: int, most: int) -> int:
-    """Programs run in waves, and starting one costs about as much as the shortest part, of which `most` would fit."""
-    fills = {max(1, min(waves * wave // programs, most)) for waves in range(1, _MOST_WAVES + 1)}
-    return min(sorted({1, *fills}), key=lambda splits: -(-programs * splits // wave) * (most / splits + 1))
+    """None, or enough to fill one wave or two. A program's start costs as much as a shortest part: `most` would fit."""
+    counts = (max(1, min(waves * wave // programs, most)) for waves in range(3))
+    return min(counts, key=lambda splits: -(-programs * splits // wave) * (most / splits + 1))
 
 
 def _parts(params: FwdParams, count: int, dim: int, stand_in: Tensor) -> Parts:

@@ -56,5 +56,5 @@ def variant(params: FwdParams) -> tuple[object, ...]:
     if scoring.bias is not None:
         found += (scoring.bias.dtype, params.masking.false_value is None)
     for group in (params.query_sequences, params.key_sequences, scoring.descales):
-        found += (group and tuple(field is None for field in group),)
+        found += (None if group is None else tuple(field is None for field in group),)
     return found

@@ -90,7 +90,7 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
         args = (query, key, value, attn_mask, dropout_p, is_causal)
         if enabled and not unknown and internals.fused_backends_allowed():
             if internals.is_plain_dispatch(keyset):
-                if (out := repeat(_attend_if_ours, (*args, scale, enable_gqa, strict))) is not None:
+                if (out := repeat(_attend_if_ours, *args, scale, enable_gqa, strict)) is not None:
                     count()
                     return out
             elif _is_checkpointed_math(args, scale, enable_gqa):

@@ -8,7 +8,7 @@ assumes. Integers are 32 bits wide, except in tuple fields named `*_stride`.
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -79,6 +79,7 @@ class Batch(NamedTuple):
 class Recording(NamedTuple):
     batches: list[Batch]
     scratch: list[torch.Tensor]
+    optional: list[torch.Tensor]
 
 
 class _ThreadState(threading.local):
@@ -92,45 +93,49 @@ _counter_lock = threading.Lock()
 _passes_run: Counter[str] = Counter()
 
 
-def _run_compiled(batch: Batch, index: int) -> None:
+def _run_compiled(batch: Batch, arguments: Iterable[tuple[Any, ...]], index: int) -> None:
     """Launch on the tensors' device and its current stream."""
     if torch._C._cuda_getDevice() != index:
         with torch.cuda.device(index):
-            _run_compiled(batch, index)
+            _run_compiled(batch, arguments, index)
         return
     if _thread.device != index:
         # A fresh thread has no context until the runtime makes one current, and Triton calls the driver directly.
         torch.cuda.set_device(index)
         _thread.device = index
     stream = torch._C._cuda_getCurrentRawStream(index)
-    for binary, (_, programs, args, _) in zip(batch.binaries, batch.launches, strict=True):
-        if programs:
+    for binary, launch, args in zip(batch.binaries, batch.launches, arguments, strict=True):
+        if programs := launch.programs:
             if binary.function is None:
                 with _one_at_a_time:
                     binary[1, 1, 1]  # loads it
             binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args)
 
 
-def _run_interpreted(launches: Sequence[Launch]) -> None:
+def _run_interpreted(launches: Sequence[Launch], arguments: Iterable[tuple[Any, ...]]) -> None:
     import numpy as np
 
     # The interpreter keeps its state in globals, and numpy warns of the infinities that a softmax relies on.
     with _one_at_a_time, np.errstate(all="ignore"):
-        for launch in launches:
+        for launch, args in zip(launches, arguments, strict=True):
             if launch.programs:
-                launch.kernel[launch.programs,](*launch.args)
+                launch.kernel[launch.programs,](*args)
 
 
-def run(batch: Batch, where: torch.device) -> None:
+def run_with(batch: Batch, arguments: Iterable[tuple[Any, ...]], where: torch.device) -> None:
     if batch.device.target is None:
-        _run_interpreted(batch.launches)
+        _run_interpreted(batch.launches, arguments)
     else:
-        _run_compiled(batch, where.index)
-    if _thread.recording is not None:
-        _thread.recording.batches.append(batch)
+        _run_compiled(batch, arguments, where.index)
     if batch.name is not None:
         with _counter_lock:
             _passes_run[batch.name] += 1
+
+
+def run(batch: Batch, where: torch.device) -> None:
+    run_with(batch, [launch.args for launch in batch.launches], where)
+    if _thread.recording is not None:
+        _thread.recording.batches.append(batch)
 
 
 _sole_binaries: dict[tuple[Device, Any, Hashable], Any] = {}
@@ -147,17 +152,21 @@ def run_alone(
     run(Batch(name, [_sole_binaries.get(key)], [launch], device), where)
 
 
-def scratch(empty: torch.Tensor) -> torch.Tensor:
-    """Marks fresh memory that only launches will write to, so that they can be replayed."""
+def scratch(empty: torch.Tensor, optional: bool = False) -> torch.Tensor:
+    """Marks fresh memory that only launches will write to, so that they can be replayed.
+
+    For `optional` memory that the call does not return, a replay may pass a null pointer.
+    """
     if _thread.recording is not None:
         _thread.recording.scratch.append(empty)
+        _thread.recording.optional.extend([empty] * optional)
     return empty
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[Recording]:
     """All that this thread runs."""
-    before, _thread.recording = _thread.recording, Recording([], [])
+    before, _thread.recording = _thread.recording, Recording([], [], [])
     try:
         yield _thread.recording
     finally:

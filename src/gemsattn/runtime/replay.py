@@ -1,134 +1,157 @@
 """Repeating a call's launches on other tensors, without checking, planning or describing it again.
 
 A model makes the same call in every layer, and all that work depends only on its options and on its tensors' layouts.
-A call is repeatable if its kernels touched nothing but its arguments and memory marked as `scratch`, and returned the
-latter. Anything that PyTorch computed on the way, such as a copy or a seed, is neither.
+A call is repeatable if its kernels touched nothing but its arguments and memory marked as `scratch`, and it returned
+the latter. Anything that PyTorch computed on the way, such as a copy or a seed, is neither.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import tables
-from .launch import Batch, Launch, Recording, recording, run
+from .launch import Batch, Recording, recording, run_with
 
 _REMEMBERED = 1024
-_PLAIN = frozenset((type(None), bool, int, float))
+_PLAIN = frozenset((type(None), bool, int, float, str))
 _TENSORS = frozenset((Tensor, torch.nn.Parameter))
 
-_Binder = Callable[[Sequence[Tensor]], Any]  # from the arguments and the fresh scratch memory to a value
+
+class _Replay:
+    """A pool of values starts with the tensors and their addresses. Each step builds one more from earlier ones."""
+
+    def __init__(self, record: Recording, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        """Raises `KeyError` if the call is not repeatable."""
+        self._compiled = record.batches[0].device.target is not None
+        fresh = {(tensor.data_ptr(), tensor.nbytes): tensor for tensor in record.scratch}
+        for result in results:  # allocated in the form in which it is returned
+            del fresh[result.data_ptr(), result.nbytes]
+        unwanted = {tensor.data_ptr() for tensor in record.optional if self._compiled}
+        allocated = [*results, *(tensor for (address, _), tensor in fresh.items() if address not in unwanted)]
+        tensors = [*inputs, *allocated]
+        self._layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in allocated]
+        self._slots = {tensor.data_ptr(): (slot, tensor.dtype) for slot, tensor in enumerate(tensors)}
+        self._nulls, self._first_address = unwanted - self._slots.keys(), len(tensors)
+        self._pool: list[Any] = [None] * (2 * len(tensors))
+        self._steps: list[tuple[int, Callable[[list[Any]], Any]]] = []
+        self._batches = [self._without_tensors(batch) for batch in record.batches]
+
+    def _constant(self, value: Any) -> int:
+        self._pool.append(value)
+        return len(self._pool) - 1
+
+    def _step(self, build: Callable[[list[Any]], Any]) -> int:
+        self._steps.append((self._constant(None), build))
+        return len(self._pool) - 1
+
+    def _place_pointer(self, tensor: Tensor) -> int:
+        """An address spares the launcher a call to the driver. The interpreter needs the tensor."""
+        if tensor.data_ptr() in self._nulls:
+            return self._constant(0)
+        (slot, dtype), viewed_as = self._slots[tensor.data_ptr()], tensor.dtype
+        if self._compiled:
+            return self._first_address + slot
+        return slot if dtype == viewed_as else self._step(lambda pool: pool[slot].view(viewed_as))
+
+    def _place(self, value: Any) -> int | None:
+        """Where in the pool a kernel's argument will be; `None` if it holds no tensor."""
+        kind = type(value)
+        if isinstance(value, Tensor):
+            return self._place_pointer(value)
+        if isinstance(value, tuple):
+            places = [None if type(field) in _PLAIN else self._place(field) for field in value]
+            if places.count(None) == len(places):
+                return None
+            pick = itemgetter(*(self._constant(f) if at is None else at for f, at in zip(value, places, strict=True)))
+            if len(value) == 1:
+                return self._step(lambda pool: tuple.__new__(kind, (pick(pool),)))
+            return self._step(pick if self._compiled else lambda pool: tuple.__new__(kind, pick(pool)))
+        if isinstance(getattr(value, "base", None), Tensor):
+            base, *rest = vars(value).values()  # of a descriptor
+            slot, _ = self._slots[base.data_ptr()]
+            return self._step(lambda pool: kind(pool[slot], *rest))
+        return None
+
+    def _without_tensors(self, batch: Batch) -> tuple[Batch, list[Any]]:
+        busy = [i for i, launch in enumerate(batch.launches) if launch.programs]
+        binaries = batch.binaries and [batch.binaries[i] for i in busy]
+        blanks = [batch.launches[i]._replace(args=()) for i in busy]
+        return Batch(batch.name, binaries, blanks, batch.device), [self._place(batch.launches[i].args) for i in busy]
+
+    def run(self, tensors: list[Tensor], addresses: list[int]) -> None:
+        """Appends the results to `tensors`, and then the other scratch memory."""
+        where = tensors[0].device
+        for shape, strides, dtype in self._layouts:
+            tensors.append(fresh := torch.empty_strided(shape, strides, dtype=dtype, device=where))
+            addresses.append(fresh.data_ptr())
+        pool = self._pool.copy()
+        pool[: 2 * self._first_address] = tensors + addresses
+        for place, build in self._steps:
+            pool[place] = build(pool)
+        for batch, places in self._batches:
+            run_with(batch, map(pool.__getitem__, places), where)
 
 
-class _Replay(NamedTuple):
-    scratch: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
-    batches: list[tuple[Batch, list[_Binder]]]
-    result: _Binder
+# With the number of results, or 0 for a tensor that is no tuple. `None` marks a call that is not repeatable.
+_replays: dict[Hashable, tuple[_Replay, int] | None] = {}
 
 
-_replays: dict[Hashable, _Replay | None] = {}
-
-
-def _describe(values: Sequence[Any]) -> tuple[list[Any], list[Tensor]] | None:
-    """All that a call can depend on, and its tensors. `None` for what is not known to be that simple."""
-    key: list[Any] = []
-    tensors, addresses = [], []
+def _describe(values: Sequence[Any], traits: list[Any], tensors: list[Tensor], addresses: list[int]) -> bool:
+    """Collects all that a call can depend on. False for what is not known to be that simple."""
     for value in values:
         kind = type(value)
         if kind in _PLAIN:
-            key.append(value)
+            traits.append(value)
         elif kind in _TENSORS:
             if (value.requires_grad and torch.is_grad_enabled()) or value.is_neg():
-                return None
-            shape, address = value.shape, value.data_ptr()
+                return False
+            try:
+                shape, strides, address = value.shape, value.stride(), value.data_ptr()
+            except RuntimeError:  # sparse, nested, or without memory
+                return False
             tensors.append(value)
             addresses.append(address)
-            key.append((shape, value.stride(), value.dtype, value.device, address % 16, addresses.index(address)))
+            traits.append((shape, strides, value.dtype, value.device, address % 16, addresses.index(address)))
             if shape and shape[-1] % 16:  # whether the last row can be read in whole vectors
-                key.append(value.untyped_storage().nbytes() - value.storage_offset() * value.itemsize)
-        elif kind is tuple and all(type(item) is int for item in value):
-            key.append(value)
+                traits.append(value.untyped_storage().nbytes() - value.storage_offset() * value.itemsize)
+        elif isinstance(value, tuple):
+            traits.append((len(value),))
+            if not _describe(value, traits, tensors, addresses):
+                return False
         else:
-            return None
-    return key, tensors
+            return False
+    return True
 
 
-def _binder(value: Any, tensors: Sequence[Tensor], slots: Mapping[int, int]) -> _Binder | None:
-    """`None` if `value` holds no tensor. Raises `KeyError` at a tensor that has no slot."""
-    kind = type(value)
-    if kind in _PLAIN:
-        return None
-    if isinstance(value, Tensor):
-        slot, dtype = slots[value.data_ptr()], value.dtype
-        return itemgetter(slot) if dtype == tensors[slot].dtype else lambda given: given[slot].view(dtype)
-    if isinstance(value, tuple):
-        fields = list(value)
-    elif isinstance(getattr(value, "base", None), Tensor):  # a descriptor
-        fields = list(vars(value).values())
-    else:
-        return None
-    holes = [(i, bind) for i, field in enumerate(fields) if (bind := _binder(field, tensors, slots))]
-    for i, _ in holes:
-        fields[i] = None  # or the tensors would stay alive
-    is_tuple = isinstance(value, tuple)
-
-    def fill(given: Sequence[Tensor]) -> Any:
-        filled = fields.copy()
-        for i, bind in holes:
-            filled[i] = bind(given)
-        return tuple.__new__(kind, filled) if is_tuple else kind(*filled)
-
-    return fill if holes else None
-
-
-def _as_replay(record: Recording, inputs: list[Tensor], result: Any) -> _Replay | None:
-    results = result if isinstance(result, tuple) else (result,)
-    if not record.batches or not all(isinstance(tensor, Tensor) for tensor in results):
-        return None
-    scratch = {tensor.data_ptr(): tensor for tensor in record.scratch}
-    for tensor in results:  # allocated in the form in which it is returned
-        source = scratch.get(tensor.data_ptr())
-        if source is None or source.nbytes != tensor.nbytes:
-            return None
-        scratch[tensor.data_ptr()] = tensor
-    tensors = [*inputs, *scratch.values()]
-    slots = {tensor.data_ptr(): slot for slot, tensor in enumerate(tensors)}
-    batches = []
-    try:
-        for name, binaries, launches, device in record.batches:
-            busy = [i for i, launch in enumerate(launches) if launch.programs]
-            binders: list[Any] = [_binder(launches[i].args, tensors, slots) for i in busy]
-            blanks = [launches[i]._replace(args=()) for i in busy]
-            batches.append((Batch(name, binaries and [binaries[i] for i in busy], blanks, device), binders))
-    except KeyError:
-        return None
-    layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in scratch.values()]
-    return _Replay(layouts, batches, _binder(result, tensors, slots))  # type: ignore[arg-type]
-
-
-def repeat(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
-    """`function(*args, **kwargs)`, which returns a tensor or a tuple of them, and has no effect but its launches."""
-    described = _describe((*args, *kwargs.values()) if kwargs else args)
-    if described is None:
-        return function(*args, **kwargs or {})
-    traits, tensors = described
-    key = (function, tables.overriding(), tuple(kwargs or ()), *traits)
-    replay = _replays.get(key)
-    if replay is not None:
-        where = tensors[0].device
-        for shape, strides, dtype in replay.scratch:
-            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=where))
-        for (name, binaries, blanks, device), binders in replay.batches:
-            launches = [Launch(k, n, bind(tensors), o) for (k, n, _, o), bind in zip(blanks, binders, strict=False)]
-            run(Batch(name, binaries, launches, device), where)
-        return replay.result(tensors)
-    if key in _replays:
-        return function(*args, **kwargs or {})
+def _record(key: Hashable, call: Callable[[], Any], inputs: list[Tensor]) -> Any:
     with recording() as record:
-        result = function(*args, **kwargs or {})
+        result = call()
     if len(_replays) >= _REMEMBERED:
         _replays.clear()
-    _replays[key] = _as_replay(record, tensors, result)
+    _replays[key] = None
+    if record.batches:
+        results, count = (result, len(result)) if isinstance(result, tuple) else ((result,), 0)
+        with contextlib.suppress(KeyError):
+            _replays[key] = _Replay(record, inputs, results), count
     return result
+
+
+def repeat(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a function whose only effect is its launches. If it has any, it returns a tensor or a tuple of them."""
+    traits: list[Any] = [function, tables.overriding(), *kwargs]
+    tensors: list[Tensor] = []
+    addresses: list[int] = []
+    if _describe((*args, *kwargs.values()) if kwargs else args, traits, tensors, addresses):
+        key = tuple(traits)
+        if (found := _replays.get(key)) is not None:
+            (replay, count), first = found, len(tensors)
+            replay.run(tensors, addresses)
+            return tuple(tensors[first : first + count]) if count else tensors[first]
+        if key not in _replays:
+            return _record(key, functools.partial(function, *args, **kwargs), tensors)
+    return function(*args, **kwargs)

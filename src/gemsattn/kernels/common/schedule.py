@@ -86,7 +86,7 @@ def query_tile(
     batch, head, rank = locate(index, schedule)
     number = schedule.ranks - 1 - rank
     if extents.query_offsets is not None and packing is None:
-        batch, number = find_slot(number, extents.query_offsets, extents.count, sizes.len_q, ROWS)
+        batch, number = find_slot(number, extents.query_offsets, extents.sequences, sizes.len_q, ROWS)
     seq = sequence_at(batch, sizes, extents)
     if extents.query_offsets is not None:
         row = number * (ROWS if packing is None else packing.queries)
@@ -98,9 +98,9 @@ def query_tile(
 def key_tile(index: tl.tensor, schedule: Schedule, sizes: Sizes, extents: Extents, ROWS: tl.constexpr) -> Tile:
     batch, head, number = locate(index, schedule)
     if extents.key_offsets is not None:
-        batch, number = find_slot(number, extents.key_offsets, extents.count, sizes.len_k, ROWS)
+        batch, number = find_slot(number, extents.key_offsets, extents.sequences, sizes.len_k, ROWS)
     seq = sequence_at(batch, sizes, extents)
-    if extents.count is not None:
+    if extents.sequences is not None:
         number = tl.where(number * ROWS < seq.len_k, number, -1)
     return Tile(seq, head, number)
 

@@ -19,7 +19,7 @@ class Sizes(NamedTuple):
 class Pages(NamedTuple):
     table: tl.tensor
     table_stride: int
-    count: int
+    in_pool: int
     size: int
     # position // size == position * reciprocal >> shift
     reciprocal: int
@@ -29,14 +29,14 @@ class Pages(NamedTuple):
 class Extents(NamedTuple):
     """All `None` for a dense batch. A packed tensor has a batch stride of 0."""
 
-    count: int | None = None  # of the sequences
+    sequences: int | None = None  # how many
     query_offsets: tl.tensor | None = None
     key_offsets: tl.tensor | None = None
     used: tl.tensor | None = None
     appended: int | None = None
     leftpad: tl.tensor | None = None
     batch_index: tl.tensor | None = None
-    entries: int | None = None  # that it may name
+    last_entry: int | None = None  # that it may name
     pages: Pages | None = None
     # A launch leaves out the packed sequences with fewer queries, or with more.
     shortest: int | None = None
@@ -79,7 +79,7 @@ def sequence_at(batch: tl.tensor, sizes: Sizes, extents: Extents) -> Sequence:
     if extents.query_offsets is not None:
         q_start, len_q = _between(extents.query_offsets + batch, sizes.len_q)
     if extents.batch_index is not None:
-        k_batch = load_clamped(extents.batch_index + batch, 0, extents.entries - 1)
+        k_batch = load_clamped(extents.batch_index + batch, 0, extents.last_entry)
     if extents.key_offsets is not None:
         if extents.pages is None:
             k_start, len_k = _between(extents.key_offsets + batch, sizes.len_k)
@@ -105,7 +105,7 @@ def split_position(position: tl.tensor, pages: Pages) -> tuple[tl.tensor, tl.ten
 def find_pages(keys: tl.tensor, seq: Sequence, pages: Pages) -> tuple[tl.tensor, tl.tensor]:
     """Each key's page and its row there. Keys past the end repeat the last one."""
     column, row = split_position(tl.maximum(seq.k_start + tl.minimum(keys, seq.len_k - 1), 0), pages)
-    return load_clamped(pages.table + seq.k_batch.to(tl.int64) * pages.table_stride + column, 0, pages.count - 1), row
+    return load_clamped(pages.table + seq.k_batch.to(tl.int64) * pages.table_stride + column, 0, pages.in_pool - 1), row
 
 
 @triton.jit

@@ -46,7 +46,7 @@ from .pipeline import (
 from .ptx import compute_here, multiply_unless_one, pack, pair_barrier, unpack
 from .tiles import make_tile_queue, query_block, receive_tile
 
-FLOAT8_LIFT = gl.constexpr(7.0)  # e4m3 ends at 2 ** -9 below, and at 448 above
+FLOAT8_LIFT = gl.constexpr(6.0)  # e4m3 ends at 2 ** -9 below, and at 448 above
 
 
 class Output(NamedTuple):
@@ -99,7 +99,7 @@ def _rates(work: Work, call: Call, FLOAT8: gl.constexpr) -> tuple[gl.tensor, gl.
 @gluon.jit
 def _peek_keys(channel: Channel, count: gl.tensor, wanted: gl.tensor, call: Call) -> Shared:
     buffer = peek(channel, count, wanted)
-    if call.extents.pages is not None or (call.extents.count is not None and call.extents.key_offsets is None):
+    if call.extents.pages is not None or (call.extents.sequences is not None and call.extents.key_offsets is None):
         fence_async_shared()  # threads wrote it, not TMA
     return buffer
 
@@ -177,7 +177,7 @@ def _weigh(
         offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT))
         scores = mask_by_query(scores, queries, corner.col, offsets, call.band, corner.seq)
     rate, exact_rate = _rates(work, call, FLOAT8)
-    scaling = Scaling(None, None, None, rate, exact_rate, call.scaling.unit)
+    scaling = Scaling(call.scaling.scale, None, None, rate, exact_rate, call.scaling.unit)
     weights, shift, decay = softmax_step(scores, shift, scaling, visit.partial, FLOAT8_LIFT if FLOAT8 else 0.0)
     totals = gl.sum(gl.sum(weights.reshape([ROWS, BLOCK_N // 8, 4, 2]), 3), 1)
     if call.dropout is not None:
@@ -197,7 +197,7 @@ def _write(
     seq, head, row = work.tile.seq, work.tile.head, work.row
     total = gl.convert_layout(gl.sum(softmax.totals, 1), softmax.shift.type.layout)
     rate, exact_rate = _rates(work, call, FLOAT8)
-    scaling = Scaling(None, None, None, rate, exact_rate, call.scaling.unit)
+    scaling = Scaling(call.scaling.scale, None, None, rate, exact_rate, call.scaling.unit)
     norm, lse = softmax_finish(softmax.shift, total, scaling, output.empty_lse)
     norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
     stage(matrix(buffer), (acc * _by_row(rescaled(norm, call.dropout), acc)).to(buffer.dtype))
@@ -220,7 +220,7 @@ def _consumer(channels: Channels, output: Output, call: Call, GROUP: gl.constexp
     tiles, count, masks = 0, 0, 0
     work = _plan_part(receive_tile(channels.tiles, tiles, call), call, BLOCK_N, GROUP, GROUPS)
     visit = uniform_visit(work.route.span.first, work.route, call)
-    any_work = True if call.extents.count is None else work.tile.number >= 0  # a program may find only empty slots
+    any_work = True if call.extents.sequences is None else work.tile.number >= 0  # a program may find only empty slots
     first_q, first_k = peek(channels.q, tiles + GROUP, any_work), _peek_keys(channels.k, count, any_work, call)
     scores = start_product(first_q, first_k.permute([1, 0]))
     scores = warpgroup_mma_wait(0, deps=[scores])

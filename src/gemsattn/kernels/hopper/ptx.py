@@ -41,8 +41,8 @@ def pack(tile: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
         first, third = gl.split(low.reshape(SHAPE).permute([0, 1, 3, 2]))
         second, fourth = gl.split(high.reshape(SHAPE).permute([0, 1, 3, 2]))
         HALVES: gl.constexpr = "cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; cvt.rn.satfinite.e4m3x2.f32 b, $4, $3;"
-        CODE: gl.constexpr = "{ .reg .b16 a, b; " + HALVES + " mov.b32 $0, {a, b}; }"
-        words = gl.inline_asm_elementwise(CODE, "=r,f,f,f,f", [first, second, third, fourth], gl.int32, False, 1)
+        QUAD: gl.constexpr = "{ .reg .b16 a, b; " + HALVES + " mov.b32 $0, {a, b}; }"
+        words = gl.inline_asm_elementwise(QUAD, "=r,f,f,f,f", [first, second, third, fourth], gl.int32, False, 1)
         words = words.reshape([tile.shape[0], tile.shape[1] // 4])
     else:
         CODE: gl.constexpr = "cvt.rn." + ("bf16x2" if dtype == gl.bfloat16 else "f16x2") + ".f32 $0, $2, $1;"

@@ -21,9 +21,9 @@ def _block(
     desc: Descriptor, batch: gl.tensor, start: gl.tensor, length: gl.tensor, head: gl.tensor, row: gl.tensor
 ) -> gl.tuple:
     if len(desc.block_shape) == 4:
-        coords = (batch, head, row, row * 0)
+        coords = [batch, head, row, row * 0]
     else:
-        coords = (row * 0 + FAR, start + length, head, FAR - length + row, row * 0)
+        coords = [row * 0 + FAR, start + length, head, FAR - length + row, row * 0]
     return coords
 
 
@@ -40,7 +40,7 @@ def key_block(desc: Descriptor, seq: Sequence, head: gl.tensor, col: gl.tensor) 
 @gluon.jit
 def make_tile_queue(call: Call, READERS: gl.constexpr) -> Channel:
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    FIELDS: gl.constexpr = 4 if call.extents.count is None else 8
+    FIELDS: gl.constexpr = 4 if call.extents.sequences is None else 8
     return Channel(make_ring(2, READERS), gl.allocate_shared_memory(gl.int32, [2, FIELDS], LAYOUT))
 
 
@@ -64,7 +64,7 @@ def _tile_at(index: gl.tensor, call: Call, ROWS: gl.constexpr, BY_KEY: gl.conste
 def find_tile(index: gl.tensor, counter: gl.tensor, call: Call, ROWS: gl.constexpr, BY_KEY: gl.constexpr) -> Tile:
     """Passes over empty slots. A negative number says: no more."""
     tile = _tile_at(index, call, ROWS, BY_KEY)
-    if call.extents.count is not None:
+    if call.extents.sequences is not None:
         while (tile.number < 0) & (index < call.schedule.tiles):
             index = claim_tile(counter)
             tile = _tile_at(index, call, ROWS, BY_KEY)
@@ -94,7 +94,7 @@ def _field(record: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 def receive_tile(queue: Channel, count: gl.tensor, call: Call) -> Tile:
     await_phase(queue.ring.full, count)
     record = slot(queue.buffers, count).load(gl.BlockedLayout([queue.buffers.shape[1]], [32], [4], [0]))
-    if call.extents.count is None:
+    if call.extents.sequences is None:
         seq = sequence_at(_field(record, 2), call.sizes, call.extents)
     else:
         seq = Sequence(

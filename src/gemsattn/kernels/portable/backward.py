@@ -37,7 +37,7 @@ def portable_backward_queries(
 ) -> None:
     sizes = call.sizes
     seq, head, tile = query_tile(tl.program_id(0), call.schedule, sizes, call.extents, None, BLOCK_M)
-    if call.extents.count is not None:  # noqa: SIM102
+    if call.extents.sequences is not None:  # noqa: SIM102
         if tile < 0:
             return
     row = tile * BLOCK_M
@@ -83,7 +83,7 @@ def portable_backward_keys(
     """A program sums over all the query heads that share one head of dk and dv."""
     sizes = call.sizes
     seq, gradient_head, tile = key_tile(tl.program_id(0), call.schedule, sizes, call.extents, BLOCK_N)
-    if call.extents.count is not None:  # noqa: SIM102
+    if call.extents.sequences is not None:  # noqa: SIM102
         if tile < 0:
             return
     col = tile * BLOCK_N

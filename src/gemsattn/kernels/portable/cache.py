@@ -33,8 +33,8 @@ class Rotary(NamedTuple):
 
 @triton.jit
 def _pointers(tensor: Strided, batch: tl.tensor, heads: tl.tensor, row: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    start = tensor.base + batch * tensor.batch_stride + row * tensor.row_stride
-    return start + heads * tensor.head_stride + cols * tensor.column_stride
+    start = tensor.base + tl.cast(batch, tl.int64) * tensor.batch_stride + row.to(tl.int64) * tensor.row_stride
+    return start + tl.cast(heads, tl.int64) * tensor.head_stride + cols.to(tl.int64) * tensor.column_stride
 
 
 @triton.jit
@@ -78,11 +78,11 @@ def _slot(
     exists = (position >= 0) & (position < sizes.len_k)
     if extents.batch_index is not None:
         entry = tl.load(extents.batch_index + batch)
-        exists &= (entry >= 0) & (entry < extents.entries)
+        exists &= (entry >= 0) & (entry <= extents.last_entry)
     if extents.pages is not None:
         column, row = split_position(position, extents.pages)
-        entry = tl.load(extents.pages.table + entry * extents.pages.table_stride + column, exists, -1)
-        exists &= (entry >= 0) & (entry < extents.pages.count)
+        entry = tl.load(extents.pages.table + entry.to(tl.int64) * extents.pages.table_stride + column, exists, -1)
+        exists &= (entry >= 0) & (entry < extents.pages.in_pool)
     return entry, row, exists
 
 

@@ -28,16 +28,16 @@ OVERLAPPING = tl.constexpr(90)  # from this compute capability on, `combine_part
 
 class Output(NamedTuple):
     rows: Rows
-    lse: tl.tensor
+    lse: tl.tensor  # may be null
     empty_lse: float
 
 
 class Parts(NamedTuple):
-    """float32 `(B, H, height, count, padded(DIM_V) + PART_TAIL)`; unused if `count` is 1."""
+    """float32 `(B, H, height, splits, padded(DIM_V) + PART_TAIL)`; unused if `splits` is 1."""
 
     base: tl.tensor
     height: int
-    count: int
+    splits: int
 
 
 @triton.jit
@@ -58,12 +58,12 @@ def _write(
     pointers, inside = address_rows(select_queries(output.rows, seq, head), queries, real, DIM_V)
     tl.store(pointers, narrow(acc * rescaled(norm, call.dropout)[:, None], pointers.dtype.element_ty), inside)
     first = flat_head(seq, head, call.sizes, call.extents).to(tl.int64) * call.sizes.len_q + seq.q_start
-    tl.store(output.lse + first + queries, lse, real)
+    tl.store(output.lse + first + queries, lse, real & (output.lse.to(tl.int64) != 0))
 
 
 @triton.jit
 def _part_starts(parts: Parts, row: tl.tensor, part: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(parts.base + (row.to(tl.int64) * parts.count + part) * (WIDTH + PART_TAIL), 16)
+    return tl.multiple_of(parts.base + (row.to(tl.int64) * parts.splits + part) * (WIDTH + PART_TAIL), 16)
 
 
 @triton.jit
@@ -109,7 +109,7 @@ def portable_forward(
     route = plan_route(key_span(row, call.band, seq, height, BLOCK_N), call.lists, seq.batch, tile_head, number)
     first, stop = route.span.first, route.span.stop
     if parts is not None:
-        part, share = tl.program_id(0) // call.schedule.tiles, tl.cdiv(stop - first, parts.count)
+        part, share = tl.program_id(0) // call.schedule.tiles, tl.cdiv(stop - first, parts.splits)
         first += part * share
         stop = tl.minimum(first + share, stop)
 
@@ -140,7 +140,7 @@ def portable_forward(
         acc = tl.interleave(acc, odd_acc)
 
     if parts is not None:  # noqa: SIM102
-        if parts.count > 1:
+        if parts.splits > 1:
             WIDTH: tl.constexpr = padded(DIM_V)
             starts = _part_starts(parts, (seq.batch * sizes.heads + head) * parts.height + queries, part, WIDTH)
             tl.store(starts[:, None] + tl.arange(0, WIDTH)[None, :], acc, real[:, None])
@@ -166,9 +166,9 @@ def combine_parts(
             return
 
     acc, shift, total = tl.zeros([1, WIDTH], tl.float32), tl.full([1], NO_SHIFT, tl.float32), tl.zeros([1], tl.float32)
-    for chunk in steps(0, tl.cdiv(parts.count, BLOCK)):
+    for chunk in steps(0, tl.cdiv(parts.splits, BLOCK)):
         part = chunk * BLOCK + tl.arange(0, BLOCK)
-        starts, real = _part_starts(parts, row, part, WIDTH), part < parts.count
+        starts, real = _part_starts(parts, row, part, WIDTH), part < parts.splits
         sums = tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :], real[:, None], 0.0)
         shifts, totals = tl.load(starts + WIDTH, real, NO_SHIFT), tl.load(starts + WIDTH + 1, real, 0.0)
         top = tl.maximum(shift, tl.max(shifts, 0))

@@ -51,7 +51,9 @@ def _padded_block(
     blocks = padded_len // BLOCK
     batch, head, row = index // blocks // sizes.heads, index // blocks % sizes.heads, index % blocks * BLOCK
     if extents.query_offsets is not None:
-        batch, number = find_slot(row // ROW_PADDING, extents.query_offsets, extents.count, sizes.len_q, ROW_PADDING)
+        batch, number = find_slot(
+            row // ROW_PADDING, extents.query_offsets, extents.sequences, sizes.len_q, ROW_PADDING
+        )
         row = tl.where(number < 0, sizes.len_q, number * ROW_PADDING + row % ROW_PADDING)
     return sequence_at(batch, sizes, extents), head, row, index.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
 
