@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("tests.helpers", "tests.patch.against_math")
 
 import gemsattn  # noqa: E402
+from gemsattn.runtime import replay  # noqa: E402
 from tests import quick_interpreter  # noqa: E402
 from tests.helpers import FAMILIES, ON_GPU, only_family  # noqa: E402
 
@@ -27,6 +28,7 @@ def pytest_collection_modifyitems(config, items):
 def _fresh_state():
     torch.manual_seed(0)
     gemsattn.reset_stats()
+    replay.forget()
     with gemsattn.disable():
         yield
     torch.cuda.empty_cache()  # the workers share one GPU

@@ -12,10 +12,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from gemsattn.ops.cache import appending
 from gemsattn.ops.masks import bit_packing
-from gemsattn.ops.params import Dropout, FwdParams, Masking, Scoring
+from gemsattn.ops.params import FLOAT8, Dropout, FwdParams, Masking, NewTokens, Scoring, Sequences
 from gemsattn.ops.plan import choose
 from gemsattn.ops.query import classify
+from gemsattn.ops.streaming import clearing
 from gemsattn.runtime.device import from_target
 from gemsattn.runtime.launch import compile_launch
 
@@ -37,21 +39,49 @@ def ptxas_report(binary):
     return {"spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]), "serialised": "serialized" in log}
 
 
+def describe_call(dtype, dim, left, right, scale, *extras):
+    k = torch.empty(4, 16, 4096, dim, dtype=getattr(torch, dtype), device="meta")
+    q, numbers, floats = k[:, :, : 1 if "decoding" in extras else None], k.new_empty(5).int(), k[:, :, 0, 0].float()
+    scoring, queries, keys = Scoring(scale), None, None
+    if "float8" in extras:
+        k, scoring = k.to(FLOAT8), scoring._replace(descales=(None, floats, floats))
+    if "scored" in extras:
+        scoring = scoring._replace(softcap=30.0, alibi_slopes=floats)
+    if "packed" in extras:
+        q, k, queries, keys = q[:1], k[:1], Sequences(numbers, 4096), Sequences(numbers, 4096)
+    if "paged" in extras:
+        keys = Sequences(used=numbers, leftpad=numbers, block_table=numbers[:, None], batch_index=numbers)
+    dropout = Dropout(0.1) if "dropout" in extras else None
+    params = FwdParams(q, k, k, scoring, Masking(left, right), dropout, queries, keys)
+    if "mask" in extras or "bias" in extras:
+        params = params.with_dense_mask(q.new_empty(1, 1, 1, 1, dtype=torch.bool if "mask" in extras else None))
+    return params
+
+
+def report(binary, device, rule=None):
+    facts = {"kernel": binary.name, "rule": rule, "bytes": len(binary.kernel)}
+    facts["fits"] = binary.metadata.shared <= device.shared_memory
+    print(json.dumps(facts | (ptxas_report(binary) if "hopper" in binary.name else {})))
+
+
 def main(gpu, calls):
     device = from_target(gpu, *GPUS[gpu])
     bytes_ = torch.empty(1, 1, 1, 1, dtype=torch.uint8, device="meta")
     assert compile_launch(bit_packing(bytes_, bytes_.int()), device).kernel
-    for dtype, dim, left, right, scale, *extras in calls:
-        q = torch.empty(4, 16, 4096, dim, dtype=getattr(torch, dtype), device="meta")
-        params = FwdParams(q, q, q, Scoring(scale), Masking(left, right), Dropout(0.1) if "dropout" in extras else None)
-        if "mask" in extras or "bias" in extras:
-            params = params.with_dense_mask(q.new_empty(1, 1, 1, 1, dtype=torch.bool if "mask" in extras else None))
-        for direction in ("forward", "backward", *["bias_gradient"] * ("bias" in extras)):
+    for call in calls:
+        params, directions = describe_call(*call), ["forward"]
+        if not {"paged", "decoding", "float8"} & set(call):
+            directions += ["backward", *["bias_gradient"] * ("bias" in call)]
+        for direction in directions:
             plan = choose(params, classify(params, direction, False, device), device, may_hand_back=False)
             for binary in plan.binaries:
-                facts = {"kernel": binary.name, "rule": plan.rule.origin, "bytes": len(binary.kernel)}
-                facts["fits"] = binary.metadata.shared <= device.shared_memory
-                print(json.dumps(facts | (ptxas_report(binary) if "hopper" in binary.name else {})))
+                report(binary, device, plan.rule.origin)
+        q = params.q
+        if "packed" in call:
+            report(compile_launch(clearing(q, params.query_offsets, device, q.float(), 0.0), device), device)
+        if "paged" in call:
+            new = NewTokens(q, q, q[0, 0, :, :8], q[0, 0, :, :8])
+            report(compile_launch(appending(params, new, q, True), device), device)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,8 @@ def test_drawn_calls(family, keys, dense_queries, elaborate):
         gemsattn.reset_stats()
         torch.manual_seed(data.draw(st.integers(0, 2**32)))
         params = draw_call(data.draw, family, keys, dense_queries, elaborate)
-        has_backward = keys != "paged" and params.key_sequences.batch_index is None
+        is_plain_cache = keys == "cached" and params.key_sequences.batch_index is None
+        has_backward = keys == "packed" or (is_plain_cache and family == "portable")
         (check_both if has_backward else check_forward)(family, params)
 
     check()

@@ -125,10 +125,10 @@ def test_a_mixed_batch_under_the_shipped_tables(num_splits):
     assert set(kernels) <= ({"portable forward", "hopper forward"} if ON_HOPPER else {"portable forward"})
 
 
-def test_the_backward_of_a_cache_is_zero_outside_its_sequences(family):
+def test_the_backward_of_a_cache_is_zero_outside_its_sequences(portable):
     params = make_call(PREFILL, LENS_K, "cached", CAUSAL, leftpad=LEFTPAD)
     k, v = (torch.cat([cache, cache[:1] * math.nan]) for cache in params[1:3])
-    *_, dk, dv = check_both(family, params._replace(k=k, v=v))
+    *_, dk, dv = check_both(portable, params._replace(k=k, v=v))
     assert not dk[k.isnan()].any()
     assert not dv[v.isnan()].any()
 

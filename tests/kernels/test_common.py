@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from gemsattn.kernels.common.masking import key_span, query_span
-from gemsattn.kernels.common.schedule import locate
+from gemsattn.kernels.common.schedule import find_slot, locate
+from gemsattn.kernels.common.sequences import split_position
 from gemsattn.ops import arguments, reference
 from gemsattn.ops.params import Masking
 from gemsattn.runtime.device import Device
@@ -35,6 +36,45 @@ def places_kernel(out, schedule):
     place = locate(tiles, schedule)
     for field in tl.static_range(3):
         tl.store(out + 3 * tiles + field, place[field])
+
+
+@triton.jit
+def slots_kernel(out, offsets, count, total, ROWS: tl.constexpr):
+    sequence, number = find_slot(tl.program_id(0), offsets, count, total, ROWS)
+    tl.store(out + 2 * tl.program_id(0), sequence)
+    tl.store(out + 2 * tl.program_id(0) + 1, number)
+
+
+@triton.jit
+def positions_kernel(out, positions, pages):
+    column, row = split_position(tl.load(positions + tl.arange(0, 64)), pages)
+    tl.store(out + tl.arange(0, 64), column)
+    tl.store(out + 64 + tl.arange(0, 64), row)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("rows", [128, 192])
+def test_packed_tiles_take_one_slot_each_and_no_more_for_the_longest(rows):
+    lengths = [1, 0, 2000, 127, 128, 129, 0, 383, 5]
+    offsets = torch.tensor([3, *lengths]).cumsum(0).int()
+    total = int(offsets[-1])
+    out = torch.empty(total // rows + len(lengths), 2, dtype=torch.int32)
+    slots_kernel[len(out),](out, offsets, len(lengths), total, rows)
+    busy = [(sequence, number) for sequence, number in out.tolist() if 0 <= number * rows < lengths[sequence]]
+    assert busy == [(sequence, number) for sequence, n in enumerate(lengths) for number in range(-(-n // rows))]
+    assert len(out) - len(busy) <= len(lengths)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("size", [1, 3, 7, 16, 17, 255, 2**16 + 1, 2**28 + 1, 2**29])
+def test_positions_split_exactly_into_pages(size):
+    table = torch.empty(1, 1, dtype=torch.int32)
+    pages = arguments.describe_pages(table, torch.empty(1, 1, size, 1, device="meta"))
+    assert pages.reciprocal < 2**31
+    multiples = torch.linspace(0, 2**29 // size, 32, dtype=torch.float64).long() * size
+    positions, out = torch.cat([multiples, (multiples - 1).abs()]).int(), torch.empty(2, 64, dtype=torch.int32)
+    positions_kernel[1,](out, positions, pages)
+    assert torch.equal(out, torch.stack([positions // size, positions % size]))
 
 
 @pytest.mark.no_gpu

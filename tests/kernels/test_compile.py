@@ -10,7 +10,7 @@ from tests.helpers import run_python
 pytestmark = pytest.mark.no_gpu
 
 PORTABLE = ["portable_forward", "prepare_backward", "portable_backward_queries", "portable_backward_keys"]
-HOPPER = ["hopper_forward", "prepare_backward", "hopper_backward", "finish_backward"]
+HOPPER = ["zero_counter", "hopper_forward", "prepare_backward", "hopper_backward", "finish_backward"]
 
 
 def compile_for(gpu, calls):
@@ -25,7 +25,8 @@ def test_portable_kernels_compile(gpu):
     calls = [("float16", 36, 100, 0, -1.0), ("bfloat16", 256, None, 0, 0.1), ("float32", 64, None, None, 0.1)]
     if gpu != "sm90":
         calls.append(("bfloat16", 128, None, 0, 0.1))
-    assert [binary["kernel"] for binary in compile_for(gpu, calls)] == PORTABLE * len(calls)
+    kernels = [binary["kernel"] for binary in compile_for(gpu, calls)]
+    assert [kernel for kernel in kernels if kernel != "combine_parts"] == PORTABLE * len(calls)
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -33,7 +34,7 @@ def test_hopper_kernels_compile_to_fast_code(dim):
     calls = [("bfloat16", dim, None, None, 0.1), ("bfloat16", dim, None, 0, 0.1), ("float16", dim - 24, 9, 9, -1.0)]
     binaries = compile_for("sm90", calls)
     assert [binary["kernel"] for binary in binaries] == HOPPER * len(calls)
-    for binary in binaries[::2]:
+    for binary in (binary for binary in binaries if "hopper" in binary["kernel"]):
         assert not binary["serialised"]
         assert binary["spilled"] <= 160  # scalars that wait between tiles; an accumulator is far more
 
@@ -42,7 +43,7 @@ def test_hopper_kernels_compile_to_fast_code(dim):
 def test_masks_biases_and_dropout_compile(gpu):
     calls = [("bfloat16", 128, None, None, 0.1, "mask"), ("bfloat16", 64, None, None, 0.1, "bias", "dropout")]
     binaries = compile_for(gpu, calls)
-    main = HOPPER if gpu == "sm90" else PORTABLE
+    main = HOPPER[1:] if gpu == "sm90" else PORTABLE
     helpers = ["survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient"]
     assert {binary["kernel"] for binary in binaries} == {*main, *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
@@ -50,4 +51,25 @@ def test_masks_biases_and_dropout_compile(gpu):
 
 def test_tiles_that_do_not_fit_fall_through():
     rules = {binary["rule"] for binary in compile_for("small", [("float16", 128, None, None, 0.1)])}
-    assert rules <= {"default.yaml rule 4", "default.yaml rule 6"}
+    assert rules <= {"default.yaml rule 6", "default.yaml rule 8"}
+
+
+@pytest.mark.parametrize("gpu", ["sm80", "sm90", "sm100", "gfx942"])
+def test_sequences_and_decoding_compile(gpu):
+    calls = [
+        ("bfloat16", 64, 100, 0, 0.1, "packed", "scored"),
+        ("bfloat16", 128, None, 0, 0.1, "paged"),
+        ("float16", 128, None, None, 0.1, "decoding", "mask"),
+        ("bfloat16", 128, None, 0, 0.1, "decoding", "paged", *["float8"] * (gpu != "sm80")),
+    ]
+    binaries = compile_for(gpu, calls)
+    main = HOPPER if gpu == "sm90" else PORTABLE
+    helpers = ["portable_forward", "combine_parts", "list_blocks", "append_tokens", "clear_spare_rows"]
+    assert {binary["kernel"] for binary in binaries} == {*main, *helpers}
+    assert not any(binary.get("serialised") for binary in binaries)
+
+
+def test_the_float8_forward_compiles_to_fast_code():
+    transposing, main = compile_for("sm90", [("float8_e4m3fn", 128, None, 0, 0.1, "float8")])
+    assert (transposing["kernel"], main["kernel"]) == ("transpose_values", "hopper_forward")
+    assert (main["serialised"], main["spilled"]) == (False, 0)

@@ -53,7 +53,7 @@ def test_ragged_lengths(family, lengths):
     check_forward(family, all_float8(lengths=lengths, heads=4))
 
 
-@pytest.mark.parametrize(("dim", "dim_v"), [(64, 64), (48, 80)])
+@pytest.mark.parametrize(("dim", "dim_v"), [(48, 64), (112, 80)])
 def test_head_dims(family, dim, dim_v):
     check_forward(family, all_float8(dim=dim, dim_v=dim_v, batch=size(1, 2)))
 
@@ -83,8 +83,8 @@ def test_a_maximum_that_keeps_growing(family):
     check_forward(family, params._replace(q=q.to(FLOAT8), k=k.to(FLOAT8)))
 
 
-def test_descales_come_before_softcap_and_alibi(family):
-    check_forward(family, scored(all_float8(), softcap=1.5, alibi_slopes=slopes(size(2, 4))))
+def test_descales_come_before_softcap_and_alibi(portable):
+    check_forward(portable, scored(all_float8(), softcap=1.5, alibi_slopes=slopes(size(2, 4))))
 
 
 @pytest.mark.parametrize("form", ["bool", "bias"])

@@ -8,9 +8,9 @@ import torch
 import gemsattn
 from gemsattn.ops.autograd import attend
 from gemsattn.ops.forward import forward
-from gemsattn.ops.params import Masking
+from gemsattn.ops.params import FLOAT8, Masking
 from gemsattn.ops.plan import find_plan
-from gemsattn.ops.reference import attention
+from gemsattn.ops.reference import attention, faults
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe
 from gemsattn.runtime.rules import Table
@@ -21,17 +21,17 @@ from tests.helpers import (
     HALF,
     TOP_LEFT,
     assert_counts,
-    assert_right,
     check_kernels,
     describe_call,
     in_form,
     make_qkv,
-    next_dropout,
     randn,
     size,
     with_rules,
     without_length_limits,
 )
+from tests.kernels.checks import random_dout, with_dropout
+from tests.sequences import make_call
 
 MASKINGS = {
     "full": FULL,
@@ -132,22 +132,41 @@ def test_log_sum_exp(family, masking):
 SHIPPED_RULES = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.tiles]
 
 
+def call_for(rule):
+    dim, dtype = rule.ranges.get("head_dim", (1, 64))[1], next(iter(rule.dtypes))
+    dtype = FLOAT8 if dtype == "float8" else getattr(torch, dtype)
+    batch, heads, len_q, len_k = size((1, 2, 50, 70), (4, 8, 1100, 1200))
+    len_q = min(len_q, (rule.ranges.get("queries", (1, None))[1] or len_q + 1) - 1)
+    keys = next((layout for layout in ("packed", "paged") if layout in rule.required), "dense")
+    shape = {
+        "heads": heads,
+        "key_heads": heads if "grouped" in rule.excluded else heads // 2,
+        "dim": dim,
+        "dtype": dtype,
+    }
+    shape["key_dtype"] = FLOAT8 if "float8_keys" in rule.required else dtype
+    params = make_call([len_q] * batch, [len_k] * batch, keys, FULL if "causal" in rule.excluded else CAUSAL, **shape)
+    for tensor in params[:3]:
+        tensor.requires_grad_(tuple(rule.directions) != ("forward",))
+    if "mask" in rule.required:
+        params = params.with_dense_mask(randn(1, 1, len_q, len_k) > 0)
+    if "bias" in rule.required or "bias_gradient" in rule.directions:
+        bias = randn(1, 1, len_q, len_k, dtype=dtype)
+        params = params.with_dense_mask(bias.requires_grad_("bias_gradient" in rule.directions))
+    return with_dropout(params) if "dropout" in rule.required else params
+
+
 @pytest.mark.memcheck
 @pytest.mark.parametrize("rule", SHIPPED_RULES, ids=lambda rule: rule.origin.replace(" ", "-"))
 def test_every_shipped_rule(rule):
-    dim, dtype = rule.ranges.get("head_dim", (1, 64))[1], getattr(torch, next(iter(rule.dtypes)))
-    masking = FULL if "causal" in rule.excluded else CAUSAL
-    heads, len_q, len_k = size((2, 50, 70), (8, 1100, 1200))
-    key_heads = heads if "grouped" in rule.excluded else heads // 2
-    qkv = make_qkv(len_q, len_k, batch=size(1, 4), heads=heads, key_heads=key_heads, dim=dim, dtype=dtype)
-    mask = randn(1, 1, len_q, len_k) > 0 if "mask" in rule.required else None
-    if "bias" in rule.required or "bias_gradient" in rule.directions:
-        mask = randn(1, 1, len_q, len_k, dtype=dtype).requires_grad_("bias_gradient" in rule.directions)
-    dropout = next_dropout(0.1) if "dropout" in rule.required else None
-    params, others = describe_call(qkv, masking, None, mask, dropout), tables.shipped(describe(DEVICE)).tables
+    params, others = call_for(rule), tables.shipped(describe(DEVICE)).tables
     with tables.override(tables.Tables([Table("one", None, (without_length_limits(rule),)), *others])):
         plans = [find_plan(params, direction) for direction in rule.directions]
-        assert_right(attend(params).out, qkv, masking, mask=mask, dropout=dropout)
+        got, dout = [attend(params).out], None
+        if learned := [t for t in (*params[:3], params.dense_mask) if t is not None and t.requires_grad]:
+            dout = random_dout(params)
+            got += torch.autograd.grad(got[0], learned, dout)
+    assert faults(got, params, dout) == []
     assert all(plan.rule.origin == rule.origin and gemsattn.stats().kernels[plan.name] == 1 for plan in plans)
 
 

@@ -1,7 +1,10 @@
 import pytest
+import torch
 import triton
+from triton.backends.compiler import GPUTarget
 
 from gemsattn.ops import plan
+from gemsattn.ops.forward import empty_outputs
 from gemsattn.ops.query import classify
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import Device
@@ -12,7 +15,7 @@ SMALL = "{family: portable, block_m: 16, block_n: 16, stages: 1}"
 
 
 def fake_sm90():
-    return Device("NVIDIA H100", "nvidia", "sm90", 132, 232448)
+    return Device("NVIDIA H100", "nvidia", "sm90", 132, 232448, GPUTarget("cuda", 90, 32))
 
 
 def plan_for(len_k):
@@ -69,3 +72,15 @@ def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(dims, det
     device, params = fake_sm90(), describe_call(make_qkv(dim=dims[0], dim_v=dims[1]), CAUSAL)
     query = classify(params, "backward", deterministic, device)
     assert plan.load_family("hopper", device).accepts(params, query, Tiles("hopper", 64, 128, 2)) is accepted
+
+
+@pytest.mark.parametrize(
+    ("batch", "len_k", "num_splits", "splits"),
+    [(1, 32768, 0, 16), (1, 1024, 0, 4), (1, 100, 0, 1), (64, 4096, 0, 1), (1, 32768, 1, 1), (64, 4096, 3, 3)],
+)
+def test_keys_are_split_until_the_gpu_is_full(batch, len_k, num_splits, splits):
+    q, k = (torch.empty(batch, *shape, 128, dtype=torch.bfloat16, device="meta") for shape in ((32, 1), (8, len_k)))
+    device, params = fake_sm90(), describe_call([q, k, k])._replace(num_splits=num_splits)
+    tiles = next(tables.shipped(device).matching(classify(params, "forward", False, device))).tiles
+    main, combine = plan.load_family("portable", device).forward(params, empty_outputs(q, k), tiles, device)
+    assert (main.programs, combine.programs) == (batch * 8 * splits, batch * 32 * (splits > 1))

@@ -10,7 +10,7 @@ from gemsattn.runtime.device import describe, from_target
 from gemsattn.runtime.rules import Query, TableError, Tiles, parse_table
 
 USE = "{family: portable, block_m: 16, block_n: 32, stages: 1}"
-QUERY = Query("forward", "bfloat16", ("causal",), head_dim=64, queries=100, keys=200, tiles_per_sm=3)
+QUERY = Query("forward", "bfloat16", ("causal",), head_dim=64, queries=100, keys=200, tiles_per_sm=3, group_rows=400)
 
 
 def one_rule(rule):

@@ -34,7 +34,7 @@ def sizes(params: FwdParams) -> Sizes:
     return Sizes(heads, heads // params.k.shape[1], len_q, min(params.key_room, MAX_LENGTH))
 
 
-def _pages(table: Tensor, pool: Tensor) -> Pages:
+def describe_pages(table: Tensor, pool: Tensor) -> Pages:
     """The reciprocal fits an int32, and is exact for positions below 2 ** 30."""
     count, _, size, _ = pool.shape
     shift = 30 + (size - 1).bit_length()
@@ -56,7 +56,7 @@ def extents(params: FwdParams, bounded: bool = False) -> Extents:
         keys.leftpad,
         keys.batch_index,
         (params.k if table is None else table).shape[0] - 1,
-        None if table is None else _pages(table, params.k),
+        None if table is None else describe_pages(table, params.k),
         queries.min_length,
         params.longest[0] if bounded else MAX_LENGTH,
     )

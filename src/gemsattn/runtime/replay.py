@@ -101,6 +101,10 @@ class _Replay:
 _replays: dict[Hashable, tuple[_Replay, int] | None] = {}
 
 
+def forget() -> None:
+    _replays.clear()
+
+
 def _describe(values: Sequence[Any], traits: list[Any], tensors: list[Tensor], addresses: list[int]) -> bool:
     """Collects all that a call can depend on. False for what is not known to be that simple."""
     for value in values:
@@ -132,7 +136,7 @@ def _record(key: Hashable, call: Callable[[], Any], inputs: list[Tensor]) -> Any
     with recording() as record:
         result = call()
     if len(_replays) >= _REMEMBERED:
-        _replays.clear()
+        forget()
     _replays[key] = None
     if record.batches:
         results, count = (result, len(result)) if isinstance(result, tuple) else ((result,), 0)

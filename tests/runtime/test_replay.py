@@ -1,0 +1,186 @@
+"""A repeated eager call replays its launches. It must give what the first one would, on whatever tensors."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import gemsattn
+from gemsattn.api import flash_args, sdpa
+from gemsattn.ops.params import FLOAT8
+from gemsattn.runtime import replay
+from tests import helpers
+from tests.helpers import HALF, assert_counts, assert_right, in_form, make_qkv, randn, size, with_rules
+from tests.sequences import ints
+
+LENGTH = size(20, 300)
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """The calls that went the long way."""
+    calls = []
+    for module in (sdpa, flash_args):
+        monkeypatch.setattr(module, "objections", lambda *a, real=module.objections: calls.append(1) or real(*a))
+    return calls
+
+
+def hooked(*args, **kwargs):
+    with gemsattn.enable(strict=True):
+        return helpers.sdpa(*args, **kwargs)
+
+
+def qkv(len_q=LENGTH, len_k=LENGTH, **options):
+    return make_qkv(len_q, len_k, grad=False, **options)
+
+
+def by_token(len_q=LENGTH, **options):
+    return [tensor.transpose(1, 2) for tensor in qkv(len_q, **options)]
+
+
+def with_mask(form, len_q=LENGTH):
+    return *qkv(len_q), in_form(form, randn(1, 1, len_q, 304) > 0)[..., :LENGTH]
+
+
+def packed():
+    offsets = ints([1, int(torch.randint(2, LENGTH - 2, ())), LENGTH - 1])
+    return *(tensor[0] for tensor in by_token(batch=1)), offsets, offsets.clone(), LENGTH, LENGTH
+
+
+def appending():
+    q, k, v = by_token(2, len_k=2, batch=2)
+    rotary = randn(LENGTH, 16), randn(LENGTH, 16)
+    return q, *by_token(batch=2)[1:], k, v, *rotary, torch.randint(LENGTH - 2, (2,)).int().to(q.device)
+
+
+CALLS = {
+    "hooked": (hooked, qkv, {"is_causal": True}),
+    "mask": (hooked, lambda: with_mask("bool"), {}),
+    "bias": (gemsattn.scaled_dot_product_attention, lambda: with_mask("bias"), {}),
+    "split decoding": (hooked, lambda: qkv(1, size(520, 5000), heads=size(1, 2)), {}),
+    "other ranks": (hooked, lambda: [tensor[0].contiguous() for tensor in qkv()], {}),
+    "window": (gemsattn.flash_attn_func, by_token, {"window_size": (5, 0)}),
+    "float8": (gemsattn.flash_attn_func, lambda: by_token(dtype=FLOAT8, dim=128), {}),
+    "packed": (gemsattn.flash_attn_varlen_func, packed, {"causal": True}),
+    "cache": (gemsattn.flash_attn_with_kvcache, appending, {"causal": True, "return_softmax_lse": True}),
+}
+
+
+def copies(args):
+    return [
+        torch.empty(0, dtype=arg.dtype, device=arg.device).set_(
+            arg.untyped_storage().clone(), arg.storage_offset(), arg.shape, arg.stride()
+        )
+        if torch.is_tensor(arg)
+        else arg
+        for arg in args
+    ]
+
+
+def tensors_of(result, args):
+    values = (*(result if isinstance(result, tuple) else [result]), *args)
+    return [value.float() for value in values if torch.is_tensor(value)]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_replay_gives_the_same_bits(family, checked, name):
+    function, make_args, kwargs = CALLS[name]
+    earlier = function(*make_args(), **kwargs)
+    kept, counts = [tensor.clone() for tensor in tensors_of(earlier, ())], gemsattn.stats()
+    gemsattn.reset_stats()
+    args = make_args()
+    same = copies(args)
+    replayed = function(*args, **kwargs)
+    assert (len(checked), gemsattn.stats()) == (1, counts)
+    assert f"{family} forward" in counts.kernels
+
+    replay.forget()
+    expected = function(*same, **kwargs)
+    assert len(checked) == 2
+    torch.testing.assert_close(
+        tensors_of(replayed, args), tensors_of(expected, same), atol=0, rtol=0, check_stride=True
+    )
+    torch.testing.assert_close(tensors_of(earlier, ()), kept, atol=0, rtol=0)
+
+
+def test_arguments_that_were_one_tensor_may_differ_later(family):
+    q, k, v = qkv()
+    for inputs in ([q, q, q], [q, k, v], [k, k, k], [q, k, k], [v, q, q]):
+        assert_right(hooked(*inputs), inputs)
+    assert_counts(family, forward=5, handled=5)
+
+
+@pytest.mark.parametrize("spoil", ["misaligned", "negated"])
+def test_an_input_that_needs_a_copy_gets_one_every_time(family, spoil):
+    q, k, v = (randn(1, 2, LENGTH, 64) for _ in range(3))
+    gemsattn.scaled_dot_product_attention(q, k, v)
+    for _ in range(2):
+        k = randn(k.numel() + 1)[1:].view(k.shape) if spoil == "misaligned" else randn(*k.shape)._neg_view()
+        assert_right(gemsattn.scaled_dot_product_attention(q, k, v), [q, k, v])
+    assert_counts(family, forward=3)
+
+
+def test_dropout_draws_every_time(family):
+    inputs = qkv()
+    for _ in range(2):
+        dropout = helpers.next_dropout(0.5)
+        assert_right(hooked(*inputs, dropout_p=0.5), inputs, dropout=dropout)
+    assert_counts(family, forward=2, handled=2)
+
+
+def test_a_gradient_that_is_wanted_later_is_given(family):
+    inputs = make_qkv(LENGTH)
+    with torch.no_grad():
+        hooked(*inputs)
+    assert len(assert_right(hooked(*inputs), inputs)) == 4
+    assert_counts(family, forward=2, backward=1, handled=2)
+
+
+def test_the_tables_and_the_switch_apply_at_once():
+    inputs = qkv()
+    hooked(*inputs)
+    with with_rules("{use: pytorch}"):
+        hooked(*inputs)
+        gemsattn.reset_stats()
+        with gemsattn.enable():
+            helpers.sdpa(*inputs)
+    assert_counts(None, reasons={"faster in PyTorch": 1})
+
+
+def test_autocast_and_checking_apply_at_once(monkeypatch):
+    inputs = qkv(dtype=torch.float32)
+    gemsattn.scaled_dot_product_attention(*inputs)
+    with torch.autocast(inputs[0].device.type, HALF):
+        assert gemsattn.scaled_dot_product_attention(*inputs).dtype == HALF
+
+    args = packed()
+    gemsattn.flash_attn_varlen_func(*args)
+    args[3][1] = -1
+    monkeypatch.setenv("GEMSATTN_CHECK", "1")
+    with pytest.raises(ValueError, match=r"cu_seqlens_q\[1\] is -1"):
+        gemsattn.flash_attn_varlen_func(*args)
+
+
+def test_autograd_learns_of_every_append(checked):
+    args = appending()
+    for _ in range(2):
+        before = args[1]._version
+        gemsattn.flash_attn_with_kvcache(*args)
+        assert args[1]._version > before
+    assert len(checked) == 1
+
+
+def test_no_tensor_is_kept_alive(family):
+    inputs = with_mask("bool")
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in (hooked(*inputs), *inputs)]
+    del inputs
+    gc.collect()
+    assert [storage() for storage in storages] == [None] * 5
+
+
+def test_only_so_many_calls_are_remembered(monkeypatch, checked):
+    monkeypatch.setattr(replay, "_REMEMBERED", 2)
+    for len_k in (1, 2, 3, 1):
+        hooked(*qkv(1, len_k, heads=1))
+    assert len(checked) == 4
