@@ -105,8 +105,10 @@ def test_a_float8_cache(portable, keys, dtype):
     assert out.dtype == (HALF if dtype == FLOAT8 else dtype)
 
 
-def test_a_prefill_on_a_float8_cache(portable):
-    check_forward(portable, float8_cache("paged", size(20, 200), heads=2))
+@pytest.mark.parametrize("dim", size([18], [32, 64, 128, 256]))
+@pytest.mark.parametrize("len_q", [1, 16, size(20, 200)])
+def test_every_height_of_tile_on_a_float8_cache(portable, len_q, dim):
+    check_forward(portable, float8_cache("paged", len_q, dim=dim))
 
 
 def test_descales_belong_to_the_sequence_not_to_its_entry(portable):

@@ -113,7 +113,8 @@ def portable_forward(
         first += part * share
         stop = tl.minimum(first + share, stop)
 
-    IN_PAIRS: tl.constexpr = FLOAT8 and DIM_V % 2 == 0 and DIM_V > 16
+    # Taller tiles convert the values on their way to shared memory, where Triton 3.6 garbles pairs.
+    IN_PAIRS: tl.constexpr = FLOAT8 and BLOCK_M < 64 and DIM_V % 2 == 0 and DIM_V > 16
     acc = tl.zeros([BLOCK_M, padded(DIM_V // 2 if IN_PAIRS else DIM_V)], tl.float32)
     odd_acc = acc
     shift = tl.full([BLOCK_M], NO_SHIFT, tl.float32)
