@@ -6,7 +6,9 @@ rules:
   # about 100 KB of loads in flight. Looking up pages takes a stage of the pipeline, so those blocks are larger.
   - when:
       {pass: forward, dtype: &narrow [float16, bfloat16, float8], head_dim: [1, 128], queries: &few [1, 16],
-       group_rows: [17, null]}
+       group_rows: [65, null], without: bias}
+    use: &tallest {family: portable, block_m: 128, block_n: 128, warps: 8, stages: 3, pack_heads: true, split_below: 1}
+  - when: {pass: forward, dtype: *narrow, head_dim: [1, 128], queries: *few, group_rows: [17, null]}
     use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 1}
   - when: {pass: forward, dtype: *narrow, head_dim: [1, 128], queries: *few, with: [paged, float8_keys]}
     use: &longest_blocks
@@ -40,7 +42,7 @@ rules:
   - when:
       {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 128], queries: [17, 64], keys: [2048, null],
        with: grouped, without: [packed, bias]}
-    use: {family: portable, block_m: 128, block_n: 128, warps: 8, stages: 3, pack_heads: true, split_below: 1}
+    use: *tallest
 
   # fp8. The portable kernel, which takes all that the Hopper kernel does not, multiplies in float16.
   - when: {pass: forward, dtype: float8, head_dim: [1, 64]}

@@ -249,7 +249,7 @@ SHARED_FAULTS = [
 ]
 MHA_FAULTS = [
     (lambda t: {"p_dropout": 1.5}, ValueError, "p_dropout must be between 0 and 1"),
-    (lambda t: {"window_size_left": 1.5}, TypeError, "window_size must hold integers"),
+    (lambda t: {"window_size_left": 1.5}, TypeError, "window_size must be an integer"),
     (lambda t: {"gen": 7}, TypeError, "gen must be a torch.Generator"),
     (lambda t: {"out": t.float()}, TypeError, "out has dtype torch.float32; it must be torch.bfloat16"),
     (lambda t: {"out": t[:, :3]}, ValueError, r"out has shape \(2, 3, 4, 16\); it must be \(2, 5, 4, 16\)"),

@@ -197,9 +197,12 @@ def rotary(cos, sin=None):
     return {"rotary_cos": cos, "rotary_sin": cos if sin is None else sin}
 
 
-def inference_cache():
+def test_a_cache_from_inference_mode_may_grow_outside_it(portable):
+    params = cache_call()
     with torch.inference_mode():
-        return randn(2, 8, 2, 16)
+        given = before_append(params)
+    assert_appended(flash_attn_with_kvcache(**given, causal=True), given, params)
+    assert_ran("cache append", "portable forward")
 
 
 @pytest.mark.parametrize(
@@ -210,7 +213,6 @@ def inference_cache():
         (lambda: {"v_cache": randn(3, 8, 2, 16)}, ValueError, "k_cache and v_cache have batch sizes 2, 2 and 3"),
         (lambda: {"q": randn(3, 1, 4, 16)}, ValueError, "k_cache has 2 entries, too few for 3 sequences"),
         (lambda: {"k_cache": randn(1, 8, 2, 16).expand(2, -1, -1, -1)}, ValueError, "k_cache has strides .* overlap"),
-        (lambda: {"v_cache": inference_cache()}, ValueError, "v_cache is an inference tensor"),
         (lambda: dict.fromkeys(("k_cache", "v_cache"), randn(2, 8, 2, 16)), ValueError, "v_cache share memory"),
         (lambda: {"v": None}, ValueError, "k and v must be given together"),
         (lambda: {"k": 1.0}, TypeError, "k must be a torch.Tensor"),

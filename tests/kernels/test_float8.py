@@ -38,6 +38,8 @@ CHANGES = {
     "zero": lambda q, k, v: (q, k.tril(), v.triu()),
     "negative": lambda q, k, v: (-q, k - 2 * k.tril(), -v),
     "far from one": lambda q, k, v: (q * 1e-12, k * 1e12, v * 1e20),
+    "large": lambda q, k, v: (q * 3, k * 3, v),
+    "huge": lambda q, k, v: (q * 1e6, k * 1e6, v),
     "strided": lambda q, k, v: (q.T.contiguous().T, k[:1].expand(2, 2), v[:, :1].expand(2, 2)),
 }
 

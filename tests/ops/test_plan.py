@@ -5,6 +5,7 @@ from triton.backends.compiler import GPUTarget
 
 from gemsattn.ops import plan
 from gemsattn.ops.forward import empty_outputs
+from gemsattn.ops.params import Sequences
 from gemsattn.ops.query import classify
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import Device
@@ -84,3 +85,12 @@ def test_keys_are_split_until_the_gpu_is_full(batch, len_k, num_splits, splits):
     tiles = next(tables.shipped(device).matching(classify(params, "forward", False, device))).tiles
     main, combine = plan.load_family("portable", device).forward(params, empty_outputs(q, k), tiles, device)
     assert (main.programs, combine.programs) == (batch * 8 * splits, batch * 32 * (splits > 1))
+
+
+@pytest.mark.parametrize(("total", "is_split"), [(2303, False), (256 * 2048, True)])
+def test_a_skewed_packed_batch_is_not_padded_for_splitting(total, is_split):
+    q = torch.empty(1, 8, total, 128, dtype=torch.bfloat16, device="meta")
+    packed, tiles = Sequences(torch.empty(257, dtype=torch.int32), 2048), Tiles("portable", 64, 64, 2)
+    params = describe_call([q, q, q])._replace(query_sequences=packed, key_sequences=packed, num_splits=4)
+    _, combine = plan.load_family("portable", fake_sm90()).forward(params, empty_outputs(q, q), tiles, fake_sm90())
+    assert combine.programs == 8 * total * is_split

@@ -184,3 +184,39 @@ def test_only_so_many_calls_are_remembered(monkeypatch, checked):
     for len_k in (1, 2, 3, 1):
         hooked(*qkv(1, len_k, heads=1))
     assert len(checked) == 4
+
+
+def test_a_number_in_a_tensor_is_read_every_time(family):
+    inputs = qkv()
+    for scale in (0.2, 0.05):
+        assert_right(gemsattn.scaled_dot_product_attention(*inputs, scale=torch.tensor(scale)), inputs, scale=scale)
+    assert_counts(family, forward=2)
+    with pytest.raises(TypeError, match="is_causal must be a bool"):
+        gemsattn.scaled_dot_product_attention(*inputs, is_causal=torch.tensor([True]))
+
+
+def test_a_common_length_is_replayed(checked):
+    q, k, v = by_token(1)
+    for length in (7, 7, 9):
+        out = gemsattn.flash_attn_with_kvcache(q, k, v, cache_seqlens=length, window_size=[-1, -1])
+        assert_right(out.transpose(1, 2), [tensor.transpose(1, 2) for tensor in (q, k[:, :length], v[:, :length])])
+    assert len(checked) == 2
+
+
+def test_a_result_may_be_changed_in_place_whether_replayed_or_not():
+    q, k, v = by_token(1)
+    for function in (gemsattn.flash_attn_with_kvcache, gemsattn.flash_attn_with_kvcache, gemsattn.mha_fwd):
+        result = function(q, k, v)
+        out = result[0] if isinstance(result, tuple) else result
+        assert out.add_(q.clone().requires_grad_()).requires_grad
+
+
+@pytest.mark.gpu
+def test_planning_leaves_nothing_to_allocate():
+    inputs, peaks = qkv(1, 20000), []
+    with with_rules("{use: {family: portable, block_m: 16, block_n: 64, stages: 2, pack_heads: true, split_below: 1}}"):
+        for _ in range(2):
+            torch.cuda.reset_peak_memory_stats()
+            hooked(*inputs)
+            peaks.append(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+    assert peaks[1] <= peaks[0]

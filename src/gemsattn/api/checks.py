@@ -41,7 +41,7 @@ def number(name: str, value: float) -> float:
 
 
 def flag(name: str, value: bool) -> bool:
-    if value not in (False, True, None):
+    if (isinstance(value, Tensor) and value.dim()) or value not in (False, True, None):
         raise TypeError(f"{name} must be a bool, got {value!r}")
     return bool(value)
 
@@ -64,11 +64,18 @@ def writable(**tensors: Tensor | None) -> None:
     for name, tensor in given:
         if not tensor.is_contiguous() and _overlaps_itself(tensor):
             raise ValueError(f"{name} has strides {tensor.stride()}, which overlap; it cannot be written to")
-        if tensor.is_inference() and not torch.is_inference_mode_enabled():
-            raise ValueError(f"{name} is an inference tensor; it can be written to only in inference mode")
     for (first_name, first), (name, second) in itertools.combinations(given, 2):
         if has_own_memory(first) and has_own_memory(second) and _overlap(first, second):
             raise ValueError(f"{first_name} and {name} share memory; each needs its own")
+
+
+def destinations(**tensors: Tensor | None) -> None:
+    """These may be written by a copy, which PyTorch would refuse only after the kernels have run."""
+    writable(**tensors)
+    if not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled():
+        for name, tensor in tensors.items():
+            if tensor is not None and tensor.is_inference():
+                raise ValueError(f"{name} is an inference tensor; it can be written to only in inference mode")
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

@@ -34,7 +34,7 @@ def _target(given: Tensor | None, inputs: Iterable[Tensor]) -> Tensor | None:
 
 def _result(written: Tensor, given: Tensor | None, target: Tensor | None, params: FwdParams) -> Tensor:
     if given is None:
-        return rows_first(written, params)
+        return rows_first(written, params).detach()  # a view made without gradients could not be changed in place
     if target is None:
         return given.copy_(rows_first(written, params))
     torch.autograd.graph.increment_version(given)
@@ -49,13 +49,13 @@ def _forward_eagerly(params: FwdParams, names: Names, target: Tensor | None, new
     return forward(params, target)
 
 
-def run_forward(
+def forward_into(
     params: FwdParams, names: Names, out: Tensor | None, new: NewTokens | None = None
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp in the caller's layout, after appending `new`."""
     if out is not None:
         _check_rows("out", out, params.q, params.v.shape[3], params)
-        checks.writable(out=out)
+        checks.destinations(out=out)
     target = None
     if not needs_op(params, out, *(() if new is None else (new.k, new.v, new.cos, new.sin))):
         target = _target(out, params[:3])
@@ -74,7 +74,7 @@ def _backward_eagerly(params: BwdParams, names: Names, targets: Sequence[Tensor 
     return *grads, delta
 
 
-def run_backward(
+def backward_into(
     params: FwdParams,
     names: Names,
     dout: Tensor,
@@ -95,7 +95,7 @@ def run_backward(
     for name, grad, source in zip(("dq", "dk", "dv"), given, params[:3], strict=True):
         if grad is not None:
             _check_rows(name, grad, source, source.shape[3], params)
-    checks.writable(dq=given[0], dk=given[1], dv=given[2])
+    checks.destinations(dq=given[0], dk=given[1], dv=given[2])
 
     dout, outputs = heads_first(dout), Outputs(heads_first(out), lse.unsqueeze(0) if is_packed else lse)
     targets: list[Tensor | None] = [None, None, None]

@@ -1,6 +1,5 @@
 """What FlashAttention's C++ and Python APIs share: `(B, L, H, D)` or `(total, H, D)`, and a bottom-right diagonal."""
 
-import numbers
 from typing import NamedTuple
 
 import torch
@@ -75,8 +74,7 @@ def packed(
 
 
 def _window_side(width: int) -> int | None:
-    if not isinstance(width, (int, torch.SymInt, numbers.Integral)):
-        raise TypeError(f"window_size must hold integers, -1 for an open side; got {width!r}")
+    width = checks.integer("each side of window_size", width)
     return None if width < 0 else min(int(width), MAX_LENGTH)
 
 

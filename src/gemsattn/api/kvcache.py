@@ -5,9 +5,9 @@ from torch import Tensor
 
 from ..ops.internals import is_observed
 from ..ops.params import FwdParams, NewTokens, Sequences
-from ..ops.support import Names
+from ..ops.support import MAX_LENGTH, Names
 from . import checks
-from .destinations import run_forward
+from .destinations import forward_into
 from .flash_args import Options, Placement, heads_first, translate
 from .repetition import repeatable
 
@@ -72,29 +72,23 @@ def _translate_and_run(
     qkv: tuple[Tensor, Tensor, Tensor],
     names: Names,
     options: Options,
-    lengths: Tensor | int | None,
+    lengths: Tensor | None,
+    common_length: int | None,
     keys: Sequences,
     tokens: _Tokens,
     out: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    q, k_cache, v_cache = qkv
-    common_length = None
-    if lengths is not None and not isinstance(lengths, Tensor):
-        checks.dense(q=q)
-        common_length = checks.integer(names.used, lengths)
-        lengths = q.new_empty(q.shape[:1], dtype=torch.int32)
     checks.dense_if_given(
         **{names.used: lengths, names.leftpad: keys.leftpad},
         block_table=keys.block_table,
         cache_batch_idx=keys.batch_index,
     )
     with torch.no_grad():
-        params = translate(q, k_cache, v_cache, names, options, Placement(keys=keys._replace(used=lengths)))
+        params = translate(*qkv, names, options, Placement(keys=keys._replace(used=lengths)))
         new = _new_tokens(params, names, *tokens)
-        if common_length is not None and lengths is not None:
+        if common_length is not None:
             _check_common_length(common_length, params, names, new)
-            lengths.fill_(common_length)
-        return run_forward(params, names, out, new)
+        return forward_into(params, names, out, new)
 
 
 def _attend(
@@ -106,12 +100,17 @@ def _attend(
     tokens: _Tokens,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """What writing to the caches asks for is done here, where no replay skips it."""
+    """Does all that a replay must not skip."""
+    common_length = None
+    if lengths is not None and not isinstance(lengths, Tensor):
+        checks.dense(q=qkv[0])
+        common_length = checks.integer(names.used, lengths)
+        lengths = qkv[0].new_full(qkv[0].shape[:1], min(max(common_length, 0), MAX_LENGTH), dtype=torch.int32)
     appends, caches = tokens[0] is not None, {names.k: qkv[1], names.v: qkv[2]}
     if appends:
         checks.dense(**caches)
         checks.writable(**caches)
-    results = _translate_and_run(qkv, names, options, lengths, keys, tokens, out)
+    results = _translate_and_run(qkv, names, options, lengths, common_length, keys, tokens, out)
     if appends and not is_observed(*qkv[1:]):
         torch.autograd.graph.increment_version(qkv[1:])
     return results

@@ -5,12 +5,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from ..kernels.common.padding import ROW_PADDING
 from ..ops.dropout import draw_seed
 from ..ops.params import Dropout, FwdParams
 from ..ops.support import Names
-from ..ops.torch_ops import DELTA_ROWS
 from . import checks
-from .destinations import run_backward, run_forward
+from .destinations import backward_into, forward_into
 from .flash_args import ROUNDING, Options, packed, probabilities, translate
 
 NAMES = Names(dropout="p_dropout", causal="is_causal")
@@ -37,7 +37,7 @@ def _forward(params: FwdParams, out: Tensor | None, return_softmax: bool, gen: t
             torch.stack((seed, rng_state[1])),
         )
     p = probabilities(params if return_softmax else params._replace(dropout=None))  # first: `out` may be an input
-    return *run_forward(params, NAMES, out), p, rng_state
+    return *forward_into(params, NAMES, out), p, rng_state
 
 
 def _with_rng_state(params: FwdParams, gen: torch.Generator | None, rng_state: Tensor | None) -> FwdParams:
@@ -60,7 +60,7 @@ def _spread(delta: Tensor, offsets: Tensor, total: int) -> Tensor:
     starts, places = offsets[:-1] + ROUNDING * numbers, torch.arange(total + ROUNDING * batch, device=device)
     sequence = (torch.searchsorted(starts, places, right=True) - 1).clamp(min=0)
     row = places - starts[sequence]
-    source = (offsets[sequence] // DELTA_ROWS + sequence) * DELTA_ROWS + row
+    source = (offsets[sequence] // ROW_PADDING + sequence) * ROW_PADDING + row
     exists = (row >= 0) & (row < offsets.diff()[sequence])
     return torch.where(exists, delta[0].index_select(1, source.clamp(0, delta.shape[2] - 1)), 0)
 
@@ -165,7 +165,7 @@ def mha_bwd(
     options = Options(p_dropout, softmax_scale, is_causal, window_size, softcap, alibi_slopes, descales=None)
     with torch.no_grad():
         params = _with_rng_state(translate(q, k, v, NAMES, options), gen, rng_state)
-        return run_backward(params, NAMES, dout, out, softmax_lse, (dq, dk, dv), deterministic)
+        return backward_into(params, NAMES, dout, out, softmax_lse, (dq, dk, dv), deterministic)
 
 
 def mha_varlen_bwd(
@@ -204,5 +204,5 @@ def mha_varlen_bwd(
     options = Options(p_dropout, softmax_scale, is_causal, window_size, softcap, alibi_slopes, descales=None)
     with torch.no_grad():
         params = _with_rng_state(translate(q, k, v, NAMES, options, placement), gen, rng_state)
-        dq, dk, dv, delta = run_backward(params, NAMES, dout, out, softmax_lse, (dq, dk, dv), deterministic)
+        dq, dk, dv, delta = backward_into(params, NAMES, dout, out, softmax_lse, (dq, dk, dv), deterministic)
         return dq, dk, dv, _spread(delta, cast(Tensor, cu_seqlens_q), q.shape[0])

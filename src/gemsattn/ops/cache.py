@@ -40,10 +40,13 @@ def appending(params: FwdParams, new: NewTokens, turned_q: Tensor, q_per_token: 
     return Launch(append_tokens, batch * tokens * chunks, args, {})
 
 
+def with_appended(params: FwdParams, new: NewTokens) -> FwdParams:
+    return params._replace(key_sequences=cast(Sequences, params.key_sequences)._replace(appended=new.k.shape[2]))
+
+
 def append(params: FwdParams, new: NewTokens, q_per_token: bool) -> FwdParams:
     """Writes into `params.k` and `params.v`, and returns the call that attends to the longer cache."""
-    keys = cast(Sequences, params.key_sequences)._replace(appended=new.k.shape[2])
-    params = with_readable_sequences(params._replace(key_sequences=keys))
+    params = with_readable_sequences(with_appended(params, new))
     if 0 in (params.batch, params.k.numel(), params.key_room):
         return params
     turned_q = params.q if new.cos is None else scratch(empty_like_rows(params.q, params.q.shape[3]))

@@ -6,17 +6,17 @@ and takes its base and where in that it lies.
 """
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .cache import append
+from .cache import append, with_appended
 from .flat_call import FlatCall, flatten, schema, unflatten
 from .forward import forward
 from .internals import functionalized_base, hide_from_dynamo
 from .layout import empty_like_rows
-from .params import FwdParams, NewTokens, Outputs, Sequences
+from .params import FwdParams, NewTokens, Outputs
 from .support import Names
 from .torch_ops import call_op, define, forward_op, library
 from .validation import validate
@@ -29,19 +29,15 @@ def _turns_per_token(params: FwdParams) -> bool:
     return params.masking.left is not None or params.masking.right is not None
 
 
-def _with_appended(params: FwdParams, new: NewTokens) -> FwdParams:
-    return params._replace(key_sequences=cast(Sequences, params.key_sequences)._replace(appended=new.k.shape[2]))
-
-
 @hide_from_dynamo
 def append_and_forward(params: FwdParams, names: Names, new: NewTokens, out: Tensor | None) -> Outputs:
-    params = _with_appended(params, new)
+    params = with_appended(params, new)
     validate(params, names, new.cos, _turns_per_token(params))
     return forward(append(params, new, _turns_per_token(params)), out)
 
 
 def append_and_forward_as_ops(params: FwdParams, names: Names, new: NewTokens) -> Outputs:
-    call = flatten(_with_appended(params, new), names=names)
+    call = flatten(with_appended(params, new), names=names)
     call_op(append_op, params.v, False, *call._replace(k=None, v=None), *new)
     turned_q = call_op(append_op, params.k, True, *call._replace(k=None, v=None), *new)
     return Outputs(*call_op(forward_op, *(call if new.cos is None else call._replace(q=turned_q))))

@@ -5,10 +5,8 @@ from torch import Tensor
 
 from ..runtime.launch import scratch
 from .layout import deliver, empty_like_rows, readable, readable_bias, writable
-from .params import FwdParams, Outputs, Sequences, output_dtype
+from .params import DECODING, FwdParams, Outputs, Sequences, output_dtype
 from .plan import Plan, forward_plan, required_device
-
-DECODING = 16  # the most queries of a sequence that a mixed batch treats as decoding
 
 
 def empty_outputs(q: Tensor, v: Tensor, out: Tensor | None = None) -> Outputs:
@@ -53,7 +51,9 @@ def _passes(params: FwdParams, plan: Plan) -> list[tuple[FwdParams, Plan]]:
         if params.batch > 1 and params.longest[0] > DECODING and not plan.tiles.pack_heads:
             decoding = params._replace(query_sequences=queries._replace(max_length=DECODING))
             prefill = params._replace(query_sequences=queries._replace(min_length=DECODING + 1))
-            if (decoding_plan := forward_plan(decoding)).tiles.pack_heads:
+            # Most have one query, and the others take several tiles.
+            decoding_plan = forward_plan(params._replace(query_sequences=queries._replace(max_length=1)))
+            if decoding_plan.tiles.pack_heads:
                 return [(decoding, decoding_plan), (prefill, plan)]
     return [(params, plan)]
 

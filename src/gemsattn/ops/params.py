@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 FLOAT8 = torch.float8_e4m3fn
+DECODING = 16  # the most queries of a sequence that count as decoding
 
 
 class Sequences(NamedTuple):

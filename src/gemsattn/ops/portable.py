@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..kernels.common.padding import ROW_PADDING
 from ..kernels.common.schedule import Packing, Schedule
 from ..kernels.portable.backward import portable_backward_keys, portable_backward_queries
 from ..kernels.portable.bias import Terms, bias_gradient
@@ -15,8 +16,8 @@ from ..runtime.launch import Launch, scratch
 from ..runtime.rules import Query, Tiles
 from .arguments import describe_call, key_schedule, precision, query_schedule, rows, schedule
 from .masks import Prepass
-from .params import BwdParams, FwdParams, Gradients, Outputs
-from .streaming import ROW_PADDING, prepare, streaming_block
+from .params import DECODING, BwdParams, FwdParams, Gradients, Outputs
+from .streaming import prepare, streaming_block
 
 
 def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
@@ -61,9 +62,15 @@ def _splits(params: FwdParams, order: Schedule, tiles: Tiles, device: Device) ->
     (len_q, len_k), left = params.longest, params.masking.left
     if left is not None and not params.masking.top_left:
         len_k = min(len_k, left + len_q)
+    programs = order.tiles
+    if params.query_offsets is not None:
+        # The parts are padded to the longest sequence, which must not cost much. Most tiles of a padded grid are idle.
+        if len_q > DECODING and params.batch * len_q > 2 * params.q.shape[2]:
+            return 1
+        programs //= order.ranks if tiles.pack_heads else 1
     if params.num_splits:
         return max(1, min(params.num_splits, -(-len_k // tiles.block_n)))
-    return _best_splits(order.tiles, tiles.split_below * device.multiprocessors, len_k // tiles.split_keys)
+    return _best_splits(programs, tiles.split_below * device.multiprocessors, len_k // tiles.split_keys)
 
 
 def _best_splits(programs: int, wave: int, most: int) -> int:

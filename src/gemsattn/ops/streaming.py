@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..kernels.common import schedule
+from ..kernels.common.padding import ROW_PADDING, padded_length
 from ..kernels.portable.bias import remeasure_far_rows
 from ..kernels.portable.clearing import clear_spare_rows
 from ..kernels.portable.statistics import Statistics, finish_backward, prepare_backward
@@ -15,7 +15,6 @@ from ..runtime.rules import Tiles
 from .arguments import describe_call, extents, precision, query_schedule, rows, sizes
 from .params import BwdParams, FwdParams
 
-ROW_PADDING: int = schedule.ROW_PADDING.value
 STREAMING_ELEMENTS = 4096  # a program: 32 for each of its threads
 
 
@@ -26,9 +25,9 @@ def streaming_block(dim: int) -> int:
 
 def statistics(params: FwdParams) -> Statistics:
     q = params.q
-    slots = -(-q.shape[2] // ROW_PADDING) if params.query_offsets is None else q.shape[2] // ROW_PADDING + params.batch
-    empty = functools.partial(q.new_empty, (*q.shape[:2], slots * ROW_PADDING), dtype=torch.float32)
-    return Statistics(empty(), empty(), None if params.scoring.bias is None else empty(), slots * ROW_PADDING)
+    length = padded_length(q.shape[2], None if params.query_offsets is None else params.batch)
+    empty = functools.partial(q.new_empty, (*q.shape[:2], length), dtype=torch.float32)
+    return Statistics(empty(), empty(), None if params.scoring.bias is None else empty(), length)
 
 
 def _remeasure(params: FwdParams, bias: Tensor, stats: Statistics, tiles: Tiles, device: Device) -> Launch:

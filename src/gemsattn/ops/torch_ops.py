@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.common.padding import padded_length
 from . import flops
 from .backward import backward, bias_gradient, empty_bias_gradient
 from .flat_call import TENSORS, FlatCall, flatten, schema, unflatten, unstacked
@@ -15,8 +16,6 @@ from .layout import empty_like_rows
 from .params import BwdParams, FwdParams, Outputs
 from .support import backward_objections, refuse
 from .validation import validate
-
-DELTA_ROWS = 128  # each sequence's part of `sum(out * dout)` is padded to a multiple
 
 
 def needs_op(params: FwdParams, *others: Tensor | None) -> bool:
@@ -71,8 +70,8 @@ def run_backward(dout: Tensor, out: Tensor, lse: Tensor, *args: Any) -> tuple[Te
 def _fake_backward(_dout: Tensor, _out: Tensor, lse: Tensor, *args: Any) -> tuple[Tensor, ...]:
     call, (batch, heads, rows) = FlatCall(*args), lse.shape
     offsets = call.query_offsets
-    blocks = (rows + DELTA_ROWS - 1) // DELTA_ROWS if offsets is None else rows // DELTA_ROWS + offsets.shape[0] - 1
-    return *_with_placeholders(_empty_gradients(call)), lse.new_empty((batch, heads, blocks * DELTA_ROWS))
+    length = padded_length(rows, None if offsets is None else offsets.shape[0] - 1)
+    return *_with_placeholders(_empty_gradients(call)), lse.new_empty((batch, heads, length))
 
 
 @hide_from_dynamo

@@ -157,7 +157,7 @@ def scratch(empty: torch.Tensor, optional: bool = False) -> torch.Tensor:
 
     For `optional` memory that the call does not return, a replay may pass a null pointer.
     """
-    if _thread.recording is not None:
+    if _thread.recording is not None and not empty.is_meta:  # as those are on which a plan is tried
         _thread.recording.scratch.append(empty)
         _thread.recording.optional.extend([empty] * optional)
     return empty

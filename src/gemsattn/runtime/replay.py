@@ -22,15 +22,19 @@ _PLAIN = frozenset((type(None), bool, int, float, str))
 _TENSORS = frozenset((Tensor, torch.nn.Parameter))
 
 
+class _NotRepeatableError(Exception):
+    pass
+
+
 class _Replay:
     """A pool of values starts with the tensors and their addresses. Each step builds one more from earlier ones."""
 
     def __init__(self, record: Recording, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        """Raises `KeyError` if the call is not repeatable."""
         self._compiled = record.batches[0].device.target is not None
         fresh = {(tensor.data_ptr(), tensor.nbytes): tensor for tensor in record.scratch}
         for result in results:  # allocated in the form in which it is returned
-            del fresh[result.data_ptr(), result.nbytes]
+            if fresh.pop((result.data_ptr(), result.nbytes), None) is None:
+                raise _NotRepeatableError
         unwanted = {tensor.data_ptr() for tensor in record.optional if self._compiled}
         allocated = [*results, *(tensor for (address, _), tensor in fresh.items() if address not in unwanted)]
         tensors = [*inputs, *allocated]
@@ -49,11 +53,16 @@ class _Replay:
         self._steps.append((self._constant(None), build))
         return len(self._pool) - 1
 
+    def _slot(self, tensor: Tensor) -> tuple[int, torch.dtype]:
+        if tensor.data_ptr() not in self._slots:
+            raise _NotRepeatableError
+        return self._slots[tensor.data_ptr()]
+
     def _place_pointer(self, tensor: Tensor) -> int:
         """An address spares the launcher a call to the driver. The interpreter needs the tensor."""
         if tensor.data_ptr() in self._nulls:
             return self._constant(0)
-        (slot, dtype), viewed_as = self._slots[tensor.data_ptr()], tensor.dtype
+        (slot, dtype), viewed_as = self._slot(tensor), tensor.dtype
         if self._compiled:
             return self._first_address + slot
         return slot if dtype == viewed_as else self._step(lambda pool: pool[slot].view(viewed_as))
@@ -73,7 +82,7 @@ class _Replay:
             return self._step(pick if self._compiled else lambda pool: tuple.__new__(kind, pick(pool)))
         if isinstance(getattr(value, "base", None), Tensor):
             base, *rest = vars(value).values()  # of a descriptor
-            slot, _ = self._slots[base.data_ptr()]
+            slot, _ = self._slot(base)
             return self._step(lambda pool: kind(pool[slot], *rest))
         return None
 
@@ -118,12 +127,14 @@ def _describe(values: Sequence[Any], traits: list[Any], tensors: list[Tensor], a
                 shape, strides, address = value.shape, value.stride(), value.data_ptr()
             except RuntimeError:  # sparse, nested, or without memory
                 return False
+            if not shape:  # it may stand for a number, which the host reads
+                return False
             tensors.append(value)
             addresses.append(address)
             traits.append((shape, strides, value.dtype, value.device, address % 16, addresses.index(address)))
-            if shape and shape[-1] % 16:  # whether the last row can be read in whole vectors
+            if shape[-1] % 16:  # whether the last row can be read in whole vectors
                 traits.append(value.untyped_storage().nbytes() - value.storage_offset() * value.itemsize)
-        elif isinstance(value, tuple):
+        elif isinstance(value, (tuple, list)):
             traits.append((len(value),))
             if not _describe(value, traits, tensors, addresses):
                 return False
@@ -140,7 +151,7 @@ def _record(key: Hashable, call: Callable[[], Any], inputs: list[Tensor]) -> Any
     _replays[key] = None
     if record.batches:
         results, count = (result, len(result)) if isinstance(result, tuple) else ((result,), 0)
-        with contextlib.suppress(KeyError):
+        with contextlib.suppress(_NotRepeatableError):
             _replays[key] = _Replay(record, inputs, results), count
     return result
 

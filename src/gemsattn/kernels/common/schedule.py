@@ -9,10 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from . import padding
 from .sequences import Extents, Sequence, Sizes, flat_head, load_clamped, sequence_at
 
-# The backward's row statistics pad each head, and each packed sequence, to a multiple. No query block is larger.
-ROW_PADDING = tl.constexpr(128)
+ROW_PADDING = tl.constexpr(padding.ROW_PADDING)
 
 
 class Schedule(NamedTuple):

@@ -30,15 +30,8 @@ class Scaling(NamedTuple):
     prescale: float | None  # a scale cannot wait for the exponent if it is not positive, or with a softcap or ALiBi
     cap: float | None
     rate: float
-    exact_rate: float
+    exact_rate: float | None  # None if the rate is exact, or no shift can be huge
     unit: float | None  # with a bias: what `prescale` has left of the scale
-
-
-@triton.jit
-def scaled_rates(scaling: Scaling, factor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """`rate` and `exact_rate` for scores that still lack a positive factor."""
-    rate = scaling.rate * factor
-    return rate, ((rate.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -58,13 +51,16 @@ def softmax_step(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One block's weights, the new shift, and the factor by which all that was summed before decays.
 
-    Without a bias, a new top weight may be `2 ** LIFT` instead of 1, for a format with little range below 1.
+    Without an `exact_rate`, a new top weight may be `2 ** LIFT` instead of 1, for a format with little range below 1.
     """
     top = tl.max(scores, 1)
-    if scaling.unit is None:
+    if scaling.exact_rate is None:
+        new_shift = tl.where(top * scaling.rate - shift > SLACK, top * scaling.rate - LIFT, shift)
+        rate, offset = tl.broadcast(scaling.rate, top)[0], new_shift
+    elif scaling.unit is None:
         scaled = top * scaling.rate
         scaled = tl.where(tl.abs(scaled) > HUGE, top * scaling.exact_rate, scaled)
-        new_shift = tl.where(scaled - shift > SLACK, scaled - LIFT, shift)
+        new_shift = tl.where(scaled - shift > SLACK, scaled, shift)
         rate = tl.where(tl.abs(new_shift) > HUGE, scaling.exact_rate, scaling.rate)
         offset = new_shift
     else:
@@ -87,7 +83,8 @@ def softmax_finish(
     if scaling.unit is not None:
         lse = shift + tl.log2(total) * LN_2
     else:
-        shift = tl.where(tl.abs(shift) > HUGE, shift * (scaling.rate / scaling.exact_rate), shift)
+        if scaling.exact_rate is not None:
+            shift = tl.where(tl.abs(shift) > HUGE, shift * (scaling.rate / scaling.exact_rate), shift)
         lse = (shift + tl.log2(total)) * LN_2
     return 1.0 / total, tl.where(empty, empty_lse, lse)
 

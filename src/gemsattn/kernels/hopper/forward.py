@@ -14,7 +14,7 @@ from ..common.masking import Span, key_span, mask_by_query, needs_mask
 from ..common.schedule import Tile
 from ..common.scoring import per_head, score_descale
 from ..common.sequences import Corner, flat_head
-from ..common.softmax import NO_SHIFT, Scaling, scaled_rates, softmax_finish, softmax_step
+from ..common.softmax import HUGE, NO_SHIFT, Scaling, softmax_finish, softmax_step
 from .feeding import Channels, Source, plan_tile, producer
 from .gluon_compat import (
     Descriptor,
@@ -47,6 +47,7 @@ from .ptx import compute_here, multiply_unless_one, pack, pair_barrier, unpack
 from .tiles import make_tile_queue, query_block, receive_tile
 
 FLOAT8_LIFT = gl.constexpr(6.0)  # e4m3 ends at 2 ** -9 below, and at 448 above
+FLOAT8_PRODUCT = gl.constexpr(128 * 448.0**2)  # the largest q @ k.T
 
 
 class Output(NamedTuple):
@@ -68,7 +69,7 @@ class Work(NamedTuple):
     tile: Tile
     row: gl.tensor
     route: Route
-    descale: gl.tensor  # of fp8 scores
+    rate: gl.tensor  # with the descales of fp8
 
 
 @gluon.jit
@@ -79,21 +80,13 @@ def _plan_part(tile: Tile, call: Call, BLOCK_N: gl.constexpr, GROUP: gl.constexp
     own = key_span(row, call.band, tile.seq, ROWS, BLOCK_N)
     span = Span(route.span.first, route.span.stop, own.clear_first, own.clear_stop)
     descale = score_descale(call.descales, tile.seq.batch, tile.head // call.sizes.group)
-    return Work(tile, row, Route(span, route.entries), descale)
+    return Work(tile, row, Route(span, route.entries), call.scaling.rate * descale)
 
 
 @gluon.jit
-def _joins_rate(work: Work, call: Call) -> gl.tensor:
-    """Any likely descale waits for the exponent, as the scale does."""
-    return (work.descale * call.scaling.rate > 2.0**-60) & (work.descale * call.scaling.rate < 2.0**60)
-
-
-@gluon.jit
-def _rates(work: Work, call: Call, FLOAT8: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    rates = call.scaling.rate, call.scaling.exact_rate
-    if FLOAT8:
-        rates = scaled_rates(call.scaling, gl.where(_joins_rate(work, call), work.descale, 1.0))
-    return rates
+def _float8_rate(work: Work) -> gl.tensor:
+    """1 for a rate that cannot wait for the exponent, being negative or making huge shifts. That is rare."""
+    return gl.where((work.rate > 2.0**-60) & (work.rate * FLOAT8_PRODUCT < HUGE), work.rate, 1.0)
 
 
 @gluon.jit
@@ -164,10 +157,11 @@ def _weigh(
     LAYOUT: gl.constexpr = scores.type.layout
     BLOCK_N: gl.constexpr = scores.shape[1]
     corner = Corner(work.tile.seq, work.tile.head, work.row, visit.block * BLOCK_N)
-    FLOAT8: gl.constexpr = channels.k.buffers.dtype.is_fp8()
-    if FLOAT8:  # noqa: SIM102
-        if not _joins_rate(work, call):
-            scores *= work.descale
+    scaling = call.scaling
+    if channels.k.buffers.dtype.is_fp8():
+        scaling = Scaling(scaling.scale, None, None, _float8_rate(work), None, None)
+        if scaling.rate != work.rate:
+            scores *= work.rate
     scores = unmasked_scores(scores, corner, call, False)
     if channels.mask is not None:  # noqa: SIM102
         if visit.partial:
@@ -176,9 +170,7 @@ def _weigh(
         queries = work.row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
         offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT))
         scores = mask_by_query(scores, queries, corner.col, offsets, call.band, corner.seq)
-    rate, exact_rate = _rates(work, call, FLOAT8)
-    scaling = Scaling(call.scaling.scale, None, None, rate, exact_rate, call.scaling.unit)
-    weights, shift, decay = softmax_step(scores, shift, scaling, visit.partial, FLOAT8_LIFT if FLOAT8 else 0.0)
+    weights, shift, decay = softmax_step(scores, shift, scaling, visit.partial, FLOAT8_LIFT)
     totals = gl.sum(gl.sum(weights.reshape([ROWS, BLOCK_N // 8, 4, 2]), 3), 1)
     if call.dropout is not None:
         weights = drop(weights, keeps(weights, corner, call, False))
@@ -196,8 +188,7 @@ def _write(
 ) -> None:
     seq, head, row = work.tile.seq, work.tile.head, work.row
     total = gl.convert_layout(gl.sum(softmax.totals, 1), softmax.shift.type.layout)
-    rate, exact_rate = _rates(work, call, FLOAT8)
-    scaling = Scaling(call.scaling.scale, None, None, rate, exact_rate, call.scaling.unit)
+    scaling = Scaling(call.scaling.scale, None, None, work.rate, None, None) if FLOAT8 else call.scaling
     norm, lse = softmax_finish(softmax.shift, total, scaling, output.empty_lse)
     norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
     stage(matrix(buffer), (acc * _by_row(rescaled(norm, call.dropout), acc)).to(buffer.dtype))
