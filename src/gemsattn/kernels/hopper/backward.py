@@ -144,7 +144,7 @@ def _plan_walk(tile: Tile, call: Call) -> Walk:
     route = plan_uniform_route(span, call, tile.seq.batch, tile.head * heads // call.sizes.group, tile.number)
     # Tiles should meet the same queries at the same time, for L2's sake. The long causal ones start together, so
     # they go down from the last query. The short ones start as those end, one by one, and go up from the diagonal.
-    downwards = 2 * col < tile.seq.len_k
+    downwards = 2 * tile.number < gl.cdiv(tile.seq.len_k, KEYS)
     start = gl.where(downwards, route.span.stop - 1, route.span.first)
     return Walk(col, route, tile.head * heads, heads, start, gl.where(downwards, -1, 1))
 
