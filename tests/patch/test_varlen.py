@@ -284,7 +284,7 @@ def test_invalid_input_is_left_to_pytorch(change, options):
 
 def test_checking_names_a_bad_offset(monkeypatch):
     monkeypatch.setenv("GEMSATTN_CHECK", "1")
-    args = inputs()
+    args = inputs(key_heads=2)
     args[4][-1] += 1
     with gemsattn.enable(), pytest.raises(ValueError, match=r"cum_seq_k\[\d\] is \d+, beyond"):
         varlen_attn(*args)
