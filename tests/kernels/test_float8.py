@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from gemsattn.kernels.portable.transposition import transpose_values
 from gemsattn.ops import reference
+from gemsattn.ops.arguments import rows
 from gemsattn.ops.forward import forward
 from gemsattn.ops.params import FLOAT8, Masking
 from tests.helpers import CAUSAL, DEVICE, FULL, HALF, assert_counts, describe_call, in_form, make_qkv, randn, size
@@ -141,3 +143,13 @@ def test_every_finite_value_is_read_exactly(portable):
     params.v[:, :, 0] = values.view(2, 2, 64).to(FLOAT8)
     out, _ = check_forward(portable, with_descales(descaled(params), CHANGES["none"]))
     assert torch.equal(out.flatten().float(), values)
+
+
+@pytest.mark.no_gpu
+def test_transposed_values_are_in_the_order_of_a_threads_weights():
+    v = randn(2, 20, 3, 48, dtype=FLOAT8).transpose(1, 2)
+    copy, counter = torch.full((2, 3, 48, 32), 255, dtype=torch.uint8).view(FLOAT8), torch.ones(1, dtype=torch.int32)
+    transpose_values[2 * 3,](rows(v), copy, counter, 3, 20, 48, 32)
+    order = [start + 2 * thread + column for start in (0, 16) for thread in range(4) for column in (0, 1, 8, 9)]
+    assert torch.equal(copy.float(), torch.nn.functional.pad(v.float().mT, (0, 12))[..., order])
+    assert counter.item() == 0
