@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-import gemsattn
 from gemsattn.ops.params import Masking
+from tests.drawing import for_each_draw
 from tests.helpers import HALF, ON_GPU, size
 from tests.kernels.checks import check_both, check_forward, with_dropout
 from tests.sequences import make_call, scored, slopes
@@ -53,21 +52,10 @@ def draw_call(draw, family, keys, dense_queries, elaborate):
     ("keys", "dense_queries"), [("packed", False), ("cached", True), ("paged", True), ("paged", False)]
 )
 def test_drawn_calls(family, keys, dense_queries, elaborate):
-    @seed(f"{keys} {dense_queries} {elaborate}")
-    @settings(
-        max_examples=size(3, 40),
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=HealthCheck,
-    )
-    @given(st.data())
-    def check(data):
-        gemsattn.reset_stats()
-        torch.manual_seed(data.draw(st.integers(0, 2**32)))
-        params = draw_call(data.draw, family, keys, dense_queries, elaborate)
+    def check(draw):
+        params = draw_call(draw, family, keys, dense_queries, elaborate)
         is_plain_cache = keys == "cached" and params.key_sequences.batch_index is None
         has_backward = keys == "packed" or (is_plain_cache and family == "portable")
         (check_both if has_backward else check_forward)(family, params)
 
-    check()
+    for_each_draw(check, size(3, 40), f"{keys} {dense_queries} {elaborate}")

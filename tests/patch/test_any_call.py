@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import gemsattn
+from tests.drawing import for_each_draw
 from tests.helpers import DEVICE, HALF, ON_GPU, assert_counts, in_form, randn, sdpa, size
 from tests.patch.against_math import check_call
 
@@ -77,19 +77,7 @@ KINDS = st.tuples(st.sampled_from([torch.float16, HALF, torch.float32]), st.inte
 @pytest.mark.parametrize("form", [None, "bool", "additive", "bias"])
 @pytest.mark.parametrize("dim", size([None], [64, 128]))
 def test_drawn_calls(family, dim, form, dropout):
-    @seed(f"{dim} {form} {dropout}")
-    @settings(
-        max_examples=size(5, 40),
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=HealthCheck,
-    )
-    @given(st.data())
-    def check(data):
-        draw = data.draw
-        gemsattn.reset_stats()
-        torch.manual_seed(draw(st.integers(0, 2**32)))
+    def check(draw):
         dtype, dim_qk, dim_v = (HALF, dim, dim) if ON_GPU else draw(KINDS)
         len_q, len_k = (draw(st.integers(1, size(70, 700))) for _ in range(2))
         leading = draw(st.lists(st.integers(1, size(2, 4)), max_size=3))
@@ -110,4 +98,4 @@ def test_drawn_calls(family, dim, form, dropout):
             enable_gqa=group > 1,
         )
 
-    check()
+    for_each_draw(check, size(5, 40), f"{dim} {form} {dropout}")

@@ -30,6 +30,7 @@ from tests.helpers import (
     size,
     with_rules,
 )
+from tests.sequences import ints
 
 aten = torch.ops.aten
 LENS_Q, LENS_K = size((18, 5), (300, 17, 129)), size((20, 9), (450, 17, 260))
@@ -48,10 +49,6 @@ def _flash_for_jagged(monkeypatch):
     """PyTorch chooses it on a GPU only."""
     if not ON_GPU:
         monkeypatch.setattr(jagged_sdpa, "_select_sdp_backend", lambda *_: SDPBackend.FLASH_ATTENTION)
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
 def offsets(lengths):

@@ -72,19 +72,18 @@ def _translate_and_run(
     qkv: tuple[Tensor, Tensor, Tensor],
     names: Names,
     options: Options,
-    lengths: Tensor | None,
     common_length: int | None,
     keys: Sequences,
     tokens: _Tokens,
     out: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     checks.dense_if_given(
-        **{names.used: lengths, names.leftpad: keys.leftpad},
+        **{names.used: keys.used, names.leftpad: keys.leftpad},
         block_table=keys.block_table,
         cache_batch_idx=keys.batch_index,
     )
     with torch.no_grad():
-        params = translate(*qkv, names, options, Placement(keys=keys._replace(used=lengths)))
+        params = translate(*qkv, names, options, Placement(keys=keys))
         new = _new_tokens(params, names, *tokens)
         if common_length is not None:
             _check_common_length(common_length, params, names, new)
@@ -110,7 +109,7 @@ def _attend(
     if appends:
         checks.dense(**caches)
         checks.writable(**caches)
-    results = _translate_and_run(qkv, names, options, lengths, common_length, keys, tokens, out)
+    results = _translate_and_run(qkv, names, options, common_length, keys._replace(used=lengths), tokens, out)
     if appends and not is_observed(*qkv[1:]):
         torch.autograd.graph.increment_version(qkv[1:])
     return results

@@ -47,15 +47,16 @@ def with_readable_inputs(params: FwdParams) -> FwdParams:
 def _passes(params: FwdParams, plan: Plan) -> list[tuple[FwdParams, Plan]]:
     """Where prefill and decoding share a batch, each gets the kernel that suits it."""
     queries, keys = params.query_sequences, params.key_sequences
-    if queries and keys and (keys.used is not None or keys.block_table is not None):  # noqa: SIM102
-        if params.batch > 1 and params.longest[0] > DECODING and not plan.tiles.pack_heads:
-            decoding = params._replace(query_sequences=queries._replace(max_length=DECODING))
-            prefill = params._replace(query_sequences=queries._replace(min_length=DECODING + 1))
-            # Most have one query, and the others take several tiles.
-            decoding_plan = forward_plan(params._replace(query_sequences=queries._replace(max_length=1)))
-            if decoding_plan.tiles.pack_heads:
-                return [(decoding, decoding_plan), (prefill, plan)]
-    return [(params, plan)]
+    on_a_cache = keys is not None and (keys.used is not None or params.is_paged)
+    if queries is None or not on_a_cache or params.batch <= 1 or params.longest[0] <= DECODING or plan.tiles.pack_heads:
+        return [(params, plan)]
+    # Most have one query, and the others take several tiles.
+    decoding_plan = forward_plan(params._replace(query_sequences=queries._replace(max_length=1)))
+    if not decoding_plan.tiles.pack_heads:
+        return [(params, plan)]
+    decoding = params._replace(query_sequences=queries._replace(max_length=DECODING))
+    prefill = params._replace(query_sequences=queries._replace(min_length=DECODING + 1))
+    return [(decoding, decoding_plan), (prefill, plan)]
 
 
 def forward(params: FwdParams, out: Tensor | None = None, plan: Plan | None = None) -> Outputs:

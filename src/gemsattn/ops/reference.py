@@ -18,10 +18,6 @@ _WORD = 2**32 - 1
 _LARGEST_FLOAT8_WEIGHT = 128
 
 
-def _is_dense(params: FwdParams) -> bool:
-    return params.query_sequences is None and params.key_sequences is None
-
-
 def _positions(params: FwdParams) -> tuple[Tensor, Tensor]:
     """Of the queries, as a column, and of the keys."""
     queries, keys = (torch.arange(length, device=params.q.device) for length in params.longest)
@@ -32,7 +28,7 @@ def _beyond_diagonal(params: FwdParams, top_left: bool) -> Tensor:
     queries, keys = _positions(params)
     if top_left:
         return keys - queries
-    if _is_dense(params):
+    if not params.has_sequences:
         return keys - queries - (params.k.shape[2] - params.q.shape[2])
     of_queries, of_keys = places(params)
     return keys - queries - (of_keys.lengths - of_queries.lengths)[..., None, None]
@@ -43,7 +39,7 @@ def visibility(params: FwdParams) -> Tensor:
     masking, keys = params.masking, _positions(params)[1]
     beyond_diagonal = _beyond_diagonal(params, masking.top_left)
     visible = torch.ones_like(beyond_diagonal, dtype=torch.bool)
-    if not _is_dense(params):
+    if params.has_sequences:
         of_queries, of_keys = places(params)
         visible = of_queries.inside[:, None, :, None] & of_keys.inside[:, None, None]
     if masking.left is not None:
@@ -69,7 +65,7 @@ def kept(params: FwdParams, dropout: Dropout, flat_heads: Tensor | None = None) 
     seed, (queries, keys) = cast(Tensor, dropout.seed), _positions(params)
     numbers = torch.arange(batch * heads, device=params.q.device) if flat_heads is None else flat_heads
     first_rows = numbers.view(batch, heads, 1, 1) * rows
-    if params.query_sequences is not None and (offsets := params.query_sequences.offsets) is not None:
+    if (offsets := params.query_offsets) is not None:
         first_rows = first_rows + offsets[:-1, None, None, None]
     left, right = philox(first_rows + (queries & ~8), (seed >> 32) + (keys & ~8), seed & _WORD)
     word = torch.where(queries & 8 == 0, left, right)
@@ -79,7 +75,7 @@ def kept(params: FwdParams, dropout: Dropout, flat_heads: Tensor | None = None) 
 def _operands(params: FwdParams, dtype: torch.dtype) -> list[Tensor]:
     """q, k and v as a dequantised, padded batch, with a head of each for every query head."""
     operands = [tensor.to(dtype) for tensor in params[:3]]
-    if not _is_dense(params):
+    if params.has_sequences:
         (of_queries, of_keys), (q, k, v) = places(params), operands
         seen = visibility(params).any(2).any(1)
         operands = [padded(q, of_queries, of_queries.inside), padded(k, of_keys, seen), padded(v, of_keys, seen)]

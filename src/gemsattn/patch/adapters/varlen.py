@@ -31,11 +31,18 @@ class _Packing(NamedTuple):
     def allocate(self, rows: Tensor, _columns: Tensor) -> Tensor:
         return self.ours(torch.empty_like(self.theirs(rows)))
 
-    def sequences(self, seqused_k: Tensor | None = None) -> tuple[Sequences | None, Sequences | None]:
-        return (
-            None if self.cum_seq_q is None else Sequences(self.cum_seq_q, self.max_q),
-            None if self.cum_seq_k is None else Sequences(self.cum_seq_k, self.max_k, seqused_k),
-        )
+    def params(
+        self,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        scoring: Scoring,
+        masking: Masking,
+        dropout: Dropout | None,
+        seqused_k: Tensor | None = None,
+    ) -> FwdParams:
+        q, k, v = map(self.ours, qkv)
+        queries = None if self.cum_seq_q is None else Sequences(self.cum_seq_q, self.max_q)
+        keys = None if self.cum_seq_k is None else Sequences(self.cum_seq_k, self.max_k, seqused_k)
+        return FwdParams(q, k, v, scoring, masking, dropout, queries, keys)
 
 
 def _band(is_causal: bool, *window: int | None) -> Masking:
@@ -76,15 +83,9 @@ def _forward(
     def package(out: Tensor, lse: Tensor, seed: Tensor | None) -> tuple[Any, ...]:
         return packing.theirs(out), lse[0] if packing.is_packed else lse, *flash_rng_results(q, seed), q.new_empty(0)
 
-    params = FwdParams(
-        packing.ours(q),
-        packing.ours(k),
-        packing.ours(v),
-        Scoring(scale_or_default(scale, q), alibi_slopes=alibi_slopes),
-        _band(is_causal, window_size_left, window_size_right),
-        Dropout(dropout_p) if dropout_p else None,
-        *packing.sequences(seqused_k),
-    )
+    scoring = Scoring(scale_or_default(scale, q), alibi_slopes=alibi_slopes)
+    masking, dropout = _band(is_causal, window_size_left, window_size_right), Dropout(dropout_p) if dropout_p else None
+    params = packing.params((q, k, v), scoring, masking, dropout, seqused_k)
     unsupported = _unsupported(q, v, packing, unknown) + ["return_debug_mask"] * return_debug_mask
     if seqused_k is not None and not packing.is_packed:
         unsupported.append("seqused_k without cum_seq_q")  # PyTorch gives it no meaning
@@ -113,15 +114,9 @@ def _backward(
 ) -> BackwardCall:
     packing = _Packing(cum_seq_q, cum_seq_k, max_q, max_k)
     seed, offset = seed_and_offset(*rng) if dropout_p else (None, None)
-    forward = FwdParams(
-        packing.ours(q),
-        packing.ours(k),
-        packing.ours(v),
-        Scoring(scale_or_default(scale, q)),
-        _band(is_causal, window_size_left, window_size_right),
-        Dropout(dropout_p, seed) if dropout_p else None,
-        *packing.sequences(),
-    )
+    masking = _band(is_causal, window_size_left, window_size_right)
+    dropout = Dropout(dropout_p, seed) if dropout_p else None
+    forward = packing.params((q, k, v), Scoring(scale_or_default(scale, q)), masking, dropout)
     outputs = Outputs(packing.ours(out), lse[None] if packing.is_packed and lse is not None else lse)
     params, unsupported = BwdParams(forward, outputs, packing.ours(dout)), _unsupported(q, v, packing, unknown)
     return BackwardCall(params, unsupported, packing.allocate, offset, may_lack_extras=True, package=packing.theirs)

@@ -1,0 +1,21 @@
+"""Hypothesis tests that draw the same examples in every run, and do not shrink: each example runs kernels."""
+
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+import gemsattn
+
+
+def for_each_draw(check, examples, name):
+    @seed(name)
+    @settings(
+        max_examples=examples, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=HealthCheck
+    )
+    @given(st.data())
+    def example(data):
+        gemsattn.reset_stats()
+        torch.manual_seed(data.draw(st.integers(0, 2**32)))
+        check(data.draw)
+
+    example()
