@@ -1,4 +1,4 @@
-# Cautious tiles for any device, and for the interpreter. docs/tables.md gives the format.
+# Cautious tiles for any device, and for the interpreter. docs/tuning.md gives the format.
 format: 1
 measured_on: null
 rules:

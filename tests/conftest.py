@@ -1,10 +1,19 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+# No test, and no process that one starts, sees the tables or the cache of whoever runs it.
+_home = tempfile.mkdtemp(prefix="gemsattn-tests-")
+atexit.register(shutil.rmtree, _home, ignore_errors=True)
+os.environ.update(GEMSATTN_CONFIG_DIR=f"{_home}/config", GEMSATTN_CACHE_DIR=f"{_home}/cache")
+os.environ.pop("GEMSATTN_VENDOR", None)
 
 pytest.register_assert_rewrite("tests.helpers", "tests.patch.against_math")
 

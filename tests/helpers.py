@@ -17,7 +17,8 @@ from gemsattn.ops.dropout import seeded
 from gemsattn.ops.params import Dropout, FwdParams, Masking, Scoring
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe
-from gemsattn.runtime.rules import Table, parse_table
+from gemsattn.runtime.rules import Table
+from gemsattn.runtime.table_reader import parse_table
 
 ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()

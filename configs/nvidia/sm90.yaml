@@ -1,4 +1,4 @@
-# Hopper. docs/tables.md gives the format.
+# Hopper. docs/tuning.md gives the format.
 format: 1
 measured_on: NVIDIA H100 80GB HBM3 and NVIDIA H200
 rules:

@@ -4,6 +4,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gemsattn.ops import plan
+from gemsattn.ops.families import load_family
 from gemsattn.ops.forward import empty_outputs
 from gemsattn.ops.params import Sequences
 from gemsattn.ops.query import classify
@@ -62,7 +63,7 @@ def test_no_rule_is_an_error():
 def test_hopper_kernels_need_the_triton_they_have_run_on(monkeypatch):
     monkeypatch.setattr(triton, "__version__", "3.60.0")
     with pytest.warns(UserWarning, match="need Triton 3.6, not 3.60.0"):
-        assert plan.load_family("hopper", fake_sm90()) is None
+        assert load_family("hopper", fake_sm90()) is None
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_hopper_kernels_need_the_triton_they_have_run_on(monkeypatch):
 def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(dims, deterministic, accepted):
     device, params = fake_sm90(), describe_call(make_qkv(dim=dims[0], dim_v=dims[1]), CAUSAL)
     query = classify(params, "backward", deterministic, device)
-    assert plan.load_family("hopper", device).accepts(params, query, Tiles("hopper", 64, 128, 2)) is accepted
+    assert load_family("hopper", device).accepts(params, query, Tiles("hopper", 64, 128, 2)) is accepted
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_keys_are_split_until_the_gpu_is_full(batch, len_k, num_splits, splits):
     q, k = (torch.empty(batch, *shape, 128, dtype=torch.bfloat16, device="meta") for shape in ((32, 1), (8, len_k)))
     device, params = fake_sm90(), describe_call([q, k, k])._replace(num_splits=num_splits)
     tiles = next(tables.shipped(device).matching(classify(params, "forward", False, device))).tiles
-    main, combine = plan.load_family("portable", device).forward(params, empty_outputs(q, k), tiles, device)
+    main, combine = load_family("portable", device).forward(params, empty_outputs(q, k), tiles, device)
     assert (main.programs, combine.programs) == (batch * 8 * splits, batch * 32 * (splits > 1))
 
 
@@ -92,5 +93,5 @@ def test_a_skewed_packed_batch_is_not_padded_for_splitting(total, is_split):
     q = torch.empty(1, 8, total, 128, dtype=torch.bfloat16, device="meta")
     packed, tiles = Sequences(torch.empty(257, dtype=torch.int32), 2048), Tiles("portable", 64, 64, 2)
     params = describe_call([q, q, q])._replace(query_sequences=packed, key_sequences=packed, num_splits=4)
-    _, combine = plan.load_family("portable", fake_sm90()).forward(params, empty_outputs(q, q), tiles, fake_sm90())
+    _, combine = load_family("portable", fake_sm90()).forward(params, empty_outputs(q, q), tiles, fake_sm90())
     assert combine.programs == 8 * total * is_split

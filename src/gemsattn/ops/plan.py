@@ -1,12 +1,10 @@
 """From a call to the rule, the kernel family and the binaries that serve it. Plans are cached."""
 
-import functools
-import importlib
 import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -14,29 +12,11 @@ from ..runtime import tables
 from ..runtime.device import Device, describe
 from ..runtime.launch import Batch, Launch, compile_launch, run
 from ..runtime.rules import Query, Rule, Tiles
+from .families import Family, load_family
 from .layout import on_meta
 from .params import BwdParams, FwdParams, Gradients, Outputs, output_dtype
 from .query import classify, variant
 from .support import Objection, device_objection
-
-if TYPE_CHECKING:
-    from ..kernels.portable.statistics import Statistics
-
-# Gluon changes between versions, and the Hopper kernels have run on no other.
-HOPPER_TRITON = "3.6"
-
-
-class Family(Protocol):
-    """A module that turns calls into launches. It is imported at first use, and Triton with it."""
-
-    def accepts(self, params: FwdParams, query: Query, tiles: Tiles) -> bool: ...
-
-    def forward(self, params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]: ...
-
-    def backward(
-        self, params: BwdParams, grads: Gradients, stats: "Statistics", tiles: Tiles, device: Device
-    ) -> list[Launch]: ...
-
 
 _Found = TypeVar("_Found")
 _lock = threading.RLock()
@@ -53,21 +33,6 @@ class Plan:
 
     def run(self, launches: Sequence[Launch], where: torch.device) -> None:
         run(Batch(self.name, self.binaries, launches, self.device), where)
-
-
-@functools.cache
-def load_family(name: str, device: Device) -> Any:
-    """`None` where the family cannot run."""
-    if name == "hopper":
-        import triton
-
-        if device.arch != "sm90":
-            return None
-        if not triton.__version__.startswith(HOPPER_TRITON + "."):
-            message = f"gemsattn's Hopper kernels need Triton {HOPPER_TRITON}, not {triton.__version__}"
-            warnings.warn(f"{message}; going on without them", stacklevel=2)
-            return None
-    return importlib.import_module(f".{name}", __package__)
 
 
 def _dry_launches(family: Family, params: FwdParams, direction: str, tiles: Tiles, device: Device) -> list[Launch]:

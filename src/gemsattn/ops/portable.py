@@ -13,7 +13,7 @@ from ..kernels.portable.statistics import Statistics
 from ..kernels.portable.tiles import Rows, padded
 from ..runtime.device import Device
 from ..runtime.launch import Launch, scratch
-from ..runtime.rules import Query, Tiles
+from ..runtime.rules import AMD_OPTIONS, Query, Tiles
 from .arguments import describe_call, key_schedule, precision, query_schedule, rows, schedule
 from .masks import Prepass
 from .params import DECODING, BwdParams, FwdParams, Gradients, Outputs
@@ -34,7 +34,9 @@ def _constants(params: FwdParams, block_m: int, block_n: int, tiles: Tiles, devi
 
 
 def _options(tiles: Tiles, stages: int | None = None) -> dict[str, int]:
-    return {"num_warps": tiles.warps, "num_stages": stages or tiles.stages}
+    """Other vendors' compilers ignore AMD's."""
+    amd = {name: value for name in AMD_OPTIONS if (value := getattr(tiles, name)) is not None}
+    return {"num_warps": tiles.warps, "num_stages": stages or tiles.stages, **amd}
 
 
 def _slices(tensor: Tensor, tiles: Tiles) -> Sequence[Tensor]:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .device import Device
-from .rules import RANGES, Query, Rule, Table, parse_table
+from .rules import RANGES, Query, Rule, Table
+from .table_reader import read_table
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries configs/ inside the package; a checkout has it at the top.
@@ -37,7 +38,7 @@ class Tables:
 @functools.cache
 def shipped(device: Device) -> Tables:
     names = [f"{device.vendor}/{stem}.yaml" for stem in (device.model, device.arch, "default")] + ["default.yaml"]
-    return Tables([parse_table((SHIPPED / n).read_text("utf-8"), n) for n in names if (SHIPPED / n).is_file()])
+    return Tables([read_table(SHIPPED / n, n) for n in names if (SHIPPED / n).is_file()])
 
 
 _override: Tables | None = None

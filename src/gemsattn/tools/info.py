@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from ..ops.plan import load_family
+from ..ops.families import load_family
 from ..runtime import tables
 from ..runtime.device import Device, describe
 from ..runtime.rules import FAMILIES

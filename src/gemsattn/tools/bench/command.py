@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ...runtime.device import describe
+from ...runtime.files import write_whole
 from ..environment import UsageError, gpu_or_interpreter, versions
 from . import report
 from .calls import measure_call, measure_host
@@ -51,15 +52,6 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
             raise UsageError("--plot needs the matplotlib package")
 
 
-def _write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def _measure(row: Row, rivals: Sequence[str], device: torch.device, rounds: int) -> list[Result]:
     if isinstance(row, CallRow):
         return measure_call(row, rivals, device, rounds)
@@ -80,9 +72,9 @@ def _publish(results: list[Result], arguments: argparse.Namespace, device: torch
         if arguments.json == STDOUT:
             print(text, end="")
         else:
-            _write_whole(arguments.json, text.encode())
+            write_whole(arguments.json, text.encode())
     if arguments.plot is not None:
-        _write_whole(arguments.plot, report.plot(results, title, arguments.plot.suffix[1:].lower()))
+        write_whole(arguments.plot, report.plot(results, title, arguments.plot.suffix[1:].lower()))
 
 
 def run(arguments: argparse.Namespace) -> int:
