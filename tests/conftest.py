@@ -18,7 +18,7 @@ os.environ.pop("GEMSATTN_VENDOR", None)
 pytest.register_assert_rewrite("tests.helpers", "tests.patch.against_math")
 
 import gemsattn  # noqa: E402
-from gemsattn.runtime import replay  # noqa: E402
+from gemsattn.runtime import replay, tables  # noqa: E402
 from tests import quick_interpreter  # noqa: E402
 from tests.helpers import FAMILIES, ON_GPU, only_family  # noqa: E402
 
@@ -37,6 +37,7 @@ def pytest_collection_modifyitems(config, items):
 def _fresh_state():
     torch.manual_seed(0)
     gemsattn.reset_stats()
+    tables.refresh()
     replay.forget()
     with gemsattn.disable():
         yield
@@ -54,3 +55,11 @@ def family(request):
 def portable():
     with only_family("portable"):
         yield "portable"
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    """The user's folder of tables, which does not exist yet. Their cache is fresh too."""
+    monkeypatch.setenv("GEMSATTN_CONFIG_DIR", str(tmp_path / "config"))
+    monkeypatch.setenv("GEMSATTN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "config"

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -91,6 +91,8 @@ def choose(params: FwdParams, query: Query, device: Device, may_hand_back: bool)
 
 
 _plans: dict[tuple[Any, ...], Plan | Objection] = {}
+# They see each call that is planned, also if it is then handed back. A replayed call is not planned again.
+watchers: list[Callable[[FwdParams, Query], None]] = []
 
 
 def find_plan(
@@ -101,6 +103,8 @@ def find_plan(
         return device_objection("q", params.q.device)
     in_force = tables.in_force(device)
     query = classify(params, direction, deterministic, device)
+    for watch in watchers:
+        watch(params, query)
     kind = (direction, query.dtype, query.features, variant(params))
     key = (in_force, device, kind, in_force.buckets(query), may_hand_back)
     found = _plans.get(key)

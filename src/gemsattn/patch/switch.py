@@ -7,6 +7,7 @@ import warnings
 import torch
 
 from ..ops.internals import current_kernel, forget_dispatch
+from ..runtime import replay, tables
 from ..runtime.device import interpreting
 from . import state
 from .adapters import CPU_LEAVES, GPU_LEAVES
@@ -72,7 +73,11 @@ def enable(*, strict: bool = False) -> Scope:
 
     A call that they cannot run goes to PyTorch and is counted in `stats()`. With `strict` it raises
     `NotImplementedError` instead, and the tables' hand-back rules are ignored.
+
+    It reads the user's tile tables if they have changed. A broken one raises `ValueError`, and the switch stays.
     """
+    if tables.refresh():
+        replay.forget()
     return _switch(State(enabled=True, strict=bool(strict)))
 
 

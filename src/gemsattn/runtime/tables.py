@@ -9,6 +9,7 @@ from pathlib import Path
 from .device import Device
 from .rules import RANGES, Query, Rule, Table
 from .table_reader import read_table
+from .user_tables import Setup, survey
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries configs/ inside the package; a checkout has it at the top.
@@ -35,10 +36,54 @@ class Tables:
         return (rule for rule in self._rules if rule.matches(query))
 
 
+def places(device: Device, vendor: str) -> list[str]:
+    """Where in a folder a device's tables lie, from the most specific, without the suffix."""
+    return list(dict.fromkeys([*(f"{vendor}/{stem}" for stem in (device.model, device.arch, "default")), "default"]))
+
+
 @functools.cache
-def shipped(device: Device) -> Tables:
-    names = [f"{device.vendor}/{stem}.yaml" for stem in (device.model, device.arch, "default")] + ["default.yaml"]
-    return Tables([read_table(SHIPPED / n, n) for n in names if (SHIPPED / n).is_file()])
+def shipped(device: Device, vendor: str | None = None) -> Tables:
+    names = [f"{place}.yaml" for place in places(device, vendor or device.vendor)]
+    return Tables([read_table(SHIPPED / name, name) for name in names if (SHIPPED / name).is_file()])
+
+
+class Shelf:
+    """The user's tables as they stood at one moment, in front of the shipped ones."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.users = {file: read_table(file.path) for file in setup.files}
+        self.for_device = functools.cache(self._gather)
+
+    def vendor(self, device: Device) -> str:
+        return self.setup.vendor or device.vendor
+
+    def _gather(self, device: Device) -> Tables:
+        *specific, last = places(device, self.vendor(device))
+        for_all = [file.place for file in self.users if "/" not in file.place and file.place != last]
+        order = dict.fromkeys([*specific, *for_all, last])
+        users = [table for place in order for file, table in self.users.items() if file.place == place]
+        return Tables([*users, *shipped(device, self.vendor(device)).tables])
+
+
+_shelf: Shelf | None = None
+
+
+def shelf() -> Shelf:
+    global _shelf
+    if _shelf is None:
+        _shelf = Shelf(survey())
+    return _shelf
+
+
+def refresh() -> bool:
+    """Reads the user's tables if they have changed, and says whether they had. A broken one raises."""
+    global _shelf
+    setup = survey()
+    if _shelf is not None and _shelf.setup == setup:
+        return False
+    _shelf = Shelf(setup)
+    return True
 
 
 _override: Tables | None = None
@@ -49,7 +94,7 @@ def overriding() -> Tables | None:
 
 
 def in_force(device: Device) -> Tables:
-    return _override or shipped(device)
+    return _override or shelf().for_device(device)
 
 
 @contextlib.contextmanager
