@@ -1,118 +1,158 @@
-"""Reading a tile table from YAML."""
+"""Reading a tile table that a person typed. Every fault is a `TableError` that names the file and the line."""
 
+import dataclasses
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
+from . import table_values as values
+from .dead_rules import find_obstacle
+from .rules import DTYPES, FAMILIES, FEATURES, FORMAT, HAND_BACK, PASSES, RANGES, Rule, Table, Tiles
+from .yaml_nodes import Entry, Node, compose, read_text
 
-from .rules import DTYPES, FAMILIES, FEATURES, FORMAT, HAND_BACK, PASSES, RANGES, Rule, Table, TableError, Tiles
-
-
-def _is_count(value: object) -> bool:
-    return type(value) is int and value >= 0
-
-
-def _is_power_of_two(value: Any) -> bool:
-    return _is_count(value) and value.bit_count() == 1
-
-
-_TILE_SIDE = ("a power of two from 16", lambda value: _is_power_of_two(value) and value >= 16)
-_FROM_ONE = ("a count from 1", lambda value: _is_count(value) and value >= 1)
-_FLAG = ("true or false", lambda value: isinstance(value, bool))
-_USE: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "family": (f"one of {', '.join(FAMILIES)}", lambda value: value in FAMILIES),
-    # The Hopper forward has 64 rows for each of two or three warpgroups.
-    "block_m": ("a power of two from 16, or 192", lambda value: value == 192 or _TILE_SIDE[1](value)),
-    "block_n": _TILE_SIDE,
-    "dq_block_m": _TILE_SIDE,
-    "dq_block_n": _TILE_SIDE,
-    "stages": _FROM_ONE,
-    "dq_stages": _FROM_ONE,
-    "mask_stages": _FROM_ONE,
-    "value_slices": _FROM_ONE,
-    "split_keys": _FROM_ONE,
-    "out_buffers": _FLAG,
-    "pack_heads": _FLAG,
-    "warps": ("a power of two", _is_power_of_two),
-    "precision": ("ieee or bf16x6", lambda value: value in ("ieee", "bf16x6")),
-    "section_waves": ("a count", _is_count),
-    "split_below": ("a count", _is_count),
-    "waves_per_eu": ("a count", _is_count),
-    "matrix_instr_nonkdim": ("0, 16 or 32", lambda value: _is_count(value) and value in (0, 16, 32)),
-    "kpack": ("1 or 2", lambda value: _is_count(value) and value in (1, 2)),
+_DTYPE_SPELLINGS = {
+    "float16": ("float16", "fp16", "f16", "half"),
+    "bfloat16": ("bfloat16", "bf16"),
+    "float32": ("float32", "fp32", "f32", "float"),
+    "float8": ("float8", "fp8", "f8", "float8_e4m3fn", "float8_e4m3", "fp8_e4m3fn", "fp8_e4m3", "e4m3fn", "e4m3"),
 }
 
 
-def _mapping(value: Any, where: str, allowed: Collection[str], needed: Collection[str] = ()) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise TableError(f"{where}: expected a mapping, got {value!r}")
-    for key in value:
-        if key not in allowed:
-            raise TableError(f"{where}: unknown key {key!r}; the keys are {', '.join(allowed)}")
-    for key in needed:
-        if key not in value:
-            raise TableError(f"{where}: {key!r} is missing")
-    return value
+def canonical_dtype(spelling: str) -> str | None:
+    word = spelling.strip().lower().removeprefix("torch.")
+    return next((dtype for dtype, spellings in _DTYPE_SPELLINGS.items() if word in spellings), None)
 
 
-def _names(value: Any, where: str, allowed: Collection[str]) -> tuple[str, ...]:
-    names = tuple(value) if isinstance(value, list | tuple) else (value,)
-    for name in names:
-        if name not in allowed:
-            raise TableError(f"{where}: {name!r} is not one of {', '.join(allowed)}")
-    return names
+_SIDES = (16, 32, 64, 128, 256, 512)
+_TILE_SIDE = partial(values.number, allowed=_SIDES, expected="a power of two from 16 to 512")
+_STAGES = partial(values.count, low=1, high=16)
+_WAVES = partial(values.count, high=4096)
+_USE: dict[str, Callable[[Node, str], Any]] = {
+    "family": partial(values.name, known=FAMILIES),
+    # The Hopper forward has 64 rows for each of two or three warpgroups.
+    "block_m": partial(values.number, allowed=(*_SIDES, 192), expected="a power of two from 16 to 512 (or 192)"),
+    "block_n": _TILE_SIDE,
+    "stages": _STAGES,
+    "warps": partial(values.number, allowed=(1, 2, 4, 8, 16, 32), expected="a power of two from 1 to 32"),
+    "dq_block_m": _TILE_SIDE,
+    "dq_block_n": _TILE_SIDE,
+    "dq_stages": _STAGES,
+    "mask_stages": _STAGES,
+    "value_slices": partial(values.count, low=1, high=32),
+    "pack_heads": values.flag,
+    "out_buffers": values.flag,
+    "precision": partial(values.name, known=("ieee", "bf16x6")),
+    "section_waves": _WAVES,
+    "split_below": _WAVES,
+    "split_keys": partial(values.count, low=1, high=2**20),
+    "waves_per_eu": partial(values.count, high=32),
+    "matrix_instr_nonkdim": partial(values.number, allowed=(0, 16, 32), expected="0, 16 or 32"),
+    "kpack": partial(values.number, allowed=(1, 2), expected="1 or 2"),
+}
+_MAY_BE_NULL = {field.name for field in dataclasses.fields(Tiles) if field.default is None}
+_KEYS: dict[str, Collection[str]] = {
+    "the table": ("format", "measured_on", "rules"),
+    "a rule": ("when", "use"),
+    "when": ("pass", "dtype", *RANGES, "with", "without"),
+    "use": _USE,
+}
 
 
-def _range(value: Any, where: str) -> tuple[int, int | None]:
-    low, high = value if isinstance(value, list) and len(value) == 2 else (value, value)
-    if not _is_count(low) or not (high is None or (_is_count(high) and low <= high)):
-        raise TableError(f"{where}: expected a count, [low, high] or [low, null], got {value!r}")
-    return low, high
+def _advice(word: str, value: Node, section: str) -> str:
+    """For a key that `section` does not have."""
+    if home := next((other for other, keys in _KEYS.items() if word in keys), None):
+        return f"it belongs in {home}"
+    if ":" in word or "=" in word:
+        return "write a key, a colon, a space and the value"
+    # {with: causal, window} and {keys: 1,024} end in a key without a value.
+    if value.word == "" and (word.isdigit() or word in (*PASSES, *FEATURES) or canonical_dtype(word)):
+        return "a comma ends a value, so a list needs brackets and a number has no separators"
+    if close := values.nearest(word, _KEYS[section]):
+        return f"did you mean {close!r}?"
+    return f"the keys are {', '.join(_KEYS[section])}"
 
 
-def _tiles(value: Any, where: str) -> Tiles:
-    use = _mapping(value, where, _USE, needed=("family", "block_m", "block_n", "stages"))
-    for key, setting in use.items():
-        expected, accepts = _USE[key]
-        if not accepts(setting):
-            raise TableError(f"{where}: {key} must be {expected}, got {setting!r}")
-    return Tiles(**use)
+def _entries(node: Node, section: str) -> dict[str, Entry]:
+    if not isinstance(node.content, dict):
+        raise node.fault(f"{section} must be a mapping of {', '.join(_KEYS[section])}, got {node}")
+    return node.content
 
 
-def _rule(value: Any, origin: str) -> Rule:
-    rule = _mapping(value, origin, ("when", "use"), needed=("use",))
-    when = _mapping(rule.get("when", {}), f"{origin}, when", ("pass", "dtype", "with", "without", *RANGES))
-    return Rule(
+def _section(node: Node, section: str, needed: Collection[str] = ()) -> dict[str, Node]:
+    entries = _entries(node, section)
+    for word, (key, value) in entries.items():
+        if word not in _KEYS[section]:
+            raise key.fault(f"unknown key {key} in {section}; {_advice(word, value, section)}")
+    for word in needed:
+        if word not in entries:
+            raise node.fault(f"{word!r} is missing from {section}")
+    return {word: entry.value for word, entry in entries.items()}
+
+
+def _settings(use: Node) -> dict[str, Node]:
+    """Empty where the rule hands calls back."""
+    if use.word == HAND_BACK:
+        return {}
+    if not isinstance(use.content, dict):
+        raise use.fault(f"use must be {HAND_BACK} or a mapping with family, block_m, block_n and stages, got {use}")
+    return _section(use, "use", needed=("family", "block_m", "block_n", "stages"))
+
+
+def _tiles(settings: dict[str, Node]) -> Tiles:
+    given = {key: node for key, node in settings.items() if not (key in _MAY_BE_NULL and values.is_null(node))}
+    return Tiles(**{key: _USE[key](node, key) for key, node in given.items()})
+
+
+def _rule(node: Node, origin: str) -> Rule:
+    parts = _section(node, "a rule", needed=("use",))
+    when = _section(parts["when"], "when") if "when" in parts and not values.is_null(parts["when"]) else {}
+    settings = _settings(parts["use"])
+    rule = Rule(
         origin,
-        None if rule["use"] == HAND_BACK else _tiles(rule["use"], f"{origin}, use"),
-        _names(when.get("pass", PASSES), f"{origin}, pass", PASSES),
-        _names(when.get("dtype", DTYPES), f"{origin}, dtype", DTYPES),
-        _names(when.get("with", ()), f"{origin}, with", FEATURES),
-        _names(when.get("without", ()), f"{origin}, without", FEATURES),
-        {name: _range(when[name], f"{origin}, {name}") for name in RANGES if name in when},
+        directions=values.names(when["pass"], "pass", PASSES) if "pass" in when else PASSES,
+        dtypes=values.names(when["dtype"], "dtype", DTYPES, canonical_dtype) if "dtype" in when else DTYPES,
+        required=values.names(when["with"], "with", FEATURES) if "with" in when else (),
+        excluded=values.names(when["without"], "without", FEATURES) if "without" in when else (),
+        ranges={key: values.span(when[key], key) for key in RANGES if key in when},
+        tiles=_tiles(settings) if settings else None,
     )
+    if obstacle := find_obstacle(rule):
+        raise (when | settings)[obstacle.key].fault(obstacle.reason)
+    return rule
+
+
+def _check_format(node: Node) -> None:
+    if (version := values.count(node, "format", low=1)) > FORMAT:
+        raise node.fault(f"format {version} is newer than this gemsattn, which reads format {FORMAT}; upgrade it")
+
+
+def _measured_on(node: Node | None) -> str | None:
+    if node is None or values.is_null(node):
+        return None
+    if not isinstance(node.content, str):
+        raise node.fault(f"measured_on must be a device's name or null, got {node}")
+    return node.content
+
+
+def _rules(node: Node, name: str) -> tuple[Rule, ...]:
+    if values.is_null(node):
+        return ()
+    if not isinstance(node.content, list):
+        raise node.fault(f"rules must be a list, each rule after a '- ', got {node}")
+    return tuple(_rule(rule, f"{name} rule {number}") for number, rule in enumerate(node.content, 1))
 
 
 def parse_table(text: str, name: str) -> Table:
-    try:
-        document = yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise TableError(f"{name}: {error}") from None
-    keys = ("format", "measured_on", "rules")
-    table = _mapping(document, name, keys, needed=keys)
-    if table["format"] != FORMAT:
-        raise TableError(f"{name}: format {table['format']!r} is unknown; this version reads format {FORMAT}")
-    if not isinstance(table["rules"], list):
-        raise TableError(f"{name}: rules must be a list, got {table['rules']!r}")
-    rules = tuple(_rule(rule, f"{name} rule {number}") for number, rule in enumerate(table["rules"], 1))
-    return Table(name, table["measured_on"], rules)
+    root = compose(text, name)
+    # First, since a newer format explains any key that is unknown here.
+    if version := _entries(root, "the table").get("format"):
+        _check_format(version.value)
+    table = _section(root, "the table", needed=("format", "rules"))
+    return Table(name, _measured_on(table.get("measured_on")), _rules(table["rules"], name))
 
 
 def read_table(path: Path, name: str | None = None) -> Table:
-    """Rules are called after `name`, or else after the path."""
-    return parse_table(path.read_text("utf-8"), name or str(path))
-
-
-def canonical_dtype(spelling: str) -> str | None:
-    return spelling if spelling in DTYPES else None
+    """Rules and faults are called after `name`, or else after the path."""
+    name = name or str(path)
+    return parse_table(read_text(path, name), name)

@@ -1,0 +1,100 @@
+"""Why a rule could serve no call on any device. A family's `accepts` has the last word on each call."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .rules import Rule, Tiles
+
+
+class Obstacle(NamedTuple):
+    key: str  # in `when` or `use`: the one to change
+    reason: str
+
+
+def _contradictions(rule: Rule) -> Iterator[Obstacle]:
+    if not rule.directions:
+        yield Obstacle("pass", "pass is an empty list")
+    if not rule.dtypes:
+        yield Obstacle("dtype", "dtype is an empty list")
+    for feature in rule.required:
+        if feature in rule.excluded:
+            yield Obstacle("without", f"{feature} is in both with and without")
+    if "paged" in rule.required and "cache" in rule.excluded:
+        yield Obstacle("without", "every paged call has a cache")
+    if "deterministic" in rule.required and "backward" not in rule.directions:
+        yield Obstacle("with", "only a backward is deterministic")
+
+
+def _portable(rule: Rule, tiles: Tiles, direction: str) -> Iterator[Obstacle]:
+    if tiles.block_m.bit_count() != 1:
+        yield Obstacle("block_m", f"the portable family's block_m must be a power of two, got {tiles.block_m}")
+    if direction == "forward":
+        if tiles.pack_heads and "dropout" in rule.required:
+            yield Obstacle("pack_heads", "pack_heads does not go with dropout")
+        return
+    for key, rows in (("block_m", tiles.block_m), ("dq_block_m", tiles.dq_block_m or 0)):
+        if rows > 128:
+            yield Obstacle(key, f"a backward's {key} is at most 128")
+
+
+def _hopper_forward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
+    has_cache = "cache" in rule.required or "paged" in rule.required
+    if tiles.block_m not in (128, 192):
+        yield Obstacle("block_m", "the Hopper forward takes a block_m of 128 or 192")
+    if tiles.block_n > 256:
+        yield Obstacle("block_n", "the Hopper forward takes a block_n of at most 256")
+    if tiles.stages < 2:
+        yield Obstacle("stages", "the Hopper forward needs at least 2 stages")
+    if "split" in rule.required:
+        yield Obstacle("with", "the Hopper forward does not split")
+    if "mask" in rule.required and tiles.block_n < 128:
+        yield Obstacle("block_n", "with a mask the Hopper forward takes a block_n from 128")
+    if has_cache and (tiles.block_m != 128 or tiles.block_n < 32):
+        key = "block_m" if tiles.block_m != 128 else "block_n"
+        yield Obstacle(key, "with a cache the Hopper forward takes a block_m of 128 and a block_n from 32")
+    if "float8_keys" in rule.required or tuple(rule.dtypes) == ("float8",):
+        if tiles.block_n not in (64, 128):
+            yield Obstacle("block_n", "in fp8 the Hopper forward takes a block_n of 64 or 128")
+        if not tiles.out_buffers:
+            yield Obstacle("out_buffers", "in fp8 the Hopper forward needs out_buffers")
+        for feature in rule.required:
+            if feature not in ("float8_keys", "causal", "window", "grouped"):
+                yield Obstacle("with", f"in fp8 the Hopper forward takes no call with {feature}")
+
+
+def _hopper_backward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
+    if (tiles.block_m, tiles.block_n) != (64, 128):
+        key = "block_m" if tiles.block_m != 64 else "block_n"
+        yield Obstacle(key, "the Hopper backward takes only a block_m of 64 and a block_n of 128")
+    for feature in ("deterministic", "cache", "paged"):
+        if feature in rule.required:
+            yield Obstacle("with", f"the Hopper backward takes no call with {feature}")
+
+
+def _hopper(rule: Rule, tiles: Tiles, direction: str) -> Iterator[Obstacle]:
+    if tuple(rule.dtypes) == ("float32",):
+        yield Obstacle("dtype", "the Hopper kernels take no float32")
+    if rule.ranges.get("head_dim", (0, None))[0] > 128:
+        yield Obstacle("head_dim", "the Hopper kernels take a head_dim of at most 128")
+    if direction == "forward":
+        yield from _hopper_forward(rule, tiles)
+    elif direction == "backward":
+        yield from _hopper_backward(rule, tiles)
+    else:
+        yield Obstacle("family", "the bias gradient is portable only")
+
+
+def find_obstacle(rule: Rule) -> Obstacle | None:
+    """`None` if the rule may serve at least one of its passes."""
+    if contradiction := next(_contradictions(rule), None):
+        return contradiction._replace(reason=f"the rule can never match: {contradiction.reason}")
+    if rule.tiles is None:
+        return None
+    in_family = _hopper if rule.tiles.family == "hopper" else _portable
+    obstacles = []
+    for direction in rule.directions:
+        if (obstacle := next(in_family(rule, rule.tiles, direction), None)) is None:
+            return None
+        obstacles.append(obstacle)
+    reasons = dict.fromkeys(obstacle.reason for obstacle in obstacles)
+    return Obstacle(obstacles[0].key, f"no kernel can follow the rule: {'; '.join(reasons)}")

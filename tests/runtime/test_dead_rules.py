@@ -1,0 +1,39 @@
+"""The reader refuses a rule for a family just where that family would take no call."""
+
+import itertools
+
+import pytest
+
+from gemsattn.ops import hopper, portable
+from gemsattn.runtime.dead_rules import find_obstacle
+from gemsattn.runtime.rules import DTYPES, PASSES, Query, Rule, Tiles
+from tests.helpers import describe_call, make_qkv
+
+FEATURE_SETS = [(), ("mask",), ("dropout",), ("split",), ("cache",), ("cache", "paged"), ("deterministic",)]
+SETTINGS = [{}, {"dq_block_m": 256}, {"pack_heads": True}, {"out_buffers": False}]
+
+
+@pytest.mark.parametrize("direction", PASSES)
+@pytest.mark.parametrize(("name", "family"), [("portable", portable), ("hopper", hopper)], ids=["portable", "hopper"])
+def test_the_reader_agrees_with_the_family(name, family, direction):
+    shapes = itertools.product((64, 128, 192, 256), (16, 32, 64, 128, 256, 512), (1, 2), SETTINGS)
+    every_tiles = [Tiles(name, *shape, **settings) for *shape, settings in shapes]
+    for dtype, features, dim in itertools.product(DTYPES, FEATURE_SETS, (128, 256)):
+        if "deterministic" in features and direction != "backward":
+            continue
+        params = describe_call(make_qkv(dim=dim))
+        implied = ("float8_keys",) if dtype == "float8" else ()
+        query = Query(direction, dtype, features + implied, dim, 24, 24, 1, 24)
+        for tiles in every_tiles:
+            rule = Rule("", tiles, (direction,), (dtype,), features, ranges={"head_dim": (dim, None)})
+            assert (find_obstacle(rule) is None) == family.accepts(params, query, tiles), rule
+
+
+def test_one_pass_that_can_be_served_is_enough():
+    assert find_obstacle(Rule("", Tiles("hopper", 64, 128, 1))) is None
+    assert find_obstacle(Rule("", Tiles("portable", 256, 64, 1))) is None
+
+
+def test_the_reason_for_each_pass_is_given():
+    reason = find_obstacle(Rule("", Tiles("hopper", 16, 16, 2))).reason
+    assert all(part in reason for part in ("Hopper forward", "Hopper backward", "bias gradient"))
