@@ -32,8 +32,8 @@ def test_plans_are_cached_by_the_buckets_that_rules_make():
 
 
 def test_rules_that_the_kernels_cannot_follow_fall_through():
-    hopper = "{use: {family: hopper, block_m: 16, block_n: 16, stages: 1}}"
-    uneven = "{use: {family: portable, block_m: 192, block_n: 16, stages: 1}}"
+    hopper = "{use: {family: hopper, block_m: 64, block_n: 128, stages: 1}}"
+    uneven = "{use: {family: portable, block_m: 16, block_n: 16, stages: 1, value_slices: 3}}"
     with with_rules(hopper, uneven, f"{{use: {SMALL}}}"):
         assert plan_for(5).rule.origin == "test.yaml rule 3"
 

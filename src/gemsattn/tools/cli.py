@@ -1,24 +1,26 @@
-"""`gemsattn demo`, `info` and `bench`."""
+"""`gemsattn demo`, `info`, `run`, `bench` and `tune`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import demo, info
+from ..runtime.rules import TableError
+from . import demo, info, run
 from .bench import command as bench
 from .environment import UsageError
+from .tune import command as tune
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gemsattn", description="Triton attention kernels for PyTorch.")
     parser.add_argument("--version", action="version", version=f"gemsattn {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in (("demo", demo), ("info", info), ("bench", bench)):
+    for name, module in (("demo", demo), ("info", info), ("run", run), ("bench", bench), ("tune", tune)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
-        if module is bench:
-            bench.add_arguments(command)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
     return parser
 
 
@@ -26,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         return int(arguments.run(arguments))
-    except UsageError as error:
+    except (UsageError, TableError) as error:
         print(f"gemsattn: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+from pathlib import Path
 
 import torch
 
@@ -12,6 +13,18 @@ from ..runtime.device import interpreting
 
 class UsageError(Exception):
     """Ends a command with its message and exit status 2."""
+
+
+def check_writable(path: Path) -> None:
+    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: it must be a file in a folder that exists")
+    if not os.access(path.parent, os.W_OK):
+        raise UsageError(f"cannot write {path}: its folder is not writable")
+
+
+def device_at_hand() -> torch.device:
+    """The first GPU. The CPU if there is none, or under Triton's interpreter."""
+    return torch.device("cuda", 0) if torch.cuda.is_available() and not interpreting() else torch.device("cpu")
 
 
 def gpu_or_interpreter() -> torch.device:

@@ -1,14 +1,37 @@
-"""Print the versions, the devices and the tile tables in use."""
+"""Print the versions, the devices, the tile tables in use, and the rules that some usual calls meet."""
 
 import argparse
+from dataclasses import replace
 
 import torch
 
 from ..ops.families import load_family
 from ..runtime import tables
 from ..runtime.device import Device, describe
+from ..runtime.files import config_folder
 from ..runtime.rules import FAMILIES
 from .environment import versions
+from .tune.cases import META, Case, build
+
+_TRAINING = Case("forward", "bfloat16", 4, 32, 8, 4096, 4096, 128, 128, ("causal", "grouped"))
+_USUAL_CALLS = {
+    "causal forward": _TRAINING,
+    "causal backward": replace(_TRAINING, direction="backward"),
+    "masked forward": replace(_TRAINING, features=("grouped", "mask")),
+    "decoding": replace(_TRAINING, queries=1, features=("grouped",)),
+}
+
+
+def _first_rule(case: Case, device: Device) -> str:
+    """Nothing is compiled, so its tiles may yet turn out not to fit."""
+    params, query = build(case, META), case.query(device)
+    for rule in tables.in_force(device).matching(query):
+        if rule.tiles is None:
+            if case.direction == "forward":
+                return f"PyTorch ({rule.origin})"
+        elif (family := load_family(rule.tiles.family, device)) and family.accepts(params, query, rule.tiles):
+            return f"{rule.tiles.family} ({rule.origin})"
+    return "no rule"
 
 
 def device_lines(label: str, device: Device) -> list[str]:
@@ -17,15 +40,26 @@ def device_lines(label: str, device: Device) -> list[str]:
         f"{label:10}{device.name}" + (f" ({device.arch}{limits})" if device.target else ""),
         f"{'kernels':10}{', '.join(family for family in FAMILIES if load_family(family, device))}",
     ]
-    for table in tables.in_force(device).tables:
+    in_force, shelf = tables.in_force(device).tables, tables.shelf()
+    for table in in_force:
         measured = f"measured on {table.measured_on}" if table.measured_on else "not measured"
-        lines.append(f"{'table':10}{tables.SHIPPED / table.name} ({measured})")
-    return lines
+        lines.append(f"{'table':10}{tables.SHIPPED / table.name} ({measured})")  # a user's name is absolute
+    lines += [
+        f"{'unused':10}{table.name} (for another device)" for table in shelf.users.values() if table not in in_force
+    ]
+    places = ", ".join(f"{place}.yaml" for place in tables.places(device, shelf.vendor(device)))
+    lines.append(f"{'looks for':10}{places}" + " (by GEMSATTN_VENDOR)" * bool(shelf.setup.vendor))
+    calls = (
+        f"{'rule':10}{name}, bfloat16, dim 128: {_first_rule(case, device)}" for name, case in _USUAL_CALLS.items()
+    )
+    return [*lines, *calls]
 
 
 def run(_arguments: argparse.Namespace) -> int:
     for name, version in versions().items():
         print(f"{name:10}{version}")
+    print(f"{'config':10}{config_folder()}", flush=True)
+    tables.refresh()
     for where in [torch.device("cuda", i) for i in range(torch.cuda.device_count())] or [torch.device("cpu")]:
         if device := describe(where):
             print(*device_lines(str(where), device), sep="\n")

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from ...runtime.device import describe
 from ...runtime.files import write_whole
-from ..environment import UsageError, gpu_or_interpreter, versions
+from ..environment import UsageError, check_writable, gpu_or_interpreter, versions
 from . import report
 from .calls import measure_call, measure_host
 from .contenders import RIVALS
@@ -39,12 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _check_outputs(arguments: argparse.Namespace) -> None:
     """Before minutes of measuring."""
     for path in (arguments.json, arguments.plot):
-        if path in (None, STDOUT):
-            continue
-        if path.is_dir() or not path.parent.is_dir():
-            raise UsageError(f"cannot write {path}: it must be a file in a folder that exists")
-        if not os.access(path.parent, os.W_OK):
-            raise UsageError(f"cannot write {path}: its folder is not writable")
+        if path not in (None, STDOUT):
+            check_writable(path)
     if arguments.plot is not None:
         if arguments.plot.suffix.lower() not in IMAGE_SUFFIXES:
             raise UsageError(f"--plot {arguments.plot}: the name must end in {', '.join(IMAGE_SUFFIXES)}")

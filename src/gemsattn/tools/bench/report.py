@@ -37,13 +37,13 @@ def group_means(results: Sequence[Result]) -> dict[str, dict[str, float]]:
     return means
 
 
-def _duration(seconds: float | None) -> str:
+def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     return f"{1e6 * seconds:.0f} µs" if seconds < 0.01 else f"{1e3 * seconds:.1f} ms"
 
 
-def _ratio(speedup: float | None) -> str:
+def ratio(speedup: float | None) -> str:
     return "-" if speedup is None else f"{speedup:.2f}x"
 
 
@@ -57,13 +57,13 @@ def print_table(results: Sequence[Result], title: str, console: Console) -> None
     for result in results:
         ours = result.seconds.get(OURS)
         rate = f"{result.flops / ours / 1e12:.0f}" if ours and result.flops else "-"
-        times = _duration(result.seconds.get(result.baseline)), _duration(ours)
-        ratios = [_ratio(result.speedup(name)) for name in names]
+        times = duration(result.seconds.get(result.baseline)), duration(ours)
+        ratios = [ratio(result.speedup(name)) for name in names]
         table.add_row(result.row, result.timed, result.baseline, *times, rate, *ratios)
     table.add_section()
     for label, means in group_means(results).items():
         group, timed = label.split()
-        table.add_row(f"{group} mean", timed, STOCK, "", "", "", *(_ratio(means.get(name)) for name in names))
+        table.add_row(f"{group} mean", timed, STOCK, "", "", "", *(ratio(means.get(name)) for name in names))
     # A narrow terminal wraps the lines; it must not cut the figures.
     console.width = max(console.width, 120)
     console.print(table)

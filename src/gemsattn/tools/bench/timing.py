@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 
@@ -13,6 +14,7 @@ CALLS_A_ROUND = 4
 HEAD_STARTS = (8_000_000, 24_000_000, 72_000_000)  # GPU cycles: 4 ms, or longer if the host needs that to queue a round
 
 Call = Callable[[], object]
+_Name = TypeVar("_Name")
 
 
 @dataclass
@@ -63,10 +65,10 @@ def gpu_seconds(call: Call, device: torch.device) -> float:
 
 
 def race(
-    calls: Mapping[str, Call], timer: Callable[[Call, torch.device], float], device: torch.device, rounds: int
-) -> dict[str, float]:
+    calls: Mapping[_Name, Call], timer: Callable[[Call, torch.device], float], device: torch.device, rounds: int
+) -> dict[_Name, float]:
     """The median seconds of each call. They take turns, so that a drifting clock meets them all."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
+    times: dict[_Name, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             times[name].append(timer(call, device))

@@ -1,0 +1,1 @@
+"""`gemsattn tune`: cases → classes → a search for each, in worker processes → rules."""

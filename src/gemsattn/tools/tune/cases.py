@@ -1,0 +1,187 @@
+"""One pass of one call, described by what the host knows of it, and random tensors that fit the description."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ...ops.params import DECODING, FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences
+from ...ops.query import classify
+from ...runtime.device import Device
+from ...runtime.rules import Query
+from ..bench.rows import unpadded_lengths
+
+MASK_AXES = ("batch", "heads", "queries")
+META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Case:
+    """Workload files store these fields: docs/tuning.md lists them."""
+
+    direction: str
+    dtype: str
+    batch: int
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    head_dim: int
+    value_dim: int
+    features: tuple[str, ...] = ()
+    left: int = 0  # of the window
+    right: int = 0  # keys beyond a causal diagonal
+    top_left: bool = False
+    mask_axes: tuple[str, ...] = ()  # along which a mask or a bias varies, besides the keys
+    float32_bias: bool = False
+    query_rows: int = 0  # of all packed sequences
+    key_rows: int = 0  # of all packed sequences, or of all pages
+    page_size: int = 0
+    num_splits: int = 0
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.direction == "forward" and self.queries <= DECODING
+
+    @property
+    def is_deterministic(self) -> bool:
+        return "deterministic" in self.features
+
+    @property
+    def scores(self) -> int:
+        return self.heads * (self.query_rows or self.batch * self.queries) * self.keys
+
+    def resized(self, batch: int, heads: int, queries: int, keys: int) -> "Case":
+        """The same binaries run it. It has about `heads` query heads, in whole groups."""
+        group = self.heads // self.key_heads
+        key_heads = max(1, heads // group)
+        return replace(
+            self,
+            batch=batch,
+            heads=key_heads * group,
+            key_heads=key_heads,
+            queries=queries,
+            keys=keys,
+            left=min(self.left, keys // 3),
+            right=min(self.right, keys // 5),
+            query_rows=self.query_rows and queries + (batch - 1) * -(-queries // 2),
+            key_rows=self.key_rows and batch * (keys + self.page_size),
+        )
+
+    def query(self, device: Device) -> Query:
+        return classify(build(self, META), self.direction, self.is_deterministic, device)
+
+
+def case_of(params: FwdParams, query: Query) -> Case:
+    (_, heads, query_rows, dim), (entries, key_heads, key_rows, _) = params.q.shape, params.k.shape
+    mask, bias, axes = params.dense_mask, params.scoring.bias, []
+    if mask is not None:
+        axes = [
+            axis for axis, size, step in zip(MASK_AXES, mask.shape, mask.stride(), strict=False) if size > 1 and step
+        ]
+    has_packed_keys = params.has_sequences and not params.has_cache
+    return Case(
+        *(query.direction, query.dtype, params.batch, heads, key_heads),
+        *(max(query.queries, 1), max(query.keys, 1), dim, params.v.shape[3], query.features),
+        left=min(params.masking.left or 0, query.keys),
+        right=min(params.masking.right or 0, query.keys),
+        top_left=params.masking.top_left and not {"causal", "window"}.isdisjoint(query.features),
+        mask_axes=tuple(axes),
+        float32_bias=bias is not None and bias.dtype != params.q.dtype,
+        query_rows=query_rows * ("packed" in query.features),
+        key_rows=entries * key_rows * (params.is_paged or has_packed_keys),
+        page_size=key_rows * params.is_paged,
+        num_splits=params.num_splits if query.direction != "backward" else 0,
+    )
+
+
+def _ints(values: Sequence[int], where: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=where)
+
+
+def _packed(rows: int, batch: int, longest: int, where: torch.device) -> tuple[Sequences, int]:
+    """The offsets lie on the device and were not recorded: one sequence is the longest, and the rest share evenly."""
+    others = min(longest, max(rows - longest, 0) // max(batch - 1, 1))
+    offsets = [0, *itertools.accumulate([longest, *[others] * (batch - 1)])]
+    return Sequences(_ints(offsets, where), longest), offsets[-1]
+
+
+def _key_layout(case: Case, where: torch.device) -> tuple[Sequences | None, int, int]:
+    """With the entries of k, and their rows. A cache is full."""
+    if "cache" not in case.features:
+        if "packed" not in case.features:
+            return None, case.batch, case.keys
+        sequences, rows = _packed(case.key_rows, case.batch, case.keys, where)
+        return sequences, 1, rows
+    used = _ints([case.keys] * case.batch, where)
+    if not case.page_size:
+        return Sequences(used=used), case.batch, case.keys
+    width = -(-case.keys // case.page_size)
+    pages = max(1, min(case.batch * width, case.key_rows // case.page_size))
+    table = torch.empty((case.batch, width), dtype=torch.int32, device=where)
+    if where != META:
+        table.copy_(torch.randperm(table.numel()).view_as(table) % pages)
+    return Sequences(max_length=case.keys, used=used, block_table=table), pages, case.page_size
+
+
+def _random(shape: Sequence[int], dtype: torch.dtype, where: torch.device) -> Tensor:
+    if where == META:
+        return torch.empty(shape, dtype=dtype, device=where)
+    return torch.randn(shape, dtype=torch.float16 if dtype == FLOAT8 else dtype, device=where).to(dtype)
+
+
+def _dense_mask(case: Case, dtype: torch.dtype, where: torch.device, with_holes: bool) -> Tensor:
+    """Right padding, and a causal triangle if it varies with the queries. A bias hides that only `with_holes`."""
+    batch, heads, rows = (getattr(case, axis) if axis in case.mask_axes else 1 for axis in MASK_AXES)
+    shape, is_bias = (batch, heads, rows, case.keys), "bias" in case.features
+    dtype = (torch.float32 if case.float32_bias else dtype) if is_bias else torch.bool
+    if where == META or (is_bias and not with_holes):
+        return _random(shape, dtype, where)
+    keys, ends = torch.arange(case.keys, device=where), torch.arange(case.keys - rows, case.keys, device=where)
+    used = unpadded_lengths(batch + 1, case.keys, where)[1:] if batch > 1 else keys.new_full((1,), case.keys * 7 // 8)
+    visible = ((keys < used.clamp(min=1)[:, None, None, None]) & (keys <= ends[:, None])).expand(shape)
+    return _random(shape, dtype, where).masked_fill(~visible, -math.inf) if is_bias else visible.contiguous()
+
+
+def _scoring(case: Case, where: torch.device) -> Scoring:
+    def factors(*shape: int) -> Tensor:
+        return torch.full(shape, 0.75, device=where)
+
+    features, descales = case.features, None
+    if "float8_keys" in features:
+        descale = factors(case.batch, case.key_heads)
+        descales = (descale if case.dtype == "float8" else None, descale, descale)
+    return Scoring(
+        case.head_dim**-0.5 * (-1 if "nonpositive_scale" in features else 1),
+        descales,
+        softcap=30.0 if "softcap" in features else None,
+        alibi_slopes=factors(case.heads) / 64 if "alibi" in features else None,
+    )
+
+
+def build(case: Case, where: torch.device, with_holes: bool = False) -> FwdParams:
+    """Views of `(B, L, H, D)` tensors, as a model makes them."""
+    features, dtype = case.features, FLOAT8 if case.dtype == "float8" else getattr(torch, case.dtype)
+    queries, rows = _packed(case.query_rows, case.batch, case.queries, where) if "packed" in features else (None, 0)
+    keys, *room = _key_layout(case, where)
+    q = _random((*((1, rows) if rows else (case.batch, case.queries)), case.heads, case.head_dim), dtype, where)
+    k, v = (
+        _random((*room, case.key_heads, dim), FLOAT8 if "float8_keys" in features else dtype, where)
+        for dim in (case.head_dim, case.value_dim)
+    )
+    left, right = (side if name in features else None for name, side in (("window", case.left), ("causal", case.right)))
+    params = FwdParams(
+        *(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)),
+        _scoring(case, where),
+        Masking(left, right, case.top_left),
+        Dropout(0.1, torch.tensor(0x0123_4567_89AB_CDEF, device=where)) if "dropout" in features else None,
+        queries,
+        keys,
+        num_splits=case.num_splits,
+    )
+    if "mask" in features or "bias" in features:
+        return params.with_dense_mask(_dense_mask(case, dtype, where, with_holes))
+    return params

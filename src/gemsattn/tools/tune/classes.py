@@ -1,0 +1,128 @@
+"""Classes of call: the `when` of a rule, with the calls that are timed in its name."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ...ops.params import DECODING
+from ...runtime.device import Device
+from ...runtime.rules import FEATURES, PASSES, Rule
+from .cases import Case
+
+# These change the work so much that tiles found without them say little.
+_DISTINCT = ("mask", "bias", "dropout", "packed", "cache", "float8_keys", "split", "deterministic")
+_TOKENS = 16384
+_LENGTHS = {"plain": (1024, 4096, 16384), "causal": (1024, 4096, 16384), "mask": (1024, 4096), "bias": (512, 2048)}
+_DECODING_SHAPES = ((64, 1024), (16, 4096), (1, 32768))  # batch and keys
+_GROUP = 4
+_MOST_PROBES = 4
+
+
+@dataclass(frozen=True)
+class CallClass:
+    kind: str  # "causal"
+    region: Rule  # without tiles
+    probes: tuple[Case, ...]  # from the least work
+
+    @property
+    def direction(self) -> str:
+        return self.probes[0].direction
+
+    @property
+    def axis(self) -> str:
+        """The length by which the class may be cut into several rules."""
+        return "keys" if self.probes[0].is_decoding else "queries"
+
+    def __str__(self) -> str:
+        first = self.probes[0]
+        return f"{first.direction} {first.dtype} dim {first.head_dim} {self.kind}".replace("_", " ")
+
+
+def _call_class(
+    kind: str, probes: Sequence[Case], required: Sequence[str], decided: Sequence[str], **ranges: tuple[int, int | None]
+) -> CallClass:
+    """Those of the `decided` features that are not required are excluded."""
+    excluded = tuple(name for name in FEATURES if name in decided and name not in required)
+    region = Rule("tuned", None, (probes[0].direction,), (probes[0].dtype,), tuple(required), excluded, ranges)
+    return CallClass(kind, region, tuple(sorted(probes, key=lambda case: case.scores)))
+
+
+def _sized_for(device: Device, case: Case) -> Case:
+    """The interpreter gets the least work that still falls into the class."""
+    if device.target is not None:
+        return case
+    length = 65 + case.keys // 512
+    return case.resized(1, 1, 1 if case.is_decoding else length, length)
+
+
+def _long_probes(kind: str, model: Case) -> Iterator[Case]:
+    features = () if kind == "plain" else (kind,)
+    axes = {"mask": ("batch", "queries"), "bias": ("heads", "queries")}.get(kind, ())
+    for length in _LENGTHS[kind]:
+        if length < _TOKENS or model.dtype != "float32":
+            case = replace(model, batch=_TOKENS // length, queries=length, keys=length)
+            yield (case := replace(case, features=features, mask_axes=axes))
+            if (kind, model.direction, length) == ("causal", "backward", 4096) and model.heads >= _GROUP:
+                # Few key heads show how far groups should be split.
+                heads = model.heads // _GROUP
+                yield replace(case, batch=1, heads=heads * _GROUP, key_heads=heads, features=("causal", "grouped"))
+
+
+def _classes_for(model: Case, dims: tuple[int, int], device: Device) -> Iterator[CallClass]:
+    for kind in ("bias",) if model.direction == "bias_gradient" else _LENGTHS:
+        probes = [_sized_for(device, case) for case in _long_probes(kind, model)]
+        probes = [case for case in probes if case.query(device).tiles_per_sm]
+        decided = _DISTINCT if kind in _DISTINCT else ("causal", *_DISTINCT)
+        # Calls that cannot fill the device, or a tile, are left to other rules.
+        ranges = {"head_dim": dims, "queries": (65, None), "tiles_per_sm": (1, None)}
+        yield _call_class(kind, probes, () if kind == "plain" else (kind,), decided, **ranges)
+    if model.direction == "forward":
+        key_heads = max(1, model.heads // 2)
+        grouped = replace(model, heads=key_heads * _GROUP, key_heads=key_heads, queries=1, features=("grouped",))
+        probes = [_sized_for(device, replace(grouped, batch=batch, keys=keys)) for batch, keys in _DECODING_SHAPES]
+        few = (1, DECODING)
+        yield _call_class("decoding", probes, (), _DISTINCT, head_dim=dims, queries=few, group_rows=few)
+
+
+def standard(directions: Sequence[str], dtypes: Sequence[str], dims: Sequence[int], device: Device) -> list[CallClass]:
+    """A head dim stands for the smaller ones that are padded to the same width, down to the next one in `dims`."""
+    # The benchmark's 2,048 features a token, or fewer on a smaller GPU.
+    width = max(512, min(2048, 16 << round(math.log2(device.multiprocessors))))
+    found: list[CallClass] = []
+    for dtype in dtypes:
+        for dim in sorted(set(dims)):
+            narrower = [0 if dim <= 64 else 1 << (dim - 1).bit_length() - 1, *(other for other in dims if other < dim)]
+            heads = max(1, width // max(dim, 64))
+            for direction in (direction for direction in PASSES if direction in directions):
+                model = Case(direction, dtype, 1, heads, heads, 1, 1, dim, dim)
+                found += _classes_for(model, (max(narrower) + 1, dim), device)
+    return found
+
+
+def _octaves(lengths: Sequence[int]) -> tuple[int, int]:
+    """All that a recorded length stands for."""
+    return 1 << min(lengths).bit_length() - 1, (1 << max(lengths).bit_length()) - 1
+
+
+def _spread(cases: Sequence[Case]) -> list[Case]:
+    """The least work, the most, and some between."""
+    ranked = sorted(cases, key=lambda case: case.scores)
+    return list(dict.fromkeys(ranked[i * (len(ranked) - 1) // (_MOST_PROBES - 1)] for i in range(_MOST_PROBES)))
+
+
+def of_workload(cases: Sequence[Case]) -> list[CallClass]:
+    """One for each pass, dtype, head dim and set of features, over the lengths that were seen. The most work first."""
+    groups = defaultdict(list)
+    for case in cases:
+        dim = max(case.head_dim, case.value_dim)
+        groups[case.direction, case.dtype, dim, case.features, case.is_decoding].append(case)
+    found = []
+    for (direction, _, dim, features, is_decoding), members in groups.items():
+        (low, high), keys = _octaves([case.queries for case in members]), _octaves([case.keys for case in members])
+        if direction == "forward":
+            low, high = (low, min(high, DECODING)) if is_decoding else (max(low, DECODING + 1), high)
+        kind = " ".join([*["decoding"] * is_decoding, *features]) or "plain"
+        ranges = {"head_dim": (dim, dim), "queries": (low, high), "keys": keys}
+        found.append(_call_class(kind, _spread(members), features, FEATURES, **ranges))
+    return sorted(found, key=lambda found: -found.probes[-1].scores)

@@ -1,0 +1,182 @@
+"""Find the fastest tiles for this device, and write them to your own table."""
+
+import argparse
+import contextlib
+import functools
+import math
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from ...ops.families import load_family
+from ...ops.plan import required_device
+from ...ops.support import MAX_HEAD_DIM
+from ...runtime import tables
+from ...runtime.device import Device, describe
+from ...runtime.files import cache_folder, config_folder
+from ...runtime.rules import FAMILIES, PASSES
+from ...runtime.table_reader import canonical_dtype, read_table
+from ...runtime.table_writer import table_text
+from ..environment import UsageError, check_writable, device_at_hand, versions
+from . import classes, report, update, workload
+from .classes import CallClass
+from .journal import Journal, digest
+from .schedule import COMPILE_PATIENCE, RUN_PATIENCE, Schedule
+from .search import Search
+from .trials import Compiler, Stopwatch
+from .verdicts import judge
+from .workers import Worker
+
+USUAL_DTYPES, USUAL_DIMS = ("bfloat16", "float16"), (64, 128)
+_MOST_JOBS = 16  # one stopwatch cannot keep up with more
+
+
+def _dtype(spelling: str) -> str:
+    if (name := canonical_dtype(spelling)) is None:
+        raise argparse.ArgumentTypeError(f"{spelling!r} is not one of bfloat16, float16, float32 and float8")
+    return name
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, add_list = parser.add_argument, functools.partial(parser.add_argument, nargs="+", action="extend")
+    add("--minutes", type=float, default=10, help="the time budget (10)")
+    add_list("--pass", dest="passes", type=str.lower, choices=PASSES, help="only these passes")
+    add_list("--dtype", type=_dtype, help="these dtypes (bfloat16 float16)")
+    add_list("--head-dim", type=int, metavar="DIM", help="these head dims (64 128)")
+    add("--workload", type=Path, metavar="FILE", help="only the calls that `gemsattn run --record FILE` saved")
+    add("--output", type=Path, metavar="FILE", help="the table to update, in place of yours for this device")
+    add("--jobs", type=int, metavar="N", help="compiling processes (one for each spare core, up to 16)")
+    add("--restart", action="store_true", help="forget what an unfinished run has measured")
+    add("--check", type=Path, metavar="FILE", help="tune nothing: print a table's rules as they are understood")
+
+
+def _check_numbers(arguments: argparse.Namespace) -> None:
+    if not 0 < arguments.minutes < math.inf:
+        raise UsageError(f"--minutes must be a number above 0, got {arguments.minutes:g}")
+    if arguments.jobs is not None and arguments.jobs < 1:
+        raise UsageError(f"--jobs must be 1 or more, got {arguments.jobs}")
+    for dim in arguments.head_dim or ():
+        if not 1 <= dim <= MAX_HEAD_DIM:
+            raise UsageError(f"--head-dim must be from 1 to {MAX_HEAD_DIM}, got {dim}")
+
+
+def _classes(arguments: argparse.Namespace, device: Device) -> list[CallClass]:
+    passes, dtypes, dims = arguments.passes or PASSES, arguments.dtype, arguments.head_dim
+    if arguments.workload is None:
+        if "float8" in (dtypes or ()):
+            raise UsageError("float8 is tuned only for a --workload that has such calls")
+        return classes.standard(passes, list(dict.fromkeys(dtypes or USUAL_DTYPES)), dims or USUAL_DIMS, device)
+    recorded = workload.load(arguments.workload)
+    cases = [case for case in recorded if case.direction in passes and case.dtype in (dtypes or [case.dtype])]
+    if cases := [case for case in cases if not dims or case.head_dim in dims or case.value_dim in dims]:
+        return classes.of_workload(cases)
+    raise UsageError(f"{arguments.workload} holds no call" + " that passes the filters" * bool(recorded))
+
+
+def _destination(arguments: argparse.Namespace, device: Device) -> Path:
+    """Checked before minutes of measuring."""
+    path: Path | None = arguments.output
+    if path is None:
+        path = config_folder() / f"{tables.places(device, tables.shelf().vendor(device))[0]}.yaml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+    check_writable(path)
+    update.existing(path)
+    return path
+
+
+def _measure(
+    searches: Sequence[Search], journal: Journal, where: torch.device, jobs: int, began: float, budget: float
+) -> tuple[dict[Search, report.Result | str], bool]:
+    """Each search's result or why it has none, and whether all of them came to their end."""
+    compilers = [Worker(Compiler(required_device(where)), COMPILE_PATIENCE) for _ in range(jobs)]
+    stopwatch = Worker(Stopwatch(where), RUN_PATIENCE)
+    columns = (BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
+    with contextlib.ExitStack() as stack:
+        for worker in (*compilers, stopwatch):
+            stack.callback(worker.stop)
+        progress = stack.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
+        task = progress.add_task("starting", total=budget)
+
+        def show(news: str) -> None:
+            progress.update(task, description=news, completed=min(time.monotonic() - began, 0.99 * budget))
+
+        schedule = Schedule(searches, journal, compilers, stopwatch, show)
+        is_complete = schedule.search_until(began + budget)
+        finals = schedule.finals(began + budget)
+    return {
+        search: times
+        if isinstance(times, str)
+        else report.Result(search, times, judge(search.calls, times, search.incumbents()))
+        for search, times in finals.items()
+    }, is_complete
+
+
+def _write(results: Sequence[report.Result], path: Path, device: Device) -> None:
+    old = update.existing(path)
+    new = [rule for result in results for verdict in result.verdicts for rule in verdict.rules]
+    regions = [result.search.calls.region for result in results]
+    rules = update.updated(old.rules, new, regions, [query for result in results for query in result.search.queries])
+    backup, kept = update.save(path, old, rules, device.name), sum(rule in old.rules for rule in rules)
+    print(f"Wrote {path}. Rules: {len(rules) - kept} new, {kept} kept.")
+    if backup is not None:
+        print(f"The file had been edited by hand; it is kept, with its comments, as {backup}.")
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    began = time.monotonic()
+    _check_numbers(arguments)
+    tables.refresh()
+    where = device_at_hand()
+    if (device := describe(where)) is None:
+        raise UsageError("tune needs a GPU that Triton drives; with TRITON_INTERPRET=1 it can be tried without one")
+    wanted, path = _classes(arguments, device), _destination(arguments, device)
+    families = [family for family in FAMILIES if load_family(family, device)]
+    searches = [Search(calls, device, families) for calls in wanted]
+    journal = Journal(cache_folder() / "tuning" / f"{device.model}-{digest(device.name, versions(), families)}.jsonl")
+    if arguments.restart:
+        journal.forget(wanted)
+    for search in searches:
+        search.outcomes.update(journal.outcomes(search.calls))
+    jobs = arguments.jobs or max(1, min(len(os.sched_getaffinity(0)) - 1, _MOST_JOBS))
+    print(f"Tuning {device.name} for up to {arguments.minutes:g} minutes. Classes of call: {len(wanted)}.")
+    if earlier := sum(len(search.outcomes) for search in searches):
+        print(f"Going on from an earlier run. Candidates that it tried: {earlier}.")
+    sys.stdout.flush()
+
+    try:
+        found, is_complete = _measure(searches, journal, where, jobs, began, 60 * arguments.minutes)
+    except KeyboardInterrupt:
+        print("Interrupted. No table was changed; the same command goes on from here.", file=sys.stderr)
+        raise
+    if results := [result for result in found.values() if isinstance(result, report.Result)]:
+        report.print_results(results, device.name + ": the times mean nothing" * (device.target is None))
+    report.print_dropped(searches)
+    for search, reason in found.items():
+        if isinstance(reason, str):
+            print(f"Left as it was, because {reason}: {search.calls}")
+    if results:
+        _write(results, path, device)
+    if is_complete:
+        journal.forget(wanted)
+    else:
+        print("The time ran out before the search did; the same command goes on from here.")
+    return int(not results)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.check is None:
+        try:
+            return _tune(arguments)
+        except OSError as error:
+            if error.filename is None:
+                raise
+            raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
+    table = read_table(arguments.check)
+    print(table_text(table.measured_on, table.rules), end="")
+    return 0

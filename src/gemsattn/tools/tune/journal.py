@@ -1,0 +1,45 @@
+"""The outcomes of trials, kept on disk so that an interrupted search goes on where it was."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from ...runtime.files import write_whole
+from ...runtime.rules import Tiles
+from .classes import CallClass
+from .trials import Outcome
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+class Journal:
+    """One line of JSON for each trial. It is a cache: a line that cannot be read is tried again."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+    def _lines(self) -> list[str]:
+        return [line for line in self.path.read_text("utf-8", errors="replace").splitlines() if line]
+
+    def outcomes(self, calls: CallClass) -> dict[Tiles, Outcome]:
+        found, key = {}, digest(calls)
+        for line in (line for line in self._lines() if key in line):
+            with contextlib.suppress(ValueError, TypeError):
+                _, tiles, fault, detail, seconds = json.loads(line)
+                found[Tiles(**tiles)] = Outcome(fault, detail, tuple(seconds))
+        return found
+
+    def add(self, calls: CallClass, tiles: Tiles, outcome: Outcome) -> None:
+        with self.path.open("a") as file:  # the line break comes first, to end a line that a power cut has torn
+            file.write("\n" + json.dumps([digest(calls), dataclasses.asdict(tiles), *outcome]))
+
+    def forget(self, classes: Collection[CallClass]) -> None:
+        keys = [digest(calls) for calls in classes]
+        write_whole(self.path, "\n".join(line for line in self._lines() if not any(k in line for k in keys)).encode())

@@ -1,0 +1,60 @@
+"""Before and after, and the candidates that were dropped."""
+
+import statistics
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ...runtime.table_writer import use_text
+from ..bench.report import duration, ratio
+from .search import Search
+from .trials import SLOW, UNFIT, Times
+from .verdicts import Verdict
+
+
+class Result(NamedTuple):
+    search: Search
+    times: list[Times]
+    verdicts: list[Verdict]
+
+
+def _mean(seconds: Sequence[float | None]) -> float | None:
+    return statistics.geometric_mean(filter(None, seconds)) if all(seconds) else None
+
+
+def _row(result: Result, verdict: Verdict) -> list[str]:
+    calls, times, probes = result.search.calls, result.times, verdict.probes
+    stock, after = (_mean([times[i].get(who) for i in probes]) for who in (None, verdict.tiles))
+    before, after = _mean([result.search.before(times)[i] for i in probes]), stock if verdict.hands_back else after
+    lengths = sorted({getattr(calls.probes[i], calls.axis) for i in probes})
+    gains = (ratio(other / after if other and after else None) for other in (before, stock))
+    span = "-".join(map(str, dict.fromkeys((lengths[0], lengths[-1]))))
+    runs = "PyTorch" if verdict.hands_back else verdict.tiles.family
+    return [str(calls), span, *map(duration, (before, after)), *gains, runs]
+
+
+def print_results(results: Sequence[Result], title: str) -> None:
+    table = Table(title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("class")
+    for heading in ("lengths", "before", "after", "gain", "vs PyTorch", "runs on"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for result in results:
+        for verdict in result.verdicts:
+            table.add_row(*_row(result, verdict))
+    Console(width=None if sys.stdout.isatty() else 120).print(table)
+
+
+def print_dropped(searches: Sequence[Search]) -> None:
+    """Names each one that points to a fault in a kernel or a compiler."""
+    faults = Counter(outcome.fault for search in searches for outcome in search.outcomes.values())
+    dropped = ", ".join(f"{fault}: {count}" for fault, count in faults.items() if fault)
+    print(f"Candidates tried: {faults.total()}." + f" Dropped ({dropped})." * bool(dropped))
+    for search in searches:
+        for tiles, outcome in search.outcomes.items():
+            if outcome.fault not in (None, UNFIT, SLOW):
+                print(f"  {search.calls}: {use_text(tiles)} {outcome.fault}: {outcome.detail}")

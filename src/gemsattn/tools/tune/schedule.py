@@ -1,0 +1,114 @@
+"""Keeps many compilers and one stopwatch busy, until the searches end or the time is up."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...runtime.rules import Tiles
+from ..bench.timing import CALLS_A_ROUND, ROUNDS
+from .journal import Journal
+from .search import Search
+from .trials import WRONG, Outcome, Times
+from .workers import Failure, Worker, finished
+
+COMPILE_PATIENCE, RUN_PATIENCE = 180, 45  # seconds
+_TICK = 0.25
+_FINAL_OVERHEAD = 0.3  # seconds for each finalist: its check, and the GPU's sleeps
+
+
+def _twin_key(search: Search) -> tuple[Any, ...]:
+    """Equal for classes that differ only in their 16-bit dtype."""
+    probes = search.calls.probes
+    return tuple(replace(case, dtype="float16") if case.dtype == "bfloat16" else case for case in probes)
+
+
+def _final_seconds(search: Search) -> float:
+    """With all its rounds. PyTorch counts as one more finalist."""
+    finalists = search.finalists()
+    once = max((sum(search.outcomes[tiles].seconds) for tiles in finalists), default=0)
+    return (len(finalists) + bool(finalists)) * (_FINAL_OVERHEAD + ROUNDS * (CALLS_A_ROUND + 1) * once)
+
+
+class Schedule:
+    def __init__(
+        self,
+        searches: Sequence[Search],
+        journal: Journal,
+        compilers: Sequence[Worker],
+        stopwatch: Worker,
+        on_tick: Callable[[str], None],
+    ) -> None:
+        self._searches, self._journal, self._on_tick = searches, journal, on_tick
+        self._compilers, self._stopwatch = compilers, stopwatch
+        self._compiled: deque[tuple[Search, Tiles]] = deque()
+        keys = {search: _twin_key(search) for search in searches}
+        self._twins = {one: [other for other in keys if other is not one and keys[other] == keys[one]] for one in keys}
+
+    def _next_of(self, search: Search) -> Tiles | None:
+        return search.next_candidate([best for twin in self._twins[search] for best in twin.leaders()[:1]])
+
+    def _feed_compilers(self) -> None:
+        """The class that has had the fewest turns goes first. Candidates that wait long are no longer promising."""
+        for worker in self._compilers:
+            if worker.job is None and len(self._compiled) <= len(self._compilers):
+                turns = sorted(self._searches, key=lambda search: search.effort)
+                if (turn := next(((s, tiles) for s in turns if (tiles := self._next_of(s))), None)) is None:
+                    return
+                search, tiles = turn
+                search.pending.add(tiles)
+                worker.submit("compile", search.calls, tiles)
+
+    def _feed_stopwatch(self) -> None:
+        if self._stopwatch.job is None and self._compiled:
+            search, tiles = self._compiled.popleft()
+            self._stopwatch.submit("trial", search.calls, tiles, search.limit_for(tiles))
+
+    def _collect(self, workers: Sequence[Worker]) -> None:
+        for worker, (calls, tiles, *_), result in finished(workers, _TICK):
+            search = next(search for search in self._searches if search.calls is calls)
+            outcome = Outcome(*result) if isinstance(result, Failure) else result
+            if worker is not self._stopwatch and outcome.fault is None:
+                self._compiled.append((search, tiles))
+                continue
+            if outcome.fault == WRONG:  # it may have written anywhere
+                worker.stop()
+            search.pending.remove(tiles)
+            search.outcomes[tiles] = outcome
+            self._journal.add(calls, tiles, outcome)
+        self._on_tick(f"{sum(len(search.outcomes) for search in self._searches)} candidates tried")
+
+    def search_until(self, deadline: float) -> bool:
+        """Leaves time for the finals. Returns whether every search has come to its end."""
+        halfway = (time.monotonic() + deadline) / 2  # so that a resumed search gets on, however long its finals
+        self._stopwatch.start()
+        while time.monotonic() < max(halfway, deadline - sum(map(_final_seconds, self._searches))):
+            self._feed_compilers()
+            self._feed_stopwatch()
+            if not any(search.pending for search in self._searches):
+                break
+            self._collect([*self._compilers, self._stopwatch])
+        for worker in self._compilers:
+            worker.stop()
+        while self._stopwatch.job is not None:
+            self._collect([self._stopwatch])
+        return not any(search.pending or self._next_of(search) for search in self._searches)
+
+    def _final(self, search: Search, rounds: int) -> list[Times] | str:
+        """The times on each probe, or why there are none."""
+        if not (finalists := search.finalists()):
+            return "the time ran out" if search.pending or self._next_of(search) else "no candidate works"
+        self._stopwatch.submit("final", search.calls, finalists, rounds)
+        while not (done := finished([self._stopwatch], _TICK)):
+            self._on_tick(f"final of {search.calls}")
+        result = done[0][2]
+        if isinstance(result, Failure):
+            return f"its final {result.kind}: {result.detail}"
+        return result if any(result[0]) else "its finalists were wrong on a second check"
+
+    def finals(self, deadline: float) -> dict[Search, list[Times] | str]:
+        """With fewer rounds if the time is short."""
+        needed = max(sum(map(_final_seconds, self._searches)), _TICK)
+        rounds = max(1, min(round(ROUNDS * (deadline - time.monotonic()) / needed), ROUNDS))
+        return {search: self._final(search, rounds) for search in self._searches}

@@ -1,0 +1,104 @@
+"""The search within one class: from the tiles in force and a few starting points, downhill one step at a time."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+
+from ...runtime import tables
+from ...runtime.device import Device
+from ...runtime.rules import Tiles
+from . import space
+from .classes import CallClass
+from .trials import SLOW, UNCOMPILED, UNFIT, Outcome, Times
+
+NOISE = 1.01  # a smaller gain is none
+_WORTH_EXPLORING = 1.35  # a family that starts further behind does not catch up
+_HOPELESS = 2
+_RUNNERS_UP = 2
+
+
+class Search:
+    def __init__(self, calls: CallClass, device: Device, families: Sequence[str]) -> None:
+        self.calls, self._device = calls, device
+        self.queries = [case.query(device) for case in calls.probes]
+        # For each probe, what the tables in force would try. `None` hands back.
+        self._tabled = [
+            [
+                rule.tiles
+                for rule in tables.in_force(device).matching(query)
+                if not rule.tiles or rule.tiles.family in families
+            ]
+            for query in self.queries
+        ]
+        self._starts = space.starts(calls, families)
+        self._neighbours: dict[Tiles, list[Tiles]] = {}
+        self.outcomes: dict[Tiles, Outcome] = {}
+        self.pending: set[Tiles] = set()
+
+    @property
+    def effort(self) -> int:
+        return len(self.outcomes) + len(self.pending)
+
+    def _planner_would_take(self, tiles: Tiles) -> bool:
+        return self.outcomes.get(tiles, Outcome()).fault not in (UNFIT, UNCOMPILED)
+
+    def incumbents(self) -> list[Tiles | None]:
+        """For each probe, the tiles that the tables give it, as far as is known. `None` if there are none."""
+        return [next((t for t in tabled if t and self._planner_would_take(t)), None) for tabled in self._tabled]
+
+    def before(self, times: Sequence[Times]) -> list[float | None]:
+        """For each probe, its time under plain `enable()` with the tables in force."""
+        found = []
+        for tabled, timed in zip(self._tabled, times, strict=True):
+            may_hand_back = self.calls.direction == "forward" and None in timed
+            taken = (tiles for tiles in tabled if (self._planner_would_take(tiles) if tiles else may_hand_back))
+            found.append(timed.get(next(taken, None)))
+        return found
+
+    def _timed(self) -> dict[Tiles, tuple[float, ...]]:
+        return {tiles: outcome.seconds for tiles, outcome in self.outcomes.items() if outcome.fault is None}
+
+    def _mean(self, tiles: Tiles) -> float:
+        return statistics.geometric_mean(self.outcomes[tiles].seconds)
+
+    def leaders(self) -> list[Tiles]:
+        """The best, then the best on each probe, then the best of another family if that is close."""
+        if not (timed := self._timed()):
+            return []
+        best = _fastest({tiles: self._mean(tiles) for tiles in timed})
+        on_probes = [_fastest({t: timed[t][i] for t in (best, *timed)}) for i in range(len(self.calls.probes))]
+        rivals = {t: self._mean(t) for t in timed if t.family != best.family}
+        close = [_fastest(rivals)] if rivals and min(rivals.values()) < _WORTH_EXPLORING * self._mean(best) else []
+        return list(dict.fromkeys([best, *on_probes, *close]))
+
+    def _candidates(self, hints: Sequence[Tiles]) -> Iterator[Tiles]:
+        yield from filter(None, self.incumbents())
+        yield from (*self._starts, *hints)
+        for leader in self.leaders():
+            if leader not in self._neighbours:
+                self._neighbours[leader] = list(space.neighbours(leader, self.calls, self._device))
+            yield from self._neighbours[leader]
+
+    def next_candidate(self, hints: Sequence[Tiles] = ()) -> Tiles | None:
+        return next((t for t in self._candidates(hints) if t not in self.outcomes and t not in self.pending), None)
+
+    def limit_for(self, tiles: Tiles) -> float:
+        """The time on the first probe beyond which a trial is cut short."""
+        if tiles in self.incumbents():
+            return math.inf
+        return _HOPELESS * min((seconds[0] for seconds in self._timed().values()), default=math.inf)
+
+    def finalists(self) -> list[Tiles]:
+        """None until the incumbents have been tried: a rule must not replace what it has not beaten."""
+        incumbents, timed = [tiles for tiles in self.incumbents() if tiles], self._timed()
+        if any(tiles not in self.outcomes for tiles in incumbents):
+            return []
+        alive = [tiles for tiles in incumbents if self.outcomes[tiles].fault in (None, SLOW)]
+        return list(dict.fromkeys(itertools.chain(alive, self.leaders(), sorted(timed, key=self._mean)[:_RUNNERS_UP])))
+
+
+def _fastest(seconds: dict[Tiles, float]) -> Tiles:
+    """The earliest of those that tie, so that noise does not move the search about."""
+    least = min(seconds.values())
+    return next(tiles for tiles, its in seconds.items() if its <= least * NOISE)

@@ -1,0 +1,117 @@
+"""Where a search starts, and the steps that it may take."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...runtime.device import Device
+from ...runtime.rules import Tiles
+from .classes import CallClass
+
+Ladders = Mapping[str, Sequence[Any]]
+
+_SIDES = (16, 32, 64, 128, 256)
+_STAGES = (1, 2, 3, 4)
+_WARPS = (1, 2, 4, 8, 16)
+_SECTIONS = (0, 2, 4, 8, 16)
+_SPLITS = (0, 1, 2, 3, 4, 8)
+_AMD: Ladders = {"waves_per_eu": (None, 1, 2, 3, 4), "matrix_instr_nonkdim": (16, None, 32), "kpack": (None, 2)}
+
+
+def _has(calls: CallClass, *features: str) -> bool:
+    return any(feature in case.features for case in calls.probes for feature in features)
+
+
+def _hopper_starts(calls: CallClass) -> list[Tiles]:
+    """Each next one needs less shared memory."""
+    sections = 2 * _has(calls, "causal", "mask", "bias")
+    if calls.direction == "forward":
+        roomy = Tiles("hopper", 128, 128, 2, section_waves=sections)
+    else:
+        roomy = Tiles("hopper", 64, 128, 2, section_waves=sections, split_below=2)
+    if not _has(calls, "mask", "bias"):
+        return [roomy]
+    tight = replace(roomy, mask_stages=1)
+    if calls.direction == "forward":
+        return [tight, replace(tight, out_buffers=False), replace(tight, block_n=64)]
+    return [tight, replace(tight, stages=1)]
+
+
+def _portable_starts(calls: CallClass) -> list[Tiles]:
+    first = calls.probes[0]
+    if first.is_decoding:
+        few = Tiles("portable", 16, 64, 3, split_below=2, pack_heads=not _has(calls, "dropout"))
+        starts = [few, replace(few, block_m=64), replace(few, block_n=32, stages=2)]
+    else:
+        # A forward that cannot fill the device finds splitting by itself: it costs a launch.
+        square = Tiles("portable", 64, 64, 2, section_waves=2, split_below=2 * (calls.direction != "forward"))
+        if calls.direction == "backward":
+            large = replace(square, block_m=32, block_n=128, dq_block_m=128, dq_block_n=32, warps=8)
+        else:
+            large = replace(square, block_m=128, warps=8)
+        starts = [square, large, replace(square, block_m=32, block_n=32, stages=1)]
+    if first.dtype == "float32":
+        return [replace(tiles, precision="bf16x6", stages=max(1, tiles.stages - 1)) for tiles in starts]
+    return starts
+
+
+def starts(calls: CallClass, families: Sequence[str]) -> list[Tiles]:
+    has_hopper = "hopper" in families and calls.direction != "bias_gradient" and not calls.probes[0].is_decoding
+    return [*(_hopper_starts(calls) if has_hopper else ()), *_portable_starts(calls)]
+
+
+def _ladders(calls: CallClass, family: str, device: Device) -> Ladders:
+    """The values of each setting that matters to this class, the weightiest setting first."""
+    first, direction = calls.probes[0], calls.direction
+    is_forward, is_hopper = direction == "forward", family == "hopper"
+    is_small = any(case.query(device).tiles_per_sm == 0 for case in calls.probes)
+    may_split = {"forward": first.is_decoding or is_small, "backward": _has(calls, "grouped")}.get(direction, True)
+    ladders: list[tuple[bool, Ladders]] = [
+        (is_hopper and is_forward, {"block_m": (128, 192), "block_n": (64, 128, 256)}),
+        (not is_hopper, {"block_n": _SIDES, "block_m": _SIDES, "warps": _WARPS}),
+        (True, {"stages": _STAGES}),
+        (not is_hopper and direction == "backward", {"dq_block_m": _SIDES, "dq_block_n": _SIDES, "dq_stages": _STAGES}),
+        (not is_hopper and first.dtype == "float32", {"precision": ("ieee", "bf16x6")}),
+        (not is_hopper and is_forward and first.value_dim > 128, {"value_slices": (1, 2, 4)}),
+        (not is_hopper and is_forward and is_small and _has(calls, "grouped"), {"pack_heads": (False, True)}),
+        (may_split and not (is_hopper and is_forward), {"split_below": _SPLITS}),
+        (first.is_decoding and not is_hopper, {"split_keys": (128, 256, 512, 1024)}),
+        (not first.is_decoding, {"section_waves": _SECTIONS}),
+        (is_hopper and _has(calls, "mask", "bias"), {"mask_stages": (1, 2)}),
+        (is_hopper and is_forward, {"out_buffers": (False, True)}),
+        (device.vendor == "amd", _AMD),
+    ]
+    return {name: values for matters, some in ladders if matters for name, values in some.items()}
+
+
+def _adjacent(value: Any, ladder: Sequence[Any]) -> list[Any]:
+    """The rung above and the one below, also for a value from a table that lies between rungs."""
+    if value not in ladder:
+        if not all(isinstance(rung, int) for rung in ladder):
+            return list(ladder)
+        ladder = sorted([*ladder, value])
+    at = ladder.index(value)
+    return [*ladder[at + 1 : at + 2], *ladder[max(at - 1, 0) : at]]
+
+
+def _stepped(tiles: Tiles, **changes: Any) -> Tiles:
+    """The dq pass keeps its tiles, and a setting that equals its default is left out: one binary, one spelling."""
+    own = {name: getattr(tiles, f"dq_{name}") or getattr(tiles, name) for name in ("block_m", "block_n", "stages")}
+    tiles = replace(tiles, **{**{f"dq_{name}": value for name, value in own.items()}, **changes})
+    same: dict[str, Any] = {f"dq_{n}": None for n in own if getattr(tiles, f"dq_{n}") == getattr(tiles, n)}
+    return replace(tiles, **same)
+
+
+def neighbours(tiles: Tiles, calls: CallClass, device: Device) -> Iterator[Tiles]:
+    ladders = _ladders(calls, tiles.family, device)
+    step = _stepped if "dq_stages" in ladders else replace
+    for name, ladder in ladders.items():
+        now = getattr(tiles, name) or getattr(tiles, name.removeprefix("dq_"))
+        yield from (step(tiles, **{name: value}) for value in _adjacent(now, ladder))
+    if "warps" in ladders:
+        # A tile that grows alone spills its accumulator, which more warps would hold.
+        side = "block_n" if calls.direction == "backward" else "block_m"
+        for factor in (2, 0.5):
+            length, warps = int(getattr(tiles, side) * factor), int(tiles.warps * factor)
+            if length in _SIDES and warps in _WARPS:
+                yield step(tiles, **{side: length, "warps": warps})

@@ -1,0 +1,217 @@
+"""What the workers do with a candidate: compile it, hold it to the oracle, and time it."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from ...ops import reference
+from ...ops.backward import backward, bias_gradient
+from ...ops.forward import forward, with_packed_mask
+from ...ops.params import BwdParams, FwdParams
+from ...ops.plan import Plan, choose, find_plan, required_device, try_rule
+from ...runtime import tables
+from ...runtime.device import Device
+from ...runtime.rules import PASSES, Rule, Table, Tiles
+from ..bench.timing import Call, gpu_seconds, race
+from .cases import META, Case, build
+from .classes import CallClass
+from .workers import beat, last_words
+
+UNFIT, UNCOMPILED, WRONG, SLOW = "does not fit", "fails to compile", "is wrong", "is far slower"
+TRIAL_ROUNDS = 3
+_LSE_TOLERANCE = 0.03  # fp8 sums have about 11 bits; a missing block of keys shows far more
+_AS_SDPA = frozenset(("causal", "grouped", "mask", "bias", "dropout", "nonpositive_scale"))
+
+Times = dict[Tiles | None, float]  # of one call; `None` is PyTorch
+
+
+class Outcome(NamedTuple):
+    fault: str | None = None
+    detail: str = ""
+    seconds: tuple[float, ...] = ()  # for each probe
+
+
+def checks(calls: CallClass, device: Device) -> list[Case]:
+    """Ragged calls that float64 has room for. The larger has more tiles than a GPU has multiprocessors."""
+    found = []
+    for case in calls.probes:
+        group, few = case.heads // case.key_heads, case.queries if case.is_decoding else 0
+        if device.target is None:
+            found.append(case.resized(1, 1, few or 37, 45))
+        else:
+            length = int(1100 / math.sqrt(max(1, group / 8))) | 1
+            found += [
+                case.resized(3, 8, few or length, 5003 if few else length + 110),
+                case.resized(1, 1, few + 2 if few else 77, 131),
+            ]
+    return list(dict.fromkeys(found))
+
+
+def _our_call(case: Case, params: FwdParams) -> Call:
+    if case.direction == "forward":
+        return functools.partial(forward, params)
+    outputs = forward(params)
+    later: Callable[[BwdParams], object] = backward if case.direction == "backward" else bias_gradient
+    dout = torch.randn_like(outputs.out)
+    return functools.partial(later, BwdParams(with_packed_mask(params), outputs, dout, case.is_deterministic))
+
+
+def _stock_call(case: Case, params: FwdParams) -> Call | None:
+    """`None` for what SDPA cannot say. No worker calls `enable()`, so this is stock PyTorch."""
+    is_causal, mask = "causal" in case.features, params.dense_mask
+    if case.direction == "bias_gradient" or not _AS_SDPA.issuperset(case.features):
+        return None
+    if is_causal and (case.right or mask is not None or not (case.top_left or case.queries == case.keys)):
+        return None
+    q, k, v = (tensor.detach().requires_grad_(case.direction == "backward") for tensor in params[:3])
+    attend = functools.partial(
+        torch.nn.functional.scaled_dot_product_attention,
+        *(q, k, v, mask, params.dropout.probability if params.dropout else 0.0, is_causal),
+        scale=params.scoring.scale,
+        enable_gqa="grouped" in case.features,
+    )
+    try:
+        out = attend()
+        if case.direction == "forward":
+            return attend
+        call = functools.partial(torch.autograd.grad, out, (q, k, v), torch.randn_like(out), retain_graph=True)
+        call()
+    except RuntimeError:  # most often its math path has run out of memory
+        return None
+    return call
+
+
+def _faults(case: Case, params: FwdParams) -> list[str]:
+    outputs = forward(params)
+    got, dout = [outputs.out], None
+    if case.direction != "forward":
+        dout = torch.randn_like(outputs.out)
+        later = BwdParams(params, outputs, dout, case.is_deterministic)
+        got += backward(later)[0]
+        if case.direction == "bias_gradient" and params.scoring.bias is not None:
+            got.append(bias_gradient(later))
+            params.scoring.bias.requires_grad_()
+    found = reference.faults(got, params, dout)
+    with torch.no_grad():
+        if not torch.allclose(outputs.lse, reference.attention(params).lse.float(), rtol=0, atol=_LSE_TOLERANCE):
+            found.append("the log-sum-exp is off")
+    # The allocator hands this memory to the next candidate, which would be right by writing nothing.
+    for tensor in (*got, outputs.lse):
+        tensor.fill_(math.nan)
+    return found
+
+
+def _timer(call: Call, where: torch.device) -> float:
+    seconds = gpu_seconds(call, where)
+    beat()
+    return seconds
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """Fills Triton's cache on disk. It never touches the GPU."""
+
+    device: Device
+
+    def compile(self, calls: CallClass, tiles: Tiles) -> Outcome:
+        rule, device = replace(calls.region, tiles=tiles), self.device
+        try:
+            for case in calls.probes:
+                if try_rule(rule, build(case, META), case.query(device), device) is None:
+                    return Outcome(UNFIT)
+                beat()
+        except Exception as error:  # a compiler fails in many ways
+            return Outcome(UNCOMPILED, last_words(error))
+        for direction in PASSES[: PASSES.index(calls.direction)]:
+            for case in (*calls.probes, *checks(calls, device)):
+                _compile_as_tabled(replace(case, direction=direction), device)
+                beat()
+        return Outcome()
+
+
+@functools.cache
+def _compile_as_tabled(case: Case, device: Device) -> None:
+    """For the passes that must run before the one that is tuned."""
+    choose(build(case, META), case.query(device), device, may_hand_back=False)
+
+
+class _Forced:
+    """The tables in force, behind one rule."""
+
+    def __init__(self, rule: Rule, where: torch.device) -> None:
+        self._rule = rule
+        self._tables = tables.Tables([Table("tuned", None, (rule,)), *tables.in_force(required_device(where)).tables])
+
+    @contextlib.contextmanager
+    def serving(self, case: Case, params: FwdParams) -> Iterator[None]:
+        with tables.override(self._tables):
+            plan = find_plan(params, case.direction, case.is_deterministic)
+            if not isinstance(plan, Plan) or plan.rule is not self._rule:
+                raise RuntimeError(f"the candidate does not serve {case}")
+            yield
+
+    def call(self, case: Case, params: FwdParams) -> Call:
+        with self.serving(case, params):
+            inner = _our_call(case, params)
+            inner()
+
+        def call() -> object:
+            with tables.override(self._tables):
+                return inner()
+
+        beat()
+        return call
+
+
+@dataclass(frozen=True)
+class Stopwatch:
+    """Has the GPU to itself."""
+
+    where: torch.device
+
+    def _enter(self) -> None:
+        if self.where.index is not None:
+            torch.get_device_module(self.where).set_device(self.where)
+
+    def faults(self, calls: CallClass, tiles: Tiles) -> list[str]:
+        forced = _Forced(replace(calls.region, tiles=tiles, ranges={}), self.where)
+        for case in checks(calls, required_device(self.where)):
+            torch.manual_seed(0)
+            params = build(case, self.where, with_holes=True)
+            with forced.serving(case, params):
+                if found := _faults(case, params):
+                    return found
+            beat()
+        return []
+
+    def trial(self, calls: CallClass, tiles: Tiles, limit: float) -> Outcome:
+        """Gives up on a candidate that needs more than `limit` seconds for the first probe."""
+        self._enter()
+        if found := self.faults(calls, tiles):
+            return Outcome(WRONG, "; ".join(found))
+        forced, seconds = _Forced(replace(calls.region, tiles=tiles), self.where), []
+        for case in calls.probes:
+            call = forced.call(case, build(case, self.where))
+            seconds.append(race({tiles: call}, _timer, self.where, TRIAL_ROUNDS)[tiles])
+            if seconds[0] > limit:
+                return Outcome(SLOW)
+        return Outcome(seconds=tuple(seconds))
+
+    def final(self, calls: CallClass, finalists: Sequence[Tiles], rounds: int) -> list[Times]:
+        """Trials lie minutes apart, and clocks drift. Here PyTorch and the finalists, checked again, take turns."""
+        self._enter()
+        right = [tiles for tiles in finalists if not self.faults(calls, tiles)]
+        forced = {tiles: _Forced(replace(calls.region, tiles=tiles), self.where) for tiles in right}
+        found = []
+        for case in calls.probes:
+            params = build(case, self.where)
+            entrants: dict[Tiles | None, Call] = {tiles: its.call(case, params) for tiles, its in forced.items()}
+            if (stock := _stock_call(case, params)) is not None:
+                entrants[None] = stock
+            found.append(race(entrants, _timer, self.where, rounds))
+        return found

@@ -1,0 +1,92 @@
+"""Putting new rules into a table that may hold others."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ...runtime.files import write_whole
+from ...runtime.rules import Query, Rule, Table
+from ...runtime.table_reader import read_table
+from ...runtime.table_writer import table_text
+
+
+def _union(one: Rule, other: Rule) -> Rule | None:
+    """If they differ only in their dtypes, or in whether one feature is present."""
+    if replace(one, dtypes=other.dtypes) == other:
+        return replace(one, dtypes=(*one.dtypes, *other.dtypes))
+    for feature in set(one.required) & set(other.excluded):
+        either = replace(one, required=tuple(name for name in one.required if name != feature))
+        if either == replace(other, excluded=tuple(name for name in other.excluded if name != feature)):
+            return either
+    return None
+
+
+def widened(rules: Sequence[Rule]) -> list[Rule]:
+    """Fewer rules that say the same."""
+    for one, other in itertools.permutations(rules, 2):
+        if union := _union(one, other):
+            return widened([union if rule is one else rule for rule in rules if rule is not other])
+    return list(rules)
+
+
+def _lies_in(piece: Rule, region: Rule) -> bool:
+    def span(rule: Rule, name: str) -> tuple[int, float]:
+        low, high = rule.ranges.get(name, (0, None))
+        return low, math.inf if high is None else high
+
+    return (
+        set(piece.directions) <= set(region.directions)
+        and set(piece.dtypes) <= set(region.dtypes)
+        and set(piece.required) >= set(region.required)
+        and set(piece.excluded) >= set(region.excluded)
+        and all(
+            span(region, n)[0] <= span(piece, n)[0] and span(piece, n)[1] <= span(region, n)[1] for n in region.ranges
+        )
+    )
+
+
+def _is_covered(rule: Rule, regions: Sequence[Rule]) -> bool:
+    """Undoes `widened`, until each piece lies in a region or cannot be split."""
+    if len(rule.directions) * len(rule.dtypes) > 1:
+        pairs = itertools.product(rule.directions, rule.dtypes)
+        return all(_is_covered(replace(rule, directions=(one,), dtypes=(dtype,)), regions) for one, dtype in pairs)
+    if any(_lies_in(rule, region) for region in regions):
+        return True
+    free = [name for region in regions for name in region.required if name not in (*rule.required, *rule.excluded)]
+    return bool(free) and all(
+        _is_covered(half, regions)
+        for half in (
+            replace(rule, required=(*rule.required, free[0])),
+            replace(rule, excluded=(*rule.excluded, free[0])),
+        )
+    )
+
+
+def updated(old: Sequence[Rule], new: Sequence[Rule], regions: Sequence[Rule], probes: Sequence[Query]) -> list[Rule]:
+    """An old rule goes only if it matched a probe and lies wholly in the `regions` that were tuned.
+
+    A new rule stands just before the first that it was timed against, so an old one for other calls keeps its place.
+    """
+    rules = list(old)
+    for rule in sorted(widened(new), key=lambda rule: rule.tiles is None):
+        own = list(filter(rule.matches, probes))
+        rules.insert(next((i for i, other in enumerate(rules) if any(map(other.matches, own))), len(rules)), rule)
+    gone = [rule for rule in old if any(map(rule.matches, probes)) and _is_covered(rule, regions)]
+    return [rule for rule in rules if rule not in gone]
+
+
+def existing(path: Path) -> Table:
+    return read_table(path) if path.exists() else Table(str(path), None, ())
+
+
+def save(path: Path, old: Table, rules: Sequence[Rule], device_name: str) -> Path | None:
+    """Returns where a file that was edited by hand is kept, for its comments' sake."""
+    backup = None
+    if path.exists() and (content := path.read_bytes()) != table_text(old.measured_on, old.rules).encode():
+        names = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
+        write_whole(backup := next(name for name in names if not name.exists()), content)
+    cards = old.measured_on.split(" and ") if old.measured_on and any(rule in old.rules for rule in rules) else []
+    write_whole(path, table_text(" and ".join(dict.fromkeys([*cards, device_name])), rules).encode())
+    return backup

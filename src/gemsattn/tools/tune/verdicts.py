@@ -1,0 +1,71 @@
+"""From the times of a class's final to as few rules as they justify."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...runtime.rules import Rule, Tiles
+from .classes import CallClass
+from .search import NOISE
+from .trials import Times
+
+# A forward that is handed back takes its backward along, which may well be faster with us.
+HAND_BACK_MARGIN = 1.05
+# Decoding meets a new length at each step, for which cuDNN stalls. A repeated probe does not show that.
+DECODING_MARGIN = 1.5
+_COST_OF_A_RULE = math.log(1.04)  # on one probe
+
+
+class Verdict(NamedTuple):
+    """For some neighbouring probes of a class."""
+
+    region: Rule
+    probes: list[int]
+    tiles: Tiles
+    hands_back: bool
+    cost: float
+
+    @property
+    def rules(self) -> list[Rule]:
+        """Strict and direct calls pass over a hand-back rule, so the best tiles follow it."""
+        return [*[self.region] * self.hands_back, replace(self.region, tiles=self.tiles)]
+
+
+def _verdict(
+    region: Rule, probes: list[int], times: Sequence[Times], incumbents: Collection[Tiles | None], margin: float
+) -> Verdict:
+    def cost(entrant: Tiles | None, handicap: float) -> float:
+        return sum(math.log(times[probe].get(entrant, math.inf) * handicap) for probe in probes)
+
+    costs = {tiles: cost(tiles, 1 if tiles in incumbents else NOISE) for tiles in times[0] if tiles is not None}
+    best = min(costs, key=costs.__getitem__)
+    stock = cost(None, margin)
+    return Verdict(region, probes, best, stock < costs[best], min(stock, costs[best]) + _COST_OF_A_RULE)
+
+
+def _partitions(calls: CallClass) -> Iterator[list[tuple[int, int | None]]]:
+    """Each way to cut the class's range of lengths between its probes."""
+    low, high = calls.region.ranges.get(calls.axis, (1, None))
+    lengths = sorted({getattr(case, calls.axis) for case in calls.probes})
+    starts = [max(short + 1, math.isqrt(short * long)) for short, long in itertools.pairwise(lengths)]
+    for count in range(len(starts) + 1):
+        for chosen in itertools.combinations(starts, count):
+            yield list(zip((low, *chosen), (*(start - 1 for start in chosen), high), strict=True))
+
+
+def judge(calls: CallClass, times: Sequence[Times], incumbents: Collection[Tiles | None]) -> list[Verdict]:
+    margin = DECODING_MARGIN if calls.probes[0].is_decoding else HAND_BACK_MARGIN
+    margin = margin if calls.direction == "forward" else math.inf
+
+    def verdict(low: int, high: int | None) -> Verdict:
+        probes = [i for i, case in enumerate(calls.probes) if low <= getattr(case, calls.axis) <= (high or math.inf)]
+        is_whole = len(probes) == len(calls.probes)
+        region = (
+            calls.region if is_whole else replace(calls.region, ranges={**calls.region.ranges, calls.axis: (low, high)})
+        )
+        return _verdict(region, probes, times, incumbents, margin)
+
+    options = ([verdict(*span) for span in spans] for spans in _partitions(calls))
+    return min(options, key=lambda verdicts: sum(each.cost for each in verdicts))

@@ -1,0 +1,126 @@
+"""Processes that run jobs, and that are killed and replaced when a job crashes or hangs.
+
+A bad kernel poisons its process's GPU context or blocks in the driver, so a pool of the standard library will not do.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterable
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
+
+CRASHES, HANGS = "crashes", "hangs"
+_START_SECONDS = 300  # many processes import PyTorch at once, perhaps from a network drive
+
+_parent: Connection | None = None
+
+
+class Failure(NamedTuple):
+    kind: str
+    detail: str
+
+
+def beat() -> None:
+    """Tells the parent that a long job is getting on."""
+    if _parent is not None:
+        _parent.send(None)
+
+
+def last_words(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).strip().splitlines()] or [""]
+    # A compiler quotes the source first, and PyTorch ends on advice.
+    return f"{type(error).__name__}: {lines[-1] if type(error).__module__.startswith('triton') else lines[0]}"
+
+
+def _die_with_parent() -> None:
+    """A parent that is killed cannot stop its workers, and a kernel that hangs would hold the GPU for ever."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os.killpg(0, signal.SIGKILL)
+
+
+def _serve(parent: Connection, servant: Any) -> None:
+    global _parent
+    _parent = parent
+    os.setsid()  # Ctrl-C is the parent's to handle, and ptxas dies with this group
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            method, args = parent.recv()
+            beat()
+            try:
+                result = getattr(servant, method)(*args)
+            except Exception as error:
+                result = Failure(CRASHES, last_words(error))
+            parent.send((result,))
+
+
+class Worker:
+    """Calls methods of its own copy of `servant`. A job hangs if it goes `patience` seconds without a beat."""
+
+    def __init__(self, servant: Any, patience: float) -> None:
+        self._servant, self._patience = servant, patience
+        self._child: tuple[BaseProcess, Connection] | None = None
+        self._deadline = 0.0
+        self.job: tuple[Any, ...] | None = None  # the arguments
+
+    def start(self) -> Connection:
+        if self._child is None:
+            context = multiprocessing.get_context("spawn")
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, self._servant), daemon=True)
+            process.start()
+            theirs.close()
+            self._child = process, ours
+        return self._child[1]
+
+    def submit(self, method: str, *args: Any) -> None:
+        self.job, self._deadline = args, time.monotonic() + _START_SECONDS
+        with contextlib.suppress(ConnectionError):  # `poll` reports the death
+            self.start().send((method, args))
+
+    def stop(self) -> int | None:
+        """Returns the exit code. The next job starts a new process."""
+        child, self._child, self.job = self._child, None, None
+        if child is None:
+            return None
+        process, connection = child
+        with contextlib.suppress(ProcessLookupError):  # it has no group until it has started
+            os.killpg(process.pid or 0, signal.SIGKILL)
+        process.kill()
+        process.join(self._patience)
+        connection.close()
+        return process.exitcode
+
+    def poll(self) -> tuple[Any] | None:
+        """The job's result, or its `Failure`, once there is one."""
+        connection = self.start()
+        try:
+            while connection.poll():
+                self._deadline = time.monotonic() + self._patience
+                if (answer := connection.recv()) is not None:
+                    self.job = None
+                    if isinstance(answer[0], Failure):
+                        self.stop()
+                    return answer
+        except (EOFError, ConnectionError):
+            return (Failure(CRASHES, f"its process ended with status {self.stop()}"),)
+        if time.monotonic() > self._deadline:
+            self.stop()
+            return (Failure(HANGS, f"no progress for {self._patience:g} s"),)
+        return None
+
+
+def finished(workers: Iterable[Worker], seconds: float) -> list[tuple[Worker, tuple[Any, ...], Any]]:
+    """Each worker whose job has ended, with the job's arguments and its result. Waits up to `seconds` for one."""
+    busy, until = {worker: worker.job for worker in workers if worker.job is not None}, time.monotonic() + seconds
+    while True:
+        wait([worker.start() for worker in busy], max(until - time.monotonic(), 0))
+        ended = [(worker, job, answer[0]) for worker, job in busy.items() if (answer := worker.poll()) is not None]
+        if ended or time.monotonic() >= until:
+            return ended

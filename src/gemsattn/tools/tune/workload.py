@@ -1,0 +1,110 @@
+"""The calls that a program made, as a JSON file."""
+
+import dataclasses
+import json
+import threading
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from ...ops.params import FwdParams
+from ...ops.support import MAX_LENGTH, Names, backward_objections, objections
+from ...runtime.device import INTERPRETER
+from ...runtime.files import write_whole
+from ...runtime.rules import DTYPES, FEATURES, PASSES, Query
+from ..environment import UsageError
+from .cases import MASK_AXES, META, Case, build, case_of
+
+FORMAT = 1
+_LARGEST_FILE = 2**26
+_LARGEST_BATCH = 2**20
+_NAMES = {"direction": PASSES, "dtype": DTYPES, "features": FEATURES, "mask_axes": MASK_AXES}
+_FIELDS = {field.name: field for field in dataclasses.fields(Case)}
+_SIZES = ("batch", "queries", "keys", "left", "right", "query_rows", "key_rows")
+
+
+class Recorder:
+    """Keeps the first call of each kind and size. Sizes count by powers of two, or decoding would fill the file."""
+
+    def __init__(self) -> None:
+        self._cases: dict[Hashable, Case] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, params: FwdParams, query: Query) -> None:
+        case = case_of(params, query)
+        kind = tuple(value.bit_length() if name in _SIZES else value for name, value in vars(case).items())
+        with self._lock:
+            self._cases.setdefault((kind, case.is_decoding), case)
+
+    def save(self, path: Path) -> int:
+        with self._lock:
+            cases = list(self._cases.values())
+        given = (
+            {name: value for name, value in vars(case).items() if value != _FIELDS[name].default} for case in cases
+        )
+        calls = ",".join(f"\n  {json.dumps(call)}" for call in given)
+        write_whole(path, f'{{"format": {FORMAT}, "calls": [{calls}\n]}}\n'.encode())
+        return len(cases)
+
+
+def _setting(name: str, value: Any) -> Any:
+    if name not in _FIELDS:
+        raise ValueError(f"unknown key {name!r}")
+    kind, default = _FIELDS[name].type, _FIELDS[name].default
+    if kind is bool:
+        expected, is_right = "true or false", isinstance(value, bool)
+    elif kind is int:
+        low, high = int(default is dataclasses.MISSING), _LARGEST_BATCH if name == "batch" else 4 * MAX_LENGTH
+        expected, is_right = f"a count from {low} to {high}", type(value) is int and low <= value <= high
+    elif kind is str:
+        expected, is_right = f"one of {', '.join(_NAMES[name])}", value in _NAMES[name]
+    else:
+        expected = f"a list of {', '.join(_NAMES[name])}"
+        if isinstance(value, list) and all(each in _NAMES[name] for each in value):
+            return tuple(each for each in _NAMES[name] if each in value)
+        is_right = False
+    if not is_right:
+        raise ValueError(f"{name} must be {expected}, got {value!r}")
+    return value
+
+
+def _case(entry: Any) -> Case:
+    if not isinstance(entry, dict):
+        raise ValueError(f"expected an object, got {entry!r}")
+    settings = {name: _setting(name, value) for name, value in entry.items()}
+    for name, field in _FIELDS.items():
+        if name not in settings and field.default is dataclasses.MISSING:
+            raise ValueError(f"{name} is missing")
+    case = Case(**settings)
+    params = build(case, META)
+    found = [objection for objection in objections(params, Names()) if objection.reason != "device meta"]
+    if found := found + (backward_objections(params, Names()) if case.direction != "forward" else []):
+        raise ValueError(found[0].message)
+    if case.direction == "bias_gradient" and "bias" not in case.features:
+        raise ValueError("a bias gradient needs the feature bias")
+    if (implied := case.query(INTERPRETER).features) != case.features:
+        raise ValueError(f"its other keys imply the features {json.dumps(implied)}")
+    return case
+
+
+def load(path: Path) -> list[Case]:
+    try:
+        with path.open("rb") as file:
+            document = json.loads(file.read(_LARGEST_FILE))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is no workload from `gemsattn run --record`: {error}") from None
+    if not isinstance(document, dict) or "format" not in document:
+        raise UsageError(f"{path} is no workload from `gemsattn run --record`: it names no format")
+    if document["format"] != FORMAT:
+        raise UsageError(f"{path} has format {document['format']!r}; this version reads format {FORMAT}")
+    if not isinstance(document.get("calls"), list):
+        raise UsageError(f"{path} is no workload from `gemsattn run --record`: it has no list of calls")
+    cases = []
+    for number, entry in enumerate(document["calls"], 1):
+        try:
+            cases.append(_case(entry))
+        except (ValueError, RuntimeError) as error:  # PyTorch raises the latter for sizes whose product overflows
+            raise UsageError(f"{path}, call {number}: {error}") from None
+    return cases
