@@ -3,12 +3,15 @@
 import functools
 import re
 import warnings
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-_VENDORS = {"cuda": "nvidia", "hip": "amd"}
+_VENDORS = {"cuda": "nvidia", "hip": "amd", "xpu": "intel"}
+_CUDA_BACKENDS = ("cuda", "hip")  # the two that PyTorch calls "cuda"
+_CAUTIOUS_SHARED_MEMORY = 32 * 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +22,7 @@ class Device:
     multiprocessors: int
     shared_memory: int  # bytes that one program may use
     target: Any = None  # Triton's GPUTarget; None under the interpreter
+    launches_directly: bool = False  # only the CUDA and ROCm launchers are known to take raw addresses and streams
 
     @property
     def model(self) -> str:
@@ -27,7 +31,8 @@ class Device:
 
     @property
     def has_float8(self) -> bool:
-        return self.vendor != "nvidia" or self.capability >= 89
+        """Other back ends may read the bits as another format, or lose them without an error."""
+        return self.target is None or self.vendor == "amd" or self.capability >= 89
 
     @property
     def capability(self) -> int:
@@ -46,25 +51,60 @@ def interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-def from_target(name: str, target: Any, multiprocessors: int, shared_memory: int) -> Device:
-    arch = f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
-    return Device(name, _VENDORS.get(target.backend, target.backend), arch, multiprocessors, shared_memory, target)
+def accelerators() -> list[torch.device]:
+    """The visible devices of PyTorch's current accelerator type, whether or not Triton drives them."""
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    return [] if kind is None else [torch.device(kind.type, i) for i in range(torch.accelerator.device_count())]
+
+
+def selected(device: torch.device) -> AbstractContextManager[Any]:
+    """Makes a device the current one, which is where Triton loads and launches."""
+    return getattr(torch.get_device_module(device), "device", torch.accelerator.device_index)(device.index)
+
+
+def _file_name(label: object) -> str:
+    return "-".join(re.findall("[a-z0-9_]+", str(label).lower())) or "unknown"
+
+
+def from_target(name: str, target: Any, multiprocessors: int, shared_memory: int, device_type: str = "cuda") -> Device:
+    backend, arch = target.backend, target.arch
+    if backend in _CUDA_BACKENDS:
+        if device_type == "cuda":
+            arch = f"sm{arch}" if backend == "cuda" else str(arch)
+            return Device(name, _VENDORS[backend], arch, multiprocessors, shared_memory, target, launches_directly=True)
+        backend = device_type  # a fork that kept the name
+    if isinstance(arch, dict):  # Intel's holds all the device's properties, and a name if Triton knows the chip
+        arch = arch.get("arch") or arch.get("architecture", "")
+    vendor = _VENDORS.get(backend) or _file_name(backend)
+    return Device(name, vendor, _file_name(arch), multiprocessors, shared_memory, target)
 
 
 @functools.cache
 def describe(device: torch.device) -> Device | None:
     """`None` where our kernels cannot run."""
-    if device.type not in ("cpu", "cuda"):
-        return None
-    if interpreting():
-        return INTERPRETER
     if device.type == "cpu":
-        return None
+        return INTERPRETER if interpreting() else None
     try:
-        return _ask_driver(device)
+        if device.type != "cuda" and not _is_driven(device.type):
+            return None
+        if interpreting():
+            return INTERPRETER
+        return _ask_driver(device) if device.type == "cuda" else _ask_other_driver(device)
     except Exception as error:  # most often there is no C compiler, with which Triton builds its launcher
         warnings.warn(f"gemsattn cannot use {device}, because Triton cannot: {error!r}", stacklevel=2)
         return None
+
+
+def _is_driven(device_type: str) -> bool:
+    if device_type == "meta":  # asking would start the driver of some GPU
+        return False
+    try:
+        from triton.runtime import driver
+
+        active = driver.active
+    except Exception:  # none of Triton's back ends is for this machine
+        return False
+    return bool(active.get_active_torch_device().type == device_type)
 
 
 def _ask_driver(device: torch.device) -> Device:
@@ -75,3 +115,27 @@ def _ask_driver(device: torch.device) -> Device:
         target = driver.active.get_current_target()
     name = torch.cuda.get_device_name(device)
     return from_target(name, target, limits["multiprocessor_count"], limits["max_shared_mem"])
+
+
+def _answer(owner: object, question: str, *args: object) -> Any:
+    """`None` if a back end does not have that method."""
+    try:
+        return getattr(owner, question)(*args)
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def _ask_other_driver(device: torch.device) -> Device:
+    """Of a back end only the target is certain. PyTorch and Triton leave the rest to its makers."""
+    from triton.runtime import driver
+
+    module = torch.get_device_module(device)
+    with selected(device):
+        target, index = driver.active.get_current_target(), module.current_device()
+        utils = getattr(driver.active, "utils", None)
+        limits = _answer(utils, "get_device_properties", driver.active.get_current_device()) or {}
+    properties = _answer(module, "get_device_properties", index)
+    name = _answer(module, "get_device_name", index) or getattr(properties, "name", device.type)
+    multiprocessors = limits.get("multiprocessor_count") or getattr(properties, "multi_processor_count", 1)
+    shared_memory = limits.get("max_shared_mem") or _CAUTIOUS_SHARED_MEMORY
+    return from_target(re.sub(r"\((R|TM)\)", "", name), target, max(1, multiprocessors), shared_memory, device.type)

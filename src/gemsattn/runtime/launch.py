@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .device import Device
+from .device import Device, selected
 
 
 class Launch(NamedTuple):
@@ -112,6 +112,16 @@ def _run_compiled(batch: Batch, arguments: Iterable[tuple[Any, ...]], index: int
             binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args)
 
 
+def _run_through_triton(batch: Batch, arguments: Iterable[tuple[Any, ...]], where: torch.device) -> None:
+    """By the one call that every back end supports. Triton finds the current device and its stream."""
+    with selected(where):
+        for binary, launch, args in zip(batch.binaries, batch.launches, arguments, strict=True):
+            if launch.programs:
+                with _one_at_a_time:
+                    launcher = binary[launch.programs, 1, 1]  # the first time, this loads it
+                launcher(*args)
+
+
 def _run_interpreted(launches: Sequence[Launch], arguments: Iterable[tuple[Any, ...]]) -> None:
     import numpy as np
 
@@ -123,10 +133,12 @@ def _run_interpreted(launches: Sequence[Launch], arguments: Iterable[tuple[Any, 
 
 
 def run_with(batch: Batch, arguments: Iterable[tuple[Any, ...]], where: torch.device) -> None:
-    if batch.device.target is None:
+    if batch.device.launches_directly:
+        _run_compiled(batch, arguments, where.index)
+    elif batch.device.target is None:
         _run_interpreted(batch.launches, arguments)
     else:
-        _run_compiled(batch, arguments, where.index)
+        _run_through_triton(batch, arguments, where)
     if batch.name is not None:
         with _counter_lock:
             _passes_run[batch.name] += 1
@@ -155,7 +167,7 @@ def run_alone(
 def scratch(empty: torch.Tensor, optional: bool = False) -> torch.Tensor:
     """Marks fresh memory that only launches will write to, so that they can be replayed.
 
-    For `optional` memory that the call does not return, a replay may pass a null pointer.
+    For `optional` memory that the call does not return, a replay may pass a null pointer on CUDA and ROCm.
     """
     if _thread.recording is not None and not empty.is_meta:  # as those are on which a plan is tried
         _thread.recording.scratch.append(empty)

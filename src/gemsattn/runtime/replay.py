@@ -20,6 +20,8 @@ from .launch import Batch, Recording, recording, run_with
 _REMEMBERED = 1024
 _PLAIN = frozenset((type(None), bool, int, float, str))
 _TENSORS = frozenset((Tensor, torch.nn.Parameter))
+# PyTorch's quick test for autocast, which keeps direct calls from being replayed, overlooks these device types.
+_HIDDEN_AUTOCAST = ("maia", "mps", "mtia")
 
 
 class _NotRepeatableError(Exception):
@@ -30,12 +32,12 @@ class _Replay:
     """A pool of values starts with the tensors and their addresses. Each step builds one more from earlier ones."""
 
     def __init__(self, record: Recording, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        self._compiled = record.batches[0].device.target is not None
+        self._direct = record.batches[0].device.launches_directly
         fresh = {(tensor.data_ptr(), tensor.nbytes): tensor for tensor in record.scratch}
         for result in results:  # allocated in the form in which it is returned
             if fresh.pop((result.data_ptr(), result.nbytes), None) is None:
                 raise _NotRepeatableError
-        unwanted = {tensor.data_ptr() for tensor in record.optional if self._compiled}
+        unwanted = {tensor.data_ptr() for tensor in record.optional if self._direct}
         allocated = [*results, *(tensor for (address, _), tensor in fresh.items() if address not in unwanted)]
         tensors = [*inputs, *allocated]
         self._layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in allocated]
@@ -59,11 +61,11 @@ class _Replay:
         return self._slots[tensor.data_ptr()]
 
     def _place_pointer(self, tensor: Tensor) -> int:
-        """An address spares the launcher a call to the driver. The interpreter needs the tensor."""
+        """An address spares a direct launch a call to the driver. The interpreter and other back ends get tensors."""
         if tensor.data_ptr() in self._nulls:
             return self._constant(0)
         (slot, dtype), viewed_as = self._slot(tensor), tensor.dtype
-        if self._compiled:
+        if self._direct:
             return self._first_address + slot
         return slot if dtype == viewed_as else self._step(lambda pool: pool[slot].view(viewed_as))
 
@@ -79,7 +81,7 @@ class _Replay:
             pick = itemgetter(*(self._constant(f) if at is None else at for f, at in zip(value, places, strict=True)))
             if len(value) == 1:
                 return self._step(lambda pool: tuple.__new__(kind, (pick(pool),)))
-            return self._step(pick if self._compiled else lambda pool: tuple.__new__(kind, pick(pool)))
+            return self._step(pick if self._direct else lambda pool: tuple.__new__(kind, pick(pool)))
         if isinstance(getattr(value, "base", None), Tensor):
             base, *rest = vars(value).values()  # of a descriptor
             slot, _ = self._slot(base)
@@ -149,7 +151,7 @@ def _record(key: Hashable, call: Callable[[], Any], inputs: list[Tensor]) -> Any
     if len(_replays) >= _REMEMBERED:
         forget()
     _replays[key] = None
-    if record.batches:
+    if record.batches and inputs[0].device.type not in _HIDDEN_AUTOCAST:
         results, count = (result, len(result)) if isinstance(result, tuple) else ((result,), 0)
         with contextlib.suppress(_NotRepeatableError):
             _replays[key] = _Replay(record, inputs, results), count

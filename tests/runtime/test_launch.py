@@ -1,0 +1,72 @@
+"""What each kind of back end's launcher is handed, the first time and in a replay."""
+
+import contextlib
+from typing import NamedTuple
+
+import pytest
+import torch
+from triton.backends.compiler import GPUTarget
+
+from gemsattn.runtime import launch
+from gemsattn.runtime.device import from_target
+from gemsattn.runtime.launch import Batch, Launch, run, scratch
+from gemsattn.runtime.replay import repeat
+
+
+class Pointers(NamedTuple):
+    source: torch.Tensor
+    result: torch.Tensor
+    spare: torch.Tensor
+
+
+class Binary:
+    function, packed_metadata = "function", "metadata"
+
+    def __init__(self):
+        self.direct, self.public = [], []
+
+    def run(self, *args):
+        self.direct.append(args)
+
+    def __getitem__(self, grid):
+        return lambda *args: self.public.append((grid, *args))
+
+
+def run_twice(target, device_type):
+    """The binary, and the tensors of the second call."""
+    binary, device, calls = Binary(), from_target("A chip", target, 1, 1, device_type), []
+
+    def call(source):
+        calls.append(1)
+        pointers = Pointers(source, scratch(torch.empty(16)), scratch(torch.empty(16), optional=True))
+        launches = [Launch(None, programs, (pointers, 7), {}) for programs in (3, 0)]
+        run(Batch(None, [binary, binary], launches, device), source.device)
+        return pointers.result
+
+    repeat(call, torch.empty(16))
+    source = torch.empty(16)
+    result = repeat(call, source)
+    assert len(calls) == 1
+    return binary, source, result
+
+
+@pytest.mark.parametrize("target", [GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)])
+def test_cuda_and_rocm_are_launched_directly_with_addresses(monkeypatch, target):
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)  # the index of a CPU tensor
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: "stream", raising=False)
+    monkeypatch.setattr(launch._thread, "device", None)
+    binary, source, result = run_twice(target, "cuda")
+    assert (len(binary.direct), binary.public) == (2, [])
+    addresses = source.data_ptr(), result.data_ptr(), 0
+    assert binary.direct[1] == (3, 1, 1, "stream", "function", "metadata", None, None, None, addresses, 7)
+
+
+def test_other_back_ends_get_tensors_in_named_tuples(monkeypatch):
+    monkeypatch.setattr(launch, "selected", contextlib.nullcontext)
+    binary, source, result = run_twice(GPUTarget("xpu", {}, 32), "xpu")
+    assert (binary.direct, len(binary.public)) == ([], 2)
+    grid, pointers, number = binary.public[1]
+    assert (grid, type(pointers), number) == ((3, 1, 1), Pointers, 7)
+    assert pointers.source is source
+    assert pointers.result is result
+    assert pointers.spare.shape == (16,)
