@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..ops.autograd import attend
+from ..ops.internals import has_autocast
 from ..ops.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
 from ..ops.support import Names, Objection, objections, refuse
 from . import checks
@@ -53,7 +54,7 @@ def translate(
 
 def _autocast(tensor: Tensor) -> Tensor:
     kind = tensor.device.type
-    eligible = kind in ("cpu", "cuda") and tensor.is_floating_point() and tensor.dtype != torch.float64
+    eligible = (kind == "cuda" or has_autocast(kind)) and tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else tensor
 
 

@@ -12,9 +12,12 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 _C: Any = torch._C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# The dispatch keys of the devices whose tensors lie in memory, where a Triton back end could reach them.
+DEVICE_KEYS = ("CPU", "CUDA", "XPU", "PrivateUse1", "HPU", "IPU", "MAIA", "MPS", "MTIA")
+
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _PLAIN_KEYS = 0
-for _key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect"):
+for _key in (*DEVICE_KEYS, *(f"Autograd{key}" for key in DEVICE_KEYS), "ADInplaceOrView", "BackendSelect"):
     _PLAIN_KEYS |= _C.DispatchKeySet(getattr(_C.DispatchKey, _key)).raw_repr()
 _TRACING_MODES = tuple(getattr(_C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
 
@@ -35,6 +38,12 @@ def is_autocasting() -> bool:
     return bool(_C._is_any_autocast_enabled())
 
 
+def has_autocast(device_type: str) -> bool:
+    if torch.compiler.is_compiling():  # Dynamo cannot trace the question
+        return device_type != "meta"
+    return bool(_C._is_autocast_available(device_type))
+
+
 def has_saved_tensor_hooks() -> bool:
     """As in a checkpoint, which must save the same tensors in both passes even if only one runs under a mode."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
@@ -50,12 +59,17 @@ def may_be_checkpointed() -> bool:
 
 
 def is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    if tensor.is_cuda:
+        return torch.cuda.is_current_stream_capturing()
+    ask = getattr(getattr(torch, tensor.device.type, None), "is_current_stream_capturing", None)
+    return ask is not None and bool(ask())
 
 
-def cpu_generator_state() -> bytes:
+def generator_state(device: torch.device) -> bytes:
+    """What a checkpoint rewinds. A device with no generator of its own draws from the CPU's."""
+    own = getattr(torch.get_device_module(device), "get_rng_state", None)
     with _C._DisableTorchDispatch(), _C._DisableFuncTorch():
-        return torch.get_rng_state().numpy().tobytes()
+        return (torch.get_rng_state() if own is None else own(device).cpu()).numpy().tobytes()
 
 
 def in_vmap_of_grad() -> bool:

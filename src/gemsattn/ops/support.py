@@ -200,8 +200,8 @@ def rank_objection(name: str, tensor: Tensor, rank: int = 4) -> Objection:
 
 
 def device_objection(name: str, device: torch.device) -> Objection:
-    message = f"{name} is on device {device}; accepted are GPUs that Triton drives, and the CPU with TRITON_INTERPRET=1"
-    return Objection(f"device {device.type}", message, ValueError)
+    accepted = "accelerators that Triton drives, and the CPU with TRITON_INTERPRET=1"
+    return Objection(f"device {device.type}", f"{name} is on device {device}; accepted are {accepted}", ValueError)
 
 
 def objections(params: FwdParams, names: Names) -> list[Objection]:
@@ -222,7 +222,8 @@ def objections(params: FwdParams, names: Names) -> list[Objection]:
         if (device := describe(q.device)) is None:
             found.append(device_objection(names.q, q.device))
         elif float8 and not device.has_float8:
-            found.append(Objection("fp8", f"{names.k} has dtype {FLOAT8}, which {device.name} cannot compute with"))
+            unable = "cannot" if device.capability else "is not known to"
+            found.append(Objection("fp8", f"{names.k} has dtype {FLOAT8}, which {device.name} {unable} compute with"))
     return found
 
 

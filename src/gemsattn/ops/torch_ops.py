@@ -11,7 +11,7 @@ from . import flops
 from .backward import backward, bias_gradient, empty_bias_gradient
 from .flat_call import TENSORS, FlatCall, flatten, schema, unflatten, unstacked
 from .forward import empty_outputs, forward
-from .internals import add_flop_formulas, hide_from_dynamo, is_observed
+from .internals import DEVICE_KEYS, add_flop_formulas, hide_from_dynamo, is_observed
 from .layout import empty_like_rows
 from .params import BwdParams, FwdParams, Outputs
 from .support import backward_objections, refuse
@@ -92,7 +92,7 @@ def define(
         return fake(*args)
 
     library.define(name + signature)
-    for key in ("CPU", "CUDA"):
+    for key in DEVICE_KEYS:
         library.impl(name, kernel, key)
     torch.library.register_fake(f"gemsattn::{name}", traced, lib=library)
     packet = getattr(torch.ops.gemsattn, name)

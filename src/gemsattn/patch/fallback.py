@@ -11,6 +11,10 @@ MATH_UNDER_MODE = Objection(
     "under a dispatch mode or a function transform only PyTorch's fused paths reach gemsattn, "
     "and PyTorch chose its math path",
 )
+MODE_WITHOUT_LEAVES = Objection(
+    "mode or transform",
+    "under a dispatch mode or a function transform only calls on CUDA and ROCm devices reach gemsattn",
+)
 PER_SAMPLE_DROPOUT = Objection(
     "dropout under vmap of grad",
     "under vmap PyTorch runs a fused forward for all samples at once and its backward for each, "
@@ -19,7 +23,7 @@ PER_SAMPLE_DROPOUT = Objection(
 NESTED = Objection(
     "nested tensor",
     "nested tensors reach gemsattn only with the jagged layout, and only where PyTorch chooses flash attention: "
-    "on a GPU, in 16 bits, with one head dim that is a multiple of 8 up to 256, and with no empty sequence",
+    "on a CUDA GPU, in 16 bits, with one head dim that is a multiple of 8 up to 256, and with no empty sequence",
 )
 
 

@@ -23,7 +23,7 @@ def _position(device: torch.device) -> Hashable:
     if device.type == "cuda":
         generator = torch.cuda.default_generators[device.index]
         return device, generator.initial_seed(), generator.get_offset()
-    return hash(internals.cpu_generator_state())
+    return device, hash(internals.generator_state(device))
 
 
 def state_for(query: Tensor, dropout_p: float) -> state.State:

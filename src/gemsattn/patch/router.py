@@ -2,10 +2,11 @@
 
 It takes plain eager calls, those that PyTorch would send to its math path included, and in a checkpoint those alone.
 Every other call decomposes as PyTorch wishes and meets us again at a leaf, so a traced graph is the same with and
-without gemsattn.
+without gemsattn. Only CUDA and ROCm have leaves: on other devices the router takes all of a checkpoint's calls, and
+what it passes on stays with PyTorch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ..api.sdpa import translate
 from ..ops import internals
 from ..ops.autograd import attend_as_op, attend_eagerly
 from ..ops.support import Objection
-from ..runtime.device import describe
+from ..runtime.device import interpreting
 from ..runtime.replay import repeat
 from . import fallback
 from .counters import count
@@ -28,14 +29,23 @@ def _is_nested(args: tuple[Any, ...]) -> bool:
     return any(tensor is not None and tensor.is_nested for tensor in args[:4])
 
 
-def _is_checkpointed_math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
+def _has_leaves(query: Tensor) -> bool:
+    return query.is_cuda or (query.is_cpu and interpreting())
+
+
+def _goes_to_a_leaf(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
+    """PyTorch is asked only where there are leaves: elsewhere it may have no kernel for the question."""
+    return _has_leaves(args[0]) and not internals.pytorch_chooses_math(*args, scale=scale, enable_gqa=enable_gqa)
+
+
+def _is_checkpointed_past_leaves(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
     """No leaf would see such a call. The answer is the same in both passes, even if one of them runs under a mode."""
     return (
         internals.has_saved_tensor_hooks()
         and not internals.is_transformed()
         and internals.is_real_call(*args[:4])
         and not _is_nested(args)
-        and internals.pytorch_chooses_math(*args, scale=scale, enable_gqa=enable_gqa)
+        and not _goes_to_a_leaf(args, scale, enable_gqa)
     )
 
 
@@ -48,20 +58,25 @@ def _math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Tenso
     )[0]
 
 
-def _unseen_by_leaves(args: tuple[Any, ...], scale: float | None, enable_gqa: bool, strict: bool) -> list[Objection]:
+def _unseen_by_leaves(
+    args: tuple[Any, ...], scale: float | None, enable_gqa: bool, unknown: Iterable[str], strict: bool
+) -> list[Objection]:
     """Why a call that the router passed on fell back, if no leaf of ours was there to tell."""
     query, _, value = args[:3]
     if not internals.is_real_call(*args[:4]):
         return []
     if _is_nested(args):
         return [fallback.NESTED]
-    has_leaves = (query.is_cuda or describe(query.device) is not None) and query.numel() > 0 and value.numel() > 0
-    if has_leaves and not internals.pytorch_chooses_math(*args, scale=scale, enable_gqa=enable_gqa):
+    if query.numel() > 0 and value.numel() > 0 and _goes_to_a_leaf(args, scale, enable_gqa):
         return []
     if not internals.fused_backends_allowed():
         return [fallback.MATH_ONLY]
     call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
-    return fallback.decide(call.params, call.objections, strict)[1] or [fallback.MATH_UNDER_MODE]
+    if found := fallback.decide(call.params, call.objections, strict)[1]:
+        return found
+    if _has_leaves(query):
+        return [fallback.MATH_UNDER_MODE]
+    return [Objection(name, f"{name} is not supported") for name in unknown] or [fallback.MODE_WITHOUT_LEAVES]
 
 
 def _attend_if_ours(*args: Any) -> Tensor | None:
@@ -93,17 +108,17 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
                 if (out := repeat(_attend_if_ours, *args, scale, enable_gqa, strict)) is not None:
                     count()
                     return out
-            elif _is_checkpointed_math(args, scale, enable_gqa):
+            elif _is_checkpointed_past_leaves(args, scale, enable_gqa):
                 call = translate(*args, scale, enable_gqa)
                 if not fallback.decide(call.params, call.objections, strict)[1]:
                     count()  # first: a checkpoint ends its recomputation by an exception
                     return call.shaped(attend_as_op(call.params).out)
-            elif dropout_p and internals.in_vmap_of_grad():
+            elif dropout_p and internals.in_vmap_of_grad() and _has_leaves(query):
                 out = _math(args, scale, enable_gqa)
                 fallback.report([fallback.PER_SAMPLE_DROPOUT], strict)
                 return out
         result: Tensor = composite.call_boxed(keyset, *args, scale=scale, enable_gqa=enable_gqa, **unknown)
-        if enabled and (found := _unseen_by_leaves(args, scale, enable_gqa, strict)):
+        if enabled and (found := _unseen_by_leaves(args, scale, enable_gqa, unknown, strict)):
             fallback.report(found, strict)
         return result
 
