@@ -44,6 +44,25 @@ def test_info_on_hopper():
         "kernels   portable, hopper",
     ]
     assert "nvidia/sm90.yaml (measured on NVIDIA H" in lines[2]
+    assert re.fullmatch(r"rule +causal forward, .*: hopper \(nvidia/sm90.yaml rule \d+\)", lines[-4])
+
+
+def test_info_names_the_users_files_and_rules(config, monkeypatch, capsys):
+    monkeypatch.setenv("GEMSATTN_VENDOR", "acme")
+    (config / "acme").mkdir(parents=True)
+    used, unused = config / "acme/default.yaml", config / "acme/rocket.yaml"
+    for path in (used, unused):
+        path.write_text("format: 1\nmeasured_on: Anvil\nrules: [{when: {with: mask}, use: pytorch}]")
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert f"table     {used} (measured on Anvil)\n" in output
+    assert f"unused    {unused} (for another device)\n" in output
+    assert "acme/default.yaml, default.yaml (by GEMSATTN_VENDOR)\n" in output
+    assert f"masked forward, bfloat16, dim 128: PyTorch ({used} rule 1)\n" in output
+    assert "causal forward, bfloat16, dim 128: portable (default.yaml rule 3)\n" in output
+    unused.write_text("format: 2")
+    assert main(["info"]) == 2
+    assert f"{unused}, line 1: format 2 is newer" in capsys.readouterr().err
 
 
 @pytest.mark.no_gpu

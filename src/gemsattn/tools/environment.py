@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from .. import __version__
-from ..runtime.device import interpreting
+from ..runtime.device import accelerators, interpreting
 
 
 class UsageError(Exception):
@@ -22,9 +22,9 @@ def check_writable(path: Path) -> None:
         raise UsageError(f"cannot write {path}: its folder is not writable")
 
 
-def device_at_hand() -> torch.device:
-    """The first GPU. The CPU if there is none, or under Triton's interpreter."""
-    return torch.device("cuda", 0) if torch.cuda.is_available() and not interpreting() else torch.device("cpu")
+def devices_at_hand() -> list[torch.device]:
+    """The accelerators. The CPU if there is none, or under Triton's interpreter."""
+    return ([] if interpreting() else accelerators()) or [torch.device("cpu")]
 
 
 def gpu_or_interpreter() -> torch.device:

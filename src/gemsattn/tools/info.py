@@ -3,14 +3,12 @@
 import argparse
 from dataclasses import replace
 
-import torch
-
 from ..ops.families import load_family
 from ..runtime import tables
 from ..runtime.device import Device, describe
 from ..runtime.files import config_folder
 from ..runtime.rules import FAMILIES
-from .environment import versions
+from .environment import devices_at_hand, versions
 from .tune.cases import META, Case, build
 
 _TRAINING = Case("forward", "bfloat16", 4, 32, 8, 4096, 4096, 128, 128, ("causal", "grouped"))
@@ -60,9 +58,11 @@ def run(_arguments: argparse.Namespace) -> int:
         print(f"{name:10}{version}")
     print(f"{'config':10}{config_folder()}", flush=True)
     tables.refresh()
-    for where in [torch.device("cuda", i) for i in range(torch.cuda.device_count())] or [torch.device("cpu")]:
+    for where in devices_at_hand():
         if device := describe(where):
             print(*device_lines(str(where), device), sep="\n")
+        elif where.type != "cpu":
+            print(f"{where!s:10}Triton does not drive it: calls stay with PyTorch")
         else:
             print(f"{'device':10}no GPU: calls stay with PyTorch unless TRITON_INTERPRET=1 is set")
             print(f"{'table':10}none in use; the interpreter would use {tables.SHIPPED / 'default.yaml'}")

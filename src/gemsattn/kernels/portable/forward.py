@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..common.call import Call
 from ..common.dense_masks import plan_route, visit_at
@@ -21,6 +20,11 @@ from ..common.softmax import NO_SHIFT, decay_to, softmax_finish, softmax_step
 from .keys import as_float16, load_column_pairs, load_keys
 from .scores import finish_scores, keeps, query_offsets
 from .tiles import Rows, address_rows, dot, narrow, padded, select_queries, steps
+
+try:
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+except ImportError:  # another vendor's build of Triton
+    gdc_launch_dependents = gdc_wait = None
 
 PART_TAIL = tl.constexpr(4)  # a part's shift and total follow its sums, and keep the next part aligned
 OVERLAPPING = tl.constexpr(90)  # from this compute capability on, `combine_parts` starts early and waits on the GPU

@@ -19,7 +19,7 @@ _GROUP = 4
 _MOST_PROBES = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CallClass:
     kind: str  # "causal"
     region: Rule  # without tiles

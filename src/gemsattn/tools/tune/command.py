@@ -23,7 +23,7 @@ from ...runtime.files import cache_folder, config_folder
 from ...runtime.rules import FAMILIES, PASSES
 from ...runtime.table_reader import canonical_dtype, read_table
 from ...runtime.table_writer import table_text
-from ..environment import UsageError, check_writable, device_at_hand, versions
+from ..environment import UsageError, check_writable, devices_at_hand, versions
 from . import classes, report, update, workload
 from .classes import CallClass
 from .journal import Journal, digest
@@ -132,7 +132,7 @@ def _tune(arguments: argparse.Namespace) -> int:
     began = time.monotonic()
     _check_numbers(arguments)
     tables.refresh()
-    where = device_at_hand()
+    where = devices_at_hand()[0]
     if (device := describe(where)) is None:
         raise UsageError("tune needs a GPU that Triton drives; with TRITON_INTERPRET=1 it can be tried without one")
     wanted, path = _classes(arguments, device), _destination(arguments, device)

@@ -170,13 +170,9 @@ class _Forced:
 
 @dataclass(frozen=True)
 class Stopwatch:
-    """Has the GPU to itself."""
+    """Has the GPU to itself. That is the first one, which is a fresh process's current device."""
 
     where: torch.device
-
-    def _enter(self) -> None:
-        if self.where.index is not None:
-            torch.get_device_module(self.where).set_device(self.where)
 
     def faults(self, calls: CallClass, tiles: Tiles) -> list[str]:
         forced = _Forced(replace(calls.region, tiles=tiles, ranges={}), self.where)
@@ -191,7 +187,6 @@ class Stopwatch:
 
     def trial(self, calls: CallClass, tiles: Tiles, limit: float) -> Outcome:
         """Gives up on a candidate that needs more than `limit` seconds for the first probe."""
-        self._enter()
         if found := self.faults(calls, tiles):
             return Outcome(WRONG, "; ".join(found))
         forced, seconds = _Forced(replace(calls.region, tiles=tiles), self.where), []
@@ -204,7 +199,6 @@ class Stopwatch:
 
     def final(self, calls: CallClass, finalists: Sequence[Tiles], rounds: int) -> list[Times]:
         """Trials lie minutes apart, and clocks drift. Here PyTorch and the finalists, checked again, take turns."""
-        self._enter()
         right = [tiles for tiles in finalists if not self.faults(calls, tiles)]
         forced = {tiles: _Forced(replace(calls.region, tiles=tiles), self.where) for tiles in right}
         found = []

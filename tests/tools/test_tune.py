@@ -1,0 +1,253 @@
+"""The tuner with its real workers, and `gemsattn tune`."""
+
+import json
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+from triton.backends.compiler import GPUTarget
+
+import gemsattn
+from gemsattn.runtime import tables
+from gemsattn.runtime.device import describe, from_target
+from gemsattn.runtime.rules import Tiles
+from gemsattn.runtime.table_reader import read_table
+from gemsattn.tools.cli import main
+from gemsattn.tools.tune import classes, schedule, space, trials, workers
+from gemsattn.tools.tune.cases import Case
+from gemsattn.tools.tune.journal import Journal
+from gemsattn.tools.tune.search import Search
+from tests.helpers import DEVICE, FAMILIES, ROOT, TOP_LEFT, assert_counts, assert_right, make_qkv, sdpa
+from tests.tools import saboteur
+
+SMALL = Case("forward", "bfloat16", 1, 1, 1, 20, 24, 16, 16, ("causal",), top_left=True)
+GOOD = Tiles("portable", 64, 64, 1)
+
+
+def class_of(*cases):
+    (calls,) = classes.of_workload(cases)
+    return calls
+
+
+@pytest.fixture
+def few_candidates(monkeypatch):
+    monkeypatch.setattr(space, "starts", lambda *_: [GOOD])
+    monkeypatch.setattr(space, "neighbours", lambda *_: [])
+
+
+def workload_file(folder, *cases):
+    (folder / "calls.json").write_text(json.dumps({"format": 1, "calls": [vars(case) for case in cases]}))
+    return str(folder / "calls.json")
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_kernel_that_writes_nothing_cannot_pass_on_the_last_ones_results(direction):
+    calls, stopwatch = class_of(replace(SMALL, direction=direction)), saboteur.SabotagedStopwatch(DEVICE)
+    assert stopwatch.trial(calls, GOOD, math.inf).seconds[0] > 0
+    outcome = stopwatch.trial(calls, replace(GOOD, section_waves=saboteur.WRITES_NOTHING), math.inf)
+    assert (outcome.fault, outcome.detail.split()[0]) == (trials.WRONG, "out" if direction == "forward" else "dq")
+
+
+def test_a_hopeless_candidate_is_cut_short():
+    assert trials.Stopwatch(DEVICE).trial(class_of(SMALL), GOOD, 0).fault == trials.SLOW
+
+
+@pytest.mark.parametrize(
+    ("changes", "has_stock"),
+    [
+        ({}, True),
+        ({"direction": "backward", "heads": 2, "features": ("grouped", "mask", "dropout")}, True),
+        ({"top_left": False}, False),
+        ({"features": ("softcap",)}, False),
+        ({"direction": "bias_gradient", "features": ("bias",)}, False),
+    ],
+)
+def test_pytorch_is_in_the_final_where_sdpa_means_the_same(changes, has_stock):
+    (times,) = trials.Stopwatch(DEVICE).final(class_of(replace(SMALL, **changes)), [GOOD], 1)
+    assert list(times) == [GOOD, None][: 1 + has_stock]
+    assert gemsattn.stats().handled == 0
+
+
+def test_bad_candidates_are_dropped_and_the_search_goes_on(tmp_path, monkeypatch):
+    vices = (saboteur.WRITES_NOTHING, saboteur.RAISES, saboteur.ABORTS, saboteur.HANGS)
+    bad = [*(replace(GOOD, section_waves=vice) for vice in vices), replace(GOOD, value_slices=3)]
+    monkeypatch.setattr(space, "starts", lambda *_: [*bad, GOOD])
+    monkeypatch.setattr(space, "neighbours", lambda *_: [])
+    monkeypatch.setattr(Search, "limit_for", lambda *_: math.inf)
+    search, journal = Search(class_of(SMALL), describe(DEVICE), FAMILIES), Journal(tmp_path / "journal")
+    compiler = workers.Worker(trials.Compiler(describe(DEVICE)), schedule.COMPILE_PATIENCE)
+    stopwatch = workers.Worker(saboteur.SabotagedStopwatch(DEVICE), 20)
+    try:
+        plan = schedule.Schedule([search], journal, [compiler], stopwatch, lambda _news: None)
+        assert plan.search_until(time.monotonic() + 1000)
+        (times,) = plan.finals(0)[search]
+    finally:
+        compiler.stop()
+        stopwatch.stop()
+    assert [search.outcomes[tiles][:2] for tiles in bad[1:]] == [
+        ("crashes", "RuntimeError: CUDA error: an illegal memory access was encountered"),
+        ("crashes", f"its process ended with status {-signal.SIGABRT}"),
+        ("hangs", "no progress for 20 s"),
+        (trials.UNFIT, ""),
+    ]
+    assert search.outcomes[bad[0]].fault == trials.WRONG
+    assert set(times) == {GOOD, *search.incumbents(), None}
+    assert journal.outcomes(search.calls) == search.outcomes
+
+
+@pytest.mark.no_gpu
+def test_a_worker_compiles_for_a_gpu_that_it_does_not_have(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    device = from_target("small", GPUTarget("cuda", 80, 32), 28, 20000)
+    worker, calls, found = workers.Worker(trials.Compiler(device), schedule.COMPILE_PATIENCE), class_of(SMALL), []
+    try:
+        for tiles in (GOOD, replace(GOOD, block_n=256, stages=4), replace(GOOD, warps=3)):
+            worker.submit("compile", calls, tiles)
+            while not (done := workers.finished([worker], 1)):
+                pass
+            found.append(done[0][2].fault)
+    finally:
+        worker.stop()
+    assert found == [None, trials.UNFIT, trials.UNCOMPILED]
+
+
+def test_a_torn_journal_loses_only_its_torn_line(tmp_path):
+    journal, calls, other = Journal(tmp_path / "journal"), class_of(SMALL), class_of(replace(SMALL, keys=25))
+    outcome, second = trials.Outcome(seconds=(0.5,)), replace(GOOD, stages=2)
+    journal.add(other, GOOD, outcome)
+    journal.add(calls, GOOD, outcome)
+    journal.path.write_bytes(journal.path.read_bytes()[:-9])
+    journal.add(calls, second, outcome)
+    assert journal.outcomes(calls) == {second: outcome}
+    journal.forget([calls])
+    assert (journal.outcomes(calls), journal.outcomes(other)) == ({}, {GOOD: outcome})
+
+
+def users_table(config):
+    return config / f"{tables.places(describe(DEVICE), describe(DEVICE).vendor)[0]}.yaml"
+
+
+@pytest.mark.no_gpu
+def test_a_workload_is_tuned_and_the_table_takes_effect(config, tmp_path, capsys, few_candidates):
+    path, typed = users_table(config), "format: 1\nrules:\n  # Mine\n  - {when: {dtype: FP32}, use: pytorch}\n"
+    path.parent.mkdir(parents=True)
+    path.write_text(typed)
+    cases = (SMALL, replace(SMALL, direction="backward"), replace(SMALL, dtype="float16"))
+    assert main(["tune", "--workload", workload_file(tmp_path, *cases), "--dtype", "torch.BFloat16"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"forward bfloat16 dim 16 causal +20( +[\d.]+ .s){2} +[\d.]+x +1.00x +PyTorch", output)
+    assert f"Wrote {path}. Rules: 3 new, 1 kept." in output
+    assert path.with_name(f"{path.name}.1.bak").read_text() == typed
+    assert read_table(path).measured_on == "Triton interpreter"
+
+    qkv = make_qkv(20, 24, heads=1, dim=16)
+    with gemsattn.enable():  # PyTorch beats the interpreter
+        assert gemsattn.explain(*qkv, is_causal=True).reasons[0].startswith(f"{path} rule")
+        assert gemsattn.explain(*qkv).forward.rule.startswith("default.yaml")
+    with gemsattn.enable(strict=True):
+        explained = gemsattn.explain(*qkv, is_causal=True)
+        assert_right(sdpa(*qkv, is_causal=True), qkv, TOP_LEFT)
+    assert all(choice.rule.startswith(str(path)) for choice in (explained.forward, explained.backward))
+    assert_counts("portable", forward=1, backward=1, handled=1)
+
+    assert main(["tune", "--workload", workload_file(tmp_path, *cases), "--pass", "backward"]) == 0
+    output = capsys.readouterr().out
+    assert "Rules: 1 new, 3 kept." in output
+    assert "earlier run" not in output
+    assert len(list(path.parent.iterdir())) == 2
+
+
+@pytest.mark.gpu
+def test_tuning_from_the_default_table_finds_the_best_family(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMSATTN_VENDOR", "generic")
+    monkeypatch.setattr(space, "neighbours", lambda *_: [])
+    case = Case("forward", "bfloat16", 4, 16, 16, 4096, 4096, 128, 128)
+    output = tmp_path / "table.yaml"
+    assert main(["tune", "--workload", workload_file(tmp_path, case), "--jobs", "3", "--output", str(output)]) == 0
+    assert read_table(output).rules[-1].tiles.family == FAMILIES[-1]
+
+
+@pytest.mark.no_gpu
+def test_a_run_resumes_after_ctrl_c(config, tmp_path, capsys, few_candidates):
+    arguments = ["tune", "--workload", workload_file(tmp_path, SMALL)]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "src")}
+    start = "import signal, sys; signal.signal(2, signal.default_int_handler); from gemsattn.tools.cli import main"
+    command = [sys.executable, "-c", f"{start}; sys.exit(main())", *arguments]
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not any(path.read_text() for path in tmp_path.glob("cache/tuning/*")):
+            time.sleep(0.02)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=60)[1]  # the workers hold the pipe too, so they have ended
+    assert process.returncode == 130
+    assert "the same command goes on from here" in errors
+    assert "Traceback" not in errors
+    assert not users_table(config).exists()
+
+    (journal,) = tmp_path.glob("cache/tuning/*")
+    tried = len(journal.read_text().split("\n")) - 1
+    assert main(arguments) == 0
+    assert f"Candidates that it tried: {tried}." in capsys.readouterr().out
+    assert read_table(users_table(config)).rules
+    assert not journal.read_text()
+
+
+def test_a_budget_that_is_too_short_changes_nothing(config, capsys):
+    assert (
+        main(["tune", "--minutes", "0.0001", "--restart", "--pass", "Forward", "--dtype", "half", "--head-dim", "64"])
+        == 1
+    )
+    output = capsys.readouterr().out
+    assert "Classes of call: 5." in output
+    assert "Left as it was, because the time ran out: forward float16 dim 64 decoding" in output
+    assert not users_table(config).exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--minutes 0", "--minutes must be a number above 0"),
+        ("--minutes nan", "--minutes must be"),
+        ("--jobs 0", "--jobs must be 1 or more"),
+        ("--head-dim 513", "--head-dim must be from 1 to 512"),
+        ("--dtype fp8", "only for a --workload"),
+        ("--workload gone.json", "cannot read gone.json: No such file"),
+        ("--workload calls.json --head-dim 64", "holds no call that passes the filters"),
+        ("--output gone/table.yaml", "cannot write gone/table.yaml"),
+        ("--output calls.json", "calls.json, line 1: unknown key 'calls'"),
+        ("--check gone.yaml", "gone.yaml: cannot be read"),
+    ],
+)
+def test_bad_arguments_are_named_at_once(config, tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    workload_file(tmp_path, SMALL)
+    assert main(["tune", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_an_unknown_dtype_is_named(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["tune", "--dtype", "int8"])
+    assert "'int8' is not one of" in capsys.readouterr().err
+
+
+def test_check_prints_the_rules_as_understood(tmp_path, capsys):
+    path = tmp_path / "table.yaml"
+    use = "{Family: Portable, block_m: '64', block_n: 32, stages: 2}"
+    path.write_text(f"FORMAT: 1\r\nrules:\r\n- when: {{dtype: BF16}}  # mine\r\n  use: {use}\r\n", "utf-16")
+    assert main(["tune", "--check", str(path)]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        "format: 1",
+        "measured_on: null",
+        "rules:",
+        "  - when: {dtype: bfloat16}  # rule 1",
+        "    use: {family: portable, block_m: 64, block_n: 32, stages: 2}",
+    ]
+    path.write_text("format: 1\nrules:\n- when: {}\n  uze: pytorch\n")
+    assert main(["tune", "--check", str(path)]) == 2
+    assert capsys.readouterr() == ("", f"gemsattn: {path}, line 4: unknown key 'uze' in a rule; did you mean 'use'?\n")
