@@ -1,0 +1,44 @@
+# GB10 (DGX Spark), with the tiles of sm120.yaml. Unmeasured: the tiles come from the shared memory and the register
+# spills of Triton 3.6's binaries, starting from FlexAttention's choices. docs/tuning.md gives the format.
+format: 1
+measured_on: null
+rules:
+  # Decoding: the heads of a group share a tile, and the keys are split until the GPU is full.
+  - when:
+      {pass: forward, dtype: &narrow [float16, bfloat16, float8], head_dim: [1, 128], queries: [1, 16],
+       group_rows: [17, null]}
+    use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 2, pack_heads: true, split_below: 1}
+  - when: {pass: forward, dtype: *narrow, head_dim: [1, 128], queries: [1, 16]}
+    use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 2}
+  - when: {pass: forward, dtype: *narrow, head_dim: [129, 256], queries: [1, 16]}
+    use: {family: portable, block_m: 16, block_n: 32, warps: 4, stages: 3, pack_heads: true, split_below: 2}
+
+  # Two programs share a multiprocessor at head dim 64.
+  - when: {pass: forward, dtype: *narrow, head_dim: [1, 64]}
+    use: {family: portable, block_m: 128, block_n: 64, warps: 4, stages: 2, section_waves: 2}
+  - when: {pass: forward, dtype: *narrow, head_dim: [65, 128]}
+    use: {family: portable, block_m: 128, block_n: 32, warps: 8, stages: 3, section_waves: 2}
+  - when: {pass: forward, dtype: *narrow, head_dim: [129, 256]}
+    use: {family: portable, block_m: 64, block_n: 32, warps: 4, stages: 2, section_waves: 2}
+
+  # dk and dv stay in registers, which leaves room for the scores of only 32 queries.
+  - when: {pass: backward, dtype: &half [float16, bfloat16], head_dim: [1, 64]}
+    use:
+      {family: portable, block_m: 32, block_n: 128, dq_block_m: 128, dq_block_n: 64, warps: 8, stages: 3,
+       section_waves: 2, split_below: 2}
+  - when: {pass: backward, dtype: *half, head_dim: [65, 128]}
+    use:
+      {family: portable, block_m: 32, block_n: 64, dq_block_m: 64, dq_block_n: 32, warps: 4, stages: 2,
+       section_waves: 2, split_below: 2}
+  - when: {pass: backward, dtype: *half, head_dim: [129, 256]}
+    use:
+      {family: portable, block_m: 32, block_n: 32, dq_block_m: 64, dq_block_n: 16, warps: 8, stages: 2,
+       section_waves: 2, split_below: 2}
+
+  # Here one product in float32 has a higher peak than six in bfloat16, so the default tiles serve. With a bias
+  # they would spill kilobytes.
+  - when: {dtype: float32, head_dim: [1, 64], queries: [17, null], with: bias}
+    use: {family: portable, block_m: 32, block_n: 32, warps: 8, stages: 1, section_waves: 2, split_below: 2}
+  # Wider heads leave registers only for small tiles, and beyond 256 no backward fits shared memory.
+  - when: {pass: forward, dtype: float32, head_dim: [65, null]}
+    use: pytorch

@@ -1,0 +1,45 @@
+# Ampere with 163 KB of shared memory (A100, A30). Unmeasured: the tiles come from the shared memory and the register
+# spills of Triton 3.6's binaries, starting from FlexAttention's choices. docs/tuning.md gives the format.
+format: 1
+measured_on: null
+rules:
+  # Decoding: the heads of a group share a tile, and the keys are split until the GPU is full.
+  - when:
+      {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 128], queries: [1, 16], group_rows: [17, null]}
+    use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 1}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 128], queries: [1, 16]}
+    use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 2}
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256], queries: [1, 16]}
+    use: {family: portable, block_m: 16, block_n: 32, warps: 4, stages: 3, pack_heads: true, split_below: 2}
+
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64]}
+    use: {family: portable, block_m: 128, block_n: 64, warps: 4, stages: 3, section_waves: 2}
+  - when: {pass: forward, dtype: *half, head_dim: [65, 128]}
+    use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 3, section_waves: 2}
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256]}
+    use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 2, section_waves: 2}
+
+  # dk and dv stay in registers, which leaves room for the scores of only 32 queries.
+  - when: {pass: backward, dtype: *half, head_dim: [1, 64]}
+    use:
+      {family: portable, block_m: 32, block_n: 128, dq_block_m: 128, dq_block_n: 64, warps: 8, stages: 3,
+       section_waves: 2, split_below: 2}
+  - when: {pass: backward, dtype: *half, head_dim: [65, 128]}
+    use:
+      {family: portable, block_m: 32, block_n: 64, dq_block_m: 64, dq_block_n: 32, warps: 4, stages: 3,
+       section_waves: 2, split_below: 2}
+  - when: {pass: backward, dtype: *half, head_dim: [129, 256]}
+    use:
+      {family: portable, block_m: 32, block_n: 32, dq_block_m: 64, dq_block_n: 32, warps: 8, stages: 2,
+       section_waves: 2, split_below: 2}
+
+  # Six bfloat16 products on the tensor cores have over twice the peak of one in float32.
+  - when: {pass: forward, dtype: float32, head_dim: [1, 64], queries: [17, null]}
+    use: {family: portable, block_m: 128, block_n: 32, warps: 8, stages: 2, precision: bf16x6, section_waves: 2}
+  - when: {pass: [backward, bias_gradient], dtype: float32, head_dim: [1, 64]}
+    use:
+      {family: portable, block_m: 32, block_n: 32, warps: 4, stages: 2, precision: bf16x6, section_waves: 2,
+       split_below: 2}
+  # Wider heads spill registers that way, and without tensor cores they cannot match PyTorch, which uses them.
+  - when: {pass: forward, dtype: float32, head_dim: [65, null]}
+    use: pytorch
