@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .device import Device, selected
+from .interpreter import boolean_comparisons
 
 
 class Launch(NamedTuple):
@@ -126,7 +127,7 @@ def _run_interpreted(launches: Sequence[Launch], arguments: Iterable[tuple[Any, 
     import numpy as np
 
     # The interpreter keeps its state in globals, and numpy warns of the infinities that a softmax relies on.
-    with _one_at_a_time, np.errstate(all="ignore"):
+    with _one_at_a_time, np.errstate(all="ignore"), boolean_comparisons():
         for launch, args in zip(launches, arguments, strict=True):
             if launch.programs:
                 launch.kernel[launch.programs,](*args)
