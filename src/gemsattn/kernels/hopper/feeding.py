@@ -11,7 +11,7 @@ from ..common.dense_masks import Route
 from ..common.masking import key_span, without_unseen_keys
 from ..common.schedule import Tile
 from ..common.sequences import Corner, Pages, find_pages
-from .gluon_compat import Descriptor, async_copy, gl, gluon
+from .gluon_compat import Descriptor, async_copy, async_load, gl, gluon
 from .masks import plan_uniform_route, push_mask, uniform_visit
 from .pipeline import ROWS, Channel, acquire, matrix, push, slot
 from .tiles import announce_tile, claim_tile, find_tile, key_block, query_block
@@ -55,7 +55,7 @@ def _copy_rows(channel: Channel, count: gl.tensor, source: Source, corner: Corne
     keys, cols = gl.arange(0, KEYS, starts.type.layout), gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))
     inside = (keys < corner.seq.len_k - corner.col)[:, None] & (cols < source.desc.shape[3] // 8 * 8)[None, :]
     full = acquire(channel.ring, count)
-    async_copy.async_copy_global_to_shared(buffer, starts[:, None] + cols[None, :], inside)
+    async_load(buffer, starts[:, None] + cols[None, :], inside)
     async_copy.mbarrier_arrive(full, increment_count=False)
 
 

@@ -1,5 +1,7 @@
 """Every Gluon name that the Hopper kernels use. Gluon is experimental, and this file absorbs its changes."""
 
+from typing import Any
+
 from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,6 +24,7 @@ __all__ = [
     "Shared",
     "TensorDescriptor",
     "async_copy",
+    "async_load",
     "fence_async_shared",
     "gl",
     "gluon",
@@ -36,9 +39,16 @@ __all__ = [
     "warpgroup_mma_wait",
 ]
 
-partition_barrier = gl.thread_barrier
-tma_load = tma.async_copy_global_to_shared
-tma_store = tma.async_copy_shared_to_global
+
+def _either(owner: Any, newer: str, older: str) -> Any:
+    """The newer name first: Triton leaves some older ones behind, to raise when they are called."""
+    return getattr(owner, newer if hasattr(owner, newer) else older)
+
+
+partition_barrier = _either(gl, "barrier", "thread_barrier")
+async_load = _either(async_copy, "async_load", "async_copy_global_to_shared")
+tma_load = _either(tma, "async_load", "async_copy_global_to_shared")
+tma_store = _either(tma, "async_store", "async_copy_shared_to_global")
 tma_store_wait = tma.store_wait
 
 
@@ -57,4 +67,5 @@ def tma_reduce_add(desc: Descriptor, coords: gl.tuple, source: Shared, _semantic
 @builtin
 def reinterpret(buffer: Shared, desc: Descriptor, _semantic: TritonSemantic = None) -> Shared:
     """The start of `buffer` as one block of `desc`."""
-    return buffer._reinterpret(desc.dtype, desc.block_shape, desc.layout, _semantic=_semantic)
+    view = _either(buffer, "reinterpret", "_reinterpret")
+    return view(desc.dtype, desc.block_shape, desc.layout, _semantic=_semantic)
