@@ -1,9 +1,8 @@
 import pytest
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
 
-from gemsattn.ops import plan
+from gemsattn.ops import families, plan
 from gemsattn.ops.families import load_family
 from gemsattn.ops.forward import empty_outputs
 from gemsattn.ops.params import Sequences
@@ -60,17 +59,12 @@ def test_no_rule_is_an_error():
         plan_for(5)
 
 
-def test_hopper_kernels_need_the_triton_they_have_run_on(monkeypatch):
-    monkeypatch.setattr(triton, "__version__", "3.60.0")
-    with pytest.warns(UserWarning, match="need Triton 3.6, not 3.60.0"):
-        assert load_family("hopper", fake_sm90()) is None
-
-
 @pytest.mark.parametrize(
     ("dims", "deterministic", "accepted"),
     [((64, 64), False, True), ((64, 64), True, False), ((36, 36), False, False), ((64, 128), False, False)],
 )
-def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(dims, deterministic, accepted):
+def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(monkeypatch, dims, deterministic, accepted):
+    monkeypatch.setattr(families, "hopper_passes", lambda _: True)  # there is no such GPU to hold the trial on
     device, params = fake_sm90(), describe_call(make_qkv(dim=dims[0], dim_v=dims[1]), CAUSAL)
     query = classify(params, "backward", deterministic, device)
     assert load_family("hopper", device).accepts(params, query, Tiles("hopper", 64, 128, 2)) is accepted

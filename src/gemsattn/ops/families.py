@@ -2,19 +2,19 @@
 
 import functools
 import importlib
-import warnings
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..runtime.device import Device
 from ..runtime.launch import Launch
 from ..runtime.rules import Query, Tiles
 from .params import BwdParams, FwdParams, Gradients, Outputs
+from .trial.verdicts import hopper_passes
 
 if TYPE_CHECKING:
     from ..kernels.portable.statistics import Statistics
 
-# Gluon changes between versions, and the Hopper kernels have run on no other.
-HOPPER_TRITON = "3.6"
+# Gluon changes between versions. On any other, the Hopper kernels must first pass a trial.
+trusted_tritons = {"3.6"}
 
 
 class Family(Protocol):
@@ -29,16 +29,19 @@ class Family(Protocol):
     ) -> list[Launch]: ...
 
 
+def triton_series() -> str:
+    import triton
+
+    return ".".join(triton.__version__.split(".")[:2])
+
+
+def _runs_hopper(device: Device) -> bool:
+    return device.arch == "sm90" and (triton_series() in trusted_tritons or hopper_passes(device.name))
+
+
 @functools.cache
 def load_family(name: str, device: Device) -> Any:
     """`None` where the family cannot run."""
-    if name == "hopper":
-        import triton
-
-        if device.arch != "sm90":
-            return None
-        if not triton.__version__.startswith(HOPPER_TRITON + "."):
-            message = f"gemsattn's Hopper kernels need Triton {HOPPER_TRITON}, not {triton.__version__}"
-            warnings.warn(f"{message}; going on without them", stacklevel=2)
-            return None
+    if name == "hopper" and not _runs_hopper(device):
+        return None
     return importlib.import_module(f".{name}", __package__)

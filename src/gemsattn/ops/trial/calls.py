@@ -1,0 +1,72 @@
+"""The calls of the trial. Each compiles its own kernels, so there are few, and each joins several mechanisms."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences
+
+# Enough for the tables to choose three warpgroups, and for each program to cross from one tile into the next.
+LENGTH, HEADS = 2101, 16
+_CAUSAL = Masking(right=0)
+_PAGE = 24
+
+
+def _dense(where: torch.device, dtype: torch.dtype, q_shape: tuple[int, ...], k_shape: tuple[int, ...]) -> FwdParams:
+    q, k, v = (torch.randn(shape, device=where).to(dtype) for shape in (q_shape, k_shape, k_shape))
+    return FwdParams(q, k, v, Scoring(q_shape[3] ** -0.5), _CAUSAL)
+
+
+def _patchy(where: torch.device, len_q: int, len_k: int) -> Tensor:
+    """With clear, empty and partial blocks."""
+    visible = torch.rand(1, 1, len_q, len_k, device=where) < 0.7
+    visible[..., : len_k // 4] = True
+    visible[..., len_k // 4 : len_k // 2] = False
+    return visible
+
+
+def _masked(where: torch.device, length: int, heads: int) -> FwdParams:
+    params = _dense(where, torch.bfloat16, (2, heads, length, 64), (2, heads // 2, length + 6, 64))
+    return params.with_dense_mask(_patchy(where, length, length + 6))
+
+
+def _biased(where: torch.device, length: int, heads: int) -> FwdParams:
+    params = _dense(where, torch.float16, (1, heads, length, 128), (1, heads, length - 6, 128))
+    visible = _patchy(where, length, length - 6)
+    bias = torch.randn_like(visible, dtype=torch.float16).masked_fill(~visible, -math.inf)
+    dropout = Dropout(0.2, torch.tensor(0x1234_5678_9ABC_DEF0, device=where))
+    return params.with_dense_mask(bias)._replace(masking=Masking(), dropout=dropout)
+
+
+def _packed(where: torch.device, length: int, heads: int) -> FwdParams:
+    offsets = list(itertools.accumulate((length // 3, 0, 1, length), initial=0))
+    sequences = Sequences(torch.tensor(offsets, dtype=torch.int32, device=where), length)
+    shape = (1, heads, offsets[-1], 104)  # TMA pads it to 128
+    params = _dense(where, torch.bfloat16, shape, shape)
+    scoring = params.scoring._replace(softcap=5.0, alibi_slopes=torch.rand(heads, device=where) / length)
+    return FwdParams(params.q, params.k, params.v, scoring, Masking(length // 4, 0), None, sequences, sequences)
+
+
+def _paged(where: torch.device, length: int, heads: int) -> FwdParams:
+    pages = -(-length // _PAGE)
+    params = _dense(where, torch.bfloat16, (2, heads, length // 2, 64), (2 * pages, heads // 2, _PAGE, 64))
+    table = torch.randperm(2 * pages, dtype=torch.int32, device=where).view(2, pages)
+    used = torch.tensor([length, length // 3], dtype=torch.int32, device=where)  # some queries see no key
+    return params._replace(key_sequences=Sequences(used=used, block_table=table))
+
+
+def _float8(where: torch.device, length: int, heads: int) -> FwdParams:
+    params = _dense(where, FLOAT8, (1, heads, length, 128), (1, heads // 2, length, 128))
+    descales = tuple(0.5 + torch.rand(1, heads // 2, device=where) / 2 for _ in "qkv")
+    return params._replace(scoring=params.scoring._replace(descales=descales))
+
+
+def trial_calls(where: torch.device, length: int = LENGTH, heads: int = HEADS) -> Iterator[tuple[str, FwdParams]]:
+    yield "a causal call with a mask", _masked(where, length, heads)
+    yield "a call with a bias and dropout", _biased(where, length, heads)
+    yield "a packed call with a window, a soft cap and ALiBi", _packed(where, length, heads)
+    yield "a paged call", _paged(where, length, heads)
+    yield "an fp8 call", _float8(where, length, heads)

@@ -1,0 +1,104 @@
+"""The trial's verdict: reached once for each set of versions and model of GPU, and kept on disk."""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import json
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from ...runtime import tables
+from ...runtime.files import cache_folder, write_whole
+from .process import Verdict, run_trial
+
+LOCK_SECONDS = 600.0  # the holder may have been suspended
+_PACKAGE = Path(__file__).parents[2]
+
+
+def _sources() -> list[Path]:
+    """The kernels, and all that decides how they are launched."""
+    code = [path for layer in ("kernels", "ops", "runtime") for path in (_PACKAGE / layer).rglob("*.py")]
+    return [*sorted(code), *sorted(tables.SHIPPED.rglob("*.yaml"))]
+
+
+def fingerprint(gpu_name: str) -> str:
+    """Of all that could change the verdict."""
+    import triton
+
+    digest = hashlib.sha256(repr((triton.__version__, str(torch.__version__), gpu_name)).encode())
+    for path in _sources():
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def gpu_index(gpu_name: str) -> int:
+    """Among GPUs of that model, one that this process uses: the others may be somebody else's."""
+    alike = [index for index in range(torch.cuda.device_count()) if torch.cuda.get_device_name(index) == gpu_name]
+    return max(alike, key=lambda i: (torch.cuda.memory_reserved(i) > 0, i == torch.cuda.current_device()), default=0)
+
+
+def _recall(path: Path) -> Verdict | None:
+    try:
+        failure = json.loads(path.read_bytes())["failure"]
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
+    return Verdict(failure) if failure is None or isinstance(failure, str) else None
+
+
+@contextlib.contextmanager
+def _taking_turns(path: Path) -> Iterator[None]:
+    """Where there is no lock to be had, each process goes ahead."""
+    deadline = time.monotonic() + LOCK_SECONDS
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context(path.open("ab"))
+            while time.monotonic() < deadline:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    time.sleep(0.2)
+        yield
+
+
+@functools.cache
+def _verdict(gpu_name: str) -> tuple[Verdict, Path | None]:
+    """With the file that holds it, if one does."""
+    import triton
+
+    key = fingerprint(gpu_name)
+    path = cache_folder() / f"hopper-trial-{key}.json"
+    if verdict := _recall(path):
+        return verdict, path
+    with _taking_turns(path.with_suffix(".lock")):
+        if verdict := _recall(path):
+            return verdict, path
+        notice = f"gemsattn: running a one-time check of its Hopper kernels on Triton {triton.__version__}"
+        print(f"{notice}; this takes a minute or two", file=sys.stderr, flush=True)
+        verdict = run_trial(gpu_index(gpu_name), key)
+        if verdict.conclusive:
+            with contextlib.suppress(OSError):
+                write_whole(path, json.dumps({"failure": verdict.failure}).encode())
+                return verdict, path
+    return verdict, None
+
+
+@functools.cache
+def hopper_passes(gpu_name: str) -> bool:
+    """Warns if not."""
+    import triton
+
+    verdict, path = _verdict(gpu_name)
+    if verdict.failure is not None:
+        outcome = "failed their check" if verdict.conclusive else "could not be checked"
+        retry = f"Delete {path} to try again" if path else "The next process will try again"
+        message = f"gemsattn goes on without its Hopper kernels, which {outcome} on Triton {triton.__version__}"
+        warnings.warn(f"{message} ({verdict.failure}). {retry}.", stacklevel=2)
+    return verdict.failure is None
