@@ -3,14 +3,24 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest
 OUR_KERNELS := regex=hopper_|portable_|_backward|pack_mask|survey_bias|list_blocks|remeasure_far_rows|bias_gradient|combine_parts|append_tokens|clear_spare_rows|transpose_values|zero_counter
+NEWEST := .venv-newest/bin/python
+NEWEST_KERNELS := append bias caches common decoding dropout float8 malformed masks numerics packed prepass scoring
+NEWEST_TESTS := tests/patch tests/kernels/test_compile_trial.py $(NEWEST_KERNELS:%=tests/kernels/test_%.py) \
+	tests/ops/test_trial.py tests/ops/test_trial_comparison.py tests/ops/test_torch_ops.py tests/runtime/test_replay.py
 
-.PHONY: demo test lint measure coverage memcheck bench
+.PHONY: demo test test-newest lint measure coverage memcheck bench
 
 demo: .venv/.runtime
 	$(BIN)/gemsattn demo
 
 test: lint measure
 	$(BIN)/python coverage/check.py
+
+# Upgrades each time: a release may have come out since the last.
+test-newest: | $(NEWEST)
+	$(NEWEST) -m pip install --quiet --upgrade --requirement requirements-newest.txt --editable .
+	$(NEWEST) -c "import torch, triton; print('torch', torch.__version__, 'and Triton', triton.__version__)"
+	$(NEWEST) -m pytest -q -n auto --maxprocesses 12 --dist worksteal $(NEWEST_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -35,6 +45,9 @@ bench: .venv/.dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+$(NEWEST):
+	$(PYTHON) -m venv .venv-newest
 
 .venv/.runtime: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .

@@ -1,4 +1,4 @@
-"""Spares Triton 3.6's interpreter two chores that take over half of its time and change no result."""
+"""Spares the interpreter of Triton 3.6 and 3.9 two chores that take over half of its time and change no result."""
 
 import dataclasses
 import functools
@@ -42,6 +42,6 @@ def _skip_overflow_checks():
 
 
 def install():
-    if triton.__version__.startswith("3.6."):
+    if triton.__version__.startswith(("3.6.", "3.9.")):
         _patch_once_a_launch()
         _skip_overflow_checks()
