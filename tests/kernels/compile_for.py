@@ -19,14 +19,24 @@ from gemsattn.ops.plan import choose
 from gemsattn.ops.query import classify
 from gemsattn.ops.streaming import clearing
 from gemsattn.runtime.device import from_target
-from gemsattn.runtime.launch import compile_launch
+from gemsattn.runtime.launch import compile_launch, fits
 
-# Target, multiprocessors and shared memory
+# Target, multiprocessors and the shared memory that one program may use
 GPUS = {
+    "sm75": (GPUTarget("cuda", 75, 32), 40, 65536),
     "sm80": (GPUTarget("cuda", 80, 32), 108, 166912),
+    "sm86": (GPUTarget("cuda", 86, 32), 82, 101376),
+    "sm89": (GPUTarget("cuda", 89, 32), 128, 101376),
     "sm90": (GPUTarget("cuda", 90, 32), 132, 232448),
     "sm100": (GPUTarget("cuda", 100, 32), 148, 232448),
+    "sm103": (GPUTarget("cuda", 103, 32), 148, 232448),
+    "sm120": (GPUTarget("cuda", 120, 32), 170, 101376),
+    "sm121": (GPUTarget("cuda", 121, 32), 48, 101376),
+    "gfx90a": (GPUTarget("hip", "gfx90a", 64), 104, 65536),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 304, 65536),
+    "gfx950": (GPUTarget("hip", "gfx950", 64), 256, 163840),
+    "gfx1100": (GPUTarget("hip", "gfx1100", 32), 48, 65536),
+    "default": (GPUTarget("cuda", 87, 32), 16, 166912),  # Orin has no table of its own
     "small": (GPUTarget("cuda", 80, 32), 28, 40000),
 }
 
@@ -59,8 +69,8 @@ def describe_call(dtype, dim, left, right, scale, *extras):
 
 
 def report(binary, device, rule=None):
-    facts = {"kernel": binary.name, "rule": rule, "bytes": len(binary.kernel)}
-    facts["fits"] = binary.metadata.shared <= device.shared_memory
+    facts = {"kernel": binary.name, "rule": rule, "hash": binary.hash}
+    facts |= {"bytes": len(binary.kernel), "fits": fits(binary, device)}
     print(json.dumps(facts | (ptxas_report(binary) if "hopper" in binary.name else {})))
 
 

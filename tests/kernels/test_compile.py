@@ -73,3 +73,17 @@ def test_the_float8_forward_compiles_to_fast_code():
     transposing, main = compile_for("sm90", [("float8_e4m3fn", 128, None, 0, 0.1, "float8")])
     assert (transposing["kernel"], main["kernel"]) == ("transpose_values", "hopper_forward")
     assert (main["serialised"], main["spilled"]) == (False, 0)
+
+
+def test_the_cache_on_disk_does_not_depend_on_the_order_of_calls():
+    calls = [("bfloat16", 128, None, 0, 0.1), ("bfloat16", 256, None, 0, 0.1)]
+    one, other = ({binary["hash"] for binary in compile_for("sm90", order)} for order in (calls, calls[::-1]))
+    assert one == other
+
+
+def test_tiles_beyond_the_tensor_memory_fall_through(config):
+    config.mkdir()
+    use = "{family: portable, block_m: 256, block_n: 64, warps: 8, stages: 1}"
+    (config / "tall.yaml").write_text(f"{{format: 1, rules: [{{when: {{pass: forward}}, use: {use}}}]}}")
+    narrow, wide = compile_for("sm100", [("bfloat16", dim, None, None, 0.1, "paged") for dim in (64, 256)])[::2]
+    assert (narrow["rule"], wide["rule"].split()[0]) == (f"{config}/tall.yaml rule 1", "nvidia/sm100.yaml")

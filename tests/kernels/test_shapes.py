@@ -1,5 +1,6 @@
 """Both passes against float64, over lengths, masks, heads, dims and dtypes."""
 
+import dataclasses
 import random
 
 import pytest
@@ -8,17 +9,19 @@ import torch
 import gemsattn
 from gemsattn.ops.autograd import attend
 from gemsattn.ops.forward import forward
-from gemsattn.ops.params import FLOAT8, Masking
+from gemsattn.ops.params import Masking
 from gemsattn.ops.plan import find_plan
 from gemsattn.ops.reference import attention, faults
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe
-from gemsattn.runtime.rules import Table
+from gemsattn.runtime.rules import AMD_OPTIONS, Table
 from tests.helpers import (
     CAUSAL,
     DEVICE,
     FULL,
     HALF,
+    ON_GPU,
+    ON_HOPPER,
     TOP_LEFT,
     assert_counts,
     check_kernels,
@@ -30,8 +33,8 @@ from tests.helpers import (
     with_rules,
     without_length_limits,
 )
-from tests.kernels.checks import random_dout, with_dropout
-from tests.sequences import make_call
+from tests.kernels.checks import random_dout
+from tests.kernels.shipped import RULES, call_for
 
 MASKINGS = {
     "full": FULL,
@@ -132,33 +135,22 @@ def test_log_sum_exp(family, masking):
 SHIPPED_RULES = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.tiles]
 
 
-def call_for(rule):
-    dim, dtype = rule.ranges.get("head_dim", (1, 64))[1], next(iter(rule.dtypes))
-    dtype = FLOAT8 if dtype == "float8" else getattr(torch, dtype)
-    batch, heads, len_q, len_k = size((1, 2, 50, 70), (4, 8, 1100, 1200))
-    len_q = min(len_q, (rule.ranges.get("queries", (1, None))[1] or len_q + 1) - 1)
-    keys = next((layout for layout in ("packed", "paged") if layout in rule.required), "dense")
-    shape = {
-        "heads": heads,
-        "key_heads": heads if "grouped" in rule.excluded else heads // 2,
-        "dim": dim,
-        "dtype": dtype,
-    }
-    shape["key_dtype"] = FLOAT8 if "float8_keys" in rule.required else dtype
-    params = make_call([len_q] * batch, [len_k] * batch, keys, FULL if "causal" in rule.excluded else CAUSAL, **shape)
-    for tensor in params[:3]:
-        tensor.requires_grad_(tuple(rule.directions) != ("forward",))
-    if "mask" in rule.required:
-        params = params.with_dense_mask(randn(1, 1, len_q, len_k) > 0)
-    if "bias" in rule.required or "bias_gradient" in rule.directions:
-        bias = randn(1, 1, len_q, len_k, dtype=dtype)
-        params = params.with_dense_mask(bias.requires_grad_("bias_gradient" in rule.directions))
-    return with_dropout(params) if "dropout" in rule.required else params
+def foreign_rules():
+    """One for each distinct use of tiles in the other GPUs' tables. Only Hopper is known to have room for them all."""
+    distinct = {}
+    for rule in [*SHIPPED_RULES, *RULES.values()] if ON_HOPPER or not ON_GPU else []:
+        if rule.tiles.family == "portable":
+            tiles = dataclasses.replace(rule.tiles, **dict.fromkeys(AMD_OPTIONS))
+            call = rule.directions, rule.dtypes[0], rule.required, rule.ranges.get("head_dim")
+            distinct.setdefault((tiles, call), rule)
+    return [rule for rule in distinct.values() if rule not in SHIPPED_RULES]
 
 
-@pytest.mark.memcheck
-@pytest.mark.parametrize("rule", SHIPPED_RULES, ids=lambda rule: rule.origin.replace(" ", "-"))
-def test_every_shipped_rule(rule):
+def rule_id(rule):
+    return rule.origin.replace(" ", "-")
+
+
+def check_rule(rule):
     params, others = call_for(rule), tables.shipped(describe(DEVICE)).tables
     with tables.override(tables.Tables([Table("one", None, (without_length_limits(rule),)), *others])):
         plans = [find_plan(params, direction) for direction in rule.directions]
@@ -168,6 +160,17 @@ def test_every_shipped_rule(rule):
             got += torch.autograd.grad(got[0], learned, dout)
     assert faults(got, params, dout) == []
     assert all(plan.rule.origin == rule.origin and gemsattn.stats().kernels[plan.name] == 1 for plan in plans)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("rule", SHIPPED_RULES, ids=rule_id)
+def test_every_shipped_rule(rule):
+    check_rule(rule)
+
+
+@pytest.mark.parametrize("rule", foreign_rules(), ids=rule_id)
+def test_the_tiles_of_other_gpus(rule):
+    check_rule(rule)
 
 
 @pytest.mark.parametrize("seed", range(size(6, 60)))

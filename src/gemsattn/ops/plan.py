@@ -10,7 +10,7 @@ import torch
 
 from ..runtime import tables
 from ..runtime.device import Device, describe
-from ..runtime.launch import Batch, Launch, compile_launch, run
+from ..runtime.launch import Batch, Launch, compile_launch, fits, run
 from ..runtime.rules import Query, Rule, Tiles
 from .families import Family, load_family
 from .layout import on_meta
@@ -69,7 +69,7 @@ def try_rule(rule: Rule, params: FwdParams, query: Query, device: Device) -> Pla
     if device.target is not None:
         for launch in _dry_launches(family, params, query.direction, tiles, device):
             binaries.append(compile_launch(launch, device))
-            if binaries[-1].metadata.shared > device.shared_memory:
+            if not fits(binaries[-1], device):
                 return None
     return Plan(f"{tiles.family} {query.direction}".replace("_", " "), rule, tiles, family, device, tuple(binaries))
 

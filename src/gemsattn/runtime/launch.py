@@ -16,6 +16,8 @@ import torch
 from .device import Device, selected
 from .interpreter import boolean_comparisons
 
+_TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
+
 
 class Launch(NamedTuple):
     kernel: Any
@@ -42,6 +44,18 @@ def _absent(value: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
             yield from _absent(field, (*path, index))
 
 
+def _hash_callees_first(function: Any) -> None:
+    """Triton 3.6's hash of a function depends on which callees it has hashed already, and so on the order of a
+    program's calls. A second process would miss the cache on disk."""
+    from triton.runtime.jit import JITCallable
+
+    if function.hash is None:
+        for name in function.fn.__code__.co_names:
+            if isinstance(callee := function.__globals__.get(name), JITCallable) and callee is not function:
+                _hash_callees_first(callee)
+        hash(function)
+
+
 _binaries: dict[tuple[Any, ...], Any] = {}
 
 
@@ -49,6 +63,7 @@ def compile_launch(launch: Launch, device: Device) -> Any:
     """The binary for a launch. This needs neither the GPU nor real tensors."""
     import triton
 
+    _hash_callees_first(launch.kernel)
     signature: dict[str, Any] = {}
     constants: dict[tuple[int, ...], Any] = {}
     for param, value in zip(launch.kernel.params, launch.args, strict=True):
@@ -66,6 +81,12 @@ def compile_launch(launch: Launch, device: Device) -> Any:
         options = {**launch.options, "enable_fp_fusion": True}
         _binaries[key] = triton.compile(source_type(launch.kernel, signature, constants), device.target, options)
     return _binaries[key]
+
+
+def fits(binary: Any, device: Device) -> bool:
+    """One that does not still compiles, and fails only when it is loaded."""
+    columns = getattr(binary.metadata, "tmem_size", None) or 0
+    return binary.metadata.shared <= device.shared_memory and columns <= _TENSOR_MEMORY_COLUMNS
 
 
 class Batch(NamedTuple):
@@ -158,7 +179,7 @@ def run_alone(
     launch: Launch, device: Device, where: torch.device, kind: Hashable = None, name: str | None = None
 ) -> None:
     """For a kernel that needs no plan. Launches of one `kind` have the same types and constants."""
-    key = device, launch.kernel, kind
+    key = device, launch.kernel.fn, kind  # not the kernel, which `compile_launch` must be the first to hash
     if device.target is not None and key not in _sole_binaries:
         with _one_at_a_time:
             _sole_binaries[key] = compile_launch(launch, device)

@@ -1,0 +1,37 @@
+"""Every table in configs/, and a call for each rule."""
+
+import torch
+
+from gemsattn.ops.params import FLOAT8
+from gemsattn.runtime.table_reader import read_table
+from gemsattn.runtime.tables import SHIPPED
+from tests.helpers import CAUSAL, FULL, randn, size
+from tests.kernels.checks import with_dropout
+from tests.sequences import make_call
+
+TABLES = [read_table(path, path.relative_to(SHIPPED).as_posix()) for path in sorted(SHIPPED.rglob("*.yaml"))]
+RULES = {rule.origin: rule for table in TABLES for rule in table.rules if rule.tiles}
+
+
+def call_for(rule):
+    dim, dtype = rule.ranges.get("head_dim", (1, 64))[1], next(iter(rule.dtypes))
+    dtype = FLOAT8 if dtype == "float8" else getattr(torch, dtype)
+    batch, heads, len_q, len_k = size((1, 2, 50, 70), (4, 8, 1100, 1200))
+    len_q = min(len_q, (rule.ranges.get("queries", (1, None))[1] or len_q + 1) - 1)
+    keys = next((layout for layout in ("packed", "paged") if layout in rule.required), "dense")
+    shape = {
+        "heads": heads,
+        "key_heads": heads if "grouped" in rule.excluded else heads // 2,
+        "dim": dim,
+        "dtype": dtype,
+    }
+    shape["key_dtype"] = FLOAT8 if "float8_keys" in rule.required else dtype
+    params = make_call([len_q] * batch, [len_k] * batch, keys, FULL if "causal" in rule.excluded else CAUSAL, **shape)
+    for tensor in params[:3]:
+        tensor.requires_grad_(tuple(rule.directions) != ("forward",))
+    if "mask" in rule.required:
+        params = params.with_dense_mask(randn(1, 1, len_q, len_k) > 0)
+    if "bias" in rule.required or "bias_gradient" in rule.directions:
+        bias = randn(1, 1, len_q, len_k, dtype=dtype)
+        params = params.with_dense_mask(bias.requires_grad_("bias_gradient" in rule.directions))
+    return with_dropout(params) if "dropout" in rule.required else params

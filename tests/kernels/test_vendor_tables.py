@@ -1,0 +1,103 @@
+"""Each shipped table on its own GPU, as far as that can be known without one."""
+
+import dataclasses
+import json
+from pathlib import PurePosixPath
+
+import pytest
+
+from gemsattn.ops.plan import choose
+from gemsattn.ops.query import classify
+from gemsattn.ops.support import Objection
+from gemsattn.runtime import tables
+from gemsattn.runtime.device import from_target
+from gemsattn.runtime.rules import AMD_OPTIONS
+from tests.helpers import run_python
+from tests.kernels.compile_for import GPUS, describe_call
+from tests.kernels.shipped import RULES, TABLES
+
+pytestmark = pytest.mark.no_gpu
+
+CHUNK = 12  # rules for one process to compile
+BY_GPU = {PurePosixPath(table.name).stem: table for table in TABLES}
+AMD_DEFAULTS = {"waves_per_eu": 0, "matrix_instr_nonkdim": 0, "kpack": 1}
+
+
+def chunks():
+    for gpu, table in BY_GPU.items():
+        origins = [rule.origin for rule in table.rules if rule.tiles]
+        for start in range(0, len(origins), CHUNK):
+            yield pytest.param(gpu, origins[start : start + CHUNK], id=f"{gpu}-{start // CHUNK}")
+
+
+def device_of(gpu):
+    return from_target(gpu, *GPUS[gpu])
+
+
+def is_handed_back(gpu, dtype, dim, *extras, strict=False):
+    """A device without a target is planned for without compiling."""
+    device, params = dataclasses.replace(device_of(gpu), target=None), describe_call(dtype, dim, None, 0, 0.1, *extras)
+    with tables.override(tables.shipped(device_of(gpu))):
+        plan = choose(params, classify(params, "forward", False, device_of(gpu)), device, may_hand_back=not strict)
+    assert not isinstance(plan, Objection) or plan.reason == "faster in PyTorch"
+    return isinstance(plan, Objection)
+
+
+@pytest.mark.parametrize("table", TABLES, ids=lambda table: table.name)
+def test_a_table_is_the_first_of_a_known_gpu(table):
+    assert tables.shipped(device_of(PurePosixPath(table.name).stem)).tables[0] == table
+
+
+@pytest.mark.parametrize("gpu", sorted(set(BY_GPU) - {"sm90", "default"}))
+def test_unmeasured_tables_say_so(gpu):
+    assert BY_GPU[gpu].measured_on is None
+    assert "Unmeasured" in (tables.SHIPPED / BY_GPU[gpu].name).read_text().splitlines()[0]
+
+
+@pytest.mark.parametrize(("gpu", "origins"), list(chunks()))
+def test_every_rule_compiles_and_fits(gpu, origins):
+    outcomes = list(map(json.loads, run_python("-m", "tests.kernels.compile_rules", gpu, *origins).splitlines()))
+    passes = [(origin, direction) for origin in origins for direction in RULES[origin].directions]
+    assert [(outcome["rule"], outcome["pass"]) for outcome in outcomes if outcome["runs"]] == passes
+    for outcome in outcomes:
+        tiles = RULES[outcome["rule"]].tiles
+        asked = {name: value for name in AMD_OPTIONS if (value := getattr(tiles, name)) is not None}
+        if device_of(gpu).vendor == "amd":
+            assert all(options == AMD_DEFAULTS | asked for options in outcome["options"]), outcome
+        else:
+            assert not asked, outcome
+        if outcome["dtype"] != "float32" or tiles.precision == "bf16x6" or gpu == "sm75":
+            assert outcome["matrix_cores"] == (gpu != "sm75"), outcome
+
+
+@pytest.mark.parametrize("extras", [(), ("mask",), ("bias",), ("decoding",)])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_turing_hands_back(dtype, extras):
+    assert is_handed_back("sm75", dtype, 64, *extras)
+    assert not is_handed_back("sm75", dtype, 64, *extras, strict=True)
+
+
+def test_turing_keeps_packed_sequences():
+    assert not is_handed_back("sm75", "float16", 64, "packed")
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("gpu", ["sm100", "sm103"])
+def test_blackwell_hands_back_only_unmasked_dense_calls(gpu, dim):
+    for extras in [(), ("dropout",), ("decoding",)]:
+        assert is_handed_back(gpu, "bfloat16", dim, *extras)
+        assert not is_handed_back(gpu, "bfloat16", dim, *extras, strict=True)
+    for extra in ["mask", "bias", "packed"]:
+        assert not is_handed_back(gpu, "bfloat16", dim, extra)
+
+
+@pytest.mark.parametrize("gpu", sorted(set(BY_GPU) - {"sm75", "sm100", "sm103"}))
+def test_other_gpus_keep_common_calls(gpu):
+    assert not any(is_handed_back(gpu, dtype, 64) for dtype in ["float16", "bfloat16", "float32"])
+
+
+@pytest.mark.parametrize("gpu", ["sm75", "sm86", "sm89", "sm120", "sm121"])
+def test_no_forward_is_taken_whose_backward_cannot_fit(gpu):
+    """On NVIDIA the backward keeps four tiles in shared memory, and the smallest have 16 rows."""
+    assert GPUS[gpu][2] < 4 * 16 * 512 * 4
+    assert is_handed_back(gpu, "float32", 257, "mask")
