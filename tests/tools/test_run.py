@@ -30,9 +30,10 @@ if __name__ == "__main__":
 """
 
 
-def run(folder, *arguments):
+def run(folder, *arguments, script=SCRIPT):
     (folder / "job").mkdir()
-    (folder / "job/train.py").write_text(SCRIPT)
+    (folder / "job/train.py").write_text(script)
+    (folder / "job/__main__.py").write_text(script)
     (folder / "job/neighbour.py").touch()
     command = [sys.executable, "-m", "gemsattn", "run", *arguments]
     cwd = folder / "job" if "-m" in arguments else folder
@@ -58,6 +59,34 @@ def test_a_module_that_fails_under_strict_shows_its_error_and_then_the_stats(tmp
     done = run(tmp_path, "--strict", "-m", "train", "x")
     assert (done.returncode, done.stdout) == (1, "['x'] train.py\n")
     assert done.stderr.index("NotImplementedError: gemsattn is strict") < done.stderr.index("1 handled, 0 fallbacks")
+
+
+PICKLES_AT_EXIT = """
+import atexit, os, pickle, neighbour
+
+class Model: ...
+
+os.chdir("/")
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Model()))).__name__, os.path.exists(__file__)))
+"""
+
+
+@pytest.mark.parametrize("target", ["job/train.py", "-m train", "job"])
+def test_a_script_stays_main_to_the_end_and_an_empty_recording_replaces_none(tmp_path, target):
+    (path := tmp_path / "calls.json").write_bytes(
+        earlier := (ROOT / "tests/stored/workload-format-1.json").read_bytes()
+    )
+    done = run(tmp_path, "--record", path, *target.split(), script=PICKLES_AT_EXIT)
+    assert (done.returncode, done.stdout) == (0, "Model True\n")
+    assert "processes that the script starts are not enabled" in done.stderr
+    assert f"no call was recorded, so {path} was left alone" in done.stderr
+    assert path.read_bytes() == earlier
+
+
+def test_a_job_that_is_killed_leaves_its_recording(tmp_path):
+    script = SCRIPT.replace("attend(torch.float64)", "os.kill(os.getpid(), 9)")
+    assert run(tmp_path, "--record", "calls.json", "job/train.py", script=script).returncode == -9
+    assert [case.queries for case in workload.load(tmp_path / "calls.json")] == [20]
 
 
 @pytest.mark.parametrize(

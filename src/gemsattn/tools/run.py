@@ -4,13 +4,17 @@ import argparse
 import atexit
 import importlib.util
 import os
+import pkgutil
 import runpy
 import sys
+import types
 from pathlib import Path
 
+from ..ops.params import FwdParams
 from ..ops.plan import watchers
 from ..patch.counters import stats
 from ..patch.switch import enable
+from ..runtime.rules import Query
 from .environment import UsageError, check_writable
 from .tune import workload
 
@@ -30,19 +34,38 @@ def _summary() -> list[str]:
     lines += [f"fell back for {reason}: {calls}" for reason, calls in counts.reasons.items()]
     if counts.kernels:
         lines.append("kernels: " + ", ".join(f"{name} x {runs}" for name, runs in counts.kernels.items()))
+    elif not counts.fallbacks:
+        lines.append("processes that the script starts are not enabled; see docs/tuning.md for torchrun")
     return lines
 
 
-def _finish(process: int, recorder: workload.Recorder, path: Path | None) -> None:
-    if os.getpid() != process:  # a child that the script has forked
-        return
-    lines = _summary()
-    if path is not None:
+class _Recording:
+    """Saves each new kind of call at once, since a job that is killed runs no exit handlers."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._recorder, self._process = path, workload.Recorder(), os.getpid()
+
+    def __call__(self, params: FwdParams, query: Query) -> None:
+        known = len(self._recorder)
+        self._recorder(params, query)
+        if len(self._recorder) > known and os.getpid() == self._process:
+            self.save()
+
+    def save(self) -> str:
+        """Returns what came of it."""
+        if not len(self._recorder):
+            return f"no call was recorded, so {self._path} was left alone"
         try:
-            lines.append(f"kinds of call saved in {path}: {recorder.save(path)}")
+            self._recorder.save(self._path)
         except OSError as error:
-            lines.append(f"cannot write {path}: {error.strerror}")
-    print(*(f"gemsattn: {line}" for line in lines), sep="\n", file=sys.stderr)
+            return f"cannot write {self._path}: {error.strerror}"
+        return f"kinds of call saved in {self._path}: {len(self._recorder)}"
+
+
+def _finish(process: int, recording: _Recording | None) -> None:
+    if os.getpid() == process:  # not in a child that the script has forked
+        lines = _summary() + ([recording.save()] if recording else [])
+        print(*(f"gemsattn: {line}" for line in lines), sep="\n", file=sys.stderr)
 
 
 def _checked_record(path: Path) -> Path:
@@ -65,6 +88,20 @@ def _first_folder(target: str, is_module: bool) -> str:
     return str(Path(target).resolve().parent)
 
 
+def _run_as_main(target: str, is_module: bool) -> None:
+    """`runpy`'s public functions put our own `__main__` back, in which threads and exit handlers cannot pickle."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    as_python_does = runpy._run_module_as_main  # type: ignore[attr-defined]
+    if is_module:
+        as_python_does(target)
+    elif pkgutil.get_importer(path := str(Path(target).absolute())):  # a folder or an archive
+        sys.path[0] = path
+        as_python_does("__main__", alter_argv=False)
+    else:
+        main.__file__ = path
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
+
+
 def run(arguments: argparse.Namespace) -> int:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
@@ -73,14 +110,11 @@ def run(arguments: argparse.Namespace) -> int:
     sys.argv, sys.path[0] = command, _first_folder(target, is_module)
     if is_module and (target.startswith(".") or importlib.util.find_spec(target.partition(".")[0]) is None):
         raise UsageError(f"cannot run {target}: there is no such module")
-    recorder, path = workload.Recorder(), arguments.record and _checked_record(arguments.record)
+    recording = arguments.record and _Recording(_checked_record(arguments.record))
     enable(strict=arguments.strict)
-    if path is not None:
-        watchers.append(recorder)
+    if recording:
+        watchers.append(recording)
     # At exit, the script's threads have ended, and its traceback has been printed.
-    atexit.register(_finish, os.getpid(), recorder, path)
-    if is_module:
-        runpy.run_module(target, run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(target, run_name="__main__")
+    atexit.register(_finish, os.getpid(), recording)
+    _run_as_main(target, is_module)
     return 0

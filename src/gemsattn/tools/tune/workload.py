@@ -23,6 +23,10 @@ _FIELDS = {field.name: field for field in dataclasses.fields(Case)}
 _SIZES = ("batch", "queries", "keys", "left", "right", "query_rows", "key_rows")
 
 
+def _given(case: Case) -> dict[str, Any]:
+    return {name: value for name, value in vars(case).items() if value != _FIELDS[name].default}
+
+
 class Recorder:
     """Keeps the first call of each kind and size. Sizes count by powers of two, or decoding would fill the file."""
 
@@ -36,15 +40,13 @@ class Recorder:
         with self._lock:
             self._cases.setdefault((kind, case.is_decoding), case)
 
-    def save(self, path: Path) -> int:
+    def __len__(self) -> int:
+        return len(self._cases)
+
+    def save(self, path: Path) -> None:
         with self._lock:
-            cases = list(self._cases.values())
-        given = (
-            {name: value for name, value in vars(case).items() if value != _FIELDS[name].default} for case in cases
-        )
-        calls = ",".join(f"\n  {json.dumps(call)}" for call in given)
-        write_whole(path, f'{{"format": {FORMAT}, "calls": [{calls}\n]}}\n'.encode())
-        return len(cases)
+            calls = ",".join(f"\n  {json.dumps(_given(case))}" for case in self._cases.values())
+            write_whole(path, f'{{"format": {FORMAT}, "calls": [{calls}\n]}}\n'.encode())
 
 
 def _setting(name: str, value: Any) -> Any:
@@ -82,6 +84,8 @@ def _case(entry: Any) -> Case:
         raise ValueError(found[0].message)
     if case.direction == "bias_gradient" and "bias" not in case.features:
         raise ValueError("a bias gradient needs the feature bias")
+    if case.is_deterministic and case.direction != "backward":
+        raise ValueError("only a backward has the feature deterministic")
     if (implied := case.query(INTERPRETER).features) != case.features:
         raise ValueError(f"its other keys imply the features {json.dumps(implied)}")
     return case
