@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 import gemsattn
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe, from_target
-from gemsattn.runtime.rules import Tiles
+from gemsattn.runtime.rules import Rule, Table, Tiles
 from gemsattn.runtime.table_reader import read_table
 from gemsattn.tools.cli import main
 from gemsattn.tools.tune import classes, schedule, space, trials, workers
@@ -74,6 +74,34 @@ def test_pytorch_is_in_the_final_where_sdpa_means_the_same(changes, has_stock):
     assert gemsattn.stats().handled == 0
 
 
+def sabotaged_finals(searches, journal):
+    compiler = workers.Worker(trials.Compiler(describe(DEVICE)), schedule.COMPILE_PATIENCE)
+    stopwatch = workers.Worker(saboteur.SabotagedStopwatch(DEVICE), 20)
+    try:
+        plan = schedule.Schedule(searches, journal, [compiler], stopwatch, lambda _news: None)
+        assert plan.search_until(time.monotonic() + 1000)
+        return plan.finals(0)
+    finally:
+        compiler.stop()
+        stopwatch.stop()
+
+
+def test_bad_luck_does_not_cost_the_tiles_in_force_their_place(config, tmp_path, few_candidates):
+    def search_under(vice, case):
+        rule = Rule("mine", replace(GOOD, section_waves=vice))
+        with tables.override(tables.Tables([Table("mine", None, (rule,))])):
+            return Search(class_of(case), describe(DEVICE), FAMILIES)
+
+    unlucky = search_under(saboteur.RAISES_ONCE, SMALL)
+    crowded = search_under(saboteur.FINDS_NO_MEMORY, replace(SMALL, keys=25))
+    journal = Journal(tmp_path / "cache/journal")
+    finals = sabotaged_finals([unlucky, crowded], journal)
+    assert (tmp_path / "cache/has-raised").exists()
+    assert unlucky.incumbents()[0] in finals[unlucky][0]
+    assert finals[crowded] == "the tiles in force could not be tried (OutOfMemoryError: CUDA out of memory)"
+    assert list(journal.outcomes(crowded.calls)) == [GOOD]
+
+
 def test_bad_candidates_are_dropped_and_the_search_goes_on(tmp_path, monkeypatch):
     vices = (saboteur.WRITES_NOTHING, saboteur.RAISES, saboteur.ABORTS, saboteur.HANGS)
     bad = [*(replace(GOOD, section_waves=vice) for vice in vices), replace(GOOD, value_slices=3)]
@@ -81,15 +109,7 @@ def test_bad_candidates_are_dropped_and_the_search_goes_on(tmp_path, monkeypatch
     monkeypatch.setattr(space, "neighbours", lambda *_: [])
     monkeypatch.setattr(Search, "limit_for", lambda *_: math.inf)
     search, journal = Search(class_of(SMALL), describe(DEVICE), FAMILIES), Journal(tmp_path / "journal")
-    compiler = workers.Worker(trials.Compiler(describe(DEVICE)), schedule.COMPILE_PATIENCE)
-    stopwatch = workers.Worker(saboteur.SabotagedStopwatch(DEVICE), 20)
-    try:
-        plan = schedule.Schedule([search], journal, [compiler], stopwatch, lambda _news: None)
-        assert plan.search_until(time.monotonic() + 1000)
-        (times,) = plan.finals(0)[search]
-    finally:
-        compiler.stop()
-        stopwatch.stop()
+    (times,) = sabotaged_finals([search], journal)[search]
     assert [search.outcomes[tiles][:2] for tiles in bad[1:]] == [
         ("crashes", "RuntimeError: CUDA error: an illegal memory access was encountered"),
         ("crashes", f"its process ended with status {-signal.SIGABRT}"),
@@ -136,17 +156,19 @@ def users_table(config):
 @pytest.mark.no_gpu
 def test_a_workload_is_tuned_and_the_table_takes_effect(config, tmp_path, capsys, few_candidates):
     path, typed = users_table(config), "format: 1\nrules:\n  # Mine\n  - {when: {dtype: FP32}, use: pytorch}\n"
+    typed += "  - {when: {pass: backward}, use: {family: portable, block_m: 16, block_n: 16, stages: 1}}\n"
     path.parent.mkdir(parents=True)
     path.write_text(typed)
-    cases = (SMALL, replace(SMALL, direction="backward"), replace(SMALL, dtype="float16"))
+    case = replace(SMALL, queries=60, keys=62)  # ten of those tiles, or one good one
+    cases = (case, replace(case, direction="backward"), replace(case, dtype="float16"))
     assert main(["tune", "--workload", workload_file(tmp_path, *cases), "--dtype", "torch.BFloat16"]) == 0
     output = capsys.readouterr().out
-    assert re.search(r"forward bfloat16 dim 16 causal +20( +[\d.]+ .s){2} +[\d.]+x +1.00x +PyTorch", output)
-    assert f"Wrote {path}. Rules: 3 new, 1 kept." in output
+    assert re.search(r"forward bfloat16 dim 16 causal +60( +[\d.]+ .s){2} +[\d.]+x +1.00x +PyTorch", output)
+    assert f"Wrote {path}. Rules: 3 new, 2 kept." in output
     assert path.with_name(f"{path.name}.1.bak").read_text() == typed
     assert read_table(path).measured_on == "Triton interpreter"
 
-    qkv = make_qkv(20, 24, heads=1, dim=16)
+    qkv = make_qkv(60, 62, heads=1, dim=16)
     with gemsattn.enable():  # PyTorch beats the interpreter
         assert gemsattn.explain(*qkv, is_causal=True).reasons[0].startswith(f"{path} rule")
         assert gemsattn.explain(*qkv).forward.rule.startswith("default.yaml")
@@ -156,11 +178,16 @@ def test_a_workload_is_tuned_and_the_table_takes_effect(config, tmp_path, capsys
     assert all(choice.rule.startswith(str(path)) for choice in (explained.forward, explained.backward))
     assert_counts("portable", forward=1, backward=1, handled=1)
 
-    assert main(["tune", "--workload", workload_file(tmp_path, *cases), "--pass", "backward"]) == 0
+    again = ["tune", "--workload", workload_file(tmp_path, *cases), "--pass", "backward"]
+    assert main(again) == 0
     output = capsys.readouterr().out
-    assert "Rules: 1 new, 3 kept." in output
+    assert "no table was changed" in output
     assert "earlier run" not in output
     assert len(list(path.parent.iterdir())) == 2
+
+    (elsewhere := tmp_path / "other.yaml").write_text(typed)  # its own rules are the ones to beat
+    assert main([*again, "--output", str(elsewhere)]) == 0
+    assert [rule.tiles and rule.tiles.block_m for rule in read_table(elsewhere).rules] == [None, 64, 16]
 
 
 @pytest.mark.gpu
@@ -168,9 +195,9 @@ def test_tuning_from_the_default_table_finds_the_best_family(config, tmp_path, m
     monkeypatch.setenv("GEMSATTN_VENDOR", "generic")
     monkeypatch.setattr(space, "neighbours", lambda *_: [])
     case = Case("forward", "bfloat16", 4, 16, 16, 4096, 4096, 128, 128)
-    output = tmp_path / "table.yaml"
-    assert main(["tune", "--workload", workload_file(tmp_path, case), "--jobs", "3", "--output", str(output)]) == 0
-    assert read_table(output).rules[-1].tiles.family == FAMILIES[-1]
+    assert main(["tune", "--workload", workload_file(tmp_path, case), "--jobs", "3"]) == 0
+    with gemsattn.enable(strict=True):
+        assert gemsattn.explain(*make_qkv(4096, batch=4, heads=16, dim=128)).forward.kernel == f"{FAMILIES[-1]} forward"
 
 
 @pytest.mark.no_gpu

@@ -11,14 +11,14 @@ from triton.backends.compiler import GPUTarget
 from gemsattn.ops.families import load_family
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import INTERPRETER, from_target
-from gemsattn.runtime.rules import FAMILIES, PASSES, Tiles
+from gemsattn.runtime.rules import FAMILIES, PASSES, TableError, Tiles
 from gemsattn.runtime.table_reader import parse_table
 from gemsattn.runtime.table_writer import table_text
 from gemsattn.tools.tune import classes, space, update
 from gemsattn.tools.tune.cases import META, build
 from gemsattn.tools.tune.search import Search
 from gemsattn.tools.tune.trials import SLOW, UNFIT, WRONG, Outcome
-from gemsattn.tools.tune.verdicts import judge
+from gemsattn.tools.tune.verdicts import Result, judge
 
 H200 = from_target("NVIDIA H200", GPUTarget("cuda", 90, 32), 132, 232448)
 T4 = from_target("Tesla T4", GPUTarget("cuda", 75, 32), 40, 65536)
@@ -108,14 +108,14 @@ def test_there_is_no_final_until_the_tiles_in_force_have_been_tried():
     assert (search.limit_for(A), search.limit_for(C)) == (math.inf, 2)
     search.outcomes[A] = Outcome(SLOW)
     assert search.finalists() == [A, B]
-    assert search.before([{A: 5, B: 1, None: 2}] * 3) == [5] * 3
+    assert search.entrants_in_force([{A: 5, B: 1, None: 2}] * 3) == [A] * 3
 
 
 def test_wrong_tiles_in_force_are_no_finalist():
     search = search_under("pytorch", spelled(A))
     search.outcomes |= {A: Outcome(WRONG), B: Outcome(seconds=(1, 1, 1))}
     assert search.finalists() == [B]
-    assert search.before([{B: 1, None: 2}, {B: 1, None: 3}, {B: 1}]) == [2, 3, None]
+    assert search.entrants_in_force([{B: 1, None: 2}, {B: 1, None: 3}, {B: 1}]) == [None, None, A]
 
 
 def rules_for(times, calls=None, incumbent=None):
@@ -125,25 +125,50 @@ def rules_for(times, calls=None, incumbent=None):
 
 
 def test_one_rule_unless_a_second_pays():
-    assert rules_for([{A: 1, B: 1.03}, {A: 1.1, B: 1}, {A: 1.1, B: 1}]) == [((65, None), B)]
-    assert rules_for([{A: 1, B: 1.2}, {A: 1.1, B: 1}, {A: 1.1, B: 1}]) == [((65, 2047), A), ((2048, None), B)]
+    assert rules_for([{A: 1, B: 1.03}, {A: 1.1, B: 1}, {A: 1.1, B: 1}]) == [((512, None), B)]
+    assert rules_for([{A: 1, B: 1.2}, {A: 1.1, B: 1}, {A: 1.1, B: 1}]) == [((512, 2047), A), ((2048, None), B)]
 
 
 def test_the_tiles_in_force_stay_unless_they_are_beaten():
-    assert rules_for([{A: 0.995, B: 1}] * 3, incumbent=B) == [((65, None), B)]
-    assert rules_for([{A: 0.98, B: 1}] * 3, incumbent=B) == [((65, None), A)]
+    assert rules_for([{A: 0.995, B: 1}] * 3, incumbent=B) == [((512, None), B)]
+    assert rules_for([{A: 0.98, B: 1}] * 3, incumbent=B) == [((512, None), A)]
 
 
 def test_a_forward_is_handed_back_where_pytorch_clearly_wins():
-    assert rules_for([{A: 1, None: 0.97}] * 3) == [((65, None), A)]
+    assert rules_for([{A: 1, None: 0.97}] * 3) == [((512, None), A)]
     times = [{A: 1, B: 2, None: 1.5}, {A: 1, B: 2, None: 1.5}, {A: 1, B: 2, None: 0.8}]
-    assert rules_for(times) == [((65, 8191), A), ((8192, None), None), ((8192, None), A)]
+    assert rules_for(times) == [((512, 8191), A), ((8192, None), None), ((8192, None), A)]
 
 
 def test_a_backward_is_never_handed_back_and_decoding_only_if_far_behind():
-    assert rules_for([{A: 1, None: 0.1}] * 3, call_class("backward", "plain")) == [((65, None), A)]
+    assert rules_for([{A: 1, None: 0.1}] * 3, call_class("backward", "plain")) == [((512, None), A)]
     assert rules_for([{A: 1, None: 0.8}] * 3, call_class(kind="decoding")) == [(None, A)]
     assert rules_for([{A: 1, None: 0.5}] * 3, call_class(kind="decoding")) == [(None, None), (None, A)]
+
+
+@pytest.mark.parametrize(
+    ("uses", "times", "news"),
+    [
+        ([spelled(A)], [{A: 1, B: 2, None: 2}] * 3, [False]),
+        ([spelled(A)], [{A: 1, B: 2}, {A: 2, B: 1}, {A: 2, B: 1}], [False, True]),
+        ([spelled(A)], [{A: 1, None: 0.5}] * 3, [True]),
+        (["pytorch", spelled(A)], [{A: 1, None: 0.5}] * 3, [False]),
+        (["pytorch", spelled(A)], [{A: 1, None: 2}] * 3, [True]),
+        (["pytorch", spelled(A)], [{A: 1, B: 0.8, None: 0.5}] * 3, [True]),
+        (["pytorch"], [{A: 1, None: 0.5}] * 3, [True]),
+    ],
+)
+def test_no_rule_repeats_the_tables_in_force(uses, times, news):
+    search = search_under(*uses)
+    result = Result(search, times, judge(search.calls, times, search.incumbents()))
+    assert list(map(result.is_news, result.verdicts)) == news
+
+
+def test_a_table_that_could_not_be_read_is_not_written(tmp_path):
+    path = tmp_path / "table.yaml"
+    with pytest.raises(TableError, match=r"the new .*table\.yaml, line 5"):
+        update.save(path, update.existing(path), [replace(call_class().region, tiles=replace(A, block_m=48))], "GPU")
+    assert not list(tmp_path.iterdir())
 
 
 def stored(rules):

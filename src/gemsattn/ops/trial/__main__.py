@@ -6,15 +6,13 @@ from pathlib import Path
 
 import torch
 
+from ...runtime.failures import gist, is_circumstantial, root_cause
 from .. import families
 from ..plan import required_device
 from .calls import trial_calls
 from .comparison import Announce, TrialError, compare_families
-from .process import Note, end_with_parent, last_line
+from .process import Note, end_with_parent
 from .verdicts import fingerprint
-
-# These have no types of their own. The last is Triton's report of a ptxas that was killed.
-_CIRCUMSTANCES = ("out of memory", "busy or unavailable", "error code -9")
 
 
 def use_gpu(index: int) -> torch.device:
@@ -37,24 +35,6 @@ def _hold_trial(index: int, expected_fingerprint: str, announce: Announce) -> No
         announce("making the inputs", False)
 
 
-def _chain(error: BaseException) -> list[BaseException]:
-    """Triton wraps a compiler's error once for each function on the way to it."""
-    earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    return [error, *(_chain(earlier) if earlier else [])]
-
-
-def _is_circumstantial(error: BaseException) -> bool:
-    return isinstance(error, (OSError, MemoryError)) or any(words in str(error).lower() for words in _CIRCUMSTANCES)
-
-
-def _summary(error: BaseException) -> str:
-    """Triton quotes the source before it says what is wrong; PyTorch adds advice after."""
-    if isinstance(error, TrialError):
-        return str(error)
-    text = str(error) if hasattr(error, "src") else str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {last_line(text)}"
-
-
 def main(notes: str, index: str, expected_fingerprint: str) -> None:
     note = Note("opening the GPU")
 
@@ -69,9 +49,8 @@ def main(notes: str, index: str, expected_fingerprint: str) -> None:
     try:
         _hold_trial(int(index), expected_fingerprint, announce)
     except Exception as error:
-        chain = _chain(error)
-        is_theirs = note.tries_hopper and not any(map(_is_circumstantial, chain))
-        note = Note(note.step, is_theirs, _summary(chain[-1]))
+        words = str(error) if isinstance(error, TrialError) else gist(root_cause(error))
+        note = Note(note.step, note.tries_hopper and not is_circumstantial(error), words)
     note._replace(is_last=True).write(Path(notes))
 
 

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from ...runtime.failures import last_line
 from ...runtime.files import write_whole
 
 STEP_SECONDS = 120.0  # a step compiles and runs one pass, which takes some seconds
@@ -62,10 +63,6 @@ def _wait(process: "subprocess.Popen[bytes]", notes: Path) -> int | None:
             note, deadline = latest, time.monotonic() + STEP_SECONDS
         elif time.monotonic() > deadline:
             return None
-
-
-def last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2].strip()[:300]
 
 
 def _judge(note: Note, status: int | None, output: str) -> Verdict:

@@ -74,8 +74,9 @@ def _classes_for(model: Case, dims: tuple[int, int], device: Device) -> Iterator
         probes = [_sized_for(device, case) for case in _long_probes(kind, model)]
         probes = [case for case in probes if case.query(device).tiles_per_sm]
         decided = _DISTINCT if kind in _DISTINCT else ("causal", *_DISTINCT)
-        # Calls that cannot fill the device, or a tile, are left to other rules.
-        ranges = {"head_dim": dims, "queries": (65, None), "tiles_per_sm": (1, None)}
+        # Calls that cannot fill the device, or are far shorter than any that is timed, are left to other rules.
+        shortest = min(case.queries for case in probes) // 2
+        ranges = {"head_dim": dims, "queries": (shortest, None), "tiles_per_sm": (1, None)}
         yield _call_class(kind, probes, () if kind == "plain" else (kind,), decided, **ranges)
     if model.direction == "forward":
         key_heads = max(1, model.heads // 2)

@@ -30,7 +30,7 @@ from .journal import Journal, digest
 from .schedule import COMPILE_PATIENCE, RUN_PATIENCE, Schedule
 from .search import Search
 from .trials import Compiler, Stopwatch
-from .verdicts import judge
+from .verdicts import Result, judge
 from .workers import Worker
 
 USUAL_DTYPES, USUAL_DIMS = ("bfloat16", "float16"), (64, 128)
@@ -90,9 +90,16 @@ def _destination(arguments: argparse.Namespace, device: Device) -> Path:
     return path
 
 
+def _to_beat(output: Path | None, device: Device) -> tables.Tables:
+    """A table that is written elsewhere will be used without the user's other tables."""
+    if output is None:
+        return tables.in_force(device)
+    return tables.Tables([update.existing(output), *tables.shipped(device, tables.shelf().vendor(device)).tables])
+
+
 def _measure(
     searches: Sequence[Search], journal: Journal, where: torch.device, jobs: int, began: float, budget: float
-) -> tuple[dict[Search, report.Result | str], bool]:
+) -> tuple[dict[Search, Result | str], bool]:
     """Each search's result or why it has none, and whether all of them came to their end."""
     compilers = [Worker(Compiler(required_device(where)), COMPILE_PATIENCE) for _ in range(jobs)]
     stopwatch = Worker(Stopwatch(where), RUN_PATIENCE)
@@ -112,16 +119,19 @@ def _measure(
     return {
         search: times
         if isinstance(times, str)
-        else report.Result(search, times, judge(search.calls, times, search.incumbents()))
+        else Result(search, times, judge(search.calls, times, search.incumbents()))
         for search, times in finals.items()
     }, is_complete
 
 
-def _write(results: Sequence[report.Result], path: Path, device: Device) -> None:
-    old = update.existing(path)
-    new = [rule for result in results for verdict in result.verdicts for rule in verdict.rules]
-    regions = [result.search.calls.region for result in results]
-    rules = update.updated(old.rules, new, regions, [query for result in results for query in result.search.queries])
+def _write(results: Sequence[Result], path: Path, device: Device) -> None:
+    news = [(result, verdict) for result in results for verdict in filter(result.is_news, result.verdicts)]
+    if not news:
+        print("The rules in force are the best that were found, so no table was changed.")
+        return
+    old, new = update.existing(path), [rule for _, verdict in news for rule in verdict.rules]
+    probes = [result.search.queries[probe] for result, verdict in news for probe in verdict.probes]
+    rules = update.updated(old.rules, new, [verdict.region for _, verdict in news], probes)
     backup, kept = update.save(path, old, rules, device.name), sum(rule in old.rules for rule in rules)
     print(f"Wrote {path}. Rules: {len(rules) - kept} new, {kept} kept.")
     if backup is not None:
@@ -137,7 +147,8 @@ def _tune(arguments: argparse.Namespace) -> int:
         raise UsageError("tune needs a GPU that Triton drives; with TRITON_INTERPRET=1 it can be tried without one")
     wanted, path = _classes(arguments, device), _destination(arguments, device)
     families = [family for family in FAMILIES if load_family(family, device)]
-    searches = [Search(calls, device, families) for calls in wanted]
+    with tables.override(_to_beat(arguments.output, device)):
+        searches = [Search(calls, device, families) for calls in wanted]
     journal = Journal(cache_folder() / "tuning" / f"{device.model}-{digest(device.name, versions(), families)}.jsonl")
     if arguments.restart:
         journal.forget(wanted)
@@ -154,7 +165,7 @@ def _tune(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print("Interrupted. No table was changed; the same command goes on from here.", file=sys.stderr)
         raise
-    if results := [result for result in found.values() if isinstance(result, report.Result)]:
+    if results := [result for result in found.values() if isinstance(result, Result)]:
         report.print_results(results, device.name + ": the times mean nothing" * (device.target is None))
     report.print_dropped(searches)
     for search, reason in found.items():

@@ -4,7 +4,6 @@ import statistics
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -13,14 +12,8 @@ from rich.table import Table
 from ...runtime.table_writer import use_text
 from ..bench.report import duration, ratio
 from .search import Search
-from .trials import SLOW, UNFIT, Times
-from .verdicts import Verdict
-
-
-class Result(NamedTuple):
-    search: Search
-    times: list[Times]
-    verdicts: list[Verdict]
+from .trials import SLOW, UNFIT
+from .verdicts import Result, Verdict
 
 
 def _mean(seconds: Sequence[float | None]) -> float | None:
@@ -29,8 +22,8 @@ def _mean(seconds: Sequence[float | None]) -> float | None:
 
 def _row(result: Result, verdict: Verdict) -> list[str]:
     calls, times, probes = result.search.calls, result.times, verdict.probes
-    stock, after = (_mean([times[i].get(who) for i in probes]) for who in (None, verdict.tiles))
-    before, after = _mean([result.search.before(times)[i] for i in probes]), stock if verdict.hands_back else after
+    stock, after = (_mean([times[i].get(who) for i in probes]) for who in (None, verdict.entrant))
+    before = _mean([times[i].get(result.search.entrants_in_force(times)[i]) for i in probes])
     lengths = sorted({getattr(calls.probes[i], calls.axis) for i in probes})
     gains = (ratio(other / after if other and after else None) for other in (before, stock))
     span = "-".join(map(str, dict.fromkeys((lengths[0], lengths[-1]))))

@@ -11,7 +11,7 @@ from ..bench.timing import CALLS_A_ROUND, ROUNDS
 from .journal import Journal
 from .search import Search
 from .trials import WRONG, Outcome, Times
-from .workers import Failure, Worker, finished
+from .workers import HINDERED, Failure, Worker, finished
 
 COMPILE_PATIENCE, RUN_PATIENCE = 180, 45  # seconds
 _TICK = 0.25
@@ -43,6 +43,7 @@ class Schedule:
         self._searches, self._journal, self._on_tick = searches, journal, on_tick
         self._compilers, self._stopwatch = compilers, stopwatch
         self._compiled: deque[tuple[Search, Tiles]] = deque()
+        self._forgiven: set[tuple[Search, Tiles]] = set()
         keys = {search: _twin_key(search) for search in searches}
         self._twins = {one: [other for other in keys if other is not one and keys[other] == keys[one]] for one in keys}
 
@@ -75,8 +76,12 @@ class Schedule:
             if outcome.fault == WRONG:  # it may have written anywhere
                 worker.stop()
             search.pending.remove(tiles)
+            if isinstance(result, Failure) and tiles in search.incumbents() and (search, tiles) not in self._forgiven:
+                self._forgiven.add((search, tiles))  # slower tiles would replace these, so it must happen twice
+                continue
             search.outcomes[tiles] = outcome
-            self._journal.add(calls, tiles, outcome)
+            if outcome.fault != HINDERED:
+                self._journal.add(calls, tiles, outcome)
         self._on_tick(f"{sum(len(search.outcomes) for search in self._searches)} candidates tried")
 
     def search_until(self, deadline: float) -> bool:
@@ -97,6 +102,8 @@ class Schedule:
 
     def _final(self, search: Search, rounds: int) -> list[Times] | str:
         """The times on each probe, or why there are none."""
+        if hindrance := search.hindrance():
+            return f"the tiles in force {HINDERED} ({hindrance})"
         if not (finalists := search.finalists()):
             return "the time ran out" if search.pending or self._next_of(search) else "no candidate works"
         self._stopwatch.submit("final", search.calls, finalists, rounds)

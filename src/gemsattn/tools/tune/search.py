@@ -11,6 +11,7 @@ from ...runtime.rules import Tiles
 from . import space
 from .classes import CallClass
 from .trials import SLOW, UNCOMPILED, UNFIT, Outcome, Times
+from .workers import HINDERED
 
 NOISE = 1.01  # a smaller gain is none
 _WORTH_EXPLORING = 1.35  # a family that starts further behind does not catch up
@@ -47,13 +48,18 @@ class Search:
         """For each probe, the tiles that the tables give it, as far as is known. `None` if there are none."""
         return [next((t for t in tabled if t and self._planner_would_take(t)), None) for tabled in self._tabled]
 
-    def before(self, times: Sequence[Times]) -> list[float | None]:
-        """For each probe, its time under plain `enable()` with the tables in force."""
+    def hindrance(self) -> str | None:
+        """What kept the incumbents from being tried, through no fault of theirs."""
+        outcomes = (self.outcomes[tiles] for tiles in self.incumbents() if tiles in self.outcomes)
+        return next((outcome.detail for outcome in outcomes if outcome.fault == HINDERED), None)
+
+    def entrants_in_force(self, times: Sequence[Times]) -> list[Tiles | None]:
+        """For each probe, what runs it under plain `enable()` with the tables in force. `None` is PyTorch."""
         found = []
         for tabled, timed in zip(self._tabled, times, strict=True):
             may_hand_back = self.calls.direction == "forward" and None in timed
             taken = (tiles for tiles in tabled if (self._planner_would_take(tiles) if tiles else may_hand_back))
-            found.append(timed.get(next(taken, None)))
+            found.append(next(taken, None))
         return found
 
     def _timed(self) -> dict[Tiles, tuple[float, ...]]:

@@ -20,7 +20,7 @@ from ...runtime.rules import PASSES, Rule, Table, Tiles
 from ..bench.timing import Call, gpu_seconds, race
 from .cases import META, Case, build
 from .classes import CallClass
-from .workers import beat, last_words
+from .workers import beat, failure_of
 
 UNFIT, UNCOMPILED, WRONG, SLOW = "does not fit", "fails to compile", "is wrong", "is far slower"
 TRIAL_ROUNDS = 3
@@ -44,9 +44,10 @@ def checks(calls: CallClass, device: Device) -> list[Case]:
         if device.target is None:
             found.append(case.resized(1, 1, few or 37, 45))
         else:
-            length = int(1100 / math.sqrt(max(1, group / 8))) | 1
+            crowding = max(1, group / 8)  # a group is never cut
+            length = int(1100 / math.sqrt(crowding)) | 1
             found += [
-                case.resized(3, 8, few or length, 5003 if few else length + 110),
+                case.resized(3, 8, few or length, int(5003 / crowding) | 1 if few else length + 110),
                 case.resized(1, 1, few + 2 if few else 77, 131),
             ]
     return list(dict.fromkeys(found))
@@ -126,7 +127,7 @@ class Compiler:
                     return Outcome(UNFIT)
                 beat()
         except Exception as error:  # a compiler fails in many ways
-            return Outcome(UNCOMPILED, last_words(error))
+            return Outcome(*failure_of(error, UNCOMPILED))
         for direction in PASSES[: PASSES.index(calls.direction)]:
             for case in (*calls.probes, *checks(calls, device)):
                 _compile_as_tabled(replace(case, direction=direction), device)

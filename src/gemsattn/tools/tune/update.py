@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...runtime.files import write_whole
 from ...runtime.rules import Query, Rule, Table
-from ...runtime.table_reader import read_table
+from ...runtime.table_reader import parse_table, read_table
 from ...runtime.table_writer import table_text
 
 
@@ -83,10 +83,11 @@ def existing(path: Path) -> Table:
 
 def save(path: Path, old: Table, rules: Sequence[Rule], device_name: str) -> Path | None:
     """Returns where a file that was edited by hand is kept, for its comments' sake."""
-    backup = None
+    cards = old.measured_on.split(" and ") if old.measured_on and any(rule in old.rules for rule in rules) else []
+    text, backup = table_text(" and ".join(dict.fromkeys([*cards, device_name])), rules), None
+    parse_table(text, f"the new {path}")  # one that cannot be read would make every later `enable()` raise
     if path.exists() and (content := path.read_bytes()) != table_text(old.measured_on, old.rules).encode():
         names = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
         write_whole(backup := next(name for name in names if not name.exists()), content)
-    cards = old.measured_on.split(" and ") if old.measured_on and any(rule in old.rules for rule in rules) else []
-    write_whole(path, table_text(" and ".join(dict.fromkeys([*cards, device_name])), rules).encode())
+    write_whole(path, text.encode())
     return backup

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...runtime.rules import Rule, Tiles
 from .classes import CallClass
-from .search import NOISE
+from .search import NOISE, Search
 from .trials import Times
 
 # A forward that is handed back takes its backward along, which may well be faster with us.
@@ -28,20 +28,24 @@ class Verdict(NamedTuple):
     cost: float
 
     @property
+    def entrant(self) -> Tiles | None:
+        return None if self.hands_back else self.tiles
+
+    @property
     def rules(self) -> list[Rule]:
         """Strict and direct calls pass over a hand-back rule, so the best tiles follow it."""
         return [*[self.region] * self.hands_back, replace(self.region, tiles=self.tiles)]
 
 
 def _verdict(
-    region: Rule, probes: list[int], times: Sequence[Times], incumbents: Collection[Tiles | None], margin: float
+    region: Rule, probes: list[int], times: Sequence[Times], incumbents: Collection[Tiles | None], margin: float | None
 ) -> Verdict:
     def cost(entrant: Tiles | None, handicap: float) -> float:
         return sum(math.log(times[probe].get(entrant, math.inf) * handicap) for probe in probes)
 
     costs = {tiles: cost(tiles, 1 if tiles in incumbents else NOISE) for tiles in times[0] if tiles is not None}
     best = min(costs, key=costs.__getitem__)
-    stock = cost(None, margin)
+    stock = math.inf if margin is None else cost(None, margin)
     return Verdict(region, probes, best, stock < costs[best], min(stock, costs[best]) + _COST_OF_A_RULE)
 
 
@@ -57,7 +61,6 @@ def _partitions(calls: CallClass) -> Iterator[list[tuple[int, int | None]]]:
 
 def judge(calls: CallClass, times: Sequence[Times], incumbents: Collection[Tiles | None]) -> list[Verdict]:
     margin = DECODING_MARGIN if calls.probes[0].is_decoding else HAND_BACK_MARGIN
-    margin = margin if calls.direction == "forward" else math.inf
 
     def verdict(low: int, high: int | None) -> Verdict:
         probes = [i for i, case in enumerate(calls.probes) if low <= getattr(case, calls.axis) <= (high or math.inf)]
@@ -65,7 +68,18 @@ def judge(calls: CallClass, times: Sequence[Times], incumbents: Collection[Tiles
         region = (
             calls.region if is_whole else replace(calls.region, ranges={**calls.region.ranges, calls.axis: (low, high)})
         )
-        return _verdict(region, probes, times, incumbents, margin)
+        return _verdict(region, probes, times, incumbents, margin if calls.direction == "forward" else None)
 
     options = ([verdict(*span) for span in spans] for spans in _partitions(calls))
     return min(options, key=lambda verdicts: sum(each.cost for each in verdicts))
+
+
+class Result(NamedTuple):
+    search: Search
+    times: list[Times]
+    verdicts: list[Verdict]
+
+    def is_news(self, verdict: Verdict) -> bool:
+        """A rule that repeats the tables in force would only hide their finer rules, for calls that were not timed."""
+        now = list(zip(self.search.entrants_in_force(self.times), self.search.incumbents(), strict=True))
+        return any(now[probe] != (verdict.entrant, verdict.tiles) for probe in verdict.probes)

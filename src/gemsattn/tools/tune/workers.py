@@ -14,7 +14,9 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-CRASHES, HANGS = "crashes", "hangs"
+from ...runtime.failures import gist, is_circumstantial, root_cause
+
+CRASHES, HANGS, HINDERED = "crashes", "hangs", "could not be tried"
 _START_SECONDS = 300  # many processes import PyTorch at once, perhaps from a network drive
 
 _parent: Connection | None = None
@@ -25,16 +27,14 @@ class Failure(NamedTuple):
     detail: str
 
 
+def failure_of(error: Exception, kind: str = CRASHES) -> Failure:
+    return Failure(HINDERED if is_circumstantial(error) else kind, gist(root_cause(error)))
+
+
 def beat() -> None:
     """Tells the parent that a long job is getting on."""
     if _parent is not None:
         _parent.send(None)
-
-
-def last_words(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).strip().splitlines()] or [""]
-    # A compiler quotes the source first, and PyTorch ends on advice.
-    return f"{type(error).__name__}: {lines[-1] if type(error).__module__.startswith('triton') else lines[0]}"
 
 
 def _die_with_parent() -> None:
@@ -56,7 +56,7 @@ def _serve(parent: Connection, servant: Any) -> None:
             try:
                 result = getattr(servant, method)(*args)
             except Exception as error:
-                result = Failure(CRASHES, last_words(error))
+                result = failure_of(error)
             parent.send((result,))
 
 

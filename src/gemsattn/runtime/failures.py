@@ -1,0 +1,32 @@
+"""What to tell the user of an error that a compiler or a kernel has raised in another process."""
+
+# These have no types of their own. The last is Triton's report of a ptxas that was killed.
+_CIRCUMSTANCES = ("out of memory", "busy or unavailable", "error code -9")
+
+
+def last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2].strip()[:300]
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """Triton wraps a compiler's error once for each function on the way to it."""
+    earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return [error, *(_chain(earlier) if earlier else [])]
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return _chain(error)[-1]
+
+
+def gist(error: BaseException) -> str:
+    """Triton quotes the source before it says what is wrong; PyTorch adds advice after."""
+    text = str(error) if hasattr(error, "src") else str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {last_line(text)}"
+
+
+def is_circumstantial(error: BaseException) -> bool:
+    """Whether it comes from the state of the machine, and so says nothing about a kernel."""
+    return any(
+        isinstance(link, (OSError, MemoryError)) or any(words in str(link).lower() for words in _CIRCUMSTANCES)
+        for link in _chain(error)
+    )
