@@ -1,4 +1,4 @@
-# Blackwell with tensor memory (B200, GB200). Unmeasured: the tiles come from the shared memory and the register spills
+# Blackwell with tensor memory (B200, B300). Unmeasured: the tiles come from the shared memory and the register spills
 # of Triton 3.6's binaries, starting from FlexAttention's choices. docs/tuning.md gives the format.
 format: 1
 measured_on: null

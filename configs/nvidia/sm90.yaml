@@ -120,7 +120,7 @@ rules:
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, split_below: 2}
 
   # What the Hopper kernels do not take: the deterministic backward, head dims that are no multiple of 8, and all
-  # calls on another Triton. Without a mask the portable forward is slower than cuDNN.
+  # calls if they fail their check. Without a mask the portable forward is slower than cuDNN.
   - when: {pass: forward, dtype: *half, head_dim: [1, 128], without: [mask, packed]}
     use: pytorch
   - when: {pass: forward, dtype: *half, head_dim: [1, 128]}

@@ -36,7 +36,7 @@ GPUS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), 304, 65536),
     "gfx950": (GPUTarget("hip", "gfx950", 64), 256, 163840),
     "gfx1100": (GPUTarget("hip", "gfx1100", 32), 48, 65536),
-    "default": (GPUTarget("cuda", 87, 32), 16, 166912),  # Orin has no table of its own
+    "sm87": (GPUTarget("cuda", 87, 32), 16, 166912),
     "small": (GPUTarget("cuda", 80, 32), 28, 40000),
 }
 

@@ -19,7 +19,8 @@ from tests.kernels.shipped import RULES, TABLES
 pytestmark = pytest.mark.no_gpu
 
 CHUNK = 12  # rules for one process to compile
-BY_GPU = {PurePosixPath(table.name).stem: table for table in TABLES}
+ANY_GPU = "sm87"  # for the default table
+BY_GPU = {PurePosixPath(table.name).stem.replace("default", ANY_GPU): table for table in TABLES}
 AMD_DEFAULTS = {"waves_per_eu": 0, "matrix_instr_nonkdim": 0, "kpack": 1}
 
 
@@ -43,12 +44,13 @@ def is_handed_back(gpu, dtype, dim, *extras, strict=False):
     return isinstance(plan, Objection)
 
 
-@pytest.mark.parametrize("table", TABLES, ids=lambda table: table.name)
-def test_a_table_is_the_first_of_a_known_gpu(table):
-    assert tables.shipped(device_of(PurePosixPath(table.name).stem)).tables[0] == table
+@pytest.mark.parametrize("gpu", sorted(set(GPUS) - {"small"}))
+def test_a_gpu_gets_its_own_table_or_its_majors(gpu):
+    stem = {"sm87": "sm80", "sm103": "sm100", "sm121": "sm120"}.get(gpu, gpu)
+    assert tables.shipped(device_of(gpu)).tables == (BY_GPU[stem], BY_GPU[ANY_GPU])
 
 
-@pytest.mark.parametrize("gpu", sorted(set(BY_GPU) - {"sm90", "default"}))
+@pytest.mark.parametrize("gpu", sorted(set(BY_GPU) - {"sm90", ANY_GPU}))
 def test_unmeasured_tables_say_so(gpu):
     assert BY_GPU[gpu].measured_on is None
     assert "Unmeasured" in (tables.SHIPPED / BY_GPU[gpu].name).read_text().splitlines()[0]
@@ -91,7 +93,7 @@ def test_blackwell_hands_back_only_unmasked_dense_calls(gpu, dim):
         assert not is_handed_back(gpu, "bfloat16", dim, extra)
 
 
-@pytest.mark.parametrize("gpu", sorted(set(BY_GPU) - {"sm75", "sm100", "sm103"}))
+@pytest.mark.parametrize("gpu", sorted(set(BY_GPU) - {"sm75", "sm100"}))
 def test_other_gpus_keep_common_calls(gpu):
     assert not any(is_handed_back(gpu, dtype, 64) for dtype in ["float16", "bfloat16", "float32"])
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from .device import Device
@@ -43,6 +44,9 @@ def places(device: Device, vendor: str) -> list[str]:
 
 @functools.cache
 def shipped(device: Device, vendor: str | None = None) -> Tables:
+    """A minor version of an NVIDIA architecture that has no table gets its major's: sm103 gets sm100's."""
+    if device.capability and not (SHIPPED / f"nvidia/{device.arch}.yaml").is_file():
+        device = replace(device, arch=f"sm{device.capability // 10}0")
     names = [f"{place}.yaml" for place in places(device, vendor or device.vendor)]
     return Tables([read_table(SHIPPED / name, name) for name in names if (SHIPPED / name).is_file()])
 
