@@ -94,5 +94,6 @@ def install():
     InterpretedFunction.params = property(_params)
     InterpretedFunction.is_gluon = lambda _: False
     InterpretedFunction.launch_metadata = None
+    InterpretedFunction.hash = "no cache on disk"
     triton.compile = Binary
     driver.set_active(Driver())
