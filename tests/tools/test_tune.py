@@ -121,20 +121,40 @@ def test_bad_candidates_are_dropped_and_the_search_goes_on(tmp_path, monkeypatch
     assert journal.outcomes(search.calls) == search.outcomes
 
 
+def compiled_by(worker, tiles):
+    worker.submit("compile", class_of(SMALL), tiles)
+    while not (done := workers.finished([worker], 1)):
+        pass
+    return done[0][2]
+
+
 @pytest.mark.no_gpu
 def test_a_worker_compiles_for_a_gpu_that_it_does_not_have(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     device = from_target("small", GPUTarget("cuda", 80, 32), 28, 20000)
-    worker, calls, found = workers.Worker(trials.Compiler(device), schedule.COMPILE_PATIENCE), class_of(SMALL), []
+    worker = workers.Worker(trials.Compiler(device), schedule.COMPILE_PATIENCE)
+    candidates = (GOOD, replace(GOOD, block_n=256, stages=4), replace(GOOD, warps=3))
     try:
-        for tiles in (GOOD, replace(GOOD, block_n=256, stages=4), replace(GOOD, warps=3)):
-            worker.submit("compile", calls, tiles)
-            while not (done := workers.finished([worker], 1)):
-                pass
-            found.append(done[0][2].fault)
+        found = [compiled_by(worker, tiles).fault for tiles in candidates]
     finally:
         worker.stop()
     assert found == [None, trials.UNFIT, trials.UNCOMPILED]
+
+
+@pytest.mark.no_gpu
+def test_a_fault_in_ptxas_takes_one_line(monkeypatch, capfd):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setenv("PTXAS_OPTIONS", "--no-such-option")
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
+    compiler = trials.Compiler(from_target("small", GPUTarget("cuda", 80, 32), 28, 20000))
+    worker = workers.Worker(compiler, schedule.COMPILE_PATIENCE)
+    try:
+        outcome = compiled_by(worker, GOOD)
+    finally:
+        worker.stop()
+    assert outcome.fault == trials.UNCOMPILED
+    assert re.fullmatch("PTXASError: ptxas fatal +: Unknown option '-no-such-option'", outcome.detail)
+    assert capfd.readouterr() == ("", "")
 
 
 def test_a_torn_journal_loses_only_its_torn_line(tmp_path):
@@ -210,7 +230,7 @@ def test_a_run_resumes_after_ctrl_c(config, tmp_path, capsys, few_candidates):
         while process.poll() is None and not any(path.read_text() for path in tmp_path.glob("cache/tuning/*")):
             time.sleep(0.02)
         process.send_signal(signal.SIGINT)
-        errors = process.communicate(timeout=60)[1]  # the workers hold the pipe too, so they have ended
+        errors = process.communicate(timeout=60)[1]  # its resource tracker holds the pipe until the workers end
     assert process.returncode == 130
     assert "the same command goes on from here" in errors
     assert "Traceback" not in errors

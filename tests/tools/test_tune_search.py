@@ -19,6 +19,7 @@ from gemsattn.tools.tune.cases import META, build
 from gemsattn.tools.tune.search import Search
 from gemsattn.tools.tune.trials import SLOW, UNFIT, WRONG, Outcome
 from gemsattn.tools.tune.verdicts import Result, judge
+from tests.helpers import DEVICE
 
 H200 = from_target("NVIDIA H200", GPUTarget("cuda", 90, 32), 132, 232448)
 T4 = from_target("Tesla T4", GPUTarget("cuda", 75, 32), 40, 65536)
@@ -38,6 +39,18 @@ def test_each_probe_lies_in_its_own_class_and_in_no_other(device):
         assert len(calls.probes) >= 2
         for query in (case.query(device) for case in calls.probes):
             assert [other for other in found if other.region.matches(query)] == [calls]
+
+
+@pytest.mark.parametrize(("kind", "visible"), [("mask", {"triangle", "padding"}), ("bias", {"triangle", "all"})])
+def test_masks_are_timed_both_sparse_and_dense(kind, visible):
+    """Tiles that suit one lose a fifth on the other."""
+
+    def pattern(case):
+        mask = build(case.resized(2, 2, 8, 8), DEVICE).dense_mask
+        seen = mask.isfinite() if mask.is_floating_point() else mask
+        return "all" if seen.all() else "padding" if (seen == seen[:, :, :1]).all() else "triangle"
+
+    assert set(map(pattern, call_class(kind=kind).probes)) == visible
 
 
 def steps_between(tiles, best):
@@ -142,8 +155,8 @@ def test_a_forward_is_handed_back_where_pytorch_clearly_wins():
 
 def test_a_backward_is_never_handed_back_and_decoding_only_if_far_behind():
     assert rules_for([{A: 1, None: 0.1}] * 3, call_class("backward", "plain")) == [((512, None), A)]
-    assert rules_for([{A: 1, None: 0.8}] * 3, call_class(kind="decoding")) == [(None, A)]
-    assert rules_for([{A: 1, None: 0.5}] * 3, call_class(kind="decoding")) == [(None, None), (None, A)]
+    assert rules_for([{A: 1, None: 0.8}] * 4, call_class(kind="decoding")) == [(None, A)]
+    assert rules_for([{A: 1, None: 0.5}] * 4, call_class(kind="decoding")) == [(None, None), (None, A)]
 
 
 @pytest.mark.parametrize(

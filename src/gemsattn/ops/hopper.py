@@ -43,7 +43,8 @@ def _accepts_forward(query: Query, tiles: Tiles) -> bool:
         return plain and tiles.out_buffers and tiles.block_m in (2 * _ROWS, 3 * _ROWS) and tiles.block_n in (64, 128)
     heights = (2 * _ROWS,) if "cache" in features else (2 * _ROWS, 3 * _ROWS)  # its producer needs registers
     fewest_keys = 128 if "mask" in features else 32 if "cache" in features else 16  # TMA moves 16 bytes or more
-    return tiles.block_m in heights and fewest_keys <= tiles.block_n <= 256
+    most_keys = 256 if tiles.block_m == 2 * _ROWS else 128  # ptxas gives four warpgroups 128 registers a thread
+    return tiles.block_m in heights and fewest_keys <= tiles.block_n <= most_keys
 
 
 def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:

@@ -41,8 +41,8 @@ def _hopper_forward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
     has_cache = "cache" in rule.required or "paged" in rule.required
     if tiles.block_m not in (128, 192):
         yield Obstacle("block_m", "the Hopper forward takes a block_m of 128 or 192")
-    if tiles.block_n > 256:
-        yield Obstacle("block_n", "the Hopper forward takes a block_n of at most 256")
+    if tiles.block_n > (128 if tiles.block_m == 192 else 256):
+        yield Obstacle("block_n", "the Hopper forward takes a block_n of at most 256, or 128 with a block_m of 192")
     if tiles.stages < 2:
         yield Obstacle("stages", "the Hopper forward needs at least 2 stages")
     if "split" in rule.required:

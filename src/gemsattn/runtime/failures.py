@@ -1,7 +1,11 @@
 """What to tell the user of an error that a compiler or a kernel has raised in another process."""
 
+import re
+from subprocess import CalledProcessError
+
 # These have no types of their own. The last is Triton's report of a ptxas that was killed.
 _CIRCUMSTANCES = ("out of memory", "busy or unavailable", "error code -9")
+_PTXAS_FAULT = re.compile(r"^ptxas .*\b(?:fatal|error) *: .*", re.MULTILINE)
 
 
 def last_line(text: str) -> str:
@@ -15,12 +19,15 @@ def _chain(error: BaseException) -> list[BaseException]:
 
 
 def root_cause(error: BaseException) -> BaseException:
-    return _chain(error)[-1]
+    """A program that failed leaves only its command line, and whoever ran it has added what it said."""
+    return next((link for link in reversed(_chain(error)) if not isinstance(link, CalledProcessError)), error)
 
 
 def gist(error: BaseException) -> str:
     """Triton quotes the source before it says what is wrong; PyTorch adds advice after."""
     text = str(error) if hasattr(error, "src") else str(error).strip().partition("\n")[0]
+    if fault := _PTXAS_FAULT.search(str(error)):
+        text = fault[0]
     return f"{type(error).__name__}: {last_line(text)}"
 
 

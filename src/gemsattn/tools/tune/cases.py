@@ -134,16 +134,22 @@ def _random(shape: Sequence[int], dtype: torch.dtype, where: torch.device) -> Te
 
 
 def _dense_mask(case: Case, dtype: torch.dtype, where: torch.device, with_holes: bool) -> Tensor:
-    """Right padding, and a causal triangle if it varies with the queries. A bias hides that only `with_holes`."""
+    """Right padding, and a causal triangle if it varies with the queries.
+
+    A bias that all heads share is most often such a mask in additive form. Any other is dense, unless `with_holes`.
+    """
     batch, heads, rows = (getattr(case, axis) if axis in case.mask_axes else 1 for axis in MASK_AXES)
     shape, is_bias = (batch, heads, rows, case.keys), "bias" in case.features
     dtype = (torch.float32 if case.float32_bias else dtype) if is_bias else torch.bool
-    if where == META or (is_bias and not with_holes):
+    if where == META or (is_bias and "heads" in case.mask_axes and not with_holes):
         return _random(shape, dtype, where)
     keys, ends = torch.arange(case.keys, device=where), torch.arange(case.keys - rows, case.keys, device=where)
     used = unpadded_lengths(batch + 1, case.keys, where)[1:] if batch > 1 else keys.new_full((1,), case.keys * 7 // 8)
     visible = ((keys < used.clamp(min=1)[:, None, None, None]) & (keys <= ends[:, None])).expand(shape)
-    return _random(shape, dtype, where).masked_fill(~visible, -math.inf) if is_bias else visible.contiguous()
+    if not is_bias:
+        return visible.contiguous()
+    values = _random(shape, dtype, where) if with_holes else torch.zeros(shape, dtype=dtype, device=where)
+    return values.masked_fill(~visible, -math.inf)
 
 
 def _scoring(case: Case, where: torch.device) -> Scoring:

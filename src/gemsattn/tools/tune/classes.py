@@ -14,7 +14,9 @@ from .cases import Case
 _DISTINCT = ("mask", "bias", "dropout", "packed", "cache", "float8_keys", "split", "deterministic")
 _TOKENS = 16384
 _LENGTHS = {"plain": (1024, 4096, 16384), "causal": (1024, 4096, 16384), "mask": (1024, 4096), "bias": (512, 2048)}
-_DECODING_SHAPES = ((64, 1024), (16, 4096), (1, 32768))  # batch and keys
+_MASK_AXES = {"mask": ("batch", "queries"), "bias": ("heads", "queries")}
+# Batch and keys. Powers of two alone would fill most GPUs evenly, however the keys are split.
+_DECODING_SHAPES = ((64, 1024), (5, 4096), (20, 4096), (1, 32768))
 _GROUP = 4
 _MOST_PROBES = 4
 
@@ -56,17 +58,24 @@ def _sized_for(device: Device, case: Case) -> Case:
     return case.resized(1, 1, 1 if case.is_decoding else length, length)
 
 
+def _variations(kind: str, case: Case) -> Iterator[Case]:
+    """Calls of the same class that want other tiles."""
+    if (kind, case.direction, case.keys) == ("causal", "backward", 4096) and case.heads >= _GROUP:
+        # Few key heads show how far groups should be split.
+        heads = case.heads // _GROUP
+        yield replace(case, batch=1, heads=heads * _GROUP, key_heads=heads, features=("causal", "grouped"))
+    if (kind, case.keys) == ("mask", 4096):
+        yield replace(case, mask_axes=("batch",))  # padding alone leaves most tiles full
+    if (kind, case.keys) == ("bias", 2048) and case.direction != "bias_gradient":
+        yield replace(case, mask_axes=_MASK_AXES["mask"])  # a mask, as `torch.compile` passes it
+
+
 def _long_probes(kind: str, model: Case) -> Iterator[Case]:
-    features = () if kind == "plain" else (kind,)
-    axes = {"mask": ("batch", "queries"), "bias": ("heads", "queries")}.get(kind, ())
+    model = replace(model, features=() if kind == "plain" else (kind,), mask_axes=_MASK_AXES.get(kind, ()))
     for length in _LENGTHS[kind]:
         if length < _TOKENS or model.dtype != "float32":
-            case = replace(model, batch=_TOKENS // length, queries=length, keys=length)
-            yield (case := replace(case, features=features, mask_axes=axes))
-            if (kind, model.direction, length) == ("causal", "backward", 4096) and model.heads >= _GROUP:
-                # Few key heads show how far groups should be split.
-                heads = model.heads // _GROUP
-                yield replace(case, batch=1, heads=heads * _GROUP, key_heads=heads, features=("causal", "grouped"))
+            yield (case := replace(model, batch=_TOKENS // length, queries=length, keys=length))
+            yield from _variations(kind, case)
 
 
 def _classes_for(model: Case, dims: tuple[int, int], device: Device) -> Iterator[CallClass]:

@@ -44,10 +44,18 @@ def _die_with_parent() -> None:
         os.killpg(0, signal.SIGKILL)
 
 
+def _fall_silent() -> None:
+    """A compiler that fails prints the whole kernel, from Python or from C++."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for descriptor in (1, 2):
+        os.dup2(nowhere, descriptor)
+
+
 def _serve(parent: Connection, servant: Any) -> None:
     global _parent
     _parent = parent
     os.setsid()  # Ctrl-C is the parent's to handle, and ptxas dies with this group
+    _fall_silent()
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
