@@ -133,7 +133,8 @@ def test_wrong_tiles_in_force_are_no_finalist():
 
 def rules_for(times, calls=None, incumbent=None):
     calls = calls or call_class()
-    rules = [rule for verdict in judge(calls, times, [incumbent]) for rule in verdict.rules]
+    positions = Search(calls, H200, FAMILIES).positions
+    rules = [rule for verdict in judge(calls, positions, times, [incumbent]) for rule in verdict.rules]
     return [(rule.ranges.get(calls.axis), rule.tiles) for rule in rules]
 
 
@@ -147,6 +148,22 @@ def test_the_tiles_in_force_stay_unless_they_are_beaten():
     assert rules_for([{A: 0.98, B: 1}] * 3, incumbent=B) == [((512, None), A)]
 
 
+def test_of_two_that_tie_the_one_found_first_wins():
+    assert rules_for([{A: 2, B: 1, C: 0.995}] * 3, incumbent=A) == [((512, None), B)]
+
+
+def test_decoding_is_cut_by_its_work():
+    calls = call_class(kind="decoding")
+    times = [{A: 1, B: 1.5} if case.batch == 1 else {A: 1.1, B: 1} for case in calls.probes]
+    assert rules_for(times, calls) == [((0, 0), A), ((1, None), B)]
+
+
+@pytest.mark.parametrize("device", [H200, T4, MI300], ids=lambda device: device.arch)
+def test_groups_are_timed_where_their_tiles_just_overflow_the_gpu(device):
+    (case,) = (case for case in call_class("backward", device=device).probes if "grouped" in case.features)
+    assert 0 < case.batch * case.key_heads * case.keys // 128 - device.multiprocessors <= 32
+
+
 def test_a_forward_is_handed_back_where_pytorch_clearly_wins():
     assert rules_for([{A: 1, None: 0.97}] * 3) == [((512, None), A)]
     times = [{A: 1, B: 2, None: 1.5}, {A: 1, B: 2, None: 1.5}, {A: 1, B: 2, None: 0.8}]
@@ -155,8 +172,8 @@ def test_a_forward_is_handed_back_where_pytorch_clearly_wins():
 
 def test_a_backward_is_never_handed_back_and_decoding_only_if_far_behind():
     assert rules_for([{A: 1, None: 0.1}] * 3, call_class("backward", "plain")) == [((512, None), A)]
-    assert rules_for([{A: 1, None: 0.8}] * 4, call_class(kind="decoding")) == [(None, A)]
-    assert rules_for([{A: 1, None: 0.5}] * 4, call_class(kind="decoding")) == [(None, None), (None, A)]
+    assert rules_for([{A: 1, None: 0.8}] * 7, call_class(kind="decoding")) == [(None, A)]
+    assert rules_for([{A: 1, None: 0.5}] * 7, call_class(kind="decoding")) == [(None, None), (None, A)]
 
 
 @pytest.mark.parametrize(
@@ -173,7 +190,7 @@ def test_a_backward_is_never_handed_back_and_decoding_only_if_far_behind():
 )
 def test_no_rule_repeats_the_tables_in_force(uses, times, news):
     search = search_under(*uses)
-    result = Result(search, times, judge(search.calls, times, search.incumbents()))
+    result = Result(search, times, judge(search.calls, search.positions, times, search.incumbents()))
     assert list(map(result.is_news, result.verdicts)) == news
 
 

@@ -15,8 +15,8 @@ _DISTINCT = ("mask", "bias", "dropout", "packed", "cache", "float8_keys", "split
 _TOKENS = 16384
 _LENGTHS = {"plain": (1024, 4096, 16384), "causal": (1024, 4096, 16384), "mask": (1024, 4096), "bias": (512, 2048)}
 _MASK_AXES = {"mask": ("batch", "queries"), "bias": ("heads", "queries")}
-# Batch and keys. Powers of two alone would fill most GPUs evenly, however the keys are split.
-_DECODING_SHAPES = ((64, 1024), (5, 4096), (20, 4096), (1, 32768))
+# Batch and keys. The first two are bound by latency. Powers of two alone would fill most GPUs evenly, however split.
+_DECODING_SHAPES = ((1, 2048), (8, 512), (1, 32768), (5, 4096), (20, 4096), (40, 2048), (64, 1024))
 _GROUP = 4
 _MOST_PROBES = 4
 
@@ -33,8 +33,10 @@ class CallClass:
 
     @property
     def axis(self) -> str:
-        """The length by which the class may be cut into several rules."""
-        return "keys" if self.probes[0].is_decoding else "queries"
+        """The range along which the class may be cut into several rules. Recorded decoding differs in its keys."""
+        if not self.probes[0].is_decoding:
+            return "queries"
+        return "keys" if "keys" in self.region.ranges else "tiles_per_sm"
 
     def __str__(self) -> str:
         first = self.probes[0]
@@ -58,11 +60,11 @@ def _sized_for(device: Device, case: Case) -> Case:
     return case.resized(1, 1, 1 if case.is_decoding else length, length)
 
 
-def _variations(kind: str, case: Case) -> Iterator[Case]:
+def _variations(kind: str, case: Case, device: Device) -> Iterator[Case]:
     """Calls of the same class that want other tiles."""
-    if (kind, case.direction, case.keys) == ("causal", "backward", 4096) and case.heads >= _GROUP:
-        # Few key heads show how far groups should be split.
-        heads = case.heads // _GROUP
+    if (kind, case.direction, case.keys) == ("causal", "backward", 4096):
+        # Just over one wave of 128-key tiles, the worst case, shows how far groups should be split.
+        heads = device.multiprocessors // (case.keys // 128) + 1
         yield replace(case, batch=1, heads=heads * _GROUP, key_heads=heads, features=("causal", "grouped"))
     if (kind, case.keys) == ("mask", 4096):
         yield replace(case, mask_axes=("batch",))  # padding alone leaves most tiles full
@@ -70,17 +72,17 @@ def _variations(kind: str, case: Case) -> Iterator[Case]:
         yield replace(case, mask_axes=_MASK_AXES["mask"])  # a mask, as `torch.compile` passes it
 
 
-def _long_probes(kind: str, model: Case) -> Iterator[Case]:
+def _long_probes(kind: str, model: Case, device: Device) -> Iterator[Case]:
     model = replace(model, features=() if kind == "plain" else (kind,), mask_axes=_MASK_AXES.get(kind, ()))
     for length in _LENGTHS[kind]:
         if length < _TOKENS or model.dtype != "float32":
             yield (case := replace(model, batch=_TOKENS // length, queries=length, keys=length))
-            yield from _variations(kind, case)
+            yield from _variations(kind, case, device)
 
 
 def _classes_for(model: Case, dims: tuple[int, int], device: Device) -> Iterator[CallClass]:
     for kind in ("bias",) if model.direction == "bias_gradient" else _LENGTHS:
-        probes = [_sized_for(device, case) for case in _long_probes(kind, model)]
+        probes = [_sized_for(device, case) for case in _long_probes(kind, model, device)]
         probes = [case for case in probes if case.query(device).tiles_per_sm]
         decided = _DISTINCT if kind in _DISTINCT else ("causal", *_DISTINCT)
         # Calls that cannot fill the device, or are far shorter than any that is timed, are left to other rules.

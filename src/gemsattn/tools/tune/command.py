@@ -119,7 +119,7 @@ def _measure(
     return {
         search: times
         if isinstance(times, str)
-        else Result(search, times, judge(search.calls, times, search.incumbents()))
+        else Result(search, times, judge(search.calls, search.positions, times, search.incumbents()))
         for search, times in finals.items()
     }, is_complete
 

@@ -23,10 +23,11 @@ def _mean(seconds: Sequence[float | None]) -> float | None:
 def _row(result: Result, verdict: Verdict) -> list[str]:
     calls, times, probes = result.search.calls, result.times, verdict.probes
     stock, after = (_mean([times[i].get(who) for i in probes]) for who in (None, verdict.entrant))
-    before = _mean([times[i].get(result.search.entrants_in_force(times)[i]) for i in probes])
-    lengths = sorted({getattr(calls.probes[i], calls.axis) for i in probes})
+    in_force = result.search.entrants_in_force(times)
+    before = _mean([times[i].get(in_force[i]) for i in probes])
+    positions = sorted(result.search.positions[i] for i in probes)
     gains = (ratio(other / after if other and after else None) for other in (before, stock))
-    span = "-".join(map(str, dict.fromkeys((lengths[0], lengths[-1]))))
+    span = f"{calls.axis} " + "-".join(map(str, dict.fromkeys((positions[0], positions[-1]))))
     runs = "PyTorch" if verdict.hands_back else verdict.tiles.family
     return [str(calls), span, *map(duration, (before, after)), *gains, runs]
 
@@ -34,7 +35,7 @@ def _row(result: Result, verdict: Verdict) -> list[str]:
 def print_results(results: Sequence[Result], title: str) -> None:
     table = Table(title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("class")
-    for heading in ("lengths", "before", "after", "gain", "vs PyTorch", "runs on"):
+    for heading in ("timed at", "before", "after", "gain", "vs PyTorch", "runs on"):
         table.add_column(heading, justify="right", no_wrap=True)
     for result in results:
         for verdict in result.verdicts:

@@ -23,6 +23,7 @@ class Search:
     def __init__(self, calls: CallClass, device: Device, families: Sequence[str]) -> None:
         self.calls, self._device = calls, device
         self.queries = [case.query(device) for case in calls.probes]
+        self.positions: list[int] = [getattr(query, calls.axis) for query in self.queries]
         # For each probe, what the tables in force would try. `None` hands back.
         self._tabled = [
             [

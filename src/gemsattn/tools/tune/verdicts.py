@@ -43,34 +43,38 @@ def _verdict(
     def cost(entrant: Tiles | None, handicap: float) -> float:
         return sum(math.log(times[probe].get(entrant, math.inf) * handicap) for probe in probes)
 
-    costs = {tiles: cost(tiles, 1 if tiles in incumbents else NOISE) for tiles in times[0] if tiles is not None}
-    best = min(costs, key=costs.__getitem__)
+    costs = {tiles: cost(tiles, 1) for tiles in times[0] if tiles is not None}
+    tied = [tiles for tiles, its in costs.items() if its <= min(costs.values()) + len(probes) * math.log(NOISE)]
+    # The search met the earlier ones first, so they have the fewest settings that noise has moved.
+    best = next((tiles for tiles in sorted(tied, key=costs.__getitem__) if tiles in incumbents), tied[0])
     stock = math.inf if margin is None else cost(None, margin)
     return Verdict(region, probes, best, stock < costs[best], min(stock, costs[best]) + _COST_OF_A_RULE)
 
 
-def _partitions(calls: CallClass) -> Iterator[list[tuple[int, int | None]]]:
-    """Each way to cut the class's range of lengths between its probes."""
-    low, high = calls.region.ranges.get(calls.axis, (1, None))
-    lengths = sorted({getattr(case, calls.axis) for case in calls.probes})
-    starts = [max(short + 1, math.isqrt(short * long)) for short, long in itertools.pairwise(lengths)]
+def _partitions(calls: CallClass, positions: Sequence[int]) -> Iterator[list[tuple[int, int | None]]]:
+    """Each way to cut the class's range between its probes."""
+    low, high = calls.region.ranges.get(calls.axis, (0, None))
+    starts = [max(less + 1, math.isqrt(less * more)) for less, more in itertools.pairwise(sorted(set(positions)))]
     for count in range(len(starts) + 1):
         for chosen in itertools.combinations(starts, count):
             yield list(zip((low, *chosen), (*(start - 1 for start in chosen), high), strict=True))
 
 
-def judge(calls: CallClass, times: Sequence[Times], incumbents: Collection[Tiles | None]) -> list[Verdict]:
+def judge(
+    calls: CallClass, positions: Sequence[int], times: Sequence[Times], incumbents: Collection[Tiles | None]
+) -> list[Verdict]:
+    """`positions` are those of the probes along the class's axis."""
     margin = DECODING_MARGIN if calls.probes[0].is_decoding else HAND_BACK_MARGIN
 
     def verdict(low: int, high: int | None) -> Verdict:
-        probes = [i for i, case in enumerate(calls.probes) if low <= getattr(case, calls.axis) <= (high or math.inf)]
+        probes = [i for i, position in enumerate(positions) if low <= position and (high is None or position <= high)]
         is_whole = len(probes) == len(calls.probes)
         region = (
             calls.region if is_whole else replace(calls.region, ranges={**calls.region.ranges, calls.axis: (low, high)})
         )
         return _verdict(region, probes, times, incumbents, margin if calls.direction == "forward" else None)
 
-    options = ([verdict(*span) for span in spans] for spans in _partitions(calls))
+    options = ([verdict(*span) for span in spans] for spans in _partitions(calls, positions))
     return min(options, key=lambda verdicts: sum(each.cost for each in verdicts))
 
 
