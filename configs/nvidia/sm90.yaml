@@ -1,4 +1,4 @@
-# Hopper. docs/tuning.md gives the format.
+# Hopper. docs/tuning.md gives the format, and how the table is made. `gemsattn tune` wrote the rules marked "tuned".
 format: 1
 measured_on: NVIDIA H100 80GB HBM3 and NVIDIA H200
 rules:
@@ -20,10 +20,31 @@ rules:
       {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 2}
   - when: {pass: forward, dtype: *narrow, head_dim: [1, 128], queries: *few, with: float8_keys}
     use: *long_blocks
+  - when:  # tuned
+      {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 64], queries: *few, group_rows: *few,
+       tiles_per_sm: [5, 12],
+       without: &all_but_dense [mask, bias, dropout, packed, cache, float8_keys, split, deterministic]}
+    use:
+      {family: portable, block_m: 16, block_n: 64, warps: 2, stages: 3, pack_heads: true, split_below: 2,
+       split_keys: 128}
+  - when:  # tuned
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, group_rows: *few,
+       tiles_per_sm: [13, null], without: *all_but_dense}
+    use: {family: portable, block_m: 16, block_n: 32, warps: 1, stages: 3, pack_heads: true, split_below: 2}
   - when: {pass: forward, dtype: *narrow, head_dim: [1, 64], queries: *few}
     use: {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 4, pack_heads: true, split_below: 1}
   - when: {pass: forward, dtype: *narrow, head_dim: [65, 128], queries: *few, keys: [8192, null], tiles_per_sm: 0}
     use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 4, pack_heads: true, split_below: 1}
+  - when:  # tuned
+      {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, group_rows: *few,
+       tiles_per_sm: [0, 1], without: *all_but_dense}
+    use:
+      {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 2,
+       split_keys: 128}
+  - when:  # tuned
+      {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, group_rows: *few,
+       tiles_per_sm: [6, null], without: *all_but_dense}
+    use: {family: portable, block_m: 16, block_n: 32, warps: 2, stages: 3, pack_heads: true, split_below: 1}
   - when: {pass: forward, dtype: *narrow, head_dim: [65, 128], queries: *few}
     use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 4, pack_heads: true, split_below: 2}
   - when: {pass: forward, dtype: *narrow, head_dim: [129, 256], queries: *few, with: paged}
@@ -34,13 +55,15 @@ rules:
     use: {family: portable, block_m: 16, block_n: 32, warps: 8, stages: 3, pack_heads: true, split_below: 1}
   - when: {pass: forward, dtype: float32, head_dim: [1, 128], queries: *few}
     use:
-      {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 2, pack_heads: true, split_below: 2, precision: bf16x6}
+      {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 2, pack_heads: true, split_below: 2,
+       precision: bf16x6}
   - when: {pass: forward, dtype: float32, head_dim: [129, 256], queries: *few}
     use:
-      {family: portable, block_m: 16, block_n: 32, warps: 4, stages: 2, pack_heads: true, split_below: 2, precision: bf16x6}
+      {family: portable, block_m: 16, block_n: 32, warps: 4, stages: 2, pack_heads: true, split_below: 2,
+       precision: bf16x6}
   # A few more queries still fill a tile only together with their group.
   - when:
-      {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 128], queries: [17, 64], keys: [2048, null],
+      {pass: forward, dtype: *half, head_dim: [1, 128], queries: [17, 64], keys: [2048, null],
        with: grouped, without: [packed, bias]}
     use: *tallest
 
@@ -65,6 +88,10 @@ rules:
   - when: {pass: forward, dtype: *half, head_dim: [65, 128], queries: [6144, null], with: mask}
     use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, section_waves: 8}
   - when: {pass: forward, dtype: *half, head_dim: [65, 128], with: mask}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, section_waves: 4}
+  - when:  # tuned
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [512, 2047], tiles_per_sm: [1, null],
+       with: mask, without: &all_but_mask [bias, dropout, packed, cache, float8_keys, split, deterministic]}
     use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, section_waves: 4}
   - when: {pass: forward, dtype: *half, head_dim: [65, 128], queries: [6144, null], with: bias}
     use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, out_buffers: false, section_waves: 16}
@@ -103,6 +130,10 @@ rules:
        split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: bias, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 3}
+  - when:  # tuned
+      {pass: backward, dtype: *half, head_dim: [65, 128], queries: [256, null], tiles_per_sm: [1, null],
+       with: bias, without: &all_but_bias [mask, dropout, packed, cache, float8_keys, split, deterministic]}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, mask_stages: 1, split_below: 3}
   - when: &wide_bias_backward {pass: backward, dtype: *half, head_dim: [65, 128], with: bias, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, mask_stages: 1, section_waves: 2, split_below: 3}
   - when: *wide_bias_backward
@@ -112,10 +143,22 @@ rules:
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 17, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: causal, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 4, section_waves: 2, split_below: 3}
+  - when:  # tuned
+      {pass: backward, dtype: *half, head_dim: [1, 64], queries: [512, null], tiles_per_sm: [1, null],
+       without: [causal, mask, bias, dropout, packed, cache, float8_keys, split, deterministic]}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 3, split_below: 2}
+  - when:  # tuned
+      {pass: backward, dtype: *half, head_dim: [1, 64], queries: [512, null], tiles_per_sm: [1, null],
+       with: mask, without: *all_but_mask}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 3, mask_stages: 1, section_waves: 2, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 4, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: causal, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 2, split_below: 3}
+  - when:  # tuned
+      {pass: backward, dtype: *half, head_dim: [65, 128], queries: [512, null], tiles_per_sm: [1, null],
+       with: mask, without: *all_but_mask}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 2, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, split_below: 2}
 
@@ -145,6 +188,10 @@ rules:
     use:
       {family: portable, block_m: 32, block_n: 32, dq_block_m: 64, dq_block_n: 32, warps: 8, stages: 2, dq_stages: 1,
        split_below: 2}
+  - when:  # tuned
+      {pass: bias_gradient, dtype: *half, head_dim: [65, 128], queries: [256, null], tiles_per_sm: [1, null],
+       with: bias, without: *all_but_bias}
+    use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 2, split_below: 3}
   - when: {pass: bias_gradient, dtype: *half, head_dim: [1, 128]}
     use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 2, split_below: 4}
 

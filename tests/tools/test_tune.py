@@ -183,7 +183,7 @@ def test_a_workload_is_tuned_and_the_table_takes_effect(config, tmp_path, capsys
     cases = (case, replace(case, direction="backward"), replace(case, dtype="float16"))
     assert main(["tune", "--workload", workload_file(tmp_path, *cases), "--dtype", "torch.BFloat16"]) == 0
     output = capsys.readouterr().out
-    assert re.search(r"forward bfloat16 dim 16 causal +60( +[\d.]+ .s){2} +[\d.]+x +1.00x +PyTorch", output)
+    assert re.search(r"forward bfloat16 dim 16 causal +queries 60( +[\d.]+ .s){2} +[\d.]+x +1.00x +PyTorch", output)
     assert f"Wrote {path}. Rules: 3 new, 2 kept." in output
     assert path.with_name(f"{path.name}.1.bak").read_text() == typed
     assert read_table(path).measured_on == "Triton interpreter"

@@ -15,7 +15,7 @@ from .trials import Times
 HAND_BACK_MARGIN = 1.05
 # Decoding meets a new length at each step, for which cuDNN stalls. A repeated probe does not show that.
 DECODING_MARGIN = 1.5
-_COST_OF_A_RULE = math.log(1.04)  # on one probe
+_COST_OF_A_RULE = math.log(1.02)  # on each probe of its class; cheaper rules fit the probes' accidents
 
 
 class Verdict(NamedTuple):
@@ -48,7 +48,7 @@ def _verdict(
     # The search met the earlier ones first, so they have the fewest settings that noise has moved.
     best = next((tiles for tiles in sorted(tied, key=costs.__getitem__) if tiles in incumbents), tied[0])
     stock = math.inf if margin is None else cost(None, margin)
-    return Verdict(region, probes, best, stock < costs[best], min(stock, costs[best]) + _COST_OF_A_RULE)
+    return Verdict(region, probes, best, stock < costs[best], min(stock, costs[best]) + len(times) * _COST_OF_A_RULE)
 
 
 def _partitions(calls: CallClass, positions: Sequence[int]) -> Iterator[list[tuple[int, int | None]]]:
