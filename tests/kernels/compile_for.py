@@ -62,7 +62,8 @@ def describe_call(dtype, dim, left, right, scale, *extras):
     if "paged" in extras:
         keys = Sequences(used=numbers, leftpad=numbers, block_table=numbers[:, None], batch_index=numbers)
     dropout = Dropout(0.1) if "dropout" in extras else None
-    params = FwdParams(q, k, k, scoring, Masking(left, right), dropout, queries, keys)
+    v = k[..., : dim // 2] if "narrow values" in extras else k
+    params = FwdParams(q, k, v, scoring, Masking(left, right), dropout, queries, keys)
     if "mask" in extras or "bias" in extras:
         params = params.with_dense_mask(q.new_empty(1, 1, 1, 1, dtype=torch.bool if "mask" in extras else None))
     return params
@@ -71,6 +72,7 @@ def describe_call(dtype, dim, left, right, scale, *extras):
 def report(binary, device, rule=None):
     facts = {"kernel": binary.name, "rule": rule, "hash": binary.hash}
     facts |= {"bytes": len(binary.kernel), "fits": fits(binary, device)}
+    facts |= {"wgmma": "wgmma.mma_async" in binary.asm.get("ptx", "")}
     print(json.dumps(facts | (ptxas_report(binary) if "hopper" in binary.name else {})))
 
 

@@ -75,6 +75,13 @@ def test_the_float8_forward_compiles_to_fast_code():
     assert (main["serialised"], main["spilled"]) == (False, 0)
 
 
+def test_only_tiles_that_mix_layouts_go_without_wgmma():
+    call = ("float32", 64, None, None, 0.1)
+    plain, mixed = (compile_for("sm90", [each]) for each in (call, (*call, "narrow values")))
+    assert [binary["kernel"] for binary in plain if binary["wgmma"]] == [PORTABLE[0], *PORTABLE[2:]]
+    assert (mixed[0]["kernel"], mixed[0]["wgmma"]) == ("portable_forward", False)
+
+
 def test_the_cache_on_disk_does_not_depend_on_the_order_of_calls():
     calls = [("bfloat16", 128, None, 0, 0.1), ("bfloat16", 256, None, 0, 0.1)]
     one, other = ({binary["hash"] for binary in compile_for("sm90", order)} for order in (calls, calls[::-1]))

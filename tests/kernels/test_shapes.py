@@ -67,6 +67,7 @@ def test_half_precision_dims(family, dtype, dim, dim_v):
     ("dtype", "dim", "dim_v"),
     [
         *((torch.float32, dim, dim) for dim in (3, 64, 128, 256, 512)),
+        *((torch.float32, *dims) for dims in ((64, 32), (32, 16), (32, 64), (128, 32))),
         *((torch.bfloat16, dim, dim) for dim in (1, 33, 160, 256, 300, 512)),
         (torch.float16, 36, 36),
         (torch.float16, 256, 256),
@@ -78,6 +79,16 @@ def test_half_precision_dims(family, dtype, dim, dim_v):
 def test_dims_and_dtypes_beyond_hopper(dtype, dim, dim_v):
     """Under the shipped tables. On a GPU the float32 cases would fail by far on TF32."""
     check_kernels("portable", make_qkv(size(40, 601), heads=size(1, 2), dim=dim, dim_v=dim_v, dtype=dtype), CAUSAL)
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize(("dim", "dim_v"), [(64, 32), (32, 16), (32, 64), (128, 32), (128, 64)])
+def test_keys_and_values_of_two_widths_in_one_buffer(dim, dim_v, with_bias):
+    """See `runtime/wgmma.py`."""
+    qkv = make_qkv(size(20, 301), heads=size(1, 2), dim=dim, dim_v=dim_v)
+    bias = randn(1, 1, *[qkv[0].shape[2]] * 2).requires_grad_() if with_bias else None
+    with with_rules("{use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 1}}"):
+        check_kernels("portable", qkv, mask=bias)
 
 
 @pytest.mark.parametrize("form", ["bool", "bias"])

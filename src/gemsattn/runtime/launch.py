@@ -15,6 +15,7 @@ import torch
 
 from .device import Device, selected
 from .interpreter import boolean_comparisons
+from .wgmma import ARCH_WITHOUT_WGMMA, mixes_layouts
 
 _TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
 
@@ -56,13 +57,29 @@ def _hash_callees_first(function: Any) -> None:
         hash(function)
 
 
+def _compile(
+    kernel: Any, signature: dict[str, Any], constants: dict[Any, Any], options: Mapping[str, int], device: Device
+) -> Any:
+    import triton
+
+    # Newer Tritons no longer fuse multiplies and adds unless asked.
+    fused = {**options, "enable_fp_fusion": True}
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        return triton.compile(GluonASTSource(kernel, signature, constants), device.target, fused)
+    source = triton.compiler.ASTSource(kernel, signature, constants)
+    binary = triton.compile(source, device.target, fused)
+    if device.capability == 90 and mixes_layouts(binary.asm["ptx"]):
+        return triton.compile(source, device.target, {**fused, "arch": ARCH_WITHOUT_WGMMA})
+    return binary
+
+
 _binaries: dict[tuple[Any, ...], Any] = {}
 
 
 def compile_launch(launch: Launch, device: Device) -> Any:
     """The binary for a launch. This needs neither the GPU nor real tensors."""
-    import triton
-
     _hash_callees_first(launch.kernel)
     signature: dict[str, Any] = {}
     constants: dict[tuple[int, ...], Any] = {}
@@ -74,12 +91,7 @@ def compile_launch(launch: Launch, device: Device) -> Any:
             constants.update(dict.fromkeys(_absent(value, (param.num,))))
     key = (device, launch.kernel, *signature.values(), *constants.items(), *launch.options.items())
     if key not in _binaries:
-        source_type = triton.compiler.ASTSource
-        if launch.kernel.is_gluon():
-            from triton.experimental.gluon._runtime import GluonASTSource as source_type  # type: ignore[no-redef]
-        # Newer Tritons no longer fuse multiplies and adds unless asked.
-        options = {**launch.options, "enable_fp_fusion": True}
-        _binaries[key] = triton.compile(source_type(launch.kernel, signature, constants), device.target, options)
+        _binaries[key] = _compile(launch.kernel, signature, constants, launch.options, device)
     return _binaries[key]
 
 
