@@ -126,6 +126,18 @@ def test_gradients_go_into_one_packed_tensor(family):
     assert_counts(family, forward=1, backward=1)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_backward_takes_the_keys_block_by_block(portable, compiled):
+    qkv = make_qkv(20, 9, dtype=torch.float32, grad=False)
+    q, k, v = swapped(*qkv)
+    (out, lse, *_), dout = mha_fwd(q, k, v), torch.randn_like(q)
+    backward = torch.compile(mha_bwd, fullgraph=True, backend="aot_eager") if compiled else mha_bwd
+    first, last = (backward(dout, q, k[:, keys], v[:, keys], out, lse) for keys in (slice(8), slice(8, 9)))
+    got = out, first[0] + last[0], *(torch.cat([first[i], last[i]], 1) for i in (1, 2))
+    assert reference.faults(swapped(*got), describe_call(qkv), dout.transpose(1, 2)) == []
+    assert_counts(portable, forward=1, backward=2)
+
+
 def test_out_may_be_an_input(family):
     qkv = make_qkv(size(130, 1100), heads=size(1, 16), grad=False)
     q, k, v = swapped(*(tensor.clone() for tensor in qkv))

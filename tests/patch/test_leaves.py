@@ -56,6 +56,15 @@ def test_a_backward_follows_our_forward(family, leaf):
     assert_counts(family, forward=1, backward=1, handled=1)
 
 
+@pytest.mark.parametrize("leaf", LEAVES)
+def test_a_single_key_gives_the_scores_no_gradient(family, leaf):
+    qkv = make_qkv(20, 1)
+    with gemsattn.enable(strict=True):
+        out = LEAVES[leaf][0](*qkv)[0]
+    assert not any(grad.any() for grad in torch.autograd.grad(out, qkv[:2], randn(*out.shape)))
+    assert_counts(family, forward=1, backward=1, handled=1)
+
+
 @pytest.mark.parametrize("leaf", NATIVE)
 def test_a_backward_follows_pytorchs_forward(leaf):
     call, masking = LEAVES[leaf]

@@ -100,9 +100,11 @@ def backward_into(
     dout, outputs = heads_first(dout), Outputs(heads_first(out), lse.unsqueeze(0) if is_packed else lse)
     targets: list[Tensor | None] = [None, None, None]
     if needs_op(params, dout, *outputs, *given, params.dropout and params.dropout.seed):
-        *grads, delta = call_op(backward_op, dout, *outputs, *flatten(params, deterministic, names))
+        flat = flatten(params, deterministic, names)._replace(has_all_keys=False)
+        *grads, delta = call_op(backward_op, dout, *outputs, *flat)
     else:
         targets = [_target(grad, (dout, *outputs, *params[:3])) for grad in given]
-        *grads, delta = _backward_eagerly(BwdParams(params, outputs, dout, deterministic), names, targets)
+        call = BwdParams(params, outputs, dout, deterministic, has_all_keys=False)
+        *grads, delta = _backward_eagerly(call, names, targets)
     dq, dk, dv = [_result(*result, params) for result in zip(grads, given, targets, strict=True)]
     return dq, dk, dv, delta

@@ -23,7 +23,7 @@ def empty_bias_gradient(bias: Tensor) -> Tensor:
 
 def _with_readable_inputs(params: BwdParams) -> BwdParams:
     outputs = Outputs(readable(params.outputs.out), params.outputs.lse)
-    return BwdParams(with_readable_inputs(params.forward), outputs, readable(params.dout), params.deterministic)
+    return params._replace(forward=with_readable_inputs(params.forward), outputs=outputs, dout=readable(params.dout))
 
 
 def _group_splits(params: FwdParams, plan: Plan) -> int:
@@ -77,7 +77,8 @@ def backward(params: BwdParams, given: Sequence[Tensor | None] = (None,) * 3) ->
             deliver(written, grad)
         else:
             torch.sum(written.unflatten(1, (-1, splits)), 2, out=grad)
-    if call.k.shape[2] == 1:  # the weight is 1 whatever the score, and an optimizer would amplify rounding errors
+    if call.k.shape[2] == 1 and params.has_all_keys:
+        # The weight is 1 whatever the score, and an optimizer would amplify rounding errors.
         grads.dq.mul_(0)
         grads.dk.mul_(0)
     return grads, stats.delta

@@ -43,6 +43,7 @@ class FlatCall(NamedTuple):
     num_splits: int
     deterministic: bool
     joined_names: str
+    has_all_keys: bool = True
 
     @property
     def sources(self) -> list[Tensor]:

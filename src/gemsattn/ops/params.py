@@ -165,6 +165,7 @@ class BwdParams(NamedTuple):
     outputs: Outputs
     dout: Tensor
     deterministic: bool = False
+    has_all_keys: bool = True  # False if the outputs may also cover keys that lie elsewhere, as in ring attention
 
 
 def output_dtype(q: Tensor) -> torch.dtype:

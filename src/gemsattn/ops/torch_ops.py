@@ -63,7 +63,8 @@ def run_backward(dout: Tensor, out: Tensor, lse: Tensor, *args: Any) -> tuple[Te
         refuse(backward_objections(params, call.names))
         validate(params, call.names)
     grads = _empty_gradients(call)
-    _, delta = backward(BwdParams(params, Outputs(out, lse), dout, call.deterministic), unstacked(grads))
+    backward_params = BwdParams(params, Outputs(out, lse), dout, call.deterministic, call.has_all_keys)
+    _, delta = backward(backward_params, unstacked(grads))
     return *_with_placeholders(grads), delta
 
 

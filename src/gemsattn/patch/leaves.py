@@ -118,7 +118,7 @@ def backward_kernel(op: Any, adapter: Callable[..., BackwardCall], stock: Any) -
             return _run_stock(op, stock, keyset, args, kwargs)
         call = adapter(*args, **kwargs)
         mark = find_mark(call)
-        params = call.params._replace(forward=mark.completed(call.params.forward))
+        params = call.params._replace(forward=mark.completed(call.params.forward), has_all_keys=mark.is_original)
         if mark.ours and not call.unsupported and _is_well_formed(params):
             return _gradients(call, params)
         if mark.ours and (params.forward.dropout is not None or mark.has_extras):

@@ -1,8 +1,8 @@
 """Which forward a backward op belongs to.
 
 A mark on the storage of the log-sum-exp says whose forward ran, and keeps the extras: the arguments that the backward
-op does not receive. If offloading has copied that tensor, the backward follows the switch; but with dropout a mixed
-pair would be wrong, and it reads the offset.
+op does not receive. If offloading has copied that tensor, or ring attention has merged several, the backward follows
+the switch; but with dropout a mixed pair would be wrong, and it reads the offset.
 """
 
 from typing import NamedTuple
@@ -22,6 +22,7 @@ _extras_were_ours: set[bool] = set()
 
 class Mark(NamedTuple):
     ours: bool
+    is_original: bool = False  # the log-sum-exp is the forward's own, neither copied nor merged
     alibi_slopes: Tensor | None = None
     used_keys: Tensor | None = None
 
@@ -45,7 +46,7 @@ def _copies_of_extras(params: FwdParams) -> list[Tensor | None]:
 def leave_mark(lse: Tensor | None, call: ForwardCall, ours: bool) -> None:
     if lse is not None:
         extras = _copies_of_extras(call.params) if ours and call.has_extras else []
-        setattr(lse.untyped_storage(), _MARK, Mark(ours, *extras))
+        setattr(lse.untyped_storage(), _MARK, Mark(ours, True, *extras))
     if call.params.dropout is not None:
         _dropout_was_ours.add(ours)
     if call.has_extras:
