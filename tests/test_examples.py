@@ -1,3 +1,5 @@
+import pytest
+
 from tests.helpers import ROOT, run_python, size
 
 
@@ -6,3 +8,11 @@ def test_a_decoding_step_follows_the_growing_lengths():
     output = run_python(ROOT / "examples" / "decode_graph.py")
     assert size("no GPU", "one CUDA graph") in output
     assert size("to [9, 34]", "to [105, 220, 1100, 4100]") in output
+
+
+@pytest.mark.no_gpu
+def test_sharded_training_runs_on_our_kernels():
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    script = ROOT / "examples" / "sharded_training.py"
+    output = run_python(*torchrun, "--local-addr=127.0.0.1", script, GLOO_SOCKET_IFNAME="lo")
+    assert output.count("6 calls on gemsattn") == 2
