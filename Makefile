@@ -38,7 +38,7 @@ coverage: measure
 # Without the caching allocator every tensor is an allocation of its own, whose bounds the sanitizer knows.
 memcheck: .venv/.dev
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-		--kernel-name '$(OUR_KERNELS)' $(PYTEST) -q -m memcheck tests/kernels
+		--kernel-name '$(OUR_KERNELS)' $(PYTEST) -q -m memcheck tests/kernels tests/api
 
 bench: .venv/.dev
 	$(BIN)/gemsattn bench

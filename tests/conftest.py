@@ -15,7 +15,7 @@ atexit.register(shutil.rmtree, _home, ignore_errors=True)
 os.environ.update(GEMSATTN_CONFIG_DIR=f"{_home}/config", GEMSATTN_CACHE_DIR=f"{_home}/cache")
 os.environ.pop("GEMSATTN_VENDOR", None)
 
-pytest.register_assert_rewrite("tests.helpers", "tests.patch.against_math")
+pytest.register_assert_rewrite("tests.helpers", "tests.api.combinations", "tests.patch.against_math")
 
 import gemsattn  # noqa: E402
 from gemsattn.runtime import replay, tables  # noqa: E402

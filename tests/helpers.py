@@ -65,6 +65,11 @@ def only_family(family):
     return tables.override(_family_tables(family))
 
 
+def preferring(family):
+    """The portable kernels take what the family declines."""
+    return tables.override(tables.Tables([*_family_tables(family).tables, *_family_tables("portable").tables]))
+
+
 def with_rules(*rules):
     """Puts rules, written in YAML, before the portable ones."""
     table = parse_table(f"{{format: 1, measured_on: null, rules: [{', '.join(rules)}]}}", "test.yaml")

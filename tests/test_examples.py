@@ -10,6 +10,15 @@ def test_a_decoding_step_follows_the_growing_lengths():
     assert size("to [9, 34]", "to [105, 220, 1100, 4100]") in output
 
 
+def test_all_features_train_together_and_parts_merge():
+    output = run_python(ROOT / "examples" / "combined_attention.py")
+    assert "3 forward and 1 backward passes" in output
+
+
+def test_the_jagged_op_trains():
+    assert "3 forward and 3 backward passes" in run_python(ROOT / "examples" / "jagged_history.py")
+
+
 @pytest.mark.no_gpu
 def test_sharded_training_runs_on_our_kernels():
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"

@@ -84,6 +84,9 @@ rules:
   - when: {pass: forward, dtype: *half, head_dim: [1, 128], tiles_per_sm: 0, keys: [1, 1024]}
     use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, section_waves: 4}
 
+  # Copying a cache's rows takes the shared memory that a mask's bits would need.
+  - when: {pass: forward, dtype: *half, head_dim: [65, 128], with: [mask, cache]}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, out_buffers: false, section_waves: 4}
   # More heads in a section share more of a mask's loads. Long sequences need more waves for that.
   - when: {pass: forward, dtype: *half, head_dim: [65, 128], queries: [6144, null], with: mask}
     use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, section_waves: 8}
@@ -106,6 +109,12 @@ rules:
     use: {family: hopper, block_m: 128, block_n: 64, stages: 2, mask_stages: 1, section_waves: 4}
   # Dropout needs the registers that a third warpgroup would take.
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], with: dropout}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 4, section_waves: 2}
+
+  # A tile visits its own height in keys beyond the window, and whole blocks, so narrow windows want small ones.
+  - when: {pass: forward, dtype: *half, head_dim: [1, 128], with: window, band: [1, 192]}
+    use: {family: hopper, block_m: 128, block_n: 64, stages: 4, section_waves: 2}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], with: window, band: [193, 2048]}
     use: {family: hopper, block_m: 128, block_n: 128, stages: 4, section_waves: 2}
 
   # At head dim 64 the softmax is the limit. A third warpgroup hides it, once 192 rows waste little.
@@ -176,6 +185,10 @@ rules:
        section_waves: 2, split_below: 2}
   - when: {pass: forward, dtype: *half, head_dim: [129, 256]}
     use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 2, section_waves: 2}
+  - when: {pass: backward, dtype: *half, head_dim: [129, 256], without: [mask, bias]}
+    use:
+      {family: portable, block_m: 32, block_n: 64, dq_block_m: 128, dq_block_n: 32, warps: 8, stages: 3,
+       section_waves: 2, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [129, 256]}
     use:
       {family: portable, block_m: 64, block_n: 64, dq_block_m: 128, dq_block_n: 32, warps: 8, stages: 2,

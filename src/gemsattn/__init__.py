@@ -1,6 +1,7 @@
 """Triton attention kernels. `gemsattn.enable()` makes PyTorch's `scaled_dot_product_attention` run on them."""
 
 from . import bert_padding
+from .api.attention import attention
 from .api.flash_attn import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -9,7 +10,9 @@ from .api.flash_attn import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from .api.jagged import jagged_dense_flash_attention
 from .api.kvcache import flash_attn_with_kvcache, mha_fwd_kvcache
+from .api.merging import merge_attentions
 from .api.mha import mha_bwd, mha_fwd, mha_varlen_bwd, mha_varlen_fwd
 from .api.sdpa import scaled_dot_product_attention
 from .patch.counters import reset_stats, stats
@@ -19,6 +22,7 @@ from .patch.switch import disable, enable, is_enabled
 __version__ = "0.1.0"
 
 __all__ = [
+    "attention",
     "bert_padding",
     "disable",
     "enable",
@@ -31,6 +35,8 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "is_enabled",
+    "jagged_dense_flash_attention",
+    "merge_attentions",
     "mha_bwd",
     "mha_fwd",
     "mha_fwd_kvcache",

@@ -101,7 +101,8 @@ def both_passes(params, dout, deterministic=False):
     """The outputs, the gradients and delta."""
     outputs = _fenced_forward(params)
     with fences():
-        return outputs, *backward(BwdParams(params, outputs, dout, deterministic))
+        grads, stats = backward(BwdParams(params, outputs, dout, deterministic))
+    return outputs, grads, stats.delta
 
 
 def random_dout(params):

@@ -57,15 +57,19 @@ def describe_call(dtype, dim, left, right, scale, *extras):
         k, scoring = k.to(FLOAT8), scoring._replace(descales=(None, floats, floats))
     if "scored" in extras:
         scoring = scoring._replace(softcap=30.0, alibi_slopes=floats)
+    if "sinks" in extras:
+        scoring = scoring._replace(sinks=floats[0])
     if "packed" in extras:
         q, k, queries, keys = q[:1], k[:1], Sequences(numbers, 4096), Sequences(numbers, 4096)
     if "paged" in extras:
         keys = Sequences(used=numbers, leftpad=numbers, block_table=numbers[:, None], batch_index=numbers)
     dropout = Dropout(0.1) if "dropout" in extras else None
     v = k[..., : dim // 2] if "narrow values" in extras else k
-    params = FwdParams(q, k, v, scoring, Masking(left, right), dropout, queries, keys)
-    if "mask" in extras or "bias" in extras:
-        params = params.with_dense_mask(q.new_empty(1, 1, 1, 1, dtype=torch.bool if "mask" in extras else None))
+    masking = Masking(left, right, segment_ids=(numbers[None],) * 2 if "segments" in extras else None)
+    params = FwdParams(q, k, v, scoring, masking, dropout, queries, keys)
+    for kind, kind_dtype in (("mask", torch.bool), ("bias", None)):
+        if kind in extras:
+            params = params.with_dense_mask(q.new_empty(1, 1, 1, 1, dtype=kind_dtype))
     return params
 
 

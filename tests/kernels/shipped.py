@@ -18,7 +18,9 @@ def call_for(rule):
     dtype = FLOAT8 if dtype == "float8" else getattr(torch, dtype)
     batch, heads, len_q, len_k = size((1, 2, 50, 70), (4, 8, 1100, 1200))
     len_q = min(len_q, (rule.ranges.get("queries", (1, None))[1] or len_q + 1) - 1)
-    keys = next((layout for layout in ("packed", "paged") if layout in rule.required), "dense")
+    layouts = {"packed": "packed", "paged": "paged", "cache": "cached"}
+    keys = next((layout for feature, layout in layouts.items() if feature in rule.required), "dense")
+    masking = FULL if "causal" in rule.excluded else CAUSAL._replace(left=20 if "window" in rule.required else None)
     shape = {
         "heads": heads,
         "key_heads": heads if "grouped" in rule.excluded else heads // 2,
@@ -26,11 +28,11 @@ def call_for(rule):
         "dtype": dtype,
     }
     shape["key_dtype"] = FLOAT8 if "float8_keys" in rule.required else dtype
-    params = make_call([len_q] * batch, [len_k] * batch, keys, FULL if "causal" in rule.excluded else CAUSAL, **shape)
+    params = make_call([len_q] * batch, [len_k] * batch, keys, masking, **shape)
     for tensor in params[:3]:
         tensor.requires_grad_(tuple(rule.directions) != ("forward",))
     if "mask" in rule.required:
-        params = params.with_dense_mask(randn(1, 1, len_q, len_k) > 0)
+        params = params.with_dense_mask(randn(1, 1, *params.longest) > 0)
     if "bias" in rule.required or "bias_gradient" in rule.directions:
         bias = randn(1, 1, len_q, len_k, dtype=dtype)
         params = params.with_dense_mask(bias.requires_grad_("bias_gradient" in rule.directions))

@@ -49,6 +49,21 @@ def test_masks_biases_and_dropout_compile(gpu):
     assert not any(binary.get("serialised") for binary in binaries)
 
 
+@pytest.mark.parametrize("gpu", ["sm80", "sm90", "sm100", "gfx942"])
+def test_segments_and_sinks_compile_with_the_other_features(gpu):
+    calls = [("bfloat16", 64, 100, 0, 0.1, "segments", "sinks", "packed", "scored", "mask", "bias", "dropout")]
+    calls += [("bfloat16", 128, None, 0, 0.1, "segments", "sinks")] * (gpu == "sm90")
+    binaries = compile_for(gpu, calls)
+    helpers = ["survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient", "clear_spare_rows"]
+    assert {binary["kernel"] for binary in binaries} == {*PORTABLE, *HOPPER[1:] * (gpu == "sm90"), *helpers}
+    assert not any(binary.get("serialised") for binary in binaries)
+
+
+def test_pages_with_a_mask_fit_the_hopper_forward():
+    binaries = compile_for("sm90", [("bfloat16", 128, 90, 0, 0.1, "paged", "mask", "segments")])
+    assert "hopper_forward" in [binary["kernel"] for binary in binaries]
+
+
 def test_tiles_that_do_not_fit_fall_through():
     rules = {binary["rule"] for binary in compile_for("small", [("float16", 128, None, None, 0.1)])}
     assert rules <= {"default.yaml rule 6", "default.yaml rule 8"}

@@ -64,7 +64,7 @@ def test_the_cap_leaves_a_bias_and_alibi_alone(family):
     ("masking", "lengths"),
     [(CAUSAL, LENGTHS), (FULL, size((40, 9), (500, 130))), (TOP_LEFT, size((9, 40), (200, 500)))],
 )
-def test_alibi_has_a_slope_for_each_query_head_and_the_bottom_right_diagonal(family, masking, lengths):
+def test_alibi_has_a_slope_for_each_query_head_and_the_diagonal_of_the_band(family, masking, lengths):
     check_both(family, call(masking, lengths, heads=4, key_heads=2, alibi_slopes=slopes(4)))
 
 

@@ -5,7 +5,7 @@ from triton.backends.compiler import GPUTarget
 from gemsattn.ops import families, plan
 from gemsattn.ops.families import load_family
 from gemsattn.ops.forward import empty_outputs
-from gemsattn.ops.params import Sequences
+from gemsattn.ops.params import Masking, Sequences
 from gemsattn.ops.query import classify
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import Device
@@ -28,6 +28,12 @@ def test_plans_are_cached_by_the_buckets_that_rules_make():
         assert plan_for(10) is plan_for(20)
         assert plan_for(1) is plan_for(9)
         assert [plan_for(n).rule.origin == "test.yaml rule 1" for n in (9, 10, 20, 21)] == [False, True, True, False]
+
+
+@pytest.mark.parametrize(("left", "right", "band"), [(3, 0, 4), (3, 2, 6), (90, 0, 20), (None, 0, 20), (3, None, 20)])
+def test_a_rule_may_ask_for_the_width_of_the_band(left, right, band):
+    with with_rules(f"{{when: {{band: {band}}}, use: {SMALL}}}"):
+        assert plan.forward_plan(describe_call(make_qkv(1, 20), Masking(left, right))).rule.origin == "test.yaml rule 1"
 
 
 def test_rules_that_the_kernels_cannot_follow_fall_through():

@@ -26,8 +26,7 @@ LAYOUTS = [
 def one_query(params, b, head, i, q, k, v):
     """The output and log-sum-exp of query i of sequence b, whose rows q, k and v are."""
     masking, scoring, key_head = params.masking, params.scoring, head // (q.shape[1] // k.shape[1])
-    corner = i + len(k) - len(q)
-    diagonal = i if masking.top_left else corner
+    diagonal = i if masking.top_left else i + len(k) - len(q)
     first = 0 if masking.left is None else max(0, diagonal - masking.left)
     seen = range(first, len(k) if masking.right is None else min(len(k), diagonal + masking.right + 1))
     if not seen:
@@ -38,7 +37,7 @@ def one_query(params, b, head, i, q, k, v):
         scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
     if scoring.alibi_slopes is not None:
         slope = scoring.alibi_slopes.expand(params.batch, -1)[b, head].item()
-        scores = scores - scores.new_tensor([slope * abs(corner - j) for j in seen])
+        scores = scores - scores.new_tensor([slope * abs(diagonal - j) for j in seen])
     return scores.softmax(0) @ v[seen.start : seen.stop, key_head] * of_v, scores.logsumexp(0)
 
 

@@ -9,7 +9,7 @@ from gemsattn.ops.flat_call import TENSORS, FlatCall, flatten, unflatten
 from gemsattn.ops.params import FLOAT8, Dropout, FwdParams, Masking, NewTokens, Scoring, Sequences
 from gemsattn.ops.support import Names
 from tests.api.doors import offsets, packed_call, tensors, with_gradients
-from tests.helpers import CAUSAL, TOP_LEFT, assert_counts, describe_call, make_qkv, next_dropout, randn
+from tests.helpers import CAUSAL, DEVICE, TOP_LEFT, assert_counts, describe_call, make_qkv, next_dropout, randn
 from tests.sequences import descales, laid_out, make_rows, scored, with_keys
 
 SHORT = (3, 0, 6), (5, 2, 6)
@@ -28,6 +28,12 @@ def biased():
     return flatten(describe_call(make_qkv(9, dim_v=32), TOP_LEFT, None, bias, next_dropout(0.1)))
 
 
+def combined():
+    params, ids = unflatten(biased()), torch.arange(9, device=DEVICE)[None] // 5
+    masking = params.masking._replace(mask=randn(1, 1, 9, 9) > -1, segment_ids=(ids, ids))
+    return flatten(scored(params, sinks=randn(2).requires_grad_())._replace(masking=masking))
+
+
 def packed():
     return flatten(with_gradients(packed_call(lengths=SHORT)))
 
@@ -37,13 +43,15 @@ def stacked(count):
     return flatten(describe_call([make_qkv(9, batch=1)[0], *stack][-3:], CAUSAL), stack=stack)
 
 
-@pytest.mark.parametrize("make", [biased, packed, lambda: stacked(2), lambda: stacked(3)])
+@pytest.mark.parametrize("make", [biased, combined, packed, lambda: stacked(2), lambda: stacked(3)])
 def test_both_passes_pass_opcheck(portable, make):
     call = make()
     assert_keeps_its_contract(torch_ops.forward_op, call)
     out, lse = torch_ops.forward_op(*call)
-    for op in (torch_ops.backward_op, torch_ops.bias_gradient_op)[: 1 if call.mask is None else 2]:
-        assert_keeps_its_contract(op, detached((out.clone(), out, lse, *call)))
+    for op in (torch_ops.backward_op, torch_ops.bias_gradient_op)[: 1 if call.bias is None else 2]:
+        assert_keeps_its_contract(
+            op, detached((out.clone(), out, lse, None if call.sinks is None else lse.exp(), *call))
+        )
 
 
 def cache_call():
@@ -75,9 +83,9 @@ def test_flattening_loses_nothing():
     def tensor():
         return randn(1, 1, 1, 1, dtype=FLOAT8)
 
-    scoring = Scoring(0.3, (tensor(), tensor(), tensor()), 5.0, tensor(), tensor())
+    scoring = Scoring(0.3, (tensor(), tensor(), tensor()), 5.0, tensor(), tensor(), tensor())
     keys = Sequences(tensor(), 7, tensor(), tensor(), tensor(), tensor(), 4)
-    qkv, masking = (tensor(), tensor(), tensor()), Masking(1, 2, True)
+    qkv, masking = (tensor(), tensor(), tensor()), Masking(1, 2, True, tensor(), (tensor(), tensor()))
     params = FwdParams(*qkv, scoring, masking, Dropout(0.1, tensor()), Sequences(tensor(), 6), keys, -1.0, 3)
     call = flatten(params, names=Names(used="lengths"))
     (ours, our_shape), (given, given_shape) = map(torch.utils._pytree.tree_flatten, (unflatten(call), params))

@@ -23,7 +23,7 @@ def test_the_reader_agrees_with_the_family(name, family, direction):
             continue
         params = describe_call(make_qkv(dim=dim))
         implied = ("float8_keys",) if dtype == "float8" else ()
-        query = Query(direction, dtype, features + implied, dim, 24, 24, 1, 24)
+        query = Query(direction, dtype, features + implied, dim, 24, 24, 1, 24, 24)
         for tiles in every_tiles:
             rule = Rule("", tiles, (direction,), (dtype,), features, ranges={"head_dim": (dim, None)})
             assert (find_obstacle(rule) is None) == family.accepts(params, query, tiles), rule

@@ -13,7 +13,9 @@ from tests.helpers import ROOT
 STORED = ROOT / "tests/stored/table-format-1.yaml"
 USE = "{family: portable, block_m: 16, block_n: 32, stages: 1}"
 TILES = Tiles("portable", 16, 32, 1)
-QUERY = Query("forward", "bfloat16", ("causal",), head_dim=64, queries=100, keys=200, tiles_per_sm=3, group_rows=400)
+QUERY = Query(
+    "forward", "bfloat16", ("causal",), head_dim=64, queries=100, keys=200, tiles_per_sm=3, group_rows=400, band=200
+)
 CLEAN = """\
 format: 1
 measured_on: Gerät 1

@@ -15,14 +15,14 @@ from ..ops.support import Names
 from ..ops.torch_ops import backward_op, call_op, forward_op, needs_op
 from ..ops.validation import validate
 from . import checks
-from .flash_args import heads_first, rows_first, without_batch
+from .flash_args import heads_first, without_batch
 
 
-def _check_rows(name: str, tensor: Tensor, like: Tensor, dim: int, params: FwdParams) -> None:
+def _check_rows(name: str, tensor: Tensor, like: Tensor, dim: int, is_packed: bool) -> None:
     """That a caller's tensor has the rows and heads of `like`, and the output's dtype."""
     batch, heads, rows, _ = like.shape
-    shape = (batch, rows, heads, dim) if params.query_sequences is None else (rows, heads, dim)
-    checks.matches(name, tensor, shape, output_dtype(params.q), like.device)
+    shape = (rows, heads, dim) if is_packed else (batch, rows, heads, dim)
+    checks.matches(name, tensor, shape, output_dtype(like), like.device)
 
 
 def _target(given: Tensor | None, inputs: Iterable[Tensor]) -> Tensor | None:
@@ -32,11 +32,11 @@ def _target(given: Tensor | None, inputs: Iterable[Tensor]) -> Tensor | None:
     return heads_first(given)
 
 
-def _result(written: Tensor, given: Tensor | None, target: Tensor | None, params: FwdParams) -> Tensor:
-    if given is None:
-        return rows_first(written, params).detach()  # a view made without gradients could not be changed in place
-    if target is None:
-        return given.copy_(rows_first(written, params))
+def _result(written: Tensor, given: Tensor | None, target: Tensor | None, is_packed: bool) -> Tensor:
+    if target is None or given is None:
+        rows = written.transpose(1, 2).squeeze(0) if is_packed else written.transpose(1, 2)
+        # A view made without gradients could not be changed in place.
+        return rows.detach() if given is None else given.copy_(rows)
     torch.autograd.graph.increment_version(given)
     return given
 
@@ -53,8 +53,9 @@ def forward_into(
     params: FwdParams, names: Names, out: Tensor | None, new: NewTokens | None = None
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp in the caller's layout, after appending `new`."""
+    is_packed = params.query_sequences is not None
     if out is not None:
-        _check_rows("out", out, params.q, params.v.shape[3], params)
+        _check_rows("out", out, params.q, params.v.shape[3], is_packed)
         checks.destinations(out=out)
     target = None
     if not needs_op(params, out, *(() if new is None else (new.k, new.v, new.cos, new.sin))):
@@ -64,14 +65,14 @@ def forward_into(
         written, lse = call_op(forward_op, *flatten(params, names=names))
     else:
         written, lse = append_and_forward_as_ops(params, names, new)
-    return _result(written, out, target, params), without_batch(lse, params)
+    return _result(written, out, target, is_packed), without_batch(lse, params)
 
 
 @hide_from_dynamo
 def _backward_eagerly(params: BwdParams, names: Names, targets: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     validate(params.forward, names)
-    grads, delta = backward(params, targets)
-    return *grads, delta
+    grads, stats = backward(params, targets)
+    return *grads, stats.delta
 
 
 def backward_into(
@@ -84,27 +85,25 @@ def backward_into(
     deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dq, dk and dv in the caller's layout, and `sum(out * dout)` in the kernels'."""
-    q, is_packed, deterministic = (
-        params.q,
-        params.query_sequences is not None,
-        checks.flag("deterministic", deterministic),
-    )
+    q, is_packed = params.q, params.query_sequences is not None
+    deterministic = checks.flag("deterministic", deterministic)
+    packings = is_packed, *[is_packed and not params.has_cache] * 2
     for name, tensor in (("dout", dout), ("out", out)):
-        _check_rows(name, tensor, q, params.v.shape[3], params)
+        _check_rows(name, tensor, q, params.v.shape[3], is_packed)
     checks.matches("softmax_lse", lse, q.shape[1 if is_packed else 0 : 3], torch.float32, q.device)
-    for name, grad, source in zip(("dq", "dk", "dv"), given, params[:3], strict=True):
+    for name, grad, source, packing in zip(("dq", "dk", "dv"), given, params[:3], packings, strict=True):
         if grad is not None:
-            _check_rows(name, grad, source, source.shape[3], params)
+            _check_rows(name, grad, source, source.shape[3], packing)
     checks.destinations(dq=given[0], dk=given[1], dv=given[2])
 
     dout, outputs = heads_first(dout), Outputs(heads_first(out), lse.unsqueeze(0) if is_packed else lse)
     targets: list[Tensor | None] = [None, None, None]
     if needs_op(params, dout, *outputs, *given, params.dropout and params.dropout.seed):
         flat = flatten(params, deterministic, names)._replace(has_all_keys=False)
-        *grads, delta = call_op(backward_op, dout, *outputs, *flat)
+        *grads, _, delta = call_op(backward_op, dout, *outputs, None, *flat)
     else:
         targets = [_target(grad, (dout, *outputs, *params[:3])) for grad in given]
         call = BwdParams(params, outputs, dout, deterministic, has_all_keys=False)
         *grads, delta = _backward_eagerly(call, names, targets)
-    dq, dk, dv = [_result(*result, params) for result in zip(grads, given, targets, strict=True)]
+    dq, dk, dv = [_result(*result) for result in zip(grads, given, targets, packings, strict=True)]
     return dq, dk, dv, delta

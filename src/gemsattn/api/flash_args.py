@@ -48,7 +48,7 @@ def without_batch(tensor: Tensor, params: FwdParams) -> Tensor:
     return tensor if params.query_sequences is None else tensor.squeeze(0)
 
 
-def _maximum(name: str, value: int | None) -> int:
+def maximum(name: str, value: int | None) -> int:
     length = checks.integer(name, value)
     if torch.compiler.is_compiling():  # which cannot branch on a number that the graph computes
         torch._check(length >= 0)
@@ -68,8 +68,8 @@ def packed(
     checks.dense(**{names.query_offsets: cu_seqlens_q, names.key_offsets: cu_seqlens_k})
     checks.dense_if_given(seqused_k=seqused_k, leftpad_k=leftpad_k, block_table=block_table)
     return Placement(
-        Sequences(cu_seqlens_q, _maximum(names.max_queries, max_seqlen_q)),
-        Sequences(cu_seqlens_k, _maximum(names.max_keys, max_seqlen_k), seqused_k, leftpad_k, block_table),
+        Sequences(cu_seqlens_q, maximum(names.max_queries, max_seqlen_q)),
+        Sequences(cu_seqlens_k, maximum(names.max_keys, max_seqlen_k), seqused_k, leftpad_k, block_table),
     )
 
 

@@ -41,7 +41,7 @@ def _attend(
         stack = (stack.unsqueeze(0) if stack.dim() == 4 else stack).permute(2, 0, 3, 1, 4)
     out, lse = attend(params, deterministic, names, stack)
     out = rows_first(out, params)
-    return (out, without_batch(lse, params), probabilities(params)) if return_attn_probs else out
+    return (out, without_batch(lse, params).detach(), probabilities(params)) if return_attn_probs else out
 
 
 @repeatable

@@ -2,15 +2,14 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..ops.autograd import attend
-from ..ops.internals import has_autocast
 from ..ops.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
 from ..ops.support import Names, Objection, objections, refuse
 from . import checks
 from .broadcast import to_batched
+from .casting import autocast
 from .repetition import repeatable
 
 NAMES = Names("query", "key", "value", scale="scale")
@@ -52,12 +51,6 @@ def translate(
     return SdpaCall(params, found, batched.leading)
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    eligible = (kind == "cuda" or has_autocast(kind)) and tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else tensor
-
-
 def translate_direct(
     query: Tensor,
     key: Tensor,
@@ -72,11 +65,11 @@ def translate_direct(
     checks.dense(query=query, key=key, value=value)
     if attn_mask is not None:
         checks.dense(attn_mask=attn_mask)
-        attn_mask = _autocast(attn_mask)
+        attn_mask = autocast(attn_mask)
     dropout_p = checks.number("dropout_p", dropout_p)
     scale = None if scale is None else checks.number("scale", scale)
     is_causal, enable_gqa = checks.flag("is_causal", is_causal), checks.flag("enable_gqa", enable_gqa)
-    query, key, value = _autocast(query), _autocast(key), _autocast(value)
+    query, key, value = autocast(query), autocast(key), autocast(value)
     return translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 

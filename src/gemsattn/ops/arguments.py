@@ -6,11 +6,12 @@ import math
 from torch import Tensor
 
 from ..kernels.common.call import Call
-from ..kernels.common.dense_masks import Lists
+from ..kernels.common.dense_masks import Bits, Lists
 from ..kernels.common.dropout import Dropout
 from ..kernels.common.masking import Band
 from ..kernels.common.schedule import Packing, Schedule
-from ..kernels.common.scoring import Descales, PerHead
+from ..kernels.common.scoring import Alibi, Descales, PerHead
+from ..kernels.common.segments import Segments
 from ..kernels.common.sequences import Extents, Pages, Sizes
 from ..kernels.common.softmax import Scaling
 from ..kernels.portable.tiles import Rows
@@ -59,6 +60,7 @@ def extents(params: FwdParams, bounded: bool = False) -> Extents:
         None if table is None else describe_pages(table, params.k),
         queries.min_length,
         params.longest[0] if bounded else MAX_LENGTH,
+        *(params.longest if params.has_lists else ()),
     )
 
 
@@ -96,6 +98,12 @@ def descales(params: FwdParams) -> Descales:
     return Descales(*map(_per_head, params.scoring.descales or ()))
 
 
+def segments(params: FwdParams) -> Segments | None:
+    if (ids := params.masking.segment_ids) is None:
+        return None
+    return Segments(*ids, *(each.stride(0) * (len(each) > 1) for each in ids))
+
+
 def schedule(batch: int, heads: int, ranks: int, tiles: Tiles, device: Device) -> Schedule:
     section = max(1, tiles.section_waves * device.multiprocessors // ranks)
     return Schedule(batch * heads * ranks, ranks, heads, section, batch * heads % section)
@@ -127,17 +135,20 @@ def describe_call(
     bounded: bool = False,
 ) -> Call:
     scoring, asked = params.scoring, params.dropout
-    has_bias = scoring.bias is not None
+    has_bias, slopes, bits = scoring.bias is not None, _per_head(scoring.alibi_slopes), params.masking.mask
     return Call(
         sizes(params),
         extents(params, bounded),
         order,
         packing,
         band(params),
-        _scaling(scoring.scale, scoring.softcap, scoring.alibi_slopes is not None, has_bias),
-        _per_head(scoring.alibi_slopes),
+        _scaling(scoring.scale, scoring.softcap, slopes is not None, has_bias),
+        slopes and Alibi(slopes, int(not params.masking.top_left)),
+        _per_head(scoring.sinks),
         descales(params),
         lists,
+        segments(params),
+        Bits(*rows(bits)) if has_bias and bits is not None else None,
         params.masking.false_value if has_bias else None,
         asked and Dropout(asked.seed, threshold(asked.probability), rescale(asked.probability)),
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import reference
 from .dropout import seeded
-from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE, TENSORS, FlatCall, flatten, unflatten
+from .flat_call import BIAS, DEFAULT_NAMES, DIFFERENTIABLE, SINKS, TENSORS, FlatCall, flatten, unflatten
 from .forward import forward, with_packed_mask
 from .internals import has_saved_tensor_hooks, hide_from_dynamo, in_forward_ad, is_batched, is_observed
 from .layout import as_stored
@@ -22,11 +22,12 @@ from .validation import validate
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:TENSORS])
     ctx.options = inputs[TENSORS:]
-    ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
-def _differentiable_gradients(dout: Tensor, args: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor | None]:
+def _differentiable_gradients(
+    dout: Tensor, dlse: Tensor | None, args: Sequence[Any], wanted: Sequence[bool]
+) -> list[Tensor | None]:
     """Under `create_graph=True`, go through unfused attention, so that second derivatives exist."""
     # The views keep the inputs apart when they are one tensor.
     inputs = [tensor.view_as(tensor) if needed else tensor for tensor, needed in zip(args, wanted, strict=False)]
@@ -34,28 +35,33 @@ def _differentiable_gradients(dout: Tensor, args: Sequence[Any], wanted: Sequenc
     params = unflatten(call)
     refuse(backward_objections(params, call.names))
     with torch.autocast(dout.device.type, enabled=False):
-        out = reference.attention(params, torch.float32).out.to(dout.dtype)
+        out, lse = reference.attention(params, torch.float32)
+        results, incoming = (
+            ([out.to(dout.dtype)], [dout]) if dlse is None else ([out.to(dout.dtype), lse], [dout, dlse])
+        )
         sources = [tensor for tensor, needed in zip(inputs, wanted, strict=True) if needed]
-        grads = iter(torch.autograd.grad(out, sources, dout, create_graph=True))
+        grads = iter(torch.autograd.grad(results, sources, incoming, create_graph=True))
     return [next(grads) if needed else None for needed in wanted]
 
 
-def _gradients(ctx: Any, dout: Tensor | None, _dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     wanted = ctx.needs_input_grad[:DIFFERENTIABLE]
-    if dout is None or not any(wanted):
+    if (dout is None and dlse is None) or not any(wanted):
         return tuple(grads)
     out, lse, *tensors = ctx.saved_tensors
+    dout = torch.zeros_like(out) if dout is None else dout
     if torch.is_grad_enabled():
-        grads[:DIFFERENTIABLE] = _differentiable_gradients(dout, (*tensors, *ctx.options), wanted)
+        grads[:DIFFERENTIABLE] = _differentiable_gradients(dout, dlse, (*tensors, *ctx.options), wanted)
         return tuple(grads)
     # A tracer or a mode may be watching only this half.
-    as_ops, args = is_observed(dout, *tensors) or is_batched(dout), (dout, out, lse, *tensors, *ctx.options)
-    if any(wanted[:3]):
-        results = call_op(backward_op, *args) if as_ops else run_backward(*args)
-        grads[:3] = [grad if needed else None for grad, needed in zip(results, wanted[:3], strict=False)]
-    if wanted[3]:
-        grads[3] = call_op(bias_gradient_op, *args) if as_ops else run_bias_gradient(*args)
+    as_ops = is_observed(dout, dlse, *tensors) or is_batched(dout) or (dlse is not None and is_batched(dlse))
+    args: tuple[Any, ...] = (dout, out, lse, dlse, *tensors, *ctx.options)
+    if any(wanted[:BIAS]) or wanted[SINKS]:
+        *grads[:BIAS], grads[SINKS], _ = call_op(backward_op, *args) if as_ops else run_backward(*args)
+    if wanted[BIAS]:
+        grads[BIAS] = call_op(bias_gradient_op, *args) if as_ops else run_bias_gradient(*args)
+    grads[:DIFFERENTIABLE] = [grad if needed else None for grad, needed in zip(grads, wanted, strict=False)]
     return tuple(grads)
 
 

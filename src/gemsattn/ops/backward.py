@@ -1,7 +1,8 @@
 """The backward pass of a call that `support` has accepted."""
 
+import math
 from collections.abc import Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from .forward import with_readable_inputs
 from .layout import deliver, empty_like_rows, empty_with_padded_rows, readable, writable
 from .params import BwdParams, FwdParams, Gradients, Outputs
 from .plan import Plan, backward_plan, bias_gradient_plan
+
+if TYPE_CHECKING:
+    from ..kernels.portable.statistics import Statistics
 
 
 def empty_gradients(q: Tensor, k: Tensor, v: Tensor, given: Sequence[Tensor | None] = (None,) * 3) -> Gradients:
@@ -23,7 +27,8 @@ def empty_bias_gradient(bias: Tensor) -> Tensor:
 
 def _with_readable_inputs(params: BwdParams) -> BwdParams:
     outputs = Outputs(readable(params.outputs.out), params.outputs.lse)
-    return params._replace(forward=with_readable_inputs(params.forward), outputs=outputs, dout=readable(params.dout))
+    call, dlse = with_readable_inputs(params.forward), None if params.dlse is None else params.dlse.resolve_neg()
+    return params._replace(forward=call, outputs=outputs, dout=readable(params.dout), dlse=dlse)
 
 
 def _group_splits(params: FwdParams, plan: Plan) -> int:
@@ -49,8 +54,8 @@ def _clear_unused(params: FwdParams, grads: Gradients, plan: Plan) -> None:
                 clear_outside(grad, keys.offsets, plan.device)
 
 
-def backward(params: BwdParams, given: Sequence[Tensor | None] = (None,) * 3) -> tuple[Gradients, Tensor]:
-    """The gradients, in the `given` tensors where there are any, and `sum(out * dout)` with padded rows."""
+def backward(params: BwdParams, given: Sequence[Tensor | None] = (None,) * 3) -> tuple[Gradients, "Statistics"]:
+    """The gradients, in the `given` tensors where there are any, and what was found out about each row."""
     from .streaming import statistics
 
     call = params.forward
@@ -59,7 +64,7 @@ def backward(params: BwdParams, given: Sequence[Tensor | None] = (None,) * 3) ->
     if call.is_empty:
         for tensor in (*grads, stats.delta):
             tensor.zero_()
-        return grads, stats.delta
+        return grads, stats
 
     plan = backward_plan(call, params.deterministic)
     params = _with_readable_inputs(params)
@@ -77,11 +82,23 @@ def backward(params: BwdParams, given: Sequence[Tensor | None] = (None,) * 3) ->
             deliver(written, grad)
         else:
             torch.sum(written.unflatten(1, (-1, splits)), 2, out=grad)
-    if call.k.shape[2] == 1 and params.has_all_keys:
+    if call.k.shape[2] == 1 and params.ignores_shared_scores:
         # The weight is 1 whatever the score, and an optimizer would amplify rounding errors.
         grads.dq.mul_(0)
         grads.dk.mul_(0)
-    return grads, stats.delta
+    return grads, stats
+
+
+def sink_gradient(params: BwdParams, stats: "Statistics") -> Tensor:
+    """That of a score whose value is 0, summed over all rows."""
+    sinks = cast(Tensor, params.forward.scoring.sinks)
+    if params.forward.is_empty:  # the log-sum-exp is the sink, in all sequences
+        if params.dlse is None:
+            return torch.zeros_like(sinks)
+        return params.dlse.masked_fill(params.outputs.lse.isinf(), 0).sum((0, 2)).to(sinks.dtype)
+    logits = sinks.float()[:, None] if stats.origin is None else sinks.float()[:, None] - stats.origin
+    weights = (logits / math.log(2) - stats.shift).clamp_(max=0).exp2_()
+    return weights.mul_(stats.delta).sum((0, 2)).neg_().to(sinks.dtype)
 
 
 def _bias_parts(params: FwdParams, bias: Tensor, plan: Plan) -> int:
@@ -90,9 +107,10 @@ def _bias_parts(params: FwdParams, bias: Tensor, plan: Plan) -> int:
     def blocks(shape: Sequence[int]) -> int:
         return shape[0] * shape[1] * -(-shape[2] // plan.tiles.block_m)
 
-    programs = blocks(bias.shape) * -(-params.k.shape[2] // plan.tiles.block_n)
+    len_q, len_k = params.longest
+    programs = blocks(bias.shape) * -(-len_k // plan.tiles.block_n)
     wanted = plan.tiles.split_below * plan.device.multiprocessors
-    return max(1, min(wanted // programs, blocks(params.q.shape) // blocks(bias.shape)))
+    return max(1, min(wanted // programs, blocks((params.batch, params.q.shape[1], len_q)) // blocks(bias.shape)))
 
 
 def bias_gradient(params: BwdParams) -> Tensor:
@@ -103,8 +121,11 @@ def bias_gradient(params: BwdParams) -> Tensor:
     call = params.forward
     bias = cast(Tensor, call.scoring.bias)
     dbias = empty_bias_gradient(bias)
-    if call.is_empty or bias.shape[3] == 1:  # a softmax ignores what all its keys share
+    if call.is_empty or (bias.shape[3] == 1 and params.ignores_shared_scores):
         return dbias.zero_()
+    if bias.shape[3] < (len_k := call.longest[1]):
+        by_key = bias_gradient(params._replace(forward=call.with_dense_mask(bias.expand(-1, -1, -1, len_k))))
+        return torch.sum(by_key, 3, keepdim=True, out=dbias)
     plan = bias_gradient_plan(call)
     parts = _bias_parts(call, bias, plan)
     written = dbias if parts == 1 else empty_with_padded_rows(bias, (bias.shape[0] * parts, *bias.shape[1:]))

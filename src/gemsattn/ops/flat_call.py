@@ -17,7 +17,11 @@ class FlatCall(NamedTuple):
     q: Tensor  # or the stack of q, k and v, `(3, B, H, L, D)`
     k: Tensor | None  # or the stack of k and v
     v: Tensor | None
+    bias: Tensor | None
+    sinks: Tensor | None
     mask: Tensor | None
+    query_ids: Tensor | None
+    key_ids: Tensor | None
     seed: Tensor | None
     alibi_slopes: Tensor | None
     q_descale: Tensor | None
@@ -57,7 +61,8 @@ class FlatCall(NamedTuple):
 
 _TYPES: dict[Any, str] = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 _SCHEMA_TYPES = {**_TYPES, **{kind | None: f"{name}?" for kind, name in _TYPES.items()}}
-DIFFERENTIABLE = FlatCall._fields.index("mask") + 1
+BIAS, SINKS = FlatCall._fields.index("bias"), FlatCall._fields.index("sinks")
+DIFFERENTIABLE = SINKS + 1
 TENSORS = sum(kind in (Tensor, Tensor | None) for kind in FlatCall.__annotations__.values())
 
 
@@ -78,12 +83,17 @@ def flatten(
     scoring, masking, dropout = params.scoring, params.masking, params.dropout
     queries, keys = params.query_sequences or _NO_SEQUENCES, params.key_sequences or _NO_SEQUENCES
     q_descale, k_descale, v_descale = scoring.descales or (None, None, None)
+    query_ids, key_ids = masking.segment_ids or (None, None)
     holds_q = stack is not None and stack.shape[0] == 3
     return FlatCall(
         q=stack if stack is not None and holds_q else params.q,
         k=params.k if stack is None else None if holds_q else stack,
         v=params.v if stack is None else None,
-        mask=params.dense_mask,
+        bias=scoring.bias,
+        sinks=scoring.sinks,
+        mask=masking.mask,
+        query_ids=query_ids,
+        key_ids=key_ids,
         seed=None if dropout is None else dropout.seed,
         alibi_slopes=scoring.alibi_slopes,
         q_descale=q_descale,
@@ -118,16 +128,16 @@ def unflatten(call: FlatCall) -> FwdParams:
     keys = Sequences(
         call.key_offsets, call.max_keys, call.used, call.leftpad, call.block_table, call.batch_index, call.appended
     )
-    params = FwdParams(
+    ids = None if call.query_ids is None or call.key_ids is None else (call.query_ids, call.key_ids)
+    return FwdParams(
         q,
         k,
         v,
-        Scoring(call.scale, descales, call.softcap, alibi_slopes=call.alibi_slopes),
-        Masking(call.left, call.right, call.top_left),
+        Scoring(call.scale, descales, call.softcap, call.bias, call.alibi_slopes, call.sinks),
+        Masking(call.left, call.right, call.top_left, call.mask, ids),
         None if call.seed is None else Dropout(call.dropout_p, call.seed),
         None if call.query_offsets is None else Sequences(call.query_offsets, call.max_queries),
         None if call.dense_keys else keys,
         call.empty_lse,
         call.num_splits,
     )
-    return params if call.mask is None else params.with_dense_mask(call.mask)

@@ -21,7 +21,7 @@ def with_packed_mask(params: FwdParams) -> FwdParams:
         return params
     from .masks import pack
 
-    return params.with_dense_mask(pack(mask, params.k.shape[2], required_device(mask.device)))
+    return params.with_dense_mask(pack(mask, params.longest[1], required_device(mask.device)))
 
 
 def _readable_indices(sequences: Sequences | None) -> Sequences | None:
@@ -38,9 +38,12 @@ def with_readable_sequences(params: FwdParams) -> FwdParams:
 def with_readable_inputs(params: FwdParams) -> FwdParams:
     params = FwdParams(readable(params.q), readable(params.k), readable(params.v), *params[3:])
     if params.has_sequences:
-        return with_readable_sequences(params)
+        params = with_readable_sequences(params)
     if (bias := params.scoring.bias) is not None:
-        return params.with_dense_mask(readable_bias(bias, params.k.shape[2]))
+        params = params.with_dense_mask(readable_bias(bias, params.longest[1]))
+    if (ids := params.masking.segment_ids) is not None:
+        of_queries, of_keys = (each if each.stride(1) == 1 else each.contiguous() for each in ids)
+        params = params._replace(masking=params.masking._replace(segment_ids=(of_queries, of_keys)))
     return with_packed_mask(params)
 
 
@@ -49,6 +52,8 @@ def _passes(params: FwdParams, plan: Plan) -> list[tuple[FwdParams, Plan]]:
     queries, keys = params.query_sequences, params.key_sequences
     on_a_cache = keys is not None and (keys.used is not None or params.is_paged)
     if queries is None or not on_a_cache or params.batch <= 1 or params.longest[0] <= DECODING or plan.tiles.pack_heads:
+        return [(params, plan)]
+    if params.has_lists:  # they would cut the long sequences to the decoding pass's size, and so let them in
         return [(params, plan)]
     # Most have one query, and the others take several tiles.
     decoding_plan = forward_plan(params._replace(query_sequences=queries._replace(max_length=1)))
@@ -59,11 +64,19 @@ def _passes(params: FwdParams, plan: Plan) -> list[tuple[FwdParams, Plan]]:
     return [(decoding, decoding_plan), (prefill, plan)]
 
 
+def _fill_without_keys(lse: Tensor, params: FwdParams) -> None:
+    sinks = params.scoring.sinks
+    lse[:] = params.empty_lse if sinks is None else sinks[:, None]
+    if sinks is not None and (offsets := params.query_offsets) is not None:
+        rows = torch.arange(lse.shape[2], device=lse.device)
+        lse.masked_fill_((rows < offsets[0]) | (rows >= offsets[-1]), params.empty_lse)
+
+
 def forward(params: FwdParams, out: Tensor | None = None, plan: Plan | None = None) -> Outputs:
     outputs = empty_outputs(params.q, params.v, out)
     if params.is_empty:
         outputs.out.zero_()
-        outputs.lse.fill_(params.empty_lse)
+        _fill_without_keys(outputs.lse, params)
         return outputs
     plan = plan or forward_plan(params)
     scratch(outputs.lse, optional=plan.tiles.family == "portable" and params.query_offsets is None)

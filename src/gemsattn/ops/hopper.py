@@ -53,8 +53,13 @@ def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
         return False
     if _width(dim) != _width(dim_v):
         return False
+    has_bias = params.scoring.bias is not None
+    if has_bias and params.masking.mask is not None:  # there is one channel for either
+        return False
     if query.direction == "forward":
         return _accepts_forward(query, tiles)
+    if has_bias and params.has_sequences:  # TMA would bring the rows behind a sequence's last, which may hold NaN
+        return False
     # It sums dq with atomics, and TMA cannot find the ends of the sequences in a cache.
     suits = query.direction == "backward" and "deterministic" not in query.features and "cache" not in query.features
     return suits and (tiles.block_m, tiles.block_n) == (_QUERIES, _KEYS)
@@ -94,7 +99,7 @@ def _mask_blocks(params: FwdParams, keys: int) -> Any:
         return None
     size = mask.element_size()
     columns, swizzle = (keys, min(128, keys * size)) if mask.is_floating_point() else (keys // WORD.value, 0)
-    shape, strides = [*params.q.shape[:3], mask.shape[3]], [*leading_strides(mask), 1]
+    shape, strides = [params.batch, params.q.shape[1], params.longest[0], mask.shape[3]], [*leading_strides(mask), 1]
     return TensorDescriptor(mask, shape, strides, [1, 1, _ROWS, columns], _layout(swizzle, size, 4))
 
 

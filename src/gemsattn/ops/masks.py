@@ -1,14 +1,15 @@
-"""The launches of the pre-pass over a dense mask or a bias."""
+"""The launches of the pre-pass over a dense mask, a bias and segment ids."""
 
 import torch
 from torch import Tensor
 
 from ..kernels.common.dense_masks import WORD, Lists
 from ..kernels.common.schedule import Packing
-from ..kernels.portable.prepass import FILL, Extent, list_blocks, pack_mask, survey_bias
+from ..kernels.portable.listing import list_blocks
+from ..kernels.portable.prepass import FILL, Extent, pack_mask, survey_bias
 from ..runtime.device import Device
 from ..runtime.launch import Launch, run_alone, scratch
-from .arguments import band, rows, sizes
+from .arguments import band, extents, rows, segments, sizes
 from .layout import as_stored, has_aligned_rows, leading_strides
 from .params import FwdParams
 
@@ -46,14 +47,15 @@ class Prepass:
         self.params = params
         self.launches: list[Launch] = []
         bias = params.scoring.bias
-        self._cells = params.masking.mask if bias is None else self._survey(bias, 1 if few_rows else _ROWS)
+        self._cells = None if bias is None else self._survey(bias, 1 if few_rows else _ROWS), params.masking.mask
 
     def _survey(self, bias: Tensor, block: int) -> Tensor:
         masking = self.params.masking
         batch, heads, height, len_k = bias.shape
         cells = _empty_cells(bias, len_k, torch.int8)
-        # The survey cannot tell whether a row's better keys lie inside a band.
-        floor = FILL.value if masking.left is None and masking.right is None else -torch.inf
+        # The survey cannot tell whether a row's better keys lie inside a band, a mask or a sequence.
+        limits = masking.left, masking.right, masking.mask, masking.segment_ids, self.params.key_sequences
+        floor = FILL.value if all(limit is None for limit in limits) else -torch.inf
         args = (rows(bias), rows(cells), Extent(heads, height, len_k), masking.false_value, floor)
         programs = batch * heads * -(-height // block)
         self.launches.append(Launch(survey_bias, programs, (*args, block, _SURVEYED // block), {}))
@@ -69,17 +71,21 @@ class Prepass:
         packing: Packing | None = None,
     ) -> Lists | None:
         """By key there is a list for each key head, which serves its whole group; likewise for packed heads."""
-        if (cells := self._cells) is None:
+        params = self.params
+        if not params.has_lists:
             return None
-        call = sizes(self.params)
+        call, ids, (len_q, len_k) = sizes(params), params.masking.segment_ids or (), params.longest
         sharing, height = packing or (call.group if by_key else 1, block_m)
-        query_blocks, key_blocks = -(-call.len_q // height), -(-call.len_k // block_n)
+        query_blocks, key_blocks = -(-len_q // height), -(-len_k // block_n)
         tiles, blocks = (key_blocks, query_blocks) if by_key else (query_blocks, key_blocks)
-        batch, heads = cells.shape[:2]
+        given = [cells for cells in self._cells if cells is not None]
+        batch = params.batch if params.has_sequences else max(len(tensor) for tensor in (*given, *ids))
+        heads = max((cells.shape[1] for cells in given), default=1)
         merged = sharing if heads > 1 else 1
-        entries = scratch(cells.new_empty((batch, heads // merged, tiles, 1 + blocks), dtype=torch.int32))
+        entries = scratch(params.q.new_empty((batch, heads // merged, tiles, 1 + blocks), dtype=torch.int32))
         lists = Lists(entries, *leading_strides(entries))
-        shape = (by_key, block_m, block_n, _LISTED_BLOCKS)
-        args = (rows(cells), lists, tile_counter, heads // merged, merged, call, band(self.params), packing, *shape)
+        sources = (*(None if cells is None else rows(cells) for cells in self._cells), segments(params))
+        meaning = (heads // merged, merged, call, extents(params), band(params), packing)
+        args = (*sources, lists, tile_counter, *meaning, by_key, block_m, block_n, _LISTED_BLOCKS)
         self.launches.append(Launch(list_blocks, batch * heads // merged * tiles, args, {"num_warps": 8}))
         return lists

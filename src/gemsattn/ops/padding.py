@@ -54,6 +54,16 @@ def padded(tensor: Tensor, where: Places, wanted: Tensor) -> Tensor:
     return gathered.where(wanted[..., None, None], 0).transpose(1, 2)
 
 
+def padded_ids(ids: Tensor, sequences: Sequences, batch: int, longest: int) -> Tensor:
+    """`(B, longest)`, from the segment ids of a tensor's rows."""
+    rows = torch.arange(longest, device=ids.device).expand(batch, -1)
+    if sequences.leftpad is not None:
+        rows = rows + sequences.leftpad[:, None]
+    if sequences.offsets is not None and sequences.block_table is None:
+        rows = rows + sequences.offsets[:-1, None]
+    return ids.expand(batch, -1).gather(1, rows.clamp(0, ids.shape[1] - 1))
+
+
 def packed(tensor: Tensor, where: Places, total: int, fill: float) -> Tensor:
     """`(1, H, total, ...)` from `(B, H, longest, ...)`, with `fill` in the rows of no sequence."""
     by_row = tensor.transpose(1, 2)

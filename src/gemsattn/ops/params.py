@@ -1,6 +1,7 @@
 """The one description of a call: the counterpart of FlashAttention's `Flash_fwd_params` and `Flash_bwd_params`.
 
-Tensors are `(B, H, L, D)` views, which carry their own strides; a mask or a bias broadcasts to `(B, H, Lq, Lk)`.
+Tensors are `(B, H, L, D)` views, which carry their own strides; a mask or a bias broadcasts to `(B, H, Lq, Lk)`,
+where the lengths are the longest, and rows and columns count from the start of each sequence.
 `None` switches a feature off. A field says what the caller asked for; `support` says whether the kernels can do it.
 """
 
@@ -54,7 +55,7 @@ class Masking(NamedTuple):
     right: int | None = None
     top_left: bool = False  # the diagonal starts in that corner; otherwise it ends bottom right
     mask: Tensor | None = None  # bool, True attends; or its bits, once they are packed
-    segment_ids: tuple[Tensor, Tensor] | None = None
+    segment_ids: tuple[Tensor, Tensor] | None = None  # (B or 1, rows) each: of q, and of k or a sequence's pages
     false_value: float | None = None  # a bias that stands for False
 
 
@@ -65,8 +66,8 @@ class Scoring(NamedTuple):
     descales: tuple[Tensor | None, ...] | None = None  # of q, k and v in fp8: float32 (B, Hk) each
     softcap: float | None = None
     bias: Tensor | None = None
-    alibi_slopes: Tensor | None = None  # float32 (H,) or (B, H), times the distance from the bottom-right diagonal
-    sinks: Tensor | None = None
+    alibi_slopes: Tensor | None = None  # float32 (H,) or (B, H), times the distance from the diagonal
+    sinks: Tensor | None = None  # (H,): a logit that joins each row's sum as it is, and has no value
 
 
 class Dropout(NamedTuple):
@@ -130,17 +131,24 @@ class FwdParams(NamedTuple):
     @property
     def is_empty(self) -> bool:
         """No score exists, so no kernel runs."""
-        return self.q.numel() == 0 or self.k.numel() == 0 or self.batch == 0 or self.key_room == 0
+        if self.q.numel() == 0 or self.k.numel() == 0 or self.batch == 0 or self.key_room == 0:
+            return True
+        return self.has_sequences and self.has_lists and 0 in self.longest
+
+    @property
+    def has_lists(self) -> bool:
+        """Whether a pre-pass finds the blocks that each tile visits."""
+        return self.dense_mask is not None or self.masking.segment_ids is not None
 
     @property
     def dense_mask(self) -> Tensor | None:
+        """The bias, if there are both."""
         return self.masking.mask if self.scoring.bias is None else self.scoring.bias
 
     @property
     def needs_gradient(self) -> bool:
-        bias = self.scoring.bias
-        wanted = self.q.requires_grad or self.k.requires_grad or self.v.requires_grad
-        return (wanted or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
+        learned = (self.q, self.k, self.v, self.scoring.bias, self.scoring.sinks)
+        return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in learned)
 
     def with_dense_mask(self, mask: Tensor | None) -> "FwdParams":
         """A floating-point one is a bias."""
@@ -166,6 +174,12 @@ class BwdParams(NamedTuple):
     dout: Tensor
     deterministic: bool = False
     has_all_keys: bool = True  # False if the outputs may also cover keys that lie elsewhere, as in ring attention
+    dlse: Tensor | None = None
+
+    @property
+    def ignores_shared_scores(self) -> bool:
+        """Whether nothing changes if all the scores of a row rise together."""
+        return self.has_all_keys and self.dlse is None and self.forward.scoring.sinks is None
 
 
 def output_dtype(q: Tensor) -> torch.dtype:

@@ -44,9 +44,11 @@ def _dry_launches(family: Family, params: FwdParams, direction: str, tiles: Tile
     q, k, v = map(on_meta, (params.q, params.k, params.v))
     dropout = params.dropout and params.dropout._replace(seed=q.new_empty((), dtype=torch.int64))
     params = params._replace(q=q, k=k, v=v, dropout=dropout)
-    if (mask := params.dense_mask) is not None:
-        mask = q.new_empty((1, 1, 1, k.shape[2]), dtype=mask.dtype)
-        params = params.with_dense_mask(mask if mask.is_floating_point() else pack(mask, k.shape[2], device))
+    len_k = params.longest[1]
+    for mask in (params.masking.mask, params.scoring.bias):
+        if mask is not None:
+            mask = q.new_empty((1, 1, 1, len_k), dtype=mask.dtype)
+            params = params.with_dense_mask(mask if mask.is_floating_point() else pack(mask, len_k, device))
     out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=output_dtype(q))
     outputs = Outputs(out, q.new_empty(q.shape[:3], dtype=torch.float32))
     if direction == "forward":
@@ -54,7 +56,7 @@ def _dry_launches(family: Family, params: FwdParams, direction: str, tiles: Tile
     backward_params, stats = BwdParams(params, outputs, outputs.out), statistics(params)
     if direction == "backward":
         return family.backward(backward_params, Gradients(q, k, v), stats, tiles, device)
-    return bias_backward(backward_params, cast(torch.Tensor, mask), 1, stats, tiles, device)
+    return bias_backward(backward_params, cast(torch.Tensor, params.scoring.bias), 1, stats, tiles, device)
 
 
 def try_rule(rule: Rule, params: FwdParams, query: Query, device: Device) -> Plan | None:

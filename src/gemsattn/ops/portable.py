@@ -140,7 +140,7 @@ def bias_backward(
 ) -> list[Launch]:
     """`dbias` has `parts` entries in a row for each batch entry of the bias."""
     call = params.forward
-    batch, heads, len_q, _ = call.q.shape
+    batch, heads, len_q = call.batch, call.q.shape[1], call.longest[0]
     sums_rows = dbias.shape[2] < len_q
     row_blocks = -(-len_q // tiles.block_m) if sums_rows else 1
     terms = Terms(batch * parts // dbias.shape[0], heads // dbias.shape[1], row_blocks, parts, int(sums_rows))

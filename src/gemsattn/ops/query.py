@@ -23,7 +23,7 @@ def _features(params: FwdParams, deterministic: bool) -> tuple[str, ...]:
         "causal": masking.right is not None,
         "window": masking.left is not None,
         "grouped": params.q.shape[1] != params.k.shape[1],
-        "mask": masking.mask is not None,
+        "mask": masking.mask is not None or masking.segment_ids is not None,
         "bias": scoring.bias is not None,
         "dropout": params.dropout is not None,
         "softcap": scoring.softcap is not None,
@@ -46,7 +46,9 @@ def classify(params: FwdParams, direction: str, deterministic: bool, device: Dev
         params = params._replace(num_splits=0)
     tiles = heads * max(params.batch, batch * -(-rows // _NOMINAL_TILE))
     kind = (direction, _DTYPE_NAMES[params.q.dtype], _features(params, deterministic), max(dim, params.v.shape[3]))
-    return Query(*kind, len_q, len_k, tiles // device.multiprocessors, len_q * heads // params.k.shape[1])
+    left, right = params.masking[:2]
+    band = len_k if left is None or right is None else min(left + right + 1, len_k)
+    return Query(*kind, len_q, len_k, tiles // device.multiprocessors, len_q * heads // params.k.shape[1], band)
 
 
 def variant(params: FwdParams) -> tuple[object, ...]:
@@ -55,6 +57,10 @@ def variant(params: FwdParams) -> tuple[object, ...]:
     found: tuple[object, ...] = params.q.shape[3], params.v.shape[3]
     if scoring.bias is not None:
         found += (scoring.bias.dtype, params.masking.false_value is None)
+    if scoring.sinks is not None:
+        found += ("sinks", scoring.sinks.dtype)
+    if (ids := params.masking.segment_ids) is not None:
+        found += ("segments", ids[0].dtype, params.masking.mask is None)
     for group in (params.query_sequences, params.key_sequences, scoring.descales):
         found += (None if group is None else tuple(field is None for field in group),)
     return found

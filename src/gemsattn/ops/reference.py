@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from .dropout import rescale, threshold
-from .padding import packed, padded, places
-from .params import FLOAT8, Dropout, FwdParams, Outputs, output_dtype
+from .padding import packed, padded, padded_ids, places
+from .params import FLOAT8, Dropout, FwdParams, Outputs, Sequences, output_dtype
 
 # Against float64, our largest error is at most this many times that of unfused attention in the same dtype.
 OUTPUT_FACTOR = 2
 GRADIENT_FACTOR = 3
+_GRADIENTS = ("dq", "dk", "dv", "dbias")
 _WORD = 2**32 - 1
 _LARGEST_FLOAT8_WEIGHT = 128
 
@@ -24,9 +25,9 @@ def _positions(params: FwdParams) -> tuple[Tensor, Tensor]:
     return queries[:, None], keys
 
 
-def _beyond_diagonal(params: FwdParams, top_left: bool) -> Tensor:
+def _beyond_diagonal(params: FwdParams) -> Tensor:
     queries, keys = _positions(params)
-    if top_left:
+    if params.masking.top_left:
         return keys - queries
     if not params.has_sequences:
         return keys - queries - (params.k.shape[2] - params.q.shape[2])
@@ -37,7 +38,7 @@ def _beyond_diagonal(params: FwdParams, top_left: bool) -> Tensor:
 def visibility(params: FwdParams) -> Tensor:
     """It broadcasts to `(B, H, Lq, Lk)`, with the lengths of `params.longest`."""
     masking, keys = params.masking, _positions(params)[1]
-    beyond_diagonal = _beyond_diagonal(params, masking.top_left)
+    beyond_diagonal = _beyond_diagonal(params)
     visible = torch.ones_like(beyond_diagonal, dtype=torch.bool)
     if params.has_sequences:
         of_queries, of_keys = places(params)
@@ -46,6 +47,10 @@ def visibility(params: FwdParams) -> Tensor:
         visible &= beyond_diagonal >= -masking.left
     if masking.right is not None:
         visible &= beyond_diagonal <= masking.right
+    if masking.segment_ids is not None:
+        sides = zip(masking.segment_ids, (params.query_sequences, params.key_sequences), params.longest, strict=True)
+        query_ids, key_ids = (padded_ids(ids, where or Sequences(), params.batch, n) for ids, where, n in sides)
+        visible = visible & ((query_ids[..., None] == key_ids[:, None]) & (key_ids[:, None] >= 0))[:, None]
     if (mask := masking.mask) is None:
         return visible
     return visible & (mask if mask.dtype == torch.bool else (mask[..., keys // 32] >> keys % 32) & 1 != 0)
@@ -101,11 +106,14 @@ def _softmax(params: FwdParams, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
             scores = scores.masked_fill(bias == params.masking.false_value, -math.inf)
     if (slopes := scoring.alibi_slopes) is not None:
         slopes = slopes.to(torch.promote_types(slopes.dtype, q.dtype))
-        scores = scores - slopes[..., None, None] * _beyond_diagonal(params, top_left=False).abs()
+        scores = scores - slopes[..., None, None] * _beyond_diagonal(params).abs()
     scores = scores.masked_fill(~visibility(params), -math.inf)
+    keys = scores.shape[3]
+    if (sinks := scoring.sinks) is not None:  # as one more key
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
     empty = (scores == -math.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)
-    weights = scores.softmax(-1).masked_fill(empty, 0).to(q.dtype)
+    weights = scores.softmax(-1)[..., :keys].masked_fill(empty, 0).to(q.dtype)
     return weights, scores.logsumexp(-1).masked_fill(empty[..., 0], params.empty_lse)
 
 
@@ -116,7 +124,7 @@ def _rounded_to_float8(weights: Tensor) -> Tensor:
 
 
 def attention(params: FwdParams, dtype: torch.dtype = torch.float64, keep: Tensor | None = None) -> Outputs:
-    """With every step in `dtype`. It knows all but sinks and segment ids. `keep` may replace dropout's pattern."""
+    """With every step in `dtype`. `keep` may replace dropout's pattern."""
     q, k, v = _operands(params, dtype)
     weights, lse = _softmax(params, q, k)
     if params.q.dtype == FLOAT8 and dtype == output_dtype(params.q) and weights.numel():
@@ -136,33 +144,48 @@ def signed_probabilities(params: FwdParams) -> Tensor:
     return weights if params.dropout is None else weights.where(kept(params, params.dropout), -weights)
 
 
-def results(params: FwdParams, dout: Tensor | None, dtype: torch.dtype, keep: Tensor | None = None) -> list[Tensor]:
-    """The output and, given `dout`, the gradients of q, k and v, and of the bias if it requires one."""
+def _learned(params: FwdParams) -> dict[str, Tensor]:
+    """What gets a gradient besides q, k and v."""
+    given = {"bias": params.scoring.bias, "sinks": params.scoring.sinks}
+    return {name: tensor for name, tensor in given.items() if tensor is not None and tensor.requires_grad}
+
+
+def results(
+    params: FwdParams, dout: Tensor | None, dtype: torch.dtype, keep: Tensor | None = None, dlse: Tensor | None = None
+) -> list[Tensor]:
+    """The output and, given `dout`, the gradients of q, k and v, and of the bias and the sinks if they require one."""
     if dout is None:
         with torch.no_grad():
             return [attention(params, dtype, keep).out]
-    inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in params[:3]]
-    params = FwdParams(inputs[0], inputs[1], inputs[2], *params[3:])
-    if (bias := params.scoring.bias) is not None and bias.requires_grad:
-        inputs.append(bias.detach().to(torch.promote_types(bias.dtype, dtype)).requires_grad_())
-        params = params.with_dense_mask(inputs[3])
+    q, k, v = (tensor.detach().to(dtype).requires_grad_() for tensor in params[:3])
+    learned: dict[str, Any] = {
+        name: tensor.detach().to(torch.promote_types(tensor.dtype, dtype)).requires_grad_()
+        for name, tensor in _learned(params).items()
+    }
     with torch.enable_grad():
-        out = attention(params, dtype, keep).out
-    return [out.detach(), *torch.autograd.grad(out, inputs, dout.to(dtype))]
+        out, lse = attention(FwdParams(q, k, v, params.scoring._replace(**learned), *params[4:]), dtype, keep)
+    outputs, incoming = ([out], [dout.to(dtype)]) if dlse is None else ([out, lse], [dout.to(dtype), dlse.to(lse)])
+    return [out.detach(), *torch.autograd.grad(outputs, [q, k, v, *learned.values()], incoming)]
 
 
 def faults(
-    got: Sequence[Tensor], params: FwdParams, dout: Tensor | None = None, keep: Tensor | None = None
+    got: Sequence[Tensor],
+    params: FwdParams,
+    dout: Tensor | None = None,
+    keep: Tensor | None = None,
+    dlse: Tensor | None = None,
 ) -> list[str]:
     """How an output, followed by its gradients if `dout` is given, misses the accuracy that we promise."""
-    exact, unfused = (results(params, dout, dtype, keep) for dtype in (torch.float64, output_dtype(params.q)))
-    return compare(got, exact, unfused)
+    exact, unfused = (results(params, dout, dtype, keep, dlse) for dtype in (torch.float64, output_dtype(params.q)))
+    return compare(got, exact, unfused, [f"d{name}" for name in (*"qkv", *_learned(params))])
 
 
-def compare(got: Sequence[Tensor], exact: Sequence[Tensor], unfused: Sequence[Tensor]) -> list[str]:
+def compare(
+    got: Sequence[Tensor], exact: Sequence[Tensor], unfused: Sequence[Tensor], gradients: Sequence[str] = _GRADIENTS
+) -> list[str]:
     dtype = unfused[0].dtype
     found = []
-    names = ("out", "dq", "dk", "dv", "dbias")[: len(exact)]
+    names = ("out", *gradients)[: len(exact)]
     for name, ours, right, plain in zip(names, got, exact, unfused, strict=True):
         if ours.shape != plain.shape or ours.dtype != plain.dtype:
             found.append(f"{name} is {ours.dtype} {tuple(ours.shape)}, not {plain.dtype} {tuple(plain.shape)}")

@@ -30,10 +30,12 @@ def statistics(params: FwdParams) -> Statistics:
     return Statistics(empty(), empty(), None if params.scoring.bias is None else empty(), length)
 
 
-def _remeasure(params: FwdParams, bias: Tensor, stats: Statistics, tiles: Tiles, device: Device) -> Launch:
-    order = query_schedule(params, tiles.block_m, tiles, device)
-    constants = (params.q.shape[3], tiles.block_m, tiles.block_m, precision(params, tiles, device))
-    args = (rows(params.q), rows(params.k), rows(bias), stats, describe_call(params, order), *constants)
+def _remeasure(params: BwdParams, bias: Tensor, stats: Statistics, tiles: Tiles, device: Device) -> Launch:
+    call = params.forward._replace(dropout=None)
+    order = query_schedule(call, tiles.block_m, tiles, device)
+    tensors = map(rows, (call.q, call.k, bias, params.outputs.lse))
+    constants = (call.q.shape[3], tiles.block_m, tiles.block_m, precision(call, tiles, device))
+    args = (*tensors, int(params.has_all_keys), stats, describe_call(call, order), *constants)
     return Launch(remeasure_far_rows, order.tiles, args, {"num_warps": tiles.warps, "num_stages": 1})
 
 
@@ -49,11 +51,12 @@ def prepare(
     call, (out, lse) = params.forward, params.outputs
     dim = out.shape[3]
     block = streaming_block(dim)
-    tensors = (rows(out), rows(params.dout), rows(lse), stats, dq_sum, tile_counter)
+    dlse = (rows(lse), 0) if params.dlse is None else (rows(params.dlse), 1)
+    tensors = (rows(out), rows(params.dout), rows(lse), *dlse, stats, dq_sum, tile_counter)
     args = (*tensors, sizes(call), extents(call), dim, None if dq_sum is None else dq_sum.shape[1], block)
     launch = Launch(prepare_backward, stats.delta.numel() // block, args, {})
     bias = call.scoring.bias
-    return [launch] if bias is None else [launch, _remeasure(call._replace(dropout=None), bias, stats, tiles, device)]
+    return [launch] if bias is None else [launch, _remeasure(params, bias, stats, tiles, device)]
 
 
 def finish(params: FwdParams, dq_sum: Tensor, dq: Tensor, stats: Statistics) -> Launch:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.device import describe
-from .params import FLOAT8, FwdParams, Sequences
+from .params import FLOAT8, FwdParams, Sequences, output_dtype
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_DIM = 512
@@ -31,7 +31,6 @@ class Names(NamedTuple):
     scale: str = "softmax_scale"
     dropout: str = "dropout_p"
     causal: str = "causal"
-    mask: str = "attn_mask"
     query_offsets: str = "cu_seqlens_q"
     key_offsets: str = "cu_seqlens_k"
     max_queries: str = "max_seqlen_q"
@@ -40,6 +39,8 @@ class Names(NamedTuple):
     leftpad: str = "leftpad_k"
     block_table: str = "block_table"
     batch_index: str = "cache_batch_idx"
+    mask: str = "attn_mask"
+    bias: str = "attn_mask"
 
 
 def invalid(message: str, error: type[Exception] = ValueError) -> Objection:
@@ -84,15 +85,39 @@ def _shape_objections(q: Tensor, k: Tensor, v: Tensor, names: Names, dense_keys:
             yield Objection("length", f"{name} has length {size}; accepted are up to {MAX_LENGTH}")
 
 
-def _mask_objections(mask: Tensor, params: FwdParams, names: Names) -> Iterator[Objection]:
-    q, k = params.q, params.k
-    if mask.dtype not in ((torch.bool,) if params.scoring.bias is None else (torch.float32, q.dtype)):
-        yield invalid(f"{names.mask} has dtype {mask.dtype}; accepted are bool, float32 and {names.q}'s", TypeError)
-    if mask.device != q.device:
-        yield invalid(f"{names.mask} is on device {mask.device}, but {names.q} is on {q.device}")
-    scores = (*q.shape[:3], k.shape[2])
-    if mask.dim() != 4 or any(size != 1 and size != full for size, full in zip(mask.shape, scores, strict=True)):
-        yield invalid(f"{names.mask} has shape {tuple(mask.shape)}, which does not broadcast to {scores}")
+def _matrix_objections(
+    name: str, matrix: Tensor, dtypes: tuple[torch.dtype, ...], params: FwdParams, names: Names
+) -> Iterator[Objection]:
+    q = params.q
+    if matrix.dtype not in dtypes:
+        shared = f"accepted are bool, float32 and {names.q}'s"
+        accepted = shared if names.mask == names.bias else f"it must be {' or '.join([str(d) for d in dtypes])}"
+        yield invalid(f"{name} has dtype {matrix.dtype}; {accepted}", TypeError)
+    if matrix.device != q.device:
+        yield invalid(f"{name} is on device {matrix.device}, but {names.q} is on {q.device}")
+    scores = (params.batch, q.shape[1], *params.longest)
+    if matrix.dim() != 4 or any(size != 1 and size != full for size, full in zip(matrix.shape, scores, strict=True)):
+        yield invalid(f"{name} has shape {tuple(matrix.shape)}, which does not broadcast to {scores}")
+
+
+def _segment_objections(ids: tuple[Tensor, Tensor], params: FwdParams) -> Iterator[Objection]:
+    dtype = torch.int64 if ids[0].dtype == torch.int64 else torch.int32
+    for name, tensor, is_packed, length in (
+        ("q_segment_ids", ids[0], params.query_offsets is not None, params.q.shape[2]),
+        ("kv_segment_ids", ids[1], params.has_sequences and not params.has_cache, params.key_room),
+    ):
+        shapes: list[tuple[int, ...]] = [(1, length)] if is_packed else [(params.batch, length), (1, length)]
+        yield from _side_objections(name, tensor, dtype, shapes, params.q)
+
+
+def _masking_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
+    masking, bias = params.masking, params.scoring.bias
+    if masking.mask is not None:
+        yield from _matrix_objections(names.mask, masking.mask, (torch.bool,), params, names)
+    if bias is not None:
+        yield from _matrix_objections(names.bias, bias, (output_dtype(params.q), torch.float32), params, names)
+    if masking.segment_ids is not None:
+        yield from _segment_objections(masking.segment_ids, params)
 
 
 def _side_objections(
@@ -150,8 +175,6 @@ def _key_objections(keys: Sequences, params: FwdParams, names: Names) -> Iterato
             yield invalid(f"{names.k} is packed by {names.key_offsets}, so it cannot have a batch dimension or index")
     elif keys.batch_index is None and entries < batch:
         yield invalid(f"{names.k} has {entries} entries, too few for {batch} sequences")
-    if params.dense_mask is not None:
-        yield Objection("mask with sequences", f"{names.mask} with packed, cached or paged keys is not supported")
 
 
 def _batch_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
@@ -167,6 +190,10 @@ def _batch_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
     if scoring.alibi_slopes is not None:
         shapes: list[tuple[int, ...]] = [(q.shape[1],), (params.batch, q.shape[1])]
         yield from _side_objections("alibi_slopes", scoring.alibi_slopes, torch.float32, shapes, q)
+    if (sinks := scoring.sinks) is not None:
+        yield from _side_objections(
+            "sinks", sinks, sinks.dtype if sinks.dtype in DTYPES else torch.float32, [(q.shape[1],)], q
+        )
     for name, descale in zip(DESCALES, scoring.descales or (), strict=False):
         yield from _side_objections(name, descale, torch.float32, [(params.batch, params.k.shape[1])], q)
         if descale is not None and params.k.dtype != FLOAT8:
@@ -174,7 +201,7 @@ def _batch_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
 
 
 def _feature_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
-    scoring, masking = params.scoring, params.masking
+    scoring = params.scoring
     if not abs(scoring.scale) < 2.0**126:
         kind = "too large for float32" if math.isfinite(scoring.scale) else "not finite"
         yield Objection("scale", f"{names.scale}={scoring.scale} is {kind}", ValueError)
@@ -187,12 +214,6 @@ def _feature_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
         yield invalid(f"softcap must be 0 (off), or positive and finite as a float32; got {scoring.softcap}")
     if params.num_splits < 0:
         yield invalid(f"num_splits must be 0 (automatic) or more, got {params.num_splits}")
-    if masking.mask is not None and scoring.bias is not None:
-        yield Objection("mask and bias", "a mask and a bias together are not supported yet")
-    if scoring.sinks is not None:
-        yield Objection("sinks", "sinks is given: only None is supported yet")
-    if masking.segment_ids is not None:
-        yield Objection("segment ids", "segment_ids is given: only None is supported yet")
 
 
 def rank_objection(name: str, tensor: Tensor, rank: int = 4) -> Objection:
@@ -211,9 +232,8 @@ def objections(params: FwdParams, names: Names) -> list[Objection]:
     found = list(_tensor_objections(q, k, v, names, float8))
     if q.dim() == k.dim() == v.dim() == 4:
         found += list(_shape_objections(q, k, v, names, params.key_sequences is None))
-        found += list(_batch_objections(params, names))
-        if (mask := params.dense_mask) is not None:
-            found += list(_mask_objections(mask, params, names))
+        of_batch = list(_batch_objections(params, names))  # the shapes of masks follow from the sequences
+        found += of_batch or list(_masking_objections(params, names))
     else:
         found += [rank_objection(n, t) for n, t in ((names.q, q), (names.k, k), (names.v, v)) if t.dim() != 4]
     found += list(_feature_objections(params, names))  # Dynamo cannot extend a list by a generator

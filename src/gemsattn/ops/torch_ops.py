@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..kernels.common.padding import padded_length
 from . import flops
-from .backward import backward, bias_gradient, empty_bias_gradient
-from .flat_call import TENSORS, FlatCall, flatten, schema, unflatten, unstacked
+from .backward import backward, bias_gradient, empty_bias_gradient, sink_gradient
+from .flat_call import BIAS, TENSORS, FlatCall, flatten, schema, unflatten, unstacked
 from .forward import empty_outputs, forward
 from .internals import DEVICE_KEYS, add_flop_formulas, hide_from_dynamo, is_observed
 from .layout import empty_like_rows
@@ -19,9 +19,9 @@ from .validation import validate
 
 
 def needs_op(params: FwdParams, *others: Tensor | None) -> bool:
-    scoring = params.scoring
-    if params.key_sequences is None and scoring.alibi_slopes is None and scoring.descales is None:
-        return is_observed(params.q, params.k, params.v, params.dense_mask, *others)
+    scoring, masking = params.scoring, params.masking
+    if params.key_sequences is None and scoring.descales is None and masking.segment_ids is None:
+        return is_observed(*params[:3], masking.mask, scoring.bias, scoring.alibi_slopes, scoring.sinks, *others)
     return torch.compiler.is_compiling() or is_observed(*flatten(params)[:TENSORS], *others)  # type: ignore[arg-type]
 
 
@@ -54,31 +54,36 @@ def _with_placeholders(grads: list[Tensor]) -> list[Tensor]:
     return grads + [grads[0].new_empty(0) for _ in range(3 - len(grads))]
 
 
-@hide_from_dynamo
-def run_backward(dout: Tensor, out: Tensor, lse: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    """The gradients of the call's sources, and `sum(out * dout)`. A compiled backward is refused only if it runs."""
-    call = FlatCall(*args)
+def _backward_params(call: FlatCall, dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None) -> BwdParams:
+    """A compiled backward is refused only if it runs."""
     params = unflatten(call)
     if params.key_sequences is not None or params.scoring.descales is not None:
         refuse(backward_objections(params, call.names))
         validate(params, call.names)
-    grads = _empty_gradients(call)
-    backward_params = BwdParams(params, Outputs(out, lse), dout, call.deterministic, call.has_all_keys)
-    _, delta = backward(backward_params, unstacked(grads))
-    return *_with_placeholders(grads), delta
-
-
-def _fake_backward(_dout: Tensor, _out: Tensor, lse: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    call, (batch, heads, rows) = FlatCall(*args), lse.shape
-    offsets = call.query_offsets
-    length = padded_length(rows, None if offsets is None else offsets.shape[0] - 1)
-    return *_with_placeholders(_empty_gradients(call)), lse.new_empty((batch, heads, length))
+    return BwdParams(params, Outputs(out, lse), dout, call.deterministic, call.has_all_keys, dlse)
 
 
 @hide_from_dynamo
-def run_bias_gradient(dout: Tensor, out: Tensor, lse: Tensor, *args: Any) -> Tensor:
+def run_backward(dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *args: Any) -> tuple[Tensor, ...]:
+    """The gradients of the call's sources and of its sinks, and `sum(out * dout)`."""
     call = FlatCall(*args)
-    return bias_gradient(BwdParams(unflatten(call), Outputs(out, lse), dout, call.deterministic))
+    params, grads = _backward_params(call, dout, out, lse, dlse), _empty_gradients(call)
+    _, stats = backward(params, unstacked(grads))
+    dsinks = lse.new_empty(0) if call.sinks is None else sink_gradient(params, stats)
+    return *_with_placeholders(grads), dsinks, stats.delta
+
+
+def _fake_backward(_dout: Tensor, _out: Tensor, lse: Tensor, _dlse: Tensor | None, *args: Any) -> tuple[Tensor, ...]:
+    call, (batch, heads, rows) = FlatCall(*args), lse.shape
+    offsets = call.query_offsets
+    length = padded_length(rows, None if offsets is None else offsets.shape[0] - 1)
+    dsinks = lse.new_empty(0) if call.sinks is None else call.sinks.new_empty(heads)
+    return *_with_placeholders(_empty_gradients(call)), dsinks, lse.new_empty((batch, heads, length))
+
+
+@hide_from_dynamo
+def run_bias_gradient(dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *args: Any) -> Tensor:
+    return bias_gradient(_backward_params(FlatCall(*args), dout, out, lse, dlse))
 
 
 library = torch.library.Library("gemsattn", "DEF")
@@ -102,7 +107,7 @@ def define(
     return packet.default
 
 
-_BACKWARD = f"(Tensor dout, Tensor out, Tensor lse, {schema(FlatCall)})"
+_BACKWARD = f"(Tensor dout, Tensor out, Tensor lse, Tensor? dlse, {schema(FlatCall)})"
 forward_op = define(
     "_forward",
     f"({schema(FlatCall)}) -> (Tensor, Tensor)",
@@ -112,15 +117,15 @@ forward_op = define(
 )
 backward_op = define(
     "_backward",
-    f"{_BACKWARD} -> (Tensor, Tensor, Tensor, Tensor)",
+    f"{_BACKWARD} -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     run_backward,
     _fake_backward,
-    lambda _dout, _out, _lse, *args: flops.backward(unflatten(FlatCall(*args))),
+    lambda _dout, _out, _lse, _dlse, *args: flops.backward(unflatten(FlatCall(*args))),
 )
 bias_gradient_op = define(
     "_bias_gradient",
     f"{_BACKWARD} -> Tensor",
     run_bias_gradient,
-    lambda _dout, _out, _lse, *args: empty_bias_gradient(args[FlatCall._fields.index("mask")]),
-    lambda _dout, _out, _lse, *args: flops.forward(unflatten(FlatCall(*args))),
+    lambda _dout, _out, _lse, _dlse, *args: empty_bias_gradient(args[BIAS]),
+    lambda _dout, _out, _lse, _dlse, *args: flops.forward(unflatten(FlatCall(*args))),
 )

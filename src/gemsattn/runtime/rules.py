@@ -14,7 +14,7 @@ FEATURES = (
     *("causal", "window", "grouped", "mask", "bias", "dropout", "softcap", "alibi"),
     *("packed", "cache", "paged", "float8_keys", "split", "deterministic", "nonpositive_scale"),
 )
-RANGES = ("head_dim", "queries", "keys", "tiles_per_sm", "group_rows")
+RANGES = ("head_dim", "queries", "keys", "tiles_per_sm", "group_rows", "band")
 AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 
 
@@ -33,6 +33,7 @@ class Query(NamedTuple):
     keys: int
     tiles_per_sm: int
     group_rows: int
+    band: int
 
 
 @dataclass(frozen=True)

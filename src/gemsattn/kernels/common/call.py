@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from .dense_masks import Lists
+from .dense_masks import Bits, Lists
 from .dropout import Dropout
 from .masking import Band
 from .schedule import Packing, Schedule
-from .scoring import Descales, PerHead
+from .scoring import Alibi, Descales, PerHead
+from .segments import Segments
 from .sequences import Extents, Sizes
 from .softmax import Scaling
 
@@ -18,8 +19,11 @@ class Call(NamedTuple):
     packing: Packing | None
     band: Band
     scaling: Scaling
-    slopes: PerHead | None
+    alibi: Alibi | None
+    sinks: PerHead | None
     descales: Descales
     lists: Lists | None
+    segments: Segments | None
+    bits: Bits | None
     false_value: float | None  # a bias that stands for False
     dropout: Dropout | None

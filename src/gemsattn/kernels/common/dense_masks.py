@@ -1,7 +1,8 @@
 """Masks that arrive as tensors: which blocks a tile visits, and what a block of the mask does to the scores.
 
 A pre-pass lists, for each tile, the blocks in which anything is visible. Only a partial block reads the mask: bits
-if it was bool, 32 keys to an int32, or else the bias itself.
+if it was bool, 32 keys to an int32, or else the bias itself. Rows and columns count from the start of a sequence.
+Segment ids use the same lists.
 """
 
 from typing import NamedTuple
@@ -22,6 +23,15 @@ class Lists(NamedTuple):
     batch_stride: int
     head_stride: int
     tile_stride: int
+
+
+class Bits(NamedTuple):
+    """Of a mask that comes on top of a bias."""
+
+    base: tl.tensor
+    batch_stride: int
+    head_stride: int
+    row_stride: int
 
 
 class Route(NamedTuple):

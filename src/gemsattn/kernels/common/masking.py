@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .dropout import Dropout
-from .sequences import Sequence
+from .sequences import Extents, Sequence
 
 
 class Band(NamedTuple):
@@ -36,9 +36,18 @@ def _diagonal(band: Band, seq: Sequence) -> tl.tensor:
 
 
 @triton.jit
-def without_unseen_keys(seq: Sequence, band: Band, dropout: Dropout) -> Sequence:
-    """A cache may hold anything behind the window, and 0 * NaN is NaN. But dropout counts keys from the first."""
-    if band.bottom_right is not None and band.lowest is not None and dropout is None:
+def may_load(keys: tl.tensor, seq: Sequence, band: Band) -> tl.tensor:
+    """A cache may hold anything past a sequence's end and behind its window, and 0 * NaN is NaN."""
+    inside = keys < seq.len_k
+    if band.bottom_right is not None and band.lowest is not None:
+        inside &= keys >= _diagonal(band, seq) + band.lowest
+    return inside
+
+
+@triton.jit
+def without_unseen_keys(seq: Sequence, band: Band, dropout: Dropout, extents: Extents) -> Sequence:
+    """Starts the blocks where the window does, which may save one. But dropout and masks count from key 0."""
+    if band.bottom_right is not None and band.lowest is not None and dropout is None and extents.most_keys is None:
         unseen = tl.maximum(_diagonal(band, seq) + band.lowest, 0)
         seq = Sequence(seq.batch, seq.q_start, seq.len_q, seq.k_batch, seq.k_start + unseen, seq.len_k - unseen)
     return seq

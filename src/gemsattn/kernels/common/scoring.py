@@ -10,11 +10,16 @@ from .softmax import LOG2_E, Scaling
 
 
 class PerHead(NamedTuple):
-    """A float32 for each sequence and head."""
+    """A number for each sequence and head."""
 
     base: tl.tensor
     batch_stride: int
     head_stride: int
+
+
+class Alibi(NamedTuple):
+    slopes: PerHead
+    bottom_right: int  # 1 if distances count from the diagonal that ends there
 
 
 class Descales(NamedTuple):
@@ -29,7 +34,7 @@ def per_head(values: PerHead, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
     if values is None:
         value = (head * 0 + 1).to(tl.float32)
     else:
-        value = tl.load(values.base + batch * values.batch_stride + head * values.head_stride)
+        value = tl.load(values.base + batch * values.batch_stride + head * values.head_stride).to(tl.float32)
     return value
 
 
@@ -66,9 +71,15 @@ def through_cap(gradient: tl.tensor, product: tl.tensor, scaling: Scaling, TANH:
 
 @triton.jit
 def with_alibi(
-    scores: tl.tensor, slope: tl.tensor, corner: Corner, down: tl.tensor, across: tl.tensor, BY_KEY: tl.constexpr
+    scores: tl.tensor,
+    slope: tl.tensor,
+    alibi: Alibi,
+    corner: Corner,
+    down: tl.tensor,
+    across: tl.tensor,
+    BY_KEY: tl.constexpr,
 ) -> tl.tensor:
     """`down` and `across` count from the corner. The bits of a column that come from the thread join the row."""
-    beyond = corner.row + corner.seq.len_k - corner.seq.len_q - corner.col
+    beyond = corner.row + (corner.seq.len_k - corner.seq.len_q) * alibi.bottom_right - corner.col
     start = down + (-beyond if BY_KEY else beyond) - (across & 6)
     return scores - slope * tl.abs(start.to(tl.float32) - (across & -7).to(tl.float32))

@@ -41,6 +41,9 @@ class Extents(NamedTuple):
     # A launch leaves out the packed sequences with fewer queries, or with more.
     shortest: int | None = None
     longest: int | None = None
+    # With block lists: what they and a mask have room for. Longer sequences are cut.
+    most_queries: int | None = None
+    most_keys: int | None = None
 
 
 class Sequence(NamedTuple):
@@ -90,7 +93,16 @@ def sequence_at(batch: tl.tensor, sizes: Sizes, extents: Extents) -> Sequence:
     if extents.leftpad is not None:
         padding = load_clamped(extents.leftpad + batch, 0, len_k)
         k_start, len_k = k_start + padding, len_k - padding
+    if extents.most_queries is not None:
+        len_q, len_k = tl.minimum(len_q, extents.most_queries), tl.minimum(len_k, extents.most_keys)
     return Sequence(batch, q_start, len_q, k_batch, k_start, len_k)
+
+
+@triton.jit
+def mask_size(sizes: Sizes, extents: Extents) -> tuple[tl.tensor, tl.tensor]:
+    """The queries and keys that a mask or the block lists cover."""
+    DENSE: tl.constexpr = extents.most_queries is None
+    return sizes.len_q if DENSE else extents.most_queries, sizes.len_k if DENSE else extents.most_keys
 
 
 @triton.jit

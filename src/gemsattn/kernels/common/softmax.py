@@ -75,9 +75,12 @@ def softmax_step(
 
 @triton.jit
 def softmax_finish(
-    shift: tl.tensor, total: tl.tensor, scaling: Scaling, empty_lse: tl.tensor
+    shift: tl.tensor, total: tl.tensor, scaling: Scaling, sink: tl.tensor, empty_lse: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The factor that normalises a row, and its natural log-sum-exp. A NaN total stays NaN in both."""
+    """The factor that normalises a row, and its natural log-sum-exp. A NaN total stays NaN in both.
+
+    A `sink` is one more logit, which has no value.
+    """
     empty = total == 0
     total = tl.where(empty, 1.0, total)
     if scaling.unit is not None:
@@ -86,7 +89,16 @@ def softmax_finish(
         if scaling.exact_rate is not None:
             shift = tl.where(tl.abs(shift) > HUGE, shift * (scaling.rate / scaling.exact_rate), shift)
         lse = (shift + tl.log2(total)) * LN_2
-    return 1.0 / total, tl.where(empty, empty_lse, lse)
+    if sink is not None:
+        lse = tl.where(empty, -float("inf"), lse)
+        top = tl.maximum(tl.maximum(lse, sink), NO_SHIFT)
+        share = tl.exp(lse - top)
+        both = share + tl.exp(sink - top)
+        empty = both == 0
+        norm, lse = tl.where(empty, 0.0, share / (both * total)), top + tl.log(both)
+    else:
+        norm = 1.0 / total
+    return norm, tl.where(empty, empty_lse, lse)
 
 
 @triton.jit

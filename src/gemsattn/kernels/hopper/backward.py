@@ -35,7 +35,7 @@ from .gluon_compat import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from .masks import keeps, plan_uniform_route, push_mask, take_mask, uniform_visit, unmasked_scores
+from .masks import hide_other_segments, keeps, plan_uniform_route, push_mask, take_mask, uniform_visit, unmasked_scores
 from .pipeline import (
     ROWS,
     Channel,
@@ -262,6 +262,9 @@ def _finish_scores(
             scores = take_mask(scores, channels.mask, step.masks, call, GROUP, True)
             if channels.queries.origin is not None:
                 scores -= slot(channels.queries.origin, step.count).load(gl.SliceLayout(0, LAYOUT))[None, :]
+    if call.segments is not None:  # noqa: SIM102
+        if step.visit.partial:
+            scores = hide_other_segments(scores, corner, call, True)
     if needs_mask(step.visit.block, walk.route.span):
         own_keys = corner.col + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
         offsets = gl.arange(0, QUERIES, gl.SliceLayout(0, LAYOUT))

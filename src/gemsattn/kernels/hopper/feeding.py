@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from ..common.call import Call
 from ..common.dense_masks import Route
-from ..common.masking import key_span, without_unseen_keys
+from ..common.masking import key_span, may_load, without_unseen_keys
 from ..common.schedule import Tile
-from ..common.sequences import Corner, Pages, find_pages
+from ..common.sequences import Corner, find_pages
 from .gluon_compat import Descriptor, async_copy, async_load, gl, gluon
 from .masks import plan_uniform_route, push_mask, uniform_visit
 from .pipeline import ROWS, Channel, acquire, matrix, push, slot
@@ -40,20 +40,22 @@ def plan_tile(tile: Tile, call: Call, BLOCK_N: gl.constexpr, GROUPS: gl.constexp
 
 
 @gluon.jit
-def _copy_rows(channel: Channel, count: gl.tensor, source: Source, corner: Corner, pages: Pages) -> None:
+def _copy_rows(channel: Channel, count: gl.tensor, source: Source, corner: Corner, call: Call) -> None:
     """A thread looks up one row, and eight copy it. Each arrives on the barrier when its copies have landed."""
     buffer, strides = matrix(slot(channel.buffers, count)), source.desc.strides
     KEYS: gl.constexpr = buffer.shape[0]
     LAYOUT: gl.constexpr = gl.BlockedLayout([KEYS // 16, 8], [4, 8], [4, 1], [1, 0])
     own = corner.col + gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [4], [0]))
-    if pages is None:
+    if call.extents.pages is None:
         page, row = corner.seq.k_batch, corner.seq.k_start + own
     else:
-        page, row = find_pages(own, corner.seq, pages)
+        page, row = find_pages(own, corner.seq, call.extents.pages)
     starts = source.pool + corner.head * strides[1] + (page * strides[0] + row * strides[2])
     starts = gl.multiple_of(gl.convert_layout(starts.to(gl.int64), gl.SliceLayout(1, LAYOUT)).to(starts.dtype), 16)
     keys, cols = gl.arange(0, KEYS, starts.type.layout), gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))
-    inside = (keys < corner.seq.len_k - corner.col)[:, None] & (cols < source.desc.shape[3] // 8 * 8)[None, :]
+    inside = (
+        may_load(corner.col + keys, corner.seq, call.band)[:, None] & (cols < source.desc.shape[3] // 8 * 8)[None, :]
+    )
     full = acquire(channel.ring, count)
     async_load(buffer, starts[:, None] + cols[None, :], inside)
     async_copy.mbarrier_arrive(full, increment_count=False)
@@ -62,7 +64,7 @@ def _copy_rows(channel: Channel, count: gl.tensor, source: Source, corner: Corne
 @gluon.jit
 def _push_keys(channel: Channel, count: gl.tensor, source: Source, corner: Corner, call: Call) -> None:
     if source.pool is not None:
-        _copy_rows(channel, count, source, corner, call.extents.pages)
+        _copy_rows(channel, count, source, corner, call)
     else:
         push(channel, count, source.desc, key_block(source.desc, corner.seq, corner.head, corner.col))
 
@@ -80,7 +82,7 @@ def _next_tile(
     queue: Channel, count: gl.tensor, index: gl.tensor, counter: gl.tensor, call: Call, GROUPS: gl.constexpr
 ) -> Tile:
     found = find_tile(index, counter, call, GROUPS * ROWS, False)
-    seq = without_unseen_keys(found.seq, call.band, call.dropout)
+    seq = without_unseen_keys(found.seq, call.band, call.dropout, call.extents)
     tile = Tile(seq, found.head, found.number)
     announce_tile(queue, count, tile)
     return tile

@@ -27,7 +27,7 @@ from .gluon_compat import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from .masks import keeps, take_mask, uniform_visit, unmasked_scores
+from .masks import hide_other_segments, keeps, take_mask, uniform_visit, unmasked_scores
 from .pipeline import (
     ROWS,
     Channel,
@@ -166,6 +166,9 @@ def _weigh(
     if channels.mask is not None:  # noqa: SIM102
         if visit.partial:
             scores = take_mask(scores, channels.mask, masks * GROUPS + GROUP, call, GROUP, False)
+    if call.segments is not None:  # noqa: SIM102
+        if visit.partial:
+            scores = hide_other_segments(scores, corner, call, False)
     if needs_mask(visit.block, work.route.span):
         queries = work.row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
         offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT))
@@ -189,7 +192,8 @@ def _write(
     seq, head, row = work.tile.seq, work.tile.head, work.row
     total = gl.convert_layout(gl.sum(softmax.totals, 1), softmax.shift.type.layout)
     scaling = Scaling(call.scaling.scale, None, None, work.rate, None, None) if FLOAT8 else call.scaling
-    norm, lse = softmax_finish(softmax.shift, total, scaling, output.empty_lse)
+    sink = None if call.sinks is None else per_head(call.sinks, seq.batch, head)
+    norm, lse = softmax_finish(softmax.shift, total, scaling, sink, output.empty_lse)
     norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
     stage(matrix(buffer), (acc * _by_row(rescaled(norm, call.dropout), acc)).to(buffer.dtype))
     tma_store(output.desc, query_block(output.desc, seq, head, row), buffer)
@@ -212,6 +216,7 @@ def _consumer(channels: Channels, output: Output, call: Call, GROUP: gl.constexp
     work = _plan_part(receive_tile(channels.tiles, tiles, call), call, BLOCK_N, GROUP, GROUPS)
     visit = uniform_visit(work.route.span.first, work.route, call)
     any_work = True if call.extents.sequences is None else work.tile.number >= 0  # a program may find only empty slots
+    visit = Visit(visit.block, visit.partial & any_work)
     first_q, first_k = peek(channels.q, tiles + GROUP, any_work), _peek_keys(channels.k, count, any_work, call)
     scores = start_product(first_q, first_k.permute([1, 0]))
     scores = warpgroup_mma_wait(0, deps=[scores])

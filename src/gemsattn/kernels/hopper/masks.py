@@ -8,6 +8,7 @@ from ..common.dense_masks import WORD, Route, Visit, apply_mask, plan_route, vis
 from ..common.dropout import kept
 from ..common.masking import Span
 from ..common.scoring import per_head, prescaled, with_alibi
+from ..common.segments import mask_by_segment
 from ..common.sequences import Corner
 from .gluon_compat import Descriptor, Shared, fence_async_shared, gl, gluon
 from .pipeline import ROWS, Channel, peek, push, release
@@ -49,9 +50,10 @@ def _offsets(tile: gl.tensor, BY_KEY: gl.constexpr) -> tuple[gl.tensor, gl.tenso
 @gluon.jit
 def unmasked_scores(product: gl.tensor, corner: Corner, call: Call, BY_KEY: gl.constexpr) -> gl.tensor:
     scores = prescaled(product, call.scaling, fast_tanh)
-    if call.slopes is not None:
+    if call.alibi is not None:
         down, across = _offsets(scores, False)
-        scores = with_alibi(scores, per_head(call.slopes, corner.seq.batch, corner.head), corner, down, across, BY_KEY)
+        slope = per_head(call.alibi.slopes, corner.seq.batch, corner.head)
+        scores = with_alibi(scores, slope, call.alibi, corner, down, across, BY_KEY)
     return scores
 
 
@@ -83,6 +85,15 @@ def take_mask(
     fence_async_shared()  # or TMA may overwrite what those loads have yet to read
     release(channel.ring, count)
     return scores
+
+
+@gluon.jit
+def hide_other_segments(scores: gl.tensor, corner: Corner, call: Call, BY_KEY: gl.constexpr) -> gl.tensor:
+    """Few blocks need the ids, so the consumers load them themselves."""
+    down = gl.arange(0, scores.shape[0], gl.SliceLayout(1, scores.type.layout))
+    across = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
+    queries, keys = corner.row + (across if BY_KEY else down), corner.col + (down if BY_KEY else across)
+    return mask_by_segment(scores, call.segments, corner.seq, queries, keys, BY_KEY)
 
 
 @gluon.jit

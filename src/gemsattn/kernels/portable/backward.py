@@ -14,6 +14,7 @@ from ..common.masking import key_span, needs_mask, query_span
 from ..common.schedule import key_tile, query_tile
 from ..common.scoring import precise_tanh, through_cap
 from ..common.sequences import Corner
+from .keys import load_keys
 from .scores import differentiate, finish_scores
 from .statistics import Statistics, load_statistic
 from .tiles import Rows, dot, load_tile, narrow, select_keys, select_queries, steps, store_tile
@@ -45,16 +46,15 @@ def portable_backward_queries(
     dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK_M, DIM_V)
     shift = load_statistic(stats.shift, stats, Corner(seq, head, row, row * 0), call, BLOCK_M)
     delta = load_statistic(stats.delta, stats, Corner(seq, head, row, row * 0), call, BLOCK_M)
-    k_rows = select_keys(k_rows, seq, head // sizes.group)
-    v_rows = select_keys(v_rows, seq, head // sizes.group)
+    key_head = head // sizes.group
 
     dq = tl.zeros(q.shape, tl.float32)
     route = plan_route(key_span(row, call.band, seq, BLOCK_M, BLOCK_N), call.lists, seq.batch, head, tile)
     for step in steps(route.span.first, route.span.stop):
         block, partial = visit_at(step, route, call.lists)
         corner = Corner(seq, head, row, block * BLOCK_N)
-        k = load_tile(k_rows, corner.col, seq.len_k, BLOCK_N, DIM)
-        v = load_tile(v_rows, corner.col, seq.len_k, BLOCK_N, DIM_V)
+        k = load_keys(k_rows, seq, key_head, corner.col, call, BLOCK_N, DIM)
+        v = load_keys(v_rows, seq, key_head, corner.col, call, BLOCK_N, DIM_V)
         product = dot(q, k.T, None, PRECISION)
         scores = finish_scores(product, mask_rows, stats, corner, partial, needs_mask(block, route.span), call, False)
         _, ds = differentiate(scores, dot(dout, v.T, None, PRECISION), shift, delta, corner, partial, call, False)
@@ -90,8 +90,8 @@ def portable_backward_keys(
     shared_by = sizes.heads // call.schedule.heads
     first_head = gradient_head * shared_by
     key_head = first_head // sizes.group
-    k = load_tile(select_keys(k_rows, seq, key_head), col, seq.len_k, BLOCK_N, DIM)
-    v = load_tile(select_keys(v_rows, seq, key_head), col, seq.len_k, BLOCK_N, DIM_V)
+    k = load_keys(k_rows, seq, key_head, col, call, BLOCK_N, DIM)
+    v = load_keys(v_rows, seq, key_head, col, call, BLOCK_N, DIM_V)
 
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     route = plan_route(query_span(col, call.band, seq, BLOCK_M, BLOCK_N), call.lists, seq.batch, key_head, tile)

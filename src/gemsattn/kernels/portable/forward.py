@@ -57,7 +57,8 @@ def _write(
     call: Call,
     DIM_V: tl.constexpr,
 ) -> None:
-    norm, lse = softmax_finish(shift, total, call.scaling, output.empty_lse)
+    sink = None if call.sinks is None else per_head(call.sinks, seq.batch, head)
+    norm, lse = softmax_finish(shift, total, call.scaling, sink, output.empty_lse)
     norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
     pointers, inside = address_rows(select_queries(output.rows, seq, head), queries, real, DIM_V)
     tl.store(pointers, narrow(acc * rescaled(norm, call.dropout)[:, None], pointers.dtype.element_ty), inside)
@@ -88,13 +89,13 @@ def portable_forward(
 ) -> None:
     if parts is not None and CAPABILITY >= OVERLAPPING:
         gdc_launch_dependents()
-    sizes, packing, pages = call.sizes, call.packing, call.extents.pages
+    sizes, packing = call.sizes, call.packing
     index = tl.program_id(0) if parts is None else tl.program_id(0) % call.schedule.tiles
     seq, tile_head, number = query_tile(index, call.schedule, sizes, call.extents, packing, BLOCK_M)
     if call.extents.query_offsets is not None:  # noqa: SIM102
         if number < 0:
             return
-    seq = without_unseen_keys(seq, call.band, call.dropout)
+    seq = without_unseen_keys(seq, call.band, call.dropout, call.extents)
     height = BLOCK_M if packing is None else packing.queries
     row, offsets = number * height, query_offsets(packing, BLOCK_M)
     queries, real = row + offsets, (offsets < height) & (row + offsets < seq.len_q)
@@ -126,7 +127,7 @@ def portable_forward(
     for step in steps(first, stop):
         block, partial = visit_at(step, route, call.lists)
         corner = Corner(seq, head, row, block * BLOCK_N)
-        k = load_keys(k_rows, seq, key_head, corner.col, pages, BLOCK_N, DIM)
+        k = load_keys(k_rows, seq, key_head, corner.col, call, BLOCK_N, DIM)
         product = dot(q, k.T, None, PRECISION)
         if FLOAT8:
             product *= units[:, None]
@@ -136,10 +137,10 @@ def portable_forward(
         if call.dropout is not None:
             weights = drop(weights, keeps(weights, corner, call, False))
         if IN_PAIRS:
-            v, odd_v = load_column_pairs(v_rows, seq, key_head, corner.col, pages, BLOCK_N, DIM_V, CAPABILITY)
+            v, odd_v = load_column_pairs(v_rows, seq, key_head, corner.col, call, BLOCK_N, DIM_V, CAPABILITY)
             odd_acc = dot(narrow(weights, v.dtype), odd_v, odd_acc * decay[:, None], PRECISION)
         else:
-            v = load_keys(v_rows, seq, key_head, corner.col, pages, BLOCK_N, DIM_V)
+            v = load_keys(v_rows, seq, key_head, corner.col, call, BLOCK_N, DIM_V)
         acc = dot(narrow(weights, v.dtype), v, acc * decay[:, None], PRECISION)
     if IN_PAIRS:
         acc = tl.interleave(acc, odd_acc)

@@ -3,21 +3,28 @@
 import triton
 import triton.language as tl
 
-from ..common.sequences import Pages, Sequence, find_pages
+from ..common.call import Call
+from ..common.masking import may_load
+from ..common.sequences import Sequence, find_pages
 from .tiles import Rows, address_rows, load_tile, select_head, select_keys
 
 
 @triton.jit
 def load_keys(
-    rows: Rows, seq: Sequence, head: tl.tensor, col: tl.tensor, pages: Pages, BLOCK: tl.constexpr, DIM: tl.constexpr
+    rows: Rows, seq: Sequence, head: tl.tensor, col: tl.tensor, call: Call, BLOCK: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
-    """Zeros lie past the sequence's end. fp8 becomes float16, which holds it exactly and takes one instruction."""
-    if pages is None:
+    """Zeros for what may not be loaded. fp8 becomes float16, which holds it exactly and takes one instruction."""
+    pages = call.extents.pages
+    if pages is None and (call.band.bottom_right is None or call.band.lowest is None):
         tile = load_tile(select_keys(rows, seq, head), col, seq.len_k, BLOCK, DIM)
     else:
         keys = col + tl.arange(0, BLOCK)
-        page, row = find_pages(keys, seq, pages)
-        pointers, inside = address_rows(select_head(rows, page, head), row, keys < seq.len_k, DIM)
+        if pages is None:
+            source, row = select_keys(rows, seq, head), keys
+        else:
+            page, row = find_pages(keys, seq, pages)
+            source = select_head(rows, page, head)
+        pointers, inside = address_rows(source, row, may_load(keys, seq, call.band), DIM)
         tile = tl.load(pointers, inside, 0.0)
     if tile.dtype.is_fp8():
         tile = tile.to(tl.float16)
@@ -43,7 +50,7 @@ def load_column_pairs(
     seq: Sequence,
     head: tl.tensor,
     col: tl.tensor,
-    pages: Pages,
+    call: Call,
     BLOCK: tl.constexpr,
     DIM: tl.constexpr,
     CAPABILITY: tl.constexpr,
@@ -51,7 +58,7 @@ def load_column_pairs(
     """The even and the odd columns of fp8 values. Shared memory can transpose them only as 16-bit pairs."""
     base = rows.base.to(tl.pointer_type(tl.int16))
     pair_rows = Rows(base, rows.batch_stride // 2, rows.head_stride // 2, rows.row_stride // 2)
-    pairs = load_keys(pair_rows, seq, head, col, pages, BLOCK, DIM // 2)
+    pairs = load_keys(pair_rows, seq, head, col, call, BLOCK, DIM // 2)
     return _widen_byte(pairs, 0, CAPABILITY), _widen_byte(pairs, 1, CAPABILITY)
 
 

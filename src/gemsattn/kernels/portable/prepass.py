@@ -1,7 +1,7 @@
 """The pre-pass over a dense mask, for both families.
 
-First the mask shrinks to cells of 32 keys of one query: 0 is hidden, -1 is clear, and anything else is partial. A
-bool mask's bits are such cells already. Then each tile of the kernel that is to run gets a list of its blocks.
+The mask shrinks to cells of 32 keys of one query: 0 is hidden, -1 is clear, and anything else is partial. A
+bool mask's bits are such cells already. `listing` goes on from there.
 """
 
 from typing import NamedTuple
@@ -9,11 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.dense_masks import WORD, Lists
-from ..common.masking import Band, key_span, query_span
-from ..common.schedule import Packing
-from ..common.sequences import Sizes
-from .tiles import Rows, load_columns, padded, select_head, steps
+from ..common.dense_masks import WORD
+from .tiles import Rows, load_columns, select_head, steps
 
 # A key with a bias this low has no weight, unless its row has nothing much better.
 FILL = tl.constexpr(-65504.0)
@@ -129,59 +126,3 @@ def survey_bias(
     if tl.max(again.to(tl.int32)) != 0:
         tl.debug_barrier()
         _survey(bias_rows, cell_rows, row, extent, false_value, -float("inf"), PARTIAL, again, KEYS)
-
-
-@triton.jit
-def list_blocks(
-    cell_rows: Rows,
-    lists: Lists,
-    tile_counter: tl.tensor,
-    list_heads: tl.tensor,
-    merged_heads: tl.tensor,
-    sizes: Sizes,
-    band: Band,
-    packing: Packing,
-    BY_KEY: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCKS: tl.constexpr,
-) -> None:
-    """One list serves `merged_heads` heads of the mask. Also zeroes the counter of a persistent kernel."""
-    WORDS: tl.constexpr = (BLOCK_N + WORD - 1) // WORD
-    height = BLOCK_M if packing is None else packing.queries
-    tiles = tl.cdiv(sizes.len_k, BLOCK_N) if BY_KEY else tl.cdiv(sizes.len_q, height)
-    batch, head = tl.program_id(0) // tiles // list_heads, tl.program_id(0) // tiles % list_heads
-    tile = tl.program_id(0) % tiles
-    if BY_KEY:
-        span = query_span(tile * BLOCK_N, band, sizes, BLOCK_M, BLOCK_N)
-    else:
-        span = key_span(tile * height, band, sizes, height, BLOCK_N)
-    start = lists.base + (batch * lists.batch_stride + head * lists.head_stride + tile * lists.tile_stride)
-    offsets = tl.arange(0, padded(BLOCK_M))[None, :, None]  # threads spread over the first axis, and sum along this one
-
-    count = 0
-    for chunk in steps(0, tl.cdiv(span.stop - span.first, BLOCKS)):
-        blocks = span.first + chunk * BLOCKS + tl.arange(0, BLOCKS)
-        own, other = tile + 0 * blocks[:, None, None], blocks[:, None, None]
-        rows = (other if BY_KEY else own) * height + offsets
-        words = (own if BY_KEY else other) * BLOCK_N // WORD
-        inside = (other < span.stop) & (offsets < height) & (rows < sizes.len_q)
-        starts = rows * cell_rows.row_stride + words
-        if WORDS > 4:
-            inside &= words + tl.arange(0, WORDS)[None, None, :] < tl.cdiv(sizes.len_k, 4 * WORD) * 4
-        flags = tl.zeros(starts.shape, tl.int32)
-        for member in steps(0, merged_heads):
-            base = select_head(cell_rows, batch, head * merged_heads + member).base + starts
-            SIZE: tl.constexpr = min(WORDS, 4) * cell_rows.base.dtype.element_ty.primitive_bitwidth // 8
-            cells = tl.load(tl.multiple_of(base, [SIZE, SIZE, SIZE]) + tl.arange(0, WORDS)[None, None, :], inside)
-            # Two counts in one word, for one reduction across threads.
-            flags |= tl.sum(tl.where(inside, (cells != HIDDEN) + (cells != CLEAR) * 2**16, 0), 2, keep_dims=True)
-        counts = tl.sum(flags, 1).reshape(BLOCKS)
-        seen, partial = (counts % 2**16 != 0).to(tl.int32), counts >= 2**16
-        tl.store(start + count + tl.cumsum(seen), 2 * blocks + partial, seen != 0)
-        count += tl.sum(seen)
-    tl.store(start, tl.maximum(count, 1))
-    # A tile that sees nothing visits one hidden block. Keys past the end need no load.
-    tl.store(start + 1, 2 * span.first + 1 if BY_KEY else 2 * tl.cdiv(sizes.len_k, BLOCK_N), count == 0)
-    if tile_counter is not None:
-        tl.store(tile_counter, 0, tl.program_id(0) == 0)

@@ -9,6 +9,7 @@ from ..common.dropout import drop, kept
 from ..common.masking import mask_by_key, mask_by_query
 from ..common.schedule import Packing
 from ..common.scoring import per_head, precise_tanh, prescaled, with_alibi
+from ..common.segments import mask_by_segment
 from ..common.sequences import Corner
 from ..common.softmax import recompute_weights, score_gradient
 from .statistics import Statistics, load_statistic
@@ -55,14 +56,33 @@ def _load_words(rows: Rows, corner: Corner, queries: tl.tensor, keys: tl.tensor,
 
 
 @triton.jit
+def _apply_bits(scores: tl.tensor, rows: Rows, corner: Corner, queries: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
+    _, keys = _offsets(scores, BY_KEY)
+    return apply_mask(scores, _load_words(rows, corner, queries, keys, BY_KEY), keys, None, None)
+
+
+@triton.jit
+def apply_extra_masks(
+    scores: tl.tensor, corner: Corner, queries: tl.tensor, call: Call, BY_KEY: tl.constexpr
+) -> tl.tensor:
+    """What may come on top of a mask or a bias."""
+    if call.bits is not None:
+        scores = _apply_bits(scores, call.bits, corner, queries, BY_KEY)
+    if call.segments is not None:
+        keys = corner.col + tl.arange(0, scores.shape[0 if BY_KEY else 1])
+        scores = mask_by_segment(scores, call.segments, corner.seq, queries, keys, BY_KEY)
+    return scores
+
+
+@triton.jit
 def unmasked_scores(product: tl.tensor, corner: Corner, call: Call, BY_KEY: tl.constexpr) -> tl.tensor:
     scores = prescaled(product, call.scaling, precise_tanh)
-    if call.slopes is not None:
-        slope = per_head(call.slopes, corner.seq.batch, corner.head)
+    if call.alibi is not None:
+        slope = per_head(call.alibi.slopes, corner.seq.batch, corner.head)
         if call.packing is not None:
             slope = slope[:, None]
         down, across = query_offsets(call.packing, scores.shape[0]), tl.arange(0, scores.shape[1])
-        scores = with_alibi(scores, slope, corner, down[:, None], across[None, :], BY_KEY)
+        scores = with_alibi(scores, slope, call.alibi, corner, down[:, None], across[None, :], BY_KEY)
     return scores
 
 
@@ -77,21 +97,22 @@ def finish_scores(
     call: Call,
     BY_KEY: tl.constexpr,
 ) -> tl.tensor:
-    """The dense mask if the block is `partial`, then the band and the last key if it is `at_edge`."""
+    """Masks and segments if the block is `partial`, then the band and the last key if it is `at_edge`."""
     BLOCK_M: tl.constexpr = product.shape[1 if BY_KEY else 0]
     BLOCK_N: tl.constexpr = product.shape[0 if BY_KEY else 1]
     scores, offsets = unmasked_scores(product, corner, call, BY_KEY), query_offsets(call.packing, BLOCK_M)
     if mask_rows is not None:  # noqa: SIM102
         if partial:
-            _, keys = _offsets(scores, BY_KEY)
             if mask_rows.base.dtype.element_ty == tl.int32:
-                words = _load_words(mask_rows, corner, corner.row + offsets, keys, BY_KEY)
-                scores = apply_mask(scores, words, keys, call.scaling, None)
+                scores = _apply_bits(scores, mask_rows, corner, corner.row + offsets, BY_KEY)
             else:
                 bias = load_bias(mask_rows, corner, corner.row + offsets, BLOCK_N)
-                scores = apply_mask(scores, bias.T if BY_KEY else bias, keys, call.scaling, call.false_value)
+                scores = apply_mask(scores, bias.T if BY_KEY else bias, None, call.scaling, call.false_value)
                 if stats is not None:
                     scores -= _along_queries(load_statistic(stats.origin, stats, corner, call, BLOCK_M), BY_KEY)
+    if call.bits is not None or call.segments is not None:  # noqa: SIM102
+        if partial:
+            scores = apply_extra_masks(scores, corner, corner.row + offsets, call, BY_KEY)
     if at_edge:
         cols = tl.arange(0, BLOCK_N)
         if BY_KEY:

@@ -64,10 +64,17 @@ def _sum_pointers(dq_sum: tl.tensor, flat_rows: tl.tensor, WIDTH: tl.constexpr, 
 
 
 @triton.jit
+def row_pointers(rows: Rows, seq: Sequence, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
+    return select_queries(rows, seq, head).base + queries.to(tl.int64) * rows.row_stride
+
+
+@triton.jit
 def prepare_backward(
     out_rows: Rows,
     dout_rows: Rows,
     lse_rows: Rows,
+    dlse_rows: Rows,
+    has_dlse: tl.tensor,
     stats: Statistics,
     dq_sum: tl.tensor,
     tile_counter: tl.tensor,
@@ -82,9 +89,12 @@ def prepare_backward(
     out = load_tile(select_queries(out_rows, seq, head), row, seq.len_q, BLOCK, DIM_V)
     dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK, DIM_V)
     queries = row + tl.arange(0, BLOCK)
-    lse_pointers = select_queries(lse_rows, seq, head).base + queries.to(tl.int64) * lse_rows.row_stride
-    tl.store(stats.shift + flat_rows, backward_shift(tl.load(lse_pointers, queries < seq.len_q, float("inf"))))
-    tl.store(stats.delta + flat_rows, tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1))
+    lse = tl.load(row_pointers(lse_rows, seq, head, queries), queries < seq.len_q, float("inf"))
+    # A score's derivative of the log-sum-exp is its weight. What arrives for an empty row is often NaN.
+    dlse = tl.load(row_pointers(dlse_rows, seq, head, queries), (queries < seq.len_q) & (has_dlse != 0), 0.0)
+    dlse = tl.where(tl.abs(lse) == float("inf"), 0.0, dlse)
+    tl.store(stats.shift + flat_rows, backward_shift(lse))
+    tl.store(stats.delta + flat_rows, tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1) - dlse)
     if stats.origin is not None:
         tl.store(stats.origin + flat_rows, 0.0)
     if dq_sum is not None:

@@ -133,13 +133,13 @@ def _random(shape: Sequence[int], dtype: torch.dtype, where: torch.device) -> Te
     return torch.randn(shape, dtype=torch.float16 if dtype == FLOAT8 else dtype, device=where).to(dtype)
 
 
-def _dense_mask(case: Case, dtype: torch.dtype, where: torch.device, with_holes: bool) -> Tensor:
+def _dense_mask(case: Case, is_bias: bool, dtype: torch.dtype, where: torch.device, with_holes: bool) -> Tensor:
     """Right padding, and a causal triangle if it varies with the queries.
 
     A bias that all heads share is most often such a mask in additive form. Any other is dense, unless `with_holes`.
     """
     batch, heads, rows = (getattr(case, axis) if axis in case.mask_axes else 1 for axis in MASK_AXES)
-    shape, is_bias = (batch, heads, rows, case.keys), "bias" in case.features
+    shape = batch, heads, rows, case.keys
     dtype = (torch.float32 if case.float32_bias else dtype) if is_bias else torch.bool
     if where == META or (is_bias and "heads" in case.mask_axes and not with_holes):
         return _random(shape, dtype, where)
@@ -188,6 +188,7 @@ def build(case: Case, where: torch.device, with_holes: bool = False) -> FwdParam
         keys,
         num_splits=case.num_splits,
     )
-    if "mask" in features or "bias" in features:
-        return params.with_dense_mask(_dense_mask(case, dtype, where, with_holes))
+    for kind in ("mask", "bias"):  # a mask stands in for segment ids
+        if kind in features:
+            params = params.with_dense_mask(_dense_mask(case, kind == "bias", dtype, where, with_holes))
     return params

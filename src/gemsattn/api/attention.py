@@ -1,0 +1,178 @@
+"""Our own call, in which all features combine."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops.autograd import attend
+from ..ops.gathering import gathered, needs_gathering
+from ..ops.internals import is_observed
+from ..ops.params import FLOAT8, Dropout, FwdParams, Scoring, Sequences, scale_or_default
+from ..ops.support import Names, objections, rank_objection, refuse
+from ..ops.validation import validate
+from . import checks
+from .attention_args import Window, band, one_sink, per_sequence, segment_ids
+from .casting import autocast
+from .destinations import backward_into
+from .flash_args import heads_first, maximum, rows_first, without_batch
+from .repetition import repeatable
+
+NAMES = Names(scale="scale", mask="mask", bias="bias")
+
+
+def _operand(name: str, tensor: Tensor, rank: int) -> Tensor:
+    checks.dense(**{name: tensor})
+    if tensor.dim() != rank:
+        refuse([rank_objection(name, tensor, rank)])
+    return heads_first(tensor if tensor.dtype == FLOAT8 else autocast(tensor))
+
+
+def _longest(name: str, given: int | None, offsets: Tensor | None, is_dense: bool) -> int | None:
+    if given is None:
+        return None if offsets is None else torch.iinfo(torch.int32).max
+    if is_dense:
+        raise ValueError(f"{name} is given, but there are no sequences of different lengths that it could bound")
+    return maximum(name, given)
+
+
+def translate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool | str = False,
+    window: Window | None = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    **tensors: Any,
+) -> FwdParams:
+    """The description of a call of `attention`, whose other tensors it takes by name. Raises if it cannot run."""
+    checks.dense_if_given(**tensors)
+    given = tensors.get
+    query_offsets, key_offsets, table = given("cu_seqlens_q"), given("cu_seqlens_k"), given("block_table")
+    used, leftpad, bias = given("seqused_k"), given("leftpad_k"), given("bias")
+    is_dense = all(tensor is None for tensor in (query_offsets, key_offsets, table, used, leftpad))
+    key_rank = 4 if key_offsets is None or table is not None else 3
+    q, k, v = (
+        _operand("q", q, 4 if query_offsets is None else 3),
+        _operand("k", k, key_rank),
+        _operand("v", v, key_rank),
+    )
+    max_queries = _longest("max_seqlen_q", max_seqlen_q, query_offsets, query_offsets is None)
+    max_keys = _longest("max_seqlen_k", max_seqlen_k, key_offsets, is_dense)
+    for name in ("alibi_slopes", "q_descale", "k_descale", "v_descale"):
+        if (constant := given(name)) is not None and constant.requires_grad and torch.is_grad_enabled():
+            raise NotImplementedError(f"{name} requires a gradient, and gets none; detach it")
+
+    descales = given("q_descale"), given("k_descale"), given("v_descale")
+    scoring = Scoring(
+        scale_or_default(None if scale is None else checks.number("scale", scale), q),
+        descales if k.dtype == FLOAT8 or any(descale is not None for descale in descales) else None,
+        None if softcap is None else checks.number("softcap", softcap) or None,
+        alibi_slopes=given("alibi_slopes"),
+        sinks=one_sink(given("sinks"), q.shape[1]),
+    )
+    masking = band(causal, window)._replace(segment_ids=segment_ids(given("q_segment_ids"), given("kv_segment_ids")))
+    queries = None if query_offsets is None else Sequences(query_offsets, max_queries)
+    keys = None if is_dense else Sequences(key_offsets, max_keys, used, leftpad, table)
+    params = FwdParams(q, k, v, scoring, masking, None, queries, keys, empty_lse=-math.inf)
+    if given("mask") is not None or bias is not None:
+        if not is_dense:  # first, since the sequences say how to read a mask
+            refuse(objections(params, NAMES))
+        params = params._replace(
+            scoring=scoring._replace(bias=per_sequence("bias", None if bias is None else autocast(bias), params)),
+            masking=masking._replace(mask=per_sequence("mask", given("mask"), params)),
+        )
+    refuse(objections(params, NAMES))
+    if not 0 <= (dropout_p := checks.number("dropout_p", dropout_p)) <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
+    return params._replace(dropout=Dropout(dropout_p)) if dropout_p else params
+
+
+def gradients(
+    params: FwdParams, dout: Tensor, out: Tensor, lse: Tensor, deterministic: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Without autograd, and in the caller's layout. The output and the log-sum-exp may cover more keys than these.
+
+    With pages, dk and dv are those of the cache that `gathered` makes.
+    """
+    with torch.no_grad():
+        return backward_into(gathered(params), NAMES, dout, out, lse, (None, None, None), deterministic)[:3]
+
+
+@repeatable
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool | str = False,
+    window: Window | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    q_segment_ids: Tensor | None = None,
+    kv_segment_ids: Tensor | None = None,
+    dropout_p: float = 0.0,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    seqused_k: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    """Attention on q `(B, Lq, H, D)` and k, v `(B, Lk, Hk, D)`, or on packed `(total, H, D)`, or on pages.
+
+    A score is scaled, capped, given its bias and ALiBi, and then masked. All arguments combine, and q, k, v, `bias`
+    and `sinks` get gradients. docs/attention.md has the details.
+
+    Returns the output, or with `return_lse` also the log-sum-exp: float32 `(B, H, Lq)` or `(H, total)`, and
+    differentiable. A query that sees nothing gives zeros and -inf.
+    """
+    deterministic, return_lse = checks.flag("deterministic", deterministic), checks.flag("return_lse", return_lse)
+    params = translate(
+        q,
+        k,
+        v,
+        scale=scale,
+        causal=causal,
+        window=window,
+        mask=mask,
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        q_segment_ids=q_segment_ids,
+        kv_segment_ids=kv_segment_ids,
+        dropout_p=dropout_p,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        seqused_k=seqused_k,
+        leftpad_k=leftpad_k,
+        block_table=block_table,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+    )
+    if needs_gathering(params):
+        if not is_observed(q, k, v, block_table):
+            validate(params, NAMES)  # the page numbers are gone afterwards
+        params = gathered(params)
+    out, lse = attend(params, deterministic, NAMES)
+    return (rows_first(out, params), without_batch(lse, params)) if return_lse else rows_first(out, params)

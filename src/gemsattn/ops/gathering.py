@@ -1,0 +1,48 @@
+"""Pages and fp8 have no backward kernels. Autograd copies them into a cache that has, and takes the gradients back."""
+
+import torch
+from torch import Tensor
+
+from .params import FLOAT8, FwdParams, Sequences, output_dtype
+
+
+def needs_gathering(params: FwdParams) -> bool:
+    is_float8 = params.k.dtype == FLOAT8
+    return (is_float8 and params.dropout is not None) or ((is_float8 or params.is_paged) and params.needs_gradient)
+
+
+def _without_pages(params: FwdParams, keys: Sequences, table: Tensor) -> FwdParams:
+    def gather(pool: Tensor) -> Tensor:
+        if pool.dtype == FLOAT8 and pool.requires_grad:  # PyTorch cannot sum gradients in fp8
+            pool = pool.to(output_dtype(params.q))
+        pages = table.clamp(0, pool.shape[0] - 1) if pool.shape[0] else table[:, :0]
+        return pool.transpose(1, 2)[pages].flatten(1, 2).transpose(1, 2)
+
+    used = keys.offsets.diff() if keys.used is None and keys.offsets is not None else keys.used
+    cache = Sequences(max_length=keys.max_length, used=used, leftpad=keys.leftpad)
+    return params._replace(k=gather(params.k), v=gather(params.v), key_sequences=cache)
+
+
+def _dequantised(tensor: Tensor, descale: Tensor | None, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if descale is None or descale.numel() == 0:
+        return tensor.to(dtype)
+    factors = descale.repeat_interleave(tensor.shape[1] // descale.shape[1], 1)
+    if offsets is None:
+        factors, tensor = factors[..., None, None], tensor[: descale.shape[0]]
+    else:
+        rows = torch.arange(tensor.shape[2], dtype=offsets.dtype, device=offsets.device)
+        factors = factors[torch.searchsorted(offsets[1:-1].contiguous(), rows, right=True)].T[None, ..., None]
+    return (tensor.float() * factors).to(dtype)
+
+
+def gathered(params: FwdParams) -> FwdParams:
+    """The same call with 16-bit keys and values, and without pages."""
+    descales, keys = params.scoring.descales, params.key_sequences
+    if keys is not None and keys.block_table is not None:
+        params = _without_pages(params, keys, keys.block_table)
+    if descales is None:
+        return params
+    offsets = params.query_offsets, params.key_offsets, params.key_offsets
+    sides = zip(params[:3], descales, offsets, strict=True)
+    q, k, v = [_dequantised(*side, output_dtype(params.q)) for side in sides]
+    return params._replace(q=q, k=k, v=v, scoring=params.scoring._replace(descales=None))
