@@ -1,6 +1,6 @@
 """Triton attention kernels. `gemsattn.enable()` makes PyTorch's `scaled_dot_product_attention` run on them."""
 
-from . import bert_padding
+from . import bert_padding, fmha, integrations
 from .api.attention import attention
 from .api.flash_attn import (
     flash_attn_func,
@@ -34,6 +34,8 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "fmha",
+    "integrations",
     "is_enabled",
     "jagged_dense_flash_attention",
     "merge_attentions",

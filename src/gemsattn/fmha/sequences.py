@@ -1,0 +1,66 @@
+"""The `(1, rows, H, K)` tensors of a block-diagonal mask as `attention` takes them, and the gradients back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .description import Description, key_spans
+
+
+def count(mask: Description) -> int:
+    return mask.queries.seqstart.shape[0] - 1
+
+
+def _check_rows(name: str, tensor: Tensor, rows: Any) -> None:
+    if tensor.shape[0] != 1:
+        raise ValueError(f"{name} has batch size {tensor.shape[0]}; with a block-diagonal attn_bias it must be 1")
+    # A trace that read the list would be good for one number of sequences only.
+    if rows is not None and not torch.compiler.is_compiling() and tensor.shape[1] < rows.seqstart_py[-1]:
+        raise ValueError(f"{name} has {tensor.shape[1]} rows, but attn_bias describes {rows.seqstart_py[-1]}")
+
+
+def check(mask: Description, query: Tensor, key: Tensor) -> None:
+    _check_rows("query", query, mask.queries)
+    _check_rows("key", key, mask.keys if mask.block_table is None else None)
+    if mask.block_table is not None and key.shape[1] % mask.page_size:
+        raise ValueError(f"key has {key.shape[1]} rows, which is no multiple of attn_bias's page size {mask.page_size}")
+    if (device := mask.queries.seqstart.device) != query.device:
+        raise ValueError(f"attn_bias is on device {device}, but query is on {query.device}; use attn_bias.to(device)")
+
+
+def options(mask: Description) -> dict[str, Any]:
+    """A cache gets no `max_seqlen_k`: programs raise its lengths in place, which leaves the host's copy behind."""
+    queries = {"cu_seqlens_q": mask.queries.seqstart, "max_seqlen_q": mask.queries.max_seqlen}
+    if mask.layout == "packed":
+        return {**queries, "cu_seqlens_k": mask.keys.seqstart, "max_seqlen_k": mask.keys.max_seqlen}
+    leftpad, used = key_spans(mask) if mask.layout == "gappy" else (None, mask.keys.seqlen)
+    return {**queries, "seqused_k": used, "leftpad_k": leftpad, "block_table": mask.block_table}
+
+
+def arranged(keys: Tensor, mask: Description) -> Tensor:
+    """A view of the keys or the values."""
+    rows = keys.squeeze(0)
+    if mask.block_table is not None:
+        return rows.unflatten(0, (rows.shape[0] // mask.page_size, mask.page_size))
+    if mask.layout == "gappy":  # the room of every sequence is all the keys
+        return keys.expand(count(mask), -1, -1, -1)
+    if mask.layout == "padded":
+        needed = count(mask) * mask.keys.padding
+        # The backward of a slice copies, even of a whole one.
+        return (rows if needed == rows.shape[0] else rows[:needed]).unflatten(0, (count(mask), mask.keys.padding))
+    return rows
+
+
+def collected(grad: Tensor, mask: Description, rows: int) -> Tensor:
+    """The gradient `(rows, H, K)` of keys or values, from that of their arranged view, or of their gathered pages."""
+    if mask.layout == "packed":
+        return grad
+    if mask.block_table is not None and rows:
+        pool = grad.new_zeros(rows // mask.page_size, mask.page_size, *grad.shape[2:])
+        pages = mask.block_table.clamp(0, pool.shape[0] - 1).flatten()
+        return pool.index_put_((pages,), grad.reshape(-1, *pool.shape[1:]), accumulate=True).flatten(0, 1)
+    if mask.layout == "gappy":
+        return grad.sum(0)
+    grad = grad.flatten(0, 1)
+    return grad if grad.shape[0] == rows else torch.nn.functional.pad(grad, (0, 0, 0, 0, 0, rows - grad.shape[0]))

@@ -1,0 +1,5 @@
+"""Doors from other libraries. Each imports its library when it is used; `import gemsattn` imports none."""
+
+from . import transformers
+
+__all__ = ["transformers"]

@@ -1,0 +1,107 @@
+"""The mask function: it runs once in a forward pass for each kind of layer, and reads nothing from the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from .lazy_mask import LazyMask
+from .patterns import Pattern, recognise
+from .visibility import Visibility
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = causal_mask_function,
+    attention_mask: Tensor | LazyMask | None = None,
+    dtype: torch.dtype = torch.float32,
+    use_vmap: bool = False,
+    device: torch.device | str = "cpu",
+    **hints: Any,
+) -> LazyMask:
+    """The offsets are the positions of the first query and key. `attention_mask` is False at padding, from position 0.
+
+    The hints say when SDPA may go without a mask. We always return one, so that it alone decides what a layer sees.
+    """
+    if isinstance(attention_mask, LazyMask):  # generate() has made it beforehand
+        return attention_mask
+
+    device = torch.device(device)
+    shape = batch_size, 1, q_length, kv_length
+    # use_vmap marks a function of the model's or the user's, whose tables need not be what transformers' own are.
+    pattern = None if use_vmap else recognise(mask_function)
+    visibility = None if pattern is None else _describe(pattern, shape, q_offset, kv_offset, attention_mask, device)
+    if visibility is None:
+        dense = sdpa_mask(
+            batch_size=batch_size,
+            q_length=q_length,
+            kv_length=kv_length,
+            q_offset=q_offset,
+            kv_offset=kv_offset,
+            mask_function=mask_function,
+            attention_mask=attention_mask,
+            allow_is_causal_skip=False,
+            allow_is_bidirectional_skip=False,
+            use_vmap=use_vmap,
+            device=device,
+        )
+        visibility = Visibility(mask=dense)
+    return LazyMask(visibility, shape, dtype if dtype.is_floating_point else torch.float32, device)
+
+
+def _describe(
+    pattern: Pattern,
+    shape: tuple[int, int, int, int],
+    q_offset: int | Tensor,
+    kv_offset: int,
+    padding: Tensor | None,
+    device: torch.device,
+) -> Visibility | None:
+    """None if it takes a matrix."""
+    batch, _, len_q, len_k = shape
+    if padding is not None and (padding.ndim != 2 or padding.shape[0] != batch):
+        return None
+    band = _place_band(pattern, shape, q_offset - kv_offset, device)
+    if band is None:
+        return None
+
+    mask = segments = None
+    if pattern.segments is not None:
+        is_cached = isinstance(q_offset, Tensor) or q_offset != 0 or kv_offset != 0 or len_q != len_k
+        if is_cached or padding is not None or pattern.segments.shape != (batch, len_q):
+            return None
+        segments = pattern.segments.to(device, torch.int32)
+    elif padding is not None:
+        real = padding[:, kv_offset : kv_offset + len_k].bool()
+        # A fresh tensor keeps its strides from step to step, where a view would make a compiled step compile again.
+        mask = torch.nn.functional.pad(real, (0, len_k - real.shape[1]))[:, None, None]
+    return Visibility(band.causal, band.window, band.seqused_k, mask, segments, segments)
+
+
+def _place_band(
+    pattern: Pattern, shape: tuple[int, int, int, int], keys_before: int | Tensor, device: torch.device
+) -> Visibility | None:
+    """Puts the diagonal where the first query has `keys_before` keys before its own."""
+    batch, _, len_q, len_k = shape
+    if pattern.left is None and pattern.right is None:
+        return Visibility()
+    causal = pattern.right == 0
+    window = None if causal and pattern.left is None else (pattern.left, pattern.right)
+    end = keys_before + len_q
+
+    if isinstance(end, Tensor):  # a static cache counts on the device
+        return Visibility(True, window, end.to(torch.int32).expand(batch).contiguous()) if causal else None
+    if end == len_k:
+        return Visibility(causal, window)
+    if not causal or not 0 <= end <= len_k:
+        return None
+    if keys_before == 0:  # the prompt, at the start of a static cache
+        return Visibility("top_left", window)
+    # As a tensor, the length does not make a compiled decoding step compile again.
+    return Visibility(True, window, torch.full((batch,), end, dtype=torch.int32, device=device))

@@ -1,0 +1,51 @@
+"""Which keys each query sees, in the terms of `gemsattn.attention`."""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Visibility(NamedTuple):
+    """Each field is the argument of that name. `mask` is `(B, 1, 1, Lk)` for padding, and never comes with segments."""
+
+    causal: bool | Literal["top_left"] = False
+    window: tuple[int | None, int | None] | None = None
+    seqused_k: Tensor | None = None
+    mask: Tensor | None = None
+    q_segment_ids: Tensor | None = None
+    kv_segment_ids: Tensor | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        """Without the defaults, which a replayed call would have to compare."""
+        named = zip(self._fields, self, strict=True)
+        return {name: value for name, value in named if value is not None and value is not False}
+
+    def to(self, device: torch.device) -> "Visibility":
+        fields: list[Any] = [field.to(device) if isinstance(field, Tensor) else field for field in self]
+        return Visibility(*fields)
+
+    def with_padding_as_segments(self, len_q: int) -> "Visibility":
+        """Beside a bias, segment ids run on faster kernels than a mask."""
+        if self.mask is None or self.mask.shape[1:3] != (1, 1):
+            return self
+        kv_ids = self.mask[:, 0, 0].int() - 1
+        q_ids = kv_ids.new_zeros(kv_ids.shape[0], len_q)
+        return Visibility(self.causal, self.window, self.seqused_k, None, q_ids, kv_ids)
+
+    def dense(self, len_q: int, len_k: int, device: torch.device) -> Tensor:
+        """Bool, and broadcasts to `(B, 1, Lq, Lk)`."""
+        end = len_k if self.seqused_k is None else self.seqused_k.view(-1, 1, 1, 1)
+        diagonal = torch.arange(len_q, device=device)[:, None] + (0 if self.causal == "top_left" else end - len_q)
+        keys = torch.arange(len_k, device=device)
+        left, right = self.window or (None, None)
+        visible = keys < end
+        if self.causal:
+            visible = visible & (keys <= diagonal)
+        if left is not None:
+            visible = visible & (keys >= diagonal - left)
+        if right is not None:
+            visible = visible & (keys <= diagonal + right)
+        if self.q_segment_ids is not None and self.kv_segment_ids is not None:
+            visible = visible & (self.q_segment_ids[:, None, :, None] == self.kv_segment_ids[:, None, None, :])
+        return visible if self.mask is None else visible & self.mask
