@@ -8,7 +8,7 @@ import torch
 
 import gemsattn
 from gemsattn.runtime import tables
-from gemsattn.tools.bench import calls, command, contenders, packed, report, rows, serving
+from gemsattn.tools.bench import calls, command, contenders, layers, packed, report, rows, serving
 from gemsattn.tools.bench.timing import Result
 from gemsattn.tools.cli import main
 from tests.helpers import DEVICE, ON_GPU, sdpa, size
@@ -31,7 +31,7 @@ def test_row_filters(capsys):
     assert names("dit", "*-train") == ["llama-train", "gpt2-train", "dit", "packed-train"]
     assert len(names("grid-64")) == 6
     assert main(["bench", "--list"]) == 0
-    assert len(capsys.readouterr().out.split()) == len(rows.ROWS) == 56
+    assert len(capsys.readouterr().out.split()) == len(rows.ROWS) == 60
 
 
 def test_table_json_and_plot(tmp_path, capsys):
@@ -65,6 +65,27 @@ def test_packed_training_is_timed_through_varlen_attn(capsys):
             (["gemsattn"], ["pytorch"]), (["pytorch", "gemsattn"], [])
         )
     assert gemsattn.stats().fallbacks == 0 < gemsattn.stats().handled
+
+
+@pytest.mark.parametrize(
+    ("name", "baseline"), [("gpt-oss", "flex"), ("gpt-oss-window", "flex"), ("gemma2", "flex"), ("jagged", "padded")]
+)
+def test_layers_are_timed_against_a_baseline_that_computes_the_same(name, baseline, capsys):
+    for (_, timed), row in smoke(capsys, "--rows", name).items():
+        has_baseline = ON_GPU or timed == "forward" or baseline == "padded"
+        assert (row["baseline"], list(row["seconds"])) == (baseline, [*[baseline] * has_baseline, "gemsattn"])
+    make = layers.jagged_entrants if name == "jagged" else layers.layer_entrants
+    theirs, ours = (attend(*inputs.qkv) for attend, inputs in make(rows.select([name])[0].shrunk(), DEVICE).values())
+    torch.testing.assert_close(ours, theirs, atol=0.03, rtol=0.02)
+
+
+@pytest.mark.parametrize(("name", "function"), [("gpt-oss", "attention"), ("jagged", "jagged_dense_flash_attention")])
+def test_a_wrong_layer_is_not_timed(name, function, capsys, monkeypatch):
+    right = getattr(layers, function)
+    monkeypatch.setattr(layers, function, lambda *args, **kwargs: right(*args, **kwargs) * 1.1)
+    for row in smoke(capsys, "--rows", name, status=1).values():
+        assert "gemsattn" not in row["seconds"]
+        assert row["notes"]["gemsattn"].startswith("WRONG")
 
 
 def test_packed_lengths_are_seeded_and_fill_the_batch():

@@ -1,8 +1,8 @@
 """Measuring single attention calls."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,11 @@ class Inputs(NamedTuple):
     qkv: list[Tensor]
     dout: Tensor
     mask: Tensor | None
+
+
+class Entrant(NamedTuple):
+    attend: Attention
+    inputs: Inputs
 
 
 def make_inputs(row: CallRow, device: torch.device) -> Inputs:
@@ -79,6 +84,31 @@ def faults(attend: Attention, row: CallRow, inputs: Inputs, with_gradients: bool
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].removeprefix("gemsattn is strict, and this call ") or repr(error)
+
+
+def race_passes(
+    results: list[Result],
+    entrants: Mapping[str, Entrant],
+    find_faults: Callable[[Attention, Inputs], list[str]],
+    device: torch.device,
+    rounds: int,
+) -> list[Result]:
+    """Fills in the result of each pass. Ours is timed only if it is right."""
+    found = find_faults(*entrants[OURS])
+    for result in results:
+        calls: dict[str, Call] = {}
+        for name, entrant in entrants.items():
+            if name == OURS and found:
+                result.mark_wrong(name, found)
+                continue
+            try:
+                call = timed_call(*entrant, cast(Pass, result.timed))
+                call()
+                calls[name] = call
+            except NotImplementedError as error:  # PyTorch has no kernel for the CPU
+                result.notes[name] = first_line(error).partition(". ")[0]
+        result.seconds = race(calls, gpu_seconds, device, rounds)
+    return results
 
 
 def measure_call(row: CallRow, rivals: Sequence[str], device: torch.device, rounds: int) -> list[Result]:

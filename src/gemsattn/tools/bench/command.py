@@ -15,9 +15,10 @@ from ..environment import UsageError, check_writable, gpu_or_interpreter, versio
 from . import report
 from .calls import measure_call, measure_host
 from .contenders import RIVALS
+from .layers import measure_jagged, measure_layer
 from .models import measure_model
 from .packed import measure_packed
-from .rows import CallRow, ModelRow, PackedRow, Row, ServingRow, select
+from .rows import CallRow, JaggedRow, LayerRow, ModelRow, PackedRow, Row, ServingRow, select
 from .serving import measure_serving
 from .timing import ROUNDS, Result
 
@@ -52,6 +53,10 @@ def _measure(row: Row, rivals: Sequence[str], device: torch.device, rounds: int)
         return measure_call(row, rivals, device, rounds)
     if isinstance(row, PackedRow):
         return measure_packed(row, device, rounds)
+    if isinstance(row, LayerRow):
+        return measure_layer(row, device, rounds)
+    if isinstance(row, JaggedRow):
+        return measure_jagged(row, device, rounds)
     if isinstance(row, ServingRow):
         return [measure_serving(row, device, rounds)]
     return [measure_model(row, device, rounds) if isinstance(row, ModelRow) else measure_host(row, device, rounds)]

@@ -12,7 +12,7 @@ from ...patch.switch import Scope, disable, enable
 from .rows import CallRow, unpadded_lengths
 from .timing import OURS, STOCK
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attention = Callable[..., Tensor]  # of q, k, v and whatever else gets a gradient
 RIVALS = ("flex", "fa3", "fa4")
 SWITCHES: dict[str, Callable[[], Scope]] = {STOCK: disable, OURS: functools.partial(enable, strict=True)}
 

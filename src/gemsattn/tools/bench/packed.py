@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ...api.sdpa import translate
 from ...ops import reference
-from .calls import Inputs, first_line, last_key_head, make_inputs, outcome, timed_call
+from .calls import Entrant, Inputs, last_key_head, make_inputs, outcome, race_passes
 from .contenders import SWITCHES, Attention
 from .rows import PackedRow
-from .timing import OURS, Call, Result, gpu_seconds, race
+from .timing import Result
 
 
 def _varlen(name: str, row: PackedRow, offsets: Tensor) -> Attention:
@@ -32,7 +32,7 @@ def _varlen(name: str, row: PackedRow, offsets: Tensor) -> Attention:
     return attend
 
 
-def _faults(attend: Attention, row: PackedRow, inputs: Inputs) -> list[str]:
+def _faults(row: PackedRow, attend: Attention, inputs: Inputs) -> list[str]:
     """Of the last key head in the shortest, the longest and the last sequence."""
     lengths, got = row.lengths(), outcome(attend, inputs, with_gradients=True)
     found = []
@@ -54,21 +54,5 @@ def measure_packed(row: PackedRow, device: torch.device, rounds: int) -> list[Re
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
     parts = [row.as_one_sequence(length) for length in lengths]
     results = [Result(row.name, timed, flops=sum(part.flops(timed) or 0 for part in parts)) for timed in whole.passes]
-    calls: list[dict[str, Call]] = [{} for _ in results]
-    for name in SWITCHES:
-        attend = _varlen(name, row, offsets)
-        try:
-            found = _faults(attend, row, inputs) if name == OURS else []
-            for timed, result, entrants in zip(whole.passes, results, calls, strict=True):
-                if found:
-                    result.mark_wrong(name, found)
-                else:
-                    call = timed_call(attend, inputs, timed)
-                    call()
-                    entrants[name] = call
-        except NotImplementedError as error:  # PyTorch has no kernel for the CPU
-            for result in results:
-                result.notes[name] = first_line(error).partition(". ")[0]
-    for result, entrants in zip(results, calls, strict=True):
-        result.seconds = race(entrants, gpu_seconds, device, rounds)
-    return results
+    entrants = {name: Entrant(_varlen(name, row, offsets), inputs) for name in SWITCHES}
+    return race_passes(results, entrants, functools.partial(_faults, row), device, rounds)

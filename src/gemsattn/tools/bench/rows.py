@@ -98,6 +98,44 @@ class ServingRow:
 
 
 @dataclass(frozen=True)
+class LayerRow:
+    """A model's causal layer through `attention`. SDPA has no sinks or softcap, so the baseline is FlexAttention."""
+
+    call: CallRow
+    sinks: bool = False
+    window: int | None = None  # the keys that a query sees, its own included
+    softcap: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.call.name
+
+    def flops(self, timed: Pass) -> float | None:
+        return self.call.flops(timed) if self.window is None else None
+
+    def shrunk(self) -> "LayerRow":
+        return replace(self, call=self.call.shrunk(), window=self.window and 8)
+
+
+@dataclass(frozen=True)
+class JaggedRow:
+    """`jagged_dense_flash_attention`, beside SDPA on the padded samples."""
+
+    name: str
+    batch: int
+    longest: int
+    width: int
+    dim: int
+
+    def lengths(self) -> list[int]:
+        """Uniformly drawn, and the same in every run."""
+        return random.Random(0).choices(range(1, self.longest + 1), k=self.batch)
+
+    def shrunk(self) -> "JaggedRow":
+        return replace(self, batch=2, longest=24)
+
+
+@dataclass(frozen=True)
 class ModelRow:
     """A step of a transformers model, timed by the wall clock."""
 
@@ -131,7 +169,7 @@ class HostRow:
         return replace(self, calls=1)
 
 
-Row = CallRow | PackedRow | ServingRow | ModelRow | HostRow
+Row = CallRow | PackedRow | ServingRow | LayerRow | JaggedRow | ModelRow | HostRow
 
 
 def _left_padded_causal(query: Tensor, key: Tensor, used: Tensor, length: int) -> Tensor:
@@ -168,6 +206,7 @@ _MASK_ROWS = (
     CallRow("mask-bert", 64, 12, 12, 512, 512, 64, pattern=_right_padded),
 )
 _DECODE_64 = CallRow("decode-64", 64, 32, 8, 1, 4096, 128, passes=("forward",))
+_GPT_OSS = CallRow("gpt-oss", 1, 64, 8, 8192, 8192, 64, causal=True)
 ROWS: tuple[Row, ...] = (
     HostRow("host"),  # first, while no hook exists that PyTorch's own call would have to pass
     *(_grid_row(dim, n, causal) for dim in (64, 128, 256) for causal in (False, True) for n in (1024, 4096, 16384)),
@@ -199,6 +238,10 @@ ROWS: tuple[Row, ...] = (
     ServingRow(CallRow("mixed-paged", 1, 32, 8, 2048, 4096, 128, causal=True), page_size=16, decodes=63),
     ServingRow(CallRow("fp8-8k", 2, 16, 16, 8192, 8192, 128), float8="all"),
     ServingRow(CallRow("fp8-8k-causal", 2, 16, 16, 8192, 8192, 128, causal=True), float8="all"),
+    LayerRow(_GPT_OSS, sinks=True),
+    LayerRow(replace(_GPT_OSS, name="gpt-oss-window"), sinks=True, window=128),
+    LayerRow(CallRow("gemma2", 1, 16, 8, 8192, 8192, 256, causal=True), softcap=50.0),
+    JaggedRow("jagged", 1024, 1000, 32, 128),
     ModelRow("llama-step", 2, 8192),
     ModelRow("llama-step-padded", 4, 4096, padded=True),
     ModelRow("llama-step-ragged", 4, 2000, padded=True, fresh_lengths=True),
