@@ -289,7 +289,11 @@ def test_a_cuda_graph_follows_the_mask_and_draws_anew(family):
 
 
 @pytest.mark.gpu
-def test_inductors_cuda_graphs_with_dropout(family):
+def test_inductors_cuda_graphs_with_dropout(family, monkeypatch):
+    # PyTorch zeroes the graph's generator offset on the capturing stream, and Inductor replays on another without
+    # waiting. On a busy GPU the zero can land last, and any random op then draws from offset 0.
+    end = torch.cuda.CUDAGraph.capture_end
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", lambda graph: (end(graph), torch.cuda.synchronize()))
     compiled = torch.compile(lambda *qkv: sdpa(*qkv, dropout_p=0.3) * 1, fullgraph=True, mode="reduce-overhead")
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
