@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 import sys
 import types
@@ -7,8 +8,20 @@ import pytest
 import torch
 
 import gemsattn
+from gemsattn.ops import plan
 from gemsattn.runtime import tables
-from gemsattn.tools.bench import calls, command, contenders, layers, packed, report, rows, serving
+from gemsattn.tools.bench import (
+    calls,
+    command,
+    contenders,
+    deterministic,
+    layers,
+    packed,
+    report,
+    rows,
+    selection,
+    serving,
+)
 from gemsattn.tools.bench.timing import Result
 from gemsattn.tools.cli import main
 from tests.helpers import DEVICE, ON_GPU, sdpa, size
@@ -22,7 +35,7 @@ def smoke(capsys, *arguments, status=0):
 
 
 def names(*patterns):
-    return [row.name for row in rows.select(patterns)]
+    return [row.name for row in selection.select(patterns)]
 
 
 def test_row_filters(capsys):
@@ -31,7 +44,7 @@ def test_row_filters(capsys):
     assert names("dit", "*-train") == ["llama-train", "gpt2-train", "dit", "packed-train"]
     assert len(names("grid-64")) == 6
     assert main(["bench", "--list"]) == 0
-    assert len(capsys.readouterr().out.split()) == len(rows.ROWS) == 60
+    assert len(capsys.readouterr().out.split()) == len({row.name for row in selection.FIXED_ROWS}) == 89
 
 
 def test_table_json_and_plot(tmp_path, capsys):
@@ -75,7 +88,9 @@ def test_layers_are_timed_against_a_baseline_that_computes_the_same(name, baseli
         has_baseline = ON_GPU or timed == "forward" or baseline == "padded"
         assert (row["baseline"], list(row["seconds"])) == (baseline, [*[baseline] * has_baseline, "gemsattn"])
     make = layers.jagged_entrants if name == "jagged" else layers.layer_entrants
-    theirs, ours = (attend(*inputs.qkv) for attend, inputs in make(rows.select([name])[0].shrunk(), DEVICE).values())
+    theirs, ours = (
+        attend(*inputs.qkv) for attend, inputs in make(selection.select([name])[0].shrunk(), DEVICE).values()
+    )
     torch.testing.assert_close(ours, theirs, atol=0.03, rtol=0.02)
 
 
@@ -89,7 +104,7 @@ def test_a_wrong_layer_is_not_timed(name, function, capsys, monkeypatch):
 
 
 def test_packed_lengths_are_seeded_and_fill_the_batch():
-    (row,) = rows.select(["packed-train"])
+    (row,) = selection.select(["packed-train"])
     lengths = row.lengths()
     assert lengths == row.lengths()
     assert sum(lengths) == 32768
@@ -175,6 +190,51 @@ def test_rivals_run_where_they_import_and_may_fail(monkeypatch, capsys):
     assert results["gpt2-train", "train"]["notes"] == {"fa4": "no such library"}
 
 
+def test_flash_rivals_sit_out_where_their_diagonal_is_not_sdpas(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", gemsattn)
+    square, wide = (rows.CallRow("row", 1, 1, 1, 100, len_k, 8, causal=True) for len_k in (100, 300))
+    assert contenders.CONTENDERS["fa3"](square, None) is not None
+    assert contenders.CONTENDERS["fa3"](wide, None) is None
+
+
+def test_the_grid_and_the_dim_rows_cover_the_head_dims_of_models():
+    dims = {(row.dim, row.dim_v) for row in selection.select(["grid", "dim"])}
+    assert dims == {(192, 128), *((dim, None) for dim in (32, 40, 64, 72, 80, 96, 128, 160, 256))}
+
+
+def test_other_dims_and_awkward_work(capsys):
+    results = smoke(capsys, "--rows", "dim-192-4k", "awkward-multi-query", "awkward-packed", "--rivals")
+    assert [timed for _, timed in results] == ["forward", "backward"] * 2 + ["forward", "train"]
+    assert all(row["seconds"]["gemsattn"] > 0 for row in results.values())
+
+
+def test_the_skewed_batch_has_one_giant_among_short_sequences():
+    (row,) = selection.select(["awkward-packed"])
+    *short, giant = sorted(row.lengths())
+    assert (giant, sum(short) + giant) == (12000, 32768)
+    assert 16 <= short[0] < short[-1] <= 256
+    assert sum(row.shrunk().lengths()) == row.shrunk().tokens
+
+
+def test_the_deterministic_backward_is_timed_against_our_default_one(capsys, monkeypatch):
+    asked = set()
+    monkeypatch.setattr(plan, "watchers", [lambda _, query: asked.add((query.direction, *query.features))])
+    row = smoke(capsys, "--rows", "deterministic-64-4k-causal")["deterministic-64-4k-causal", "backward"]
+    assert (row["baseline"], list(row["seconds"])) == ("our default", ["our default", "gemsattn"])
+    assert {("backward", "causal"), ("backward", "causal", "deterministic")} <= asked
+
+
+@pytest.mark.parametrize(
+    ("factors", "note"), [([1.1], "WRONG: out is off by"), ([1, 1, 1.1], "WRONG: two runs differ")]
+)
+def test_a_wrong_or_unsteady_deterministic_call_is_not_timed(factors, note, capsys, monkeypatch):
+    factors = itertools.cycle(factors)
+    monkeypatch.setattr(deterministic, "attention", lambda *a, **k: gemsattn.attention(*a, **k) * next(factors))
+    (row,) = smoke(capsys, "--rows", "deterministic-64-4k", status=1).values()
+    assert row["notes"]["gemsattn"].startswith(note)
+    assert list(row["seconds"]) == ["our default"]
+
+
 def test_ctrl_c_keeps_what_was_measured(monkeypatch, capsys):
     def measure(row, *_):
         if row.name == "vit":
@@ -198,7 +258,7 @@ def test_group_means_are_geometric_and_need_every_row():
     [("mask-padded-causal", 0.23), ("mask-window", 0.117), ("mask-packed", 0.06), ("mask-bert", 0.625)],
 )
 def test_masks_leave_the_expected_share(name, visible):
-    (row,) = rows.select([name])
+    (row,) = selection.select([name])
     mask = calls.make_inputs(dataclasses.replace(row, heads=1, key_heads=1, dim=1), DEVICE).mask
     assert mask.shape == (row.batch, 1, row.len_q, row.len_k)
     assert mask.count_nonzero().item() / mask.numel() == pytest.approx(visible, abs=0.01)
@@ -208,6 +268,7 @@ def test_masks_leave_the_expected_share(name, visible):
     ("arguments", "message"),
     [
         (["--rows", "dit", "nothing"], "no row matches 'nothing'"),
+        (["--jobs", "-1"], "--jobs must be 0 or more"),
         (["--json", "missing/out.json"], "cannot write missing/out.json"),
         (["--plot", "out.txt"], "must end in .png"),
         pytest.param([], "bench needs a GPU", marks=pytest.mark.no_gpu),

@@ -10,9 +10,10 @@ from torch import Tensor
 from ...api.sdpa import translate
 from ...ops import reference
 from ...ops.dropout import seeded
+from ...patch.counters import stats
 from .contenders import CONTENDERS, SWITCHES, Attention, mask_function
 from .rows import CallRow, HostRow, Pass
-from .timing import OURS, STOCK, Call, Result, gpu_seconds, race, wall_seconds
+from .timing import OURS, PLAIN, STOCK, Call, Result, gpu_seconds, race, wall_seconds
 
 
 class Inputs(NamedTuple):
@@ -38,7 +39,7 @@ def make_inputs(row: CallRow, device: torch.device) -> Inputs:
     if visible := mask_function(row, device):
         batch, query, key = (torch.arange(size, device=device) for size in (row.batch, row.len_q, row.len_k))
         mask = visible(batch[:, None, None, None], batch.new_zeros(()), query[:, None], key)
-        mask = mask.expand(row.batch, 1, row.len_q, row.len_k).contiguous()
+        mask = mask.expand(row.batch, 1, 1 if row.key_mask else row.len_q, row.len_k).contiguous()
     elif row.bias:
         mask = torch.randn(1, row.heads, row.len_q, row.len_k, dtype=row.dtype, device=device)
     return Inputs([q, k, v], random(row.heads, row.len_q, dim_v), mask)
@@ -127,13 +128,18 @@ def measure_call(row: CallRow, rivals: Sequence[str], device: torch.device, roun
                 for result in results:
                     result.mark_wrong(name, found)
                 continue
-            for timed, entrants in zip(row.passes, calls, strict=True):
+            for timed, result, entrants in zip(row.passes, results, calls, strict=True):
                 if timed == "forward" or contender.has_backward:
-                    call = timed_call(contender.attend, inputs, timed)
+                    call, fallbacks = timed_call(contender.attend, inputs, timed), stats().fallbacks
                     call()
+                    if name == PLAIN:
+                        result.handed_back = stats().fallbacks > fallbacks
+                        if result.wrong and not result.handed_back:  # these are the kernels that failed the check
+                            result.notes[name] = result.notes[OURS]
+                            continue
                     entrants[name] = call
         except Exception as error:  # a rival may fail in any way; we may only refuse
-            if name == OURS and not isinstance(error, NotImplementedError):
+            if name in (OURS, PLAIN) and not isinstance(error, NotImplementedError):
                 raise
             for result, entrants in zip(results, calls, strict=True):
                 if name not in entrants:

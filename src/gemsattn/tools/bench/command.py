@@ -15,11 +15,16 @@ from ..environment import UsageError, check_writable, gpu_or_interpreter, versio
 from . import report
 from .calls import measure_call, measure_host
 from .contenders import RIVALS
+from .deterministic import DeterministicRow, measure_deterministic
+from .first_call import FirstCallRow, measure_first_call
 from .layers import measure_jagged, measure_layer
 from .models import measure_model
 from .packed import measure_packed
-from .rows import CallRow, JaggedRow, LayerRow, ModelRow, PackedRow, Row, ServingRow, select
+from .precompiling import precompile
+from .rows import CallRow, JaggedRow, LayerRow, ModelRow, PackedRow, ServingRow
+from .selection import Row, select
 from .serving import measure_serving
+from .sweep import SweepRow, measure_sweep
 from .timing import ROUNDS, Result
 
 STDOUT = Path("-")
@@ -28,9 +33,17 @@ IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--rows", nargs="+", default=["*"], metavar="ROW", help="names, their first words (grid-128), or wildcards")
+    add(
+        "--rows",
+        nargs="+",
+        default=["*"],
+        metavar="ROW",
+        help="names, their first words (grid-128), or wildcards; the 100 random calls run only if `sweep` is named",
+    )
     add("--list", action="store_true", help="print the names of the rows and stop")
-    add("--rivals", nargs="*", choices=RIVALS, default=RIVALS, help="time only these; none if the list is empty")
+    add("--seed", type=int, default=0, help="draw another sweep; tune on one of those, never on the default (0)")
+    add("--rivals", nargs="*", choices=RIVALS, help="time only these, in the sweep too; none if the list is empty")
+    add("--jobs", type=int, metavar="N", help="processes that compile beforehand (by the rows and the spare cores)")
     add("--json", nargs="?", type=Path, const=STDOUT, metavar="FILE", help="write JSON to FILE, or standard output")
     add("--plot", nargs="?", type=Path, const=Path("bench.png"), metavar="FILE", help="draw the speed-ups (bench.png)")
     add("--smoke", action="store_true", help="tiny sizes and one round, with or without a GPU; the times mean nothing")
@@ -48,9 +61,15 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
             raise UsageError("--plot needs the matplotlib package")
 
 
-def _measure(row: Row, rivals: Sequence[str], device: torch.device, rounds: int) -> list[Result]:
+def _measure(row: Row, rivals: Sequence[str] | None, device: torch.device, rounds: int) -> list[Result]:
     if isinstance(row, CallRow):
-        return measure_call(row, rivals, device, rounds)
+        return measure_call(row, RIVALS if rivals is None else rivals, device, rounds)
+    if isinstance(row, SweepRow):
+        return measure_sweep(row, rivals or (), device, rounds)  # some rivals would compile for each row
+    if isinstance(row, DeterministicRow):
+        return measure_deterministic(row, device, rounds)
+    if isinstance(row, FirstCallRow):
+        return measure_first_call(row, device)
     if isinstance(row, PackedRow):
         return measure_packed(row, device, rounds)
     if isinstance(row, LayerRow):
@@ -68,7 +87,8 @@ def _publish(results: list[Result], arguments: argparse.Namespace, device: torch
     title = name + ", smoke test: the times mean nothing" * arguments.smoke
     report.print_table(results, title, Console(stderr=arguments.json == STDOUT))
     if arguments.json is not None:
-        text = report.to_json(results, {"device": name, "smoke": arguments.smoke, "versions": versions()})
+        environment = {"device": name, "smoke": arguments.smoke, "seed": arguments.seed, "versions": versions()}
+        text = report.to_json(results, environment)
         if arguments.json == STDOUT:
             print(text, end="")
         else:
@@ -78,11 +98,13 @@ def _publish(results: list[Result], arguments: argparse.Namespace, device: torch
 
 
 def run(arguments: argparse.Namespace) -> int:
-    rows = select(arguments.rows)
+    rows = select(arguments.rows, arguments.seed)
     if arguments.list:
-        print(*(row.name for row in rows), sep="\n")
+        print(*(f"{row.name}  {row}" if isinstance(row, SweepRow) else row.name for row in rows), sep="\n")
         return 0
     _check_outputs(arguments)
+    if arguments.jobs is not None and arguments.jobs < 0:
+        raise UsageError(f"--jobs must be 0 or more, got {arguments.jobs}")
     device = gpu_or_interpreter()
     if arguments.smoke:
         rows = [row.shrunk() for row in rows]
@@ -95,6 +117,8 @@ def run(arguments: argparse.Namespace) -> int:
         # No refresh thread: it would compete with the host-bound rows.
         with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
             task = progress.add_task("", total=len(rows))
+            for news in precompile(rows, describe(device), arguments.jobs):
+                progress.update(task, description=news, refresh=True)
             for done, row in enumerate(rows):
                 progress.update(task, description=row.name, completed=done, refresh=True)
                 results += _measure(row, arguments.rivals, device, 1 if arguments.smoke else ROUNDS)

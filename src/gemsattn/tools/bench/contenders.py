@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...patch.switch import Scope, disable, enable
 from .rows import CallRow, unpadded_lengths
-from .timing import OURS, STOCK
+from .timing import OURS, PLAIN, STOCK
 
 Attention = Callable[..., Tensor]  # of q, k, v and whatever else gets a gradient
 RIVALS = ("flex", "fa3", "fa4")
@@ -26,8 +26,8 @@ def mask_function(row: CallRow, device: torch.device) -> Callable[[Tensor, Tenso
     """The row's pattern as FlexAttention's `mask_mod`."""
     if (pattern := row.pattern) is None:
         return None
-    used, length = unpadded_lengths(row.batch, row.len_k, device), row.len_k
-    return lambda batch, _head, query, key: pattern(query, key, used[batch], length)
+    used, length, first = unpadded_lengths(row.batch, row.len_k, device), row.len_k, row.len_k - row.len_q
+    return lambda batch, _head, query, key: pattern(query + first if first else query, key, used[batch], length)
 
 
 def _plain_sdpa(*args: Any, **kwargs: Any) -> Tensor:
@@ -65,6 +65,8 @@ def _flash(modules: dict[str, bool], row: CallRow, mask: Tensor | None) -> Conte
     """From the first of `modules` that imports; the value says whether it has a backward."""
     if mask is not None or row.dropout or row.dtype == torch.float32 or row.dim > 256:
         return None
+    if row.causal and row.len_q != row.len_k:  # their diagonal ends bottom right, and SDPA's starts top left
+        return None
     for name, has_backward in modules.items():
         try:
             function = importlib.import_module(name).flash_attn_func
@@ -81,6 +83,7 @@ def _token_major(function: Callable[..., Any], causal: bool, q: Tensor, k: Tenso
 
 CONTENDERS: dict[str, Callable[[CallRow, Tensor | None], Contender | None]] = {
     **{name: functools.partial(_sdpa, switch) for name, switch in SWITCHES.items()},
+    PLAIN: functools.partial(_sdpa, enable),
     "flex": _flex,
     "fa3": functools.partial(_flash, {"flash_attn_interface": True, "fa3_fwd_interface": False}),
     "fa4": functools.partial(_flash, {"flash_attn.cute": True}),

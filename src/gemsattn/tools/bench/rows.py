@@ -1,19 +1,16 @@
 """What is measured."""
 
 import random
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ..environment import UsageError
+from . import patterns
 
 Pass = Literal["forward", "backward", "train"]
-# Whether a query sees a key, given its sequence's unpadded length and the padded one.
-Pattern = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,8 @@ class CallRow:
     dim_v: int | None = None
     causal: bool = False
     dtype: torch.dtype = torch.bfloat16
-    pattern: Pattern | None = None  # passed as a dense bool mask
+    pattern: patterns.Pattern | None = None  # passed as a dense bool mask
+    key_mask: bool = False  # the mask is (B, 1, 1, Lk)
     bias: bool = False
     dropout: float = 0.0
     compiled: bool = False  # the mask then reaches the kernels in its additive form
@@ -62,20 +60,23 @@ class PackedRow:
     heads: int
     key_heads: int
     dim: int
+    giant: int = 0  # the length of one more sequence, in the middle of the batch
 
     def lengths(self) -> list[int]:
         """Uniformly drawn, and the same in every run."""
-        draw, lengths, left = random.Random(0), [], self.tokens
+        draw, lengths, left = random.Random(0), [], self.tokens - self.giant
         while left > self.longest:
             lengths.append(draw.randint(self.shortest, min(self.longest, left - self.shortest)))
             left -= lengths[-1]
+        if self.giant:
+            lengths.insert(len(lengths) // 2, self.giant)
         return [*lengths, left]
 
     def as_one_sequence(self, length: int) -> CallRow:
         return CallRow(self.name, 1, self.heads, self.key_heads, length, length, self.dim, causal=True)
 
     def shrunk(self) -> "PackedRow":
-        return replace(self, tokens=48, shortest=5, longest=24, heads=2, key_heads=1)
+        return replace(self, tokens=48, shortest=5, longest=24, heads=2, key_heads=1, giant=min(self.giant, 30))
 
 
 @dataclass(frozen=True)
@@ -169,30 +170,10 @@ class HostRow:
         return replace(self, calls=1)
 
 
-Row = CallRow | PackedRow | ServingRow | LayerRow | JaggedRow | ModelRow | HostRow
+RegularRow = CallRow | PackedRow | ServingRow | LayerRow | JaggedRow | ModelRow | HostRow
 
 
-def _left_padded_causal(query: Tensor, key: Tensor, used: Tensor, length: int) -> Tensor:
-    return (key <= query) & (key >= length - used)
-
-
-def _right_padded(_query: Tensor, key: Tensor, used: Tensor, _length: int) -> Tensor:
-    return key < used
-
-
-def _causal_window(query: Tensor, key: Tensor, _used: Tensor, _length: int) -> Tensor:
-    return (key <= query) & (query - key < 1024)
-
-
-def _causal_documents(query: Tensor, key: Tensor, _used: Tensor, _length: int) -> Tensor:
-    return (key <= query) & (query // 1000 == key // 1000)
-
-
-def _everything(_query: Tensor, key: Tensor, _used: Tensor, _length: int) -> Tensor:
-    return key >= 0
-
-
-def _grid_row(dim: int, length: int, causal: bool) -> CallRow:
+def grid_row(dim: int, length: int, causal: bool) -> CallRow:
     """16,384 tokens a batch and 2,048 features a token, as in the FlashAttention papers."""
     name, heads = f"grid-{dim}-{length // 1024}k" + "-causal" * causal, 2048 // dim
     row = CallRow(name, 16384 // length, heads, heads, length, length, dim, causal=causal, token_major=False)
@@ -200,23 +181,23 @@ def _grid_row(dim: int, length: int, causal: bool) -> CallRow:
 
 
 _MASK_ROWS = (
-    CallRow("mask-padded-causal", 8, 32, 32, 2048, 2048, 128, pattern=_left_padded_causal),
-    CallRow("mask-window", 1, 32, 32, 8192, 8192, 128, pattern=_causal_window),
-    CallRow("mask-packed", 2, 32, 32, 8192, 8192, 128, pattern=_causal_documents),
-    CallRow("mask-bert", 64, 12, 12, 512, 512, 64, pattern=_right_padded),
+    CallRow("mask-padded-causal", 8, 32, 32, 2048, 2048, 128, pattern=patterns.left_padded_causal),
+    CallRow("mask-window", 1, 32, 32, 8192, 8192, 128, pattern=partial(patterns.causal_window, 1024)),
+    CallRow("mask-packed", 2, 32, 32, 8192, 8192, 128, pattern=partial(patterns.equal_documents, 1000)),
+    CallRow("mask-bert", 64, 12, 12, 512, 512, 64, pattern=patterns.right_padded),
 )
 _DECODE_64 = CallRow("decode-64", 64, 32, 8, 1, 4096, 128, passes=("forward",))
 _GPT_OSS = CallRow("gpt-oss", 1, 64, 8, 8192, 8192, 64, causal=True)
-ROWS: tuple[Row, ...] = (
+ROWS: tuple[RegularRow, ...] = (
     HostRow("host"),  # first, while no hook exists that PyTorch's own call would have to pass
-    *(_grid_row(dim, n, causal) for dim in (64, 128, 256) for causal in (False, True) for n in (1024, 4096, 16384)),
+    *(grid_row(dim, n, causal) for dim in (64, 128, 256) for causal in (False, True) for n in (1024, 4096, 16384)),
     CallRow("llama-train", 4, 32, 8, 4096, 4096, 128, causal=True),
     CallRow("gpt2-train", 16, 12, 12, 1024, 1024, 64, causal=True),
     CallRow("dit", 1, 24, 24, 4608, 4608, 128),
     *_MASK_ROWS,
     *(replace(row, name=f"compiled-{row.name}", compiled=True) for row in _MASK_ROWS),
     *(
-        replace(_grid_row(dim, 4096, False), name=f"all-true-{dim}", pattern=_everything, group=None)
+        replace(grid_row(dim, 4096, False), name=f"all-true-{dim}", pattern=patterns.everything, group=None)
         for dim in (64, 128)
     ),
     CallRow("bias-t5", 16, 12, 12, 512, 512, 64, bias=True),
@@ -226,7 +207,7 @@ ROWS: tuple[Row, ...] = (
     CallRow("vae", 2, 1, 1, 16384, 16384, 512),
     CallRow("decode-1", 1, 32, 8, 1, 32768, 128, passes=("forward",)),
     _DECODE_64,
-    CallRow("decode-static", 16, 32, 32, 1, 8192, 128, pattern=_right_padded, passes=("forward",)),
+    CallRow("decode-static", 16, 32, 32, 1, 8192, 128, pattern=patterns.right_padded, passes=("forward",)),
     CallRow("vit", 128, 12, 12, 197, 197, 64),
     CallRow("unet-cross", 8, 8, 8, 4096, 77, 40, dtype=torch.float16),
     CallRow("gemma", 2, 16, 8, 4096, 4096, 256, causal=True),
@@ -248,22 +229,6 @@ ROWS: tuple[Row, ...] = (
     ModelRow("mistral-step", 2, 8192, window=1024),
     ModelRow("llama-generate", 1, 512, fresh_lengths=True, new_tokens=32),
 )
-
-
-def _selects(pattern: str, row: Row) -> bool:
-    return fnmatchcase(row.name, pattern) or (row.name.startswith(f"{pattern}-") and not _is_name(pattern))
-
-
-def _is_name(pattern: str) -> bool:
-    return any(row.name == pattern for row in ROWS)
-
-
-def select(patterns: Sequence[str]) -> list[Row]:
-    """A pattern is a row's name, the first words of several names, or a wildcard."""
-    for pattern in patterns:
-        if not any(_selects(pattern, row) for row in ROWS):
-            raise UsageError(f"no row matches {pattern!r}; `gemsattn bench --list` shows them")
-    return [row for row in ROWS if any(_selects(pattern, row) for pattern in patterns)]
 
 
 def unpadded_lengths(batch: int, length: int, device: torch.device) -> Tensor:

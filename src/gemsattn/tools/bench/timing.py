@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 OURS, STOCK = "gemsattn", "pytorch"
+PLAIN = "enable()"  # ours without `strict`, which may hand a call back
 ROUNDS = 5
 CALLS_A_ROUND = 4
 HEAD_STARTS = (8_000_000, 24_000_000, 72_000_000)  # GPU cycles: 4 ms, or longer if the host needs that to queue a round
@@ -27,6 +28,10 @@ class Result:
     notes: dict[str, str] = field(default_factory=dict)  # why a contender has no time
     wrong: bool = False
     baseline: str = STOCK  # the contender over whom speed-ups are taken
+    call: str | None = None  # in words, for a row of the sweep
+    masked: bool = False  # by a mask or a bias, not by `is_causal`
+    handed_back: bool = False  # by plain `enable()`
+    compilations: dict[str, int] = field(default_factory=dict)  # for a row that times a first call
 
     def mark_wrong(self, name: str, faults: Iterable[str]) -> None:
         self.notes[name], self.wrong = "WRONG: " + "; ".join(faults), True

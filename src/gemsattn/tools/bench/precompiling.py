@@ -1,0 +1,94 @@
+"""Filling Triton's cache on disk with the rows' kernels, in many processes, before anything is timed."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ...api.sdpa import translate
+from ...ops.params import FwdParams
+from ...ops.plan import Plan, choose
+from ...ops.query import classify
+from ...runtime.device import Device
+from ..tune.workers import Worker, finished
+from .calls import make_inputs
+from .deterministic import DeterministicRow
+from .rows import CallRow
+from .selection import Row
+from .sweep import SweepRow
+
+PATIENCE = 180  # seconds
+_MOST_WORKERS = 16
+_JOBS_A_WORKER = 5  # for fewer, starting it costs more than it saves
+
+
+class Job(NamedTuple):
+    row: CallRow
+    direction: str
+    deterministic: bool = False
+
+    def params(self) -> FwdParams:
+        row = self.row
+        (q, k, v), _, mask = make_inputs(row, torch.device("meta"))
+        return translate(q, k, v, mask, row.dropout, row.causal, None, True).params
+
+
+def jobs_for(rows: Sequence[Row]) -> list[Job]:
+    """Of the rows that are one dense call. The backwards take longest, and so come first."""
+    wrapped = [row.call for row in rows if isinstance(row, SweepRow | DeterministicRow)]
+    calls = [row for row in rows if isinstance(row, CallRow)] + wrapped
+    return [
+        *(Job(row.call, "backward", deterministic=True) for row in rows if isinstance(row, DeterministicRow)),
+        *(Job(call, "backward") for call in calls if call.passes != ("forward",)),
+        *(Job(call, "forward") for call in calls),
+    ]
+
+
+def _build_launcher(binary: Any) -> None:
+    """A launch would run the C compiler for it. If this fails, the launch will try again and say why."""
+    from triton.runtime import driver
+
+    with contextlib.suppress(Exception):
+        driver.active.launcher_cls(binary.src, binary.metadata)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    device: Device
+
+    def compile(self, job: Job) -> bool:
+        """Whether a kernel takes the call."""
+        params = job.params()
+        query = classify(params, job.direction, job.deterministic, self.device)
+        plan = choose(params, query, self.device, may_hand_back=False)
+        for binary in plan.binaries if isinstance(plan, Plan) else ():
+            _build_launcher(binary)
+        return isinstance(plan, Plan)
+
+
+def worker_count(jobs: int, asked: int | None) -> int:
+    if asked is not None:
+        return min(asked, jobs)
+    count = min(len(os.sched_getaffinity(0)) - 1, _MOST_WORKERS, jobs // _JOBS_A_WORKER)
+    return count if count > 1 else 0
+
+
+def precompile(rows: Sequence[Row], device: Device | None, processes: int | None = None) -> Iterator[str]:
+    """Yields its progress. What fails here is compiled again by its row, which reports the error."""
+    if device is None or device.target is None:
+        return
+    waiting = jobs_for(rows)
+    workers = [Worker(Compiler(device), PATIENCE) for _ in range(worker_count(len(waiting), processes))]
+    total, done = len(waiting), 0
+    with contextlib.ExitStack() as stack:
+        for worker in workers:
+            stack.callback(worker.stop)
+        while workers and done < total:
+            for worker in workers:
+                if worker.job is None and waiting:
+                    worker.submit("compile", waiting.pop(0))
+            done += len(finished(workers, 1))
+            yield f"compiling, {done} of {total} passes"
