@@ -20,7 +20,7 @@ pytest.register_assert_rewrite("tests.helpers", "tests.api.combinations", "tests
 import gemsattn  # noqa: E402
 from gemsattn.runtime import replay, tables  # noqa: E402
 from tests import quick_interpreter  # noqa: E402
-from tests.helpers import FAMILIES, ON_GPU, only_family  # noqa: E402
+from tests.helpers import ON_GPU, TESTED_FAMILIES, only_family  # noqa: E402
 
 torch.set_num_threads(1)
 if not ON_GPU:
@@ -44,9 +44,9 @@ def _fresh_state():
     torch.cuda.empty_cache()  # the workers share one GPU
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=TESTED_FAMILIES)
 def family(request):
-    """Runs a test on each kernel family of this machine, and on no other."""
+    """Runs a test on each kernel family that this machine has or emulates, and on no other."""
     with only_family(request.param):
         yield request.param
 

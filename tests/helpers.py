@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import functools
 import math
@@ -5,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -18,13 +20,15 @@ from gemsattn.ops.params import Dropout, FwdParams, Masking, Scoring
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe
 from gemsattn.runtime.rules import Table
-from gemsattn.runtime.table_reader import parse_table
+from gemsattn.runtime.table_reader import parse_table, read_table
 
 ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 ON_HOPPER = ON_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 FAMILIES = ("portable", "hopper") if ON_HOPPER else ("portable",)
+EMULATING = not ON_GPU and version("triton").startswith("3.6.")  # the emulator reaches into Triton's interpreter
+TESTED_FAMILIES = ("portable", "hopper") if EMULATING else FAMILIES
 HALF = torch.bfloat16
 
 FULL = Masking()
@@ -52,28 +56,39 @@ def without_length_limits(rule):
 
 @functools.cache
 def _family_tables(family):
-    shipped = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules]
-    shipped = [rule for rule in shipped if rule.tiles]
-    rules = [rule for rule in shipped if rule.tiles.family == family]
+    shipped = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.tiles]
+    own = read_table(tables.SHIPPED / "nvidia/sm90.yaml", "nvidia/sm90.yaml").rules if family == "hopper" else shipped
+    rules = [rule for rule in own if rule.tiles and rule.tiles.family == family]
     for_both = [
         dataclasses.replace(r, directions=("bias_gradient",)) for r in shipped if "bias_gradient" in r.directions
     ]
     return tables.Tables([Table(family, None, (*rules, *map(without_length_limits, rules), *for_both))])
 
 
+@contextlib.contextmanager
+def in_force(*given):
+    """Without a GPU, rules for the Hopper kernels bring the emulator with them."""
+    with contextlib.ExitStack() as stack:
+        if EMULATING and any(rule.tiles and rule.tiles.family == "hopper" for table in given for rule in table.rules):
+            from tests.emulator import emulating
+
+            stack.enter_context(emulating())
+        yield stack.enter_context(tables.override(tables.Tables(given)))
+
+
 def only_family(family):
-    return tables.override(_family_tables(family))
+    return in_force(*_family_tables(family).tables)
 
 
 def preferring(family):
     """The portable kernels take what the family declines."""
-    return tables.override(tables.Tables([*_family_tables(family).tables, *_family_tables("portable").tables]))
+    return in_force(*_family_tables(family).tables, *_family_tables("portable").tables)
 
 
 def with_rules(*rules):
     """Puts rules, written in YAML, before the portable ones."""
     table = parse_table(f"{{format: 1, measured_on: null, rules: [{', '.join(rules)}]}}", "test.yaml")
-    return tables.override(tables.Tables([table, *_family_tables("portable").tables]))
+    return in_force(table, *_family_tables("portable").tables)
 
 
 def randn(*shape, dtype=HALF):

@@ -70,7 +70,8 @@ def test_drawn_combinations(family, layout, round_):
         # Hypothesis prefers few features, and starts with none.
         coin = random.Random(f"{layout} {round_} {draw(st.integers())}")
         features = [name for name in FEATURES if coin.random() < (0.2 if name == "float8" else 0.5)]
-        dtypes = [HALF] if ON_GPU else [HALF, torch.float16, *[torch.float32] * ("float8" not in features)]
+        takes_float32 = family == "portable" and "float8" not in features
+        dtypes = [HALF] if ON_GPU else [HALF, torch.float16, *[torch.float32] * takes_float32]
         dtype, dim = draw(st.sampled_from(dtypes)), draw(st.sampled_from(size([16, 40], [64, 128])))
         for _ in range(size(1, 5)):  # a combination costs seconds of compiling, and further shapes nothing
             args = draw_arguments(draw, layout, features, dtype, dim)

@@ -10,7 +10,10 @@ from tests.helpers import HALF, ON_GPU, size
 from tests.kernels.checks import check_both, check_forward, with_dropout
 from tests.sequences import make_call, scored, slopes
 
-KINDS = st.tuples(st.sampled_from([torch.float16, HALF, torch.float32]), st.integers(1, 64), st.integers(1, 64))
+KINDS = {
+    "portable": st.tuples(st.sampled_from([torch.float16, HALF, torch.float32]), *[st.integers(1, 64)] * 2),
+    "hopper": st.tuples(st.sampled_from([torch.float16, HALF]), *[st.sampled_from(range(8, 65, 8))] * 2),
+}
 LENGTHS = st.one_of(st.integers(0, 17), st.integers(0, size(40, 600)), st.sampled_from(size([16, 65], [64, 128, 256])))
 
 
@@ -25,7 +28,7 @@ def draw_call(draw, family, keys, dense_queries, elaborate):
         lens_q = [max(lens_q[0], 1)] * batch
     for lengths in (lens_q, lens_k):
         lengths[-1] += not any(lengths)
-    dtype, dim, dim_v = (HALF, *[64 if elaborate else 128] * 2) if ON_GPU else draw(KINDS)
+    dtype, dim, dim_v = (HALF, *[64 if elaborate else 128] * 2) if ON_GPU else draw(KINDS[family])
     key_heads, group = draw(st.integers(1, size(1, 2))), draw(st.integers(1, size(2, 5)))
     options = {"heads": key_heads * group, "key_heads": key_heads, "dtype": dtype, "dim": dim, "dim_v": dim_v}
     options["margins"] = draw(st.tuples(st.integers(0, 3), st.integers(0, 3)))

@@ -9,9 +9,9 @@ from gemsattn.ops.params import Dropout
 from tests.helpers import (
     CAUSAL,
     DEVICE,
-    FAMILIES,
     FULL,
     HALF,
+    TESTED_FAMILIES,
     assert_counts,
     assert_right,
     check_kernels,
@@ -74,7 +74,7 @@ def test_the_pattern_does_not_depend_on_the_tiles():
         check_kernels("portable", make_qkv(50, 70, heads=1), CAUSAL, dropout_p=0.5)
 
 
-@pytest.mark.parametrize("later", FAMILIES)
+@pytest.mark.parametrize("later", TESTED_FAMILIES)
 def test_the_backward_may_be_another_familys_and_come_after_other_draws(family, later):
     qkv, dropout = make_qkv(), next_dropout(0.4)
     out = attend(describe_call(qkv, CAUSAL, dropout=Dropout(0.4))).out

@@ -18,6 +18,7 @@ from gemsattn.runtime.rules import AMD_OPTIONS, Table
 from tests.helpers import (
     CAUSAL,
     DEVICE,
+    EMULATING,
     FULL,
     HALF,
     ON_GPU,
@@ -26,6 +27,7 @@ from tests.helpers import (
     assert_counts,
     check_kernels,
     describe_call,
+    in_force,
     in_form,
     make_qkv,
     randn,
@@ -144,6 +146,7 @@ def test_log_sum_exp(family, masking):
 
 
 SHIPPED_RULES = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.tiles]
+EMULATED_RULES = [rule for rule in RULES.values() if rule.tiles.family == "hopper" and EMULATING]
 
 
 def foreign_rules():
@@ -163,7 +166,7 @@ def rule_id(rule):
 
 def check_rule(rule):
     params, others = call_for(rule), tables.shipped(describe(DEVICE)).tables
-    with tables.override(tables.Tables([Table("one", None, (without_length_limits(rule),)), *others])):
+    with in_force(Table("one", None, (without_length_limits(rule),)), *others):
         plans = [find_plan(params, direction) for direction in rule.directions]
         got, dout = [attend(params).out], None
         if learned := [t for t in (*params[:3], params.dense_mask) if t is not None and t.requires_grad]:
@@ -174,7 +177,7 @@ def check_rule(rule):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("rule", SHIPPED_RULES, ids=rule_id)
+@pytest.mark.parametrize("rule", SHIPPED_RULES + EMULATED_RULES, ids=rule_id)
 def test_every_shipped_rule(rule):
     check_rule(rule)
 
@@ -186,9 +189,9 @@ def test_the_tiles_of_other_gpus(rule):
 
 @pytest.mark.parametrize("seed", range(size(6, 60)))
 def test_random_calls(family, seed):
-    """On a GPU most of these have more tiles than programs, so that every program crosses between tiles."""
+    """Most of these have more tiles than programs, so that every program crosses between tiles."""
     draw = random.Random(seed)
-    longest = size(90, 1100)
+    longest = size(400 if family == "hopper" else 90, 1100)
     masking = draw.choice([FULL, CAUSAL, TOP_LEFT, Masking(draw.randrange(longest), draw.randrange(longest))])
     key_heads = draw.randint(1, size(2, 8))
     qkv = make_qkv(

@@ -1,0 +1,50 @@
+"""The emulator notices the faults that it is there for. Each case breaks one step of a kernel's protocol."""
+
+import pytest
+
+from tests.helpers import CAUSAL, EMULATING, check_kernels, make_qkv, only_family
+
+pytestmark = [pytest.mark.no_gpu, pytest.mark.skipif(not EMULATING, reason="the emulator needs Triton 3.6")]
+
+WRONG = "is off by|NaN|not finite"
+
+
+def nothing(_):
+    return lambda *args: None
+
+
+def one_product_less(wait):
+    return lambda pending, deps: wait(pending + 1, deps)
+
+
+def without_waiting(_):
+    from tests.emulator import kernels
+
+    return lambda ring, count: kernels("pipeline").slot(ring.full, count)
+
+
+def one_row_down(block):
+    return lambda desc, seq, head, row: block(desc, seq, head, row + 1)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "fault", "message"),
+    [
+        ("forward", "release", nothing, "deadlock"),
+        ("backward", "release", nothing, "deadlock"),
+        ("forward", "warpgroup_mma_wait", one_product_less, "used before it has been waited for"),
+        ("forward", "tma_store_wait", nothing, "ends with work in flight"),
+        ("pipeline", "tma_store_wait", nothing, "overwritten while it was being read"),
+        ("pipeline", "acquire", without_waiting, "too many arrivals"),
+        ("feeding", "key_block", one_row_down, WRONG),
+        ("backward", "await_phase", nothing, "too many arrivals|overwritten|deadlock|" + WRONG),
+    ],
+)
+def test_a_broken_step_is_noticed(module, name, fault, message, monkeypatch):
+    from triton.runtime.errors import InterpreterError
+
+    from tests.emulator import kernels
+
+    monkeypatch.setattr(kernels(module), name, fault(getattr(kernels(module), name)))
+    with only_family("hopper"), pytest.raises((InterpreterError, AssertionError), match=message):
+        check_kernels("hopper", make_qkv(300, dim=128), CAUSAL)
