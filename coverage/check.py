@@ -11,7 +11,6 @@ from typing import Any
 
 HERE = Path(__file__).parent
 FLOOR, SUMMARY, REPORT = HERE / "floor", HERE / "summary.md", HERE.parent / "build" / "coverage.json"
-UNTRACEABLE = "kernels/hopper/"
 DRIFT = 0.5  # percentage points by which runs may differ, as threads interleave
 
 Files = dict[str, dict[str, Any]]
@@ -22,27 +21,19 @@ def percent(files: Files) -> float:
     return 100 * covered / sum(file["num_statements"] + file["num_branches"] for file in files.values())
 
 
-def traceable(files: Files) -> Files:
-    return {name: file for name, file in files.items() if not name.startswith(UNTRACEABLE)}
-
-
 def summary(files: Files) -> str:
     lines = [
         "# Coverage",
         "",
-        f"Lines and branches: **{percent(traceable(files)):.1f}%** of all that can be traced. `make coverage` writes",
-        "this page, on a machine without a GPU, where the portable kernels' bodies run in Triton's interpreter.",
-        "",
-        "The Hopper kernels' bodies cannot be traced, since Gluon has no interpreter. CI compiles them, and the tests",
-        f"run them on a Hopper GPU. With those files counted as they stand below, the total is {percent(files):.1f}%.",
+        f"Lines and branches: **{percent(files):.1f}%**. `make coverage` writes this page, on a machine without a GPU,",
+        "where the portable kernels run in Triton's interpreter and the Hopper kernels in the tests' emulator.",
         "",
         "| File | Lines | Branches | Covered |",
         "|---|--:|--:|--:|",
     ]
     for name, file in sorted(files.items()):
-        covered = "not traceable" if name.startswith(UNTRACEABLE) else f"{percent({name: file}):.0f}%"
         counts = f"{file['covered_lines']}/{file['num_statements']} | {file['covered_branches']}/{file['num_branches']}"
-        lines.append(f"| `{name}` | {counts} | {covered} |")
+        lines.append(f"| `{name}` | {counts} | {percent({name: file}):.0f}% |")
     return "\n".join(lines) + "\n"
 
 
@@ -54,7 +45,7 @@ def highest_floor() -> int:
 
 
 def faults(files: Files) -> list[str]:
-    total, floor, page = percent(traceable(files)), int(FLOOR.read_text()), SUMMARY.read_text()
+    total, floor, page = percent(files), int(FLOOR.read_text()), SUMMARY.read_text()
     found = []
     if total < floor:
         found.append(f"coverage is {total:.2f}%, below the floor of {floor}%")
@@ -80,7 +71,7 @@ def main() -> int:
         for path, file in measured
         if file["summary"]["num_statements"]
     }
-    total = percent(traceable(files))
+    total = percent(files)
     if "--update" in sys.argv:
         SUMMARY.write_text(summary(files))
         FLOOR.write_text(f"{max(int(FLOOR.read_text()), math.floor(total - 2 * DRIFT))}\n")

@@ -55,7 +55,7 @@ def without_length_limits(rule):
 
 
 @functools.cache
-def _family_tables(family):
+def family_tables(family):
     shipped = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.tiles]
     own = read_table(tables.SHIPPED / "nvidia/sm90.yaml", "nvidia/sm90.yaml").rules if family == "hopper" else shipped
     rules = [rule for rule in own if rule.tiles and rule.tiles.family == family]
@@ -77,18 +77,18 @@ def in_force(*given):
 
 
 def only_family(family):
-    return in_force(*_family_tables(family).tables)
+    return in_force(*family_tables(family).tables)
 
 
 def preferring(family):
     """The portable kernels take what the family declines."""
-    return in_force(*_family_tables(family).tables, *_family_tables("portable").tables)
+    return in_force(*family_tables(family).tables, *family_tables("portable").tables)
 
 
 def with_rules(*rules):
     """Puts rules, written in YAML, before the portable ones."""
     table = parse_table(f"{{format: 1, measured_on: null, rules: [{', '.join(rules)}]}}", "test.yaml")
-    return in_force(table, *_family_tables("portable").tables)
+    return in_force(table, *family_tables("portable").tables)
 
 
 def randn(*shape, dtype=HALF):

@@ -35,7 +35,7 @@ def one_row_down(block):
         ("forward", "warpgroup_mma_wait", one_product_less, "used before it has been waited for"),
         ("forward", "tma_store_wait", nothing, "ends with work in flight"),
         ("pipeline", "tma_store_wait", nothing, "overwritten while it was being read"),
-        ("pipeline", "acquire", without_waiting, "too many arrivals"),
+        ("columns", "acquire", without_waiting, "too many arrivals"),
         ("feeding", "key_block", one_row_down, WRONG),
         ("backward", "await_phase", nothing, "too many arrivals|overwritten|deadlock|" + WRONG),
     ],

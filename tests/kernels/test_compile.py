@@ -1,11 +1,12 @@
 """The interpreter hides compiler crashes, so the kernels are also compiled for real GPUs."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import run_python
+from tests.helpers import ROOT, run_python
 
 pytestmark = pytest.mark.no_gpu
 
@@ -57,6 +58,16 @@ def test_segments_and_sinks_compile_with_the_other_features(gpu):
     helpers = ["survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient", "clear_spare_rows"]
     assert {binary["kernel"] for binary in binaries} == {*PORTABLE, *HOPPER[1:] * (gpu == "sm90"), *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
+
+
+def test_the_trimmed_kernels_compile_to_fast_code(config):
+    config.mkdir()
+    shutil.copy(ROOT / "examples" / "trimmed.yaml", config)
+    binaries = compile_for("sm90", [("bfloat16", dim, None, 0, 0.1) for dim in (40, 80, 160, 256)])
+    assert all("trimmed.yaml" in binary["rule"] for binary in binaries)
+    main = [binary for binary in binaries if "hopper" in binary["kernel"]]
+    assert [binary["kernel"] for binary in main[1::2]] == ["hopper_backward"] * 2 + ["hopper_backward_keys"] * 2
+    assert not any(binary["serialised"] or binary["spilled"] > 160 for binary in main)
 
 
 def test_pages_with_a_mask_fit_the_hopper_forward():

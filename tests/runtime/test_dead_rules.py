@@ -10,7 +10,8 @@ from gemsattn.runtime.rules import DTYPES, PASSES, Query, Rule, Tiles
 from tests.helpers import describe_call, make_qkv
 
 FEATURE_SETS = [(), ("mask",), ("dropout",), ("split",), ("cache",), ("cache", "paged"), ("deterministic",)]
-SETTINGS = [{}, {"dq_block_m": 256}, {"pack_heads": True}, {"out_buffers": False}]
+SETTINGS = [{}, {"dq_block_m": 256}, {"pack_heads": True}, {"out_buffers": False}, {"trim": True}]
+SETTINGS += [{"trim": True, "out_buffers": False}]
 
 
 @pytest.mark.parametrize("direction", PASSES)
@@ -18,7 +19,7 @@ SETTINGS = [{}, {"dq_block_m": 256}, {"pack_heads": True}, {"out_buffers": False
 def test_the_reader_agrees_with_the_family(name, family, direction):
     shapes = itertools.product((64, 128, 192, 256), (16, 32, 64, 128, 256, 512), (1, 2), SETTINGS)
     every_tiles = [Tiles(name, *shape, **settings) for *shape, settings in shapes]
-    for dtype, features, dim in itertools.product(DTYPES, FEATURE_SETS, (128, 256)):
+    for dtype, features, dim in itertools.product(DTYPES, FEATURE_SETS, (128, 256, 512)):
         if "deterministic" in features and direction != "backward":
             continue
         params = describe_call(make_qkv(dim=dim))

@@ -119,20 +119,22 @@ def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -
     return launches
 
 
+def dq_pass(params: BwdParams, dq: Tensor, stats: Statistics, prepass: Prepass, tiles: Tiles, device: Device) -> Launch:
+    call, block_m, block_n = params.forward, tiles.dq_block_m or tiles.block_m, tiles.dq_block_n or tiles.block_n
+    order = query_schedule(call, block_m, tiles, device)
+    meaning = describe_call(call, order, prepass.lists(block_m, block_n, by_key=False))
+    args = (*_sources(params), rows(dq), stats, meaning, *_constants(call, block_m, block_n, tiles, device))
+    return Launch(portable_backward_queries, order.tiles, args, _options(tiles, tiles.dq_stages))
+
+
 def backward(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
-    call, sources = params.forward, _sources(params)
-    dq_block_m, dq_block_n = tiles.dq_block_m or tiles.block_m, tiles.dq_block_n or tiles.block_n
-    prepass, launches = Prepass(call), prepare(params, stats, tiles, device)
-    query_order = query_schedule(call, dq_block_m, tiles, device)
-    key_order = key_schedule(call, grads.dk, tiles.block_n, tiles, device)
-    for kernel, results, order, by_key, block_m, block_n in (
-        (portable_backward_queries, (grads.dq,), query_order, False, dq_block_m, dq_block_n),
-        (portable_backward_keys, (grads.dk, grads.dv), key_order, True, tiles.block_m, tiles.block_n),
-    ):
-        meaning = describe_call(call, order, prepass.lists(block_m, block_n, by_key=by_key))
-        args = (*sources, *map(rows, results), stats, meaning, *_constants(call, block_m, block_n, tiles, device))
-        launches.append(Launch(kernel, order.tiles, args, _options(tiles, None if by_key else tiles.dq_stages)))
-    return [*prepass.launches, *launches]
+    call, prepass = params.forward, Prepass(params.forward)
+    launches = [*prepare(params, stats, tiles, device), dq_pass(params, grads.dq, stats, prepass, tiles, device)]
+    order = key_schedule(call, grads.dk, tiles.block_n, tiles, device)
+    meaning = describe_call(call, order, prepass.lists(tiles.block_m, tiles.block_n, by_key=True))
+    constants = _constants(call, tiles.block_m, tiles.block_n, tiles, device)
+    args = (*_sources(params), rows(grads.dk), rows(grads.dv), stats, meaning, *constants)
+    return [*prepass.launches, *launches, Launch(portable_backward_keys, order.tiles, args, _options(tiles))]
 
 
 def bias_backward(

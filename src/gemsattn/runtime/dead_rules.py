@@ -37,8 +37,19 @@ def _portable(rule: Rule, tiles: Tiles, direction: str) -> Iterator[Obstacle]:
             yield Obstacle(key, f"a backward's {key} is at most 128")
 
 
+def _least_head_dim(rule: Rule) -> int:
+    return rule.ranges.get("head_dim", (0, None))[0]
+
+
 def _hopper_forward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
     has_cache = "cache" in rule.required or "paged" in rule.required
+    if _least_head_dim(rule) > 128:
+        if tiles.block_m != 128:
+            yield Obstacle("block_m", "beyond head dim 128 the Hopper forward takes a block_m of 128")
+        if not tiles.out_buffers:
+            yield Obstacle("out_buffers", "beyond head dim 128 the Hopper forward needs out_buffers")
+        if has_cache:
+            yield Obstacle("with", "beyond head dim 128 the Hopper forward takes no cache")
     if tiles.block_m not in (128, 192):
         yield Obstacle("block_m", "the Hopper forward takes a block_m of 128 or 192")
     if tiles.block_n > (128 if tiles.block_m == 192 else 256):
@@ -57,25 +68,36 @@ def _hopper_forward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
             yield Obstacle("block_n", "in fp8 the Hopper forward takes a block_n of 64 or 128")
         if not tiles.out_buffers:
             yield Obstacle("out_buffers", "in fp8 the Hopper forward needs out_buffers")
+        if tiles.trim:
+            yield Obstacle("trim", "in fp8 the Hopper forward does not trim")
         for feature in rule.required:
             if feature not in ("float8_keys", "causal", "window", "grouped"):
                 yield Obstacle("with", f"in fp8 the Hopper forward takes no call with {feature}")
 
 
 def _hopper_backward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
-    if (tiles.block_m, tiles.block_n) != (64, 128):
+    if tiles.block_m != 64 or tiles.block_n not in (64, 128):
         key = "block_m" if tiles.block_m != 64 else "block_n"
-        yield Obstacle(key, "the Hopper backward takes only a block_m of 64 and a block_n of 128")
-    for feature in ("deterministic", "cache", "paged"):
+        yield Obstacle(key, "the Hopper backward takes only a block_m of 64 and a block_n of 64 or 128")
+    for feature in ("cache", "paged"):
         if feature in rule.required:
             yield Obstacle("with", f"the Hopper backward takes no call with {feature}")
+    for feature in ("deterministic",) if tiles.block_n == 128 else ("mask", "bias"):
+        if feature in rule.required:
+            yield Obstacle(
+                "with", f"with a block_n of {tiles.block_n} the Hopper backward takes no call with {feature}"
+            )
+    if tiles.block_n == 128 and _least_head_dim(rule) > 128:
+        yield Obstacle("block_n", "beyond head dim 128 the Hopper backward takes a block_n of 64")
+    if tiles.block_n == 64 and (tiles.dq_block_m or 0) > 128:
+        yield Obstacle("dq_block_m", "a backward's dq_block_m is at most 128")
 
 
 def _hopper(rule: Rule, tiles: Tiles, direction: str) -> Iterator[Obstacle]:
     if tuple(rule.dtypes) == ("float32",):
         yield Obstacle("dtype", "the Hopper kernels take no float32")
-    if rule.ranges.get("head_dim", (0, None))[0] > 128:
-        yield Obstacle("head_dim", "the Hopper kernels take a head_dim of at most 128")
+    if _least_head_dim(rule) > (256 if tiles.trim else 128):
+        yield Obstacle("head_dim", "the Hopper kernels take a head_dim of at most 128, or 256 with trim")
     if direction == "forward":
         yield from _hopper_forward(rule, tiles)
     elif direction == "backward":

@@ -57,6 +57,7 @@ class Tiles:
     waves_per_eu: int | None = None
     matrix_instr_nonkdim: int | None = None
     kpack: int | None = None
+    trim: bool = False
 
     def __str__(self) -> str:
         return f"{self.block_m} queries x {self.block_n} keys, {self.warps} warps, {self.stages} stages"

@@ -11,9 +11,10 @@ from ..common.dense_masks import Route
 from ..common.masking import key_span, may_load, without_unseen_keys
 from ..common.schedule import Tile
 from ..common.sequences import Corner, find_pages
+from .columns import push_panels
 from .gluon_compat import Descriptor, async_copy, async_load, gl, gluon
 from .masks import plan_uniform_route, push_mask, uniform_visit
-from .pipeline import ROWS, Channel, acquire, matrix, push, slot
+from .pipeline import ROWS, Channel, acquire, matrix, slot
 from .tiles import announce_tile, claim_tile, find_tile, key_block, query_block
 
 
@@ -66,15 +67,24 @@ def _push_keys(channel: Channel, count: gl.tensor, source: Source, corner: Corne
     if source.pool is not None:
         _copy_rows(channel, count, source, corner, call)
     else:
-        push(channel, count, source.desc, key_block(source.desc, corner.seq, corner.head, corner.col))
+        push_panels(channel, count, source.desc, key_block(source.desc, corner.seq, corner.head, corner.col))
 
 
 @gluon.jit
 def _push_values(channel: Channel, count: gl.tensor, source: Source, corner: Corner, call: Call) -> None:
     if source.desc.dtype.is_fp8():  # transposed
-        push(channel, count, source.desc, [corner.seq.k_batch, corner.head, 0, corner.col])
+        push_panels(channel, count, source.desc, [corner.seq.k_batch, corner.head, 0, corner.col])
     else:
         _push_keys(channel, count, source, corner, call)
+
+
+@gluon.jit
+def _push_queries(
+    channel: Channel, tiles: gl.tensor, desc: Descriptor, tile: Tile, row: gl.tensor, GROUPS: gl.constexpr
+) -> None:
+    for group in gl.static_range(GROUPS):
+        coords = query_block(desc, tile.seq, tile.head, row + group * ROWS)
+        push_panels(channel, tiles * GROUPS + group, desc, coords)
 
 
 @gluon.jit
@@ -92,6 +102,8 @@ def _next_tile(
 def producer(sources: gl.tuple, channels: Channels, counter: gl.tensor, call: Call, GROUPS: gl.constexpr) -> None:
     q_desc, k_source, v_source, mask_desc = sources
     BLOCK_N: gl.constexpr = k_source.desc.block_shape[-2]
+    # Without spare buffers Q must wait for the last tile's end, and then it should not hold up K and V.
+    SPARE_Q: gl.constexpr = channels.q.ring.full.shape[0] > GROUPS
     tiles, count, masks = 0, 0, 0
     tile = _next_tile(channels.tiles, tiles, gl.program_id(0), counter, call, GROUPS)
     # V trails K by a block, as the consumers need them, also from one tile into the next.
@@ -99,9 +111,8 @@ def producer(sources: gl.tuple, channels: Channels, counter: gl.tensor, call: Ca
     while tile.number >= 0:
         row, route = plan_tile(tile, call, BLOCK_N, GROUPS)
         key_head = tile.head // call.sizes.group
-        for group in gl.static_range(GROUPS):
-            coords = query_block(q_desc, tile.seq, tile.head, row + group * ROWS)
-            push(channels.q, tiles * GROUPS + group, q_desc, coords)
+        if SPARE_Q:
+            _push_queries(channels.q, tiles, q_desc, tile, row, GROUPS)
         for step in range(route.span.first, route.span.stop):
             block, partial = uniform_visit(step, route, call)
             leading = Corner(tile.seq, key_head, row, block * BLOCK_N)
@@ -109,6 +120,9 @@ def producer(sources: gl.tuple, channels: Channels, counter: gl.tensor, call: Ca
             if count > 0:
                 _push_values(channels.v, count - 1, v_source, trailing, call)
             trailing = leading
+            if not SPARE_Q:  # noqa: SIM102
+                if step == route.span.first:
+                    _push_queries(channels.q, tiles, q_desc, tile, row, GROUPS)
             if mask_desc is not None:  # noqa: SIM102
                 if partial:
                     for group in gl.static_range(GROUPS):

@@ -15,6 +15,7 @@ from ..common.schedule import Tile
 from ..common.scoring import per_head, score_descale
 from ..common.sequences import Corner, flat_head
 from ..common.softmax import HUGE, NO_SHIFT, Scaling, softmax_finish, softmax_step
+from .columns import empty_pieces, make_panels, peek_pieces, pieces_of, start_scores, start_sums, write_pieces
 from .feeding import Channels, Source, plan_tile, producer
 from .gluon_compat import (
     Descriptor,
@@ -22,9 +23,7 @@ from .gluon_compat import (
     fence_async_shared,
     gl,
     gluon,
-    tma_store,
     tma_store_wait,
-    warpgroup_mma,
     warpgroup_mma_wait,
 )
 from .masks import hide_other_segments, keeps, take_mask, uniform_visit, unmasked_scores
@@ -32,16 +31,13 @@ from .pipeline import (
     ROWS,
     Channel,
     accumulator_layout,
-    empty_accumulator,
     make_buffers,
     make_channel,
-    matrix,
+    make_ring,
     operand_layout,
     peek,
     release,
     slot,
-    stage,
-    start_product,
 )
 from .ptx import compute_here, multiply_unless_one, pack, pair_barrier, unpack
 from .tiles import make_tile_queue, query_block, receive_tile
@@ -90,55 +86,57 @@ def _float8_rate(work: Work) -> gl.tensor:
 
 
 @gluon.jit
-def _peek_keys(channel: Channel, count: gl.tensor, wanted: gl.tensor, call: Call) -> Shared:
-    buffer = peek(channel, count, wanted)
+def _peek_keys(channel: Channel, count: gl.tensor, wanted: gl.tensor, call: Call, DIM: gl.constexpr) -> gl.tuple:
+    pieces = peek_pieces(channel, count, DIM, wanted)
     if call.extents.pages is not None or (call.extents.sequences is not None and call.extents.key_offsets is None):
         fence_async_shared()  # threads wrote it, not TMA
-    return buffer
+    return pieces
 
 
 @gluon.jit
 def _issue(
-    q: Shared,
+    q: gl.tuple,
     weights: gl.tensor,
-    acc: gl.tensor,
+    acc: gl.tuple,
     channels: Channels,
     count: gl.tensor,
     more: gl.tensor,
     call: Call,
+    DIMS: gl.constexpr,
     GROUP: gl.constexpr,
     GROUPS: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
+) -> tuple[gl.tensor, gl.tuple]:
     """The scores of block `count + 1`, and P @ V of block `count`, still in flight.
 
     One warpgroup's softmax should run under another's products. Two fall into that rhythm; three must take turns.
     """
-    k = _peek_keys(channels.k, count + 1, more, call)
+    k = _peek_keys(channels.k, count + 1, more, call, DIMS.keys)
     if GROUPS > 2:
         pair_barrier("sync", GROUP)
-    scores = start_product(q, k.permute([1, 0]))
-    v = _peek_keys(channels.v, count, True, call)
-    if v.dtype.is_fp8():
-        v = v.permute([1, 0])
-    OPERAND: gl.constexpr = operand_layout(acc.shape[1], v.dtype.primitive_bitwidth)
-    acc = warpgroup_mma(unpack(weights, v.dtype, OPERAND), v, acc, is_async=True)
+    scores = start_scores(q, k)
+    DTYPE: gl.constexpr = channels.v.buffers.dtype
+    if DTYPE.is_fp8():
+        v = [peek(channels.v, count).permute([1, 0])]
+    else:
+        v = _peek_keys(channels.v, count, True, call, DIMS.values)
+    acc = start_sums(unpack(weights, DTYPE, operand_layout(acc[0].shape[1], DTYPE.primitive_bitwidth)), v, acc)
     if GROUPS > 2:
         pair_barrier("arrive", (GROUP + 1) % GROUPS)
-    scores = warpgroup_mma_wait(1, deps=[scores])
+    scores = warpgroup_mma_wait(len(v), deps=[scores])
     release(channels.k.ring, count + 1)
     return scores, acc
 
 
 @gluon.jit
 def _collect(
-    pending: gl.tensor, weights: gl.tensor, totals: gl.tensor, channels: Channels, count: gl.tensor
-) -> gl.tensor:
-    """Wait for P @ V of block `count`. At dim 128 that takes long enough to finish the next `totals` first."""
-    if channels.k.buffers.shape[-1] > 64:
+    pending: gl.tuple, weights: gl.tensor, totals: gl.tensor, channels: Channels, count: gl.tensor, DIM: gl.constexpr
+) -> gl.tuple:
+    """Wait for P @ V of block `count`. Beyond dim 64 that takes long enough to finish the next `totals` first."""
+    if DIM > 64:
         compute_here(totals)
-    acc, _ = warpgroup_mma_wait(0, deps=[pending, weights])
+    results = warpgroup_mma_wait(0, deps=pending + [weights])
     release(channels.v.ring, count)
-    return acc
+    return results[:-1]
 
 
 @gluon.jit
@@ -187,7 +185,14 @@ def _by_row(factors: gl.tensor, tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _write(
-    acc: gl.tensor, softmax: Softmax, work: Work, buffer: Shared, output: Output, call: Call, FLOAT8: gl.constexpr
+    acc: gl.tuple,
+    softmax: Softmax,
+    work: Work,
+    buffer: Shared,
+    output: Output,
+    call: Call,
+    DIM: gl.constexpr,
+    FLOAT8: gl.constexpr,
 ) -> None:
     seq, head, row = work.tile.seq, work.tile.head, work.row
     total = gl.convert_layout(gl.sum(softmax.totals, 1), softmax.shift.type.layout)
@@ -195,17 +200,19 @@ def _write(
     sink = None if call.sinks is None else per_head(call.sinks, seq.batch, head)
     norm, lse = softmax_finish(softmax.shift, total, scaling, sink, output.empty_lse)
     norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
-    stage(matrix(buffer), (acc * _by_row(rescaled(norm, call.dropout), acc)).to(buffer.dtype))
-    tma_store(output.desc, query_block(output.desc, seq, head, row), buffer)
+    norm = rescaled(norm, call.dropout)
+    out = [piece * _by_row(norm, piece) for piece in acc]
+    write_pieces(out, DIM, buffer, output.desc, query_block(output.desc, seq, head, row))
     queries = row + gl.arange(0, ROWS, lse.type.layout)
     first = flat_head(seq, head, call.sizes, call.extents).to(gl.int64) * call.sizes.len_q + seq.q_start
     gl.store(output.lse + first + queries, lse, queries < seq.len_q)
 
 
 @gluon.jit
-def _consumer(channels: Channels, output: Output, call: Call, GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
+def _consumer(
+    channels: Channels, output: Output, call: Call, DIMS: gl.constexpr, GROUP: gl.constexpr, GROUPS: gl.constexpr
+) -> None:
     BLOCK_N: gl.constexpr = channels.k.buffers.shape[-2]
-    DIM: gl.constexpr = output.desc.block_shape[-1]
     DTYPE: gl.constexpr = channels.k.buffers.dtype
     BITS: gl.constexpr = DTYPE.primitive_bitwidth
     no_shift = gl.full([ROWS], NO_SHIFT, gl.float32, gl.SliceLayout(1, accumulator_layout(BLOCK_N, BITS)))
@@ -217,8 +224,8 @@ def _consumer(channels: Channels, output: Output, call: Call, GROUP: gl.constexp
     visit = uniform_visit(work.route.span.first, work.route, call)
     any_work = True if call.extents.sequences is None else work.tile.number >= 0  # a program may find only empty slots
     visit = Visit(visit.block, visit.partial & any_work)
-    first_q, first_k = peek(channels.q, tiles + GROUP, any_work), _peek_keys(channels.k, count, any_work, call)
-    scores = start_product(first_q, first_k.permute([1, 0]))
+    first_q = peek_pieces(channels.q, tiles + GROUP, DIMS.keys, any_work)
+    scores = start_scores(first_q, _peek_keys(channels.k, count, any_work, call, DIMS.keys))
     scores = warpgroup_mma_wait(0, deps=[scores])
     release(channels.k.ring, count)
     weights, shift, _, totals = _weigh(scores, no_shift, work, visit, channels, masks, call, GROUP, GROUPS)
@@ -226,22 +233,22 @@ def _consumer(channels: Channels, output: Output, call: Call, GROUP: gl.constexp
     masks += visit.partial.to(gl.int32)
 
     while work.tile.number >= 0:
-        acc = empty_accumulator(DIM, BITS)
+        acc = empty_pieces(DIMS.values, output.desc.block_shape[-1], BITS)
         own_q = tiles * GROUPS + GROUP
-        q = matrix(slot(channels.q.buffers, own_q))
+        q = pieces_of(channels.q, own_q, DIMS.keys)
         for step in range(work.route.span.first + 1, work.route.span.stop):
             visit = uniform_visit(step, work.route, call)
-            scores, pending = _issue(q, softmax.weights, acc, channels, count, True, call, GROUP, GROUPS)
+            scores, pending = _issue(q, softmax.weights, acc, channels, count, True, call, DIMS, GROUP, GROUPS)
             weights, shift, decay, totals = _weigh(
                 scores, softmax.shift, work, visit, channels, masks, call, GROUP, GROUPS
             )
             totals += softmax.totals * _by_row(decay, totals)
-            acc = _collect(pending, softmax.weights, totals, channels, count)
+            acc = _collect(pending, softmax.weights, totals, channels, count, DIMS.values)
             softmax = Softmax(pack(weights, DTYPE), shift, totals)
-            if DIM == 64 and GROUPS == 2:  # here the multiplications hide between the exponentials
-                acc *= _by_row(decay, acc)
+            if DIMS.values <= 64 and GROUPS == 2:  # here the multiplications hide between the exponentials
+                acc = [piece * _by_row(decay, piece) for piece in acc]
             else:
-                acc = multiply_unless_one(acc, _by_row(decay, acc))
+                acc = [multiply_unless_one(piece, _by_row(decay, piece)) for piece in acc]
             count += 1
             masks += visit.partial.to(gl.int32)
         if output.buffers is not None:
@@ -253,15 +260,15 @@ def _consumer(channels: Channels, output: Output, call: Call, GROUP: gl.constexp
         more = next_work.tile.number >= 0
         visit = uniform_visit(next_work.route.span.first, next_work.route, call)
         visit = Visit(visit.block, visit.partial & more)
-        q = peek(channels.q, own_q + GROUPS, more)
-        scores, pending = _issue(q, softmax.weights, acc, channels, count, more, call, GROUP, GROUPS)
+        q = peek_pieces(channels.q, own_q + GROUPS, DIMS.keys, more)
+        scores, pending = _issue(q, softmax.weights, acc, channels, count, more, call, DIMS, GROUP, GROUPS)
         weights, shift, _, totals = _weigh(scores, no_shift, next_work, visit, channels, masks, call, GROUP, GROUPS)
-        acc = _collect(pending, softmax.weights, totals, channels, count)
+        acc = _collect(pending, softmax.weights, totals, channels, count, DIMS.values)
         finished, softmax = softmax, Softmax(pack(weights, DTYPE), shift, totals)
         if output.buffers is not None:
-            _write(acc, finished, work, output.buffers.index(GROUP), output, call, BITS == 8)
+            _write(acc, finished, work, output.buffers.index(GROUP), output, call, DIMS.values, BITS == 8)
         else:
-            _write(acc, finished, work, slot(channels.q.buffers, own_q), output, call, False)
+            _write(acc, finished, work, slot(channels.q.buffers, own_q), output, call, DIMS.values, False)
             tma_store_wait(0)
             release(channels.q.ring, own_q)
         work = next_work
@@ -283,6 +290,7 @@ def hopper_forward(
     empty_lse: gl.tensor,
     tile_counter: gl.tensor,
     call: Call,
+    DIMS: gl.constexpr,
     GROUPS: gl.constexpr,
     STAGES: gl.constexpr,
     MASK_STAGES: gl.constexpr,
@@ -290,11 +298,13 @@ def hopper_forward(
 ) -> None:
     PRODUCERS: gl.constexpr = 1 if k_pool is None else 4  # warps
     WRITERS: gl.constexpr = 1 if k_pool is None else 32 * PRODUCERS
+    Q_TILES: gl.constexpr = 2 if DIMS.keys <= 128 and DIMS.values <= 128 else 1  # for lack of room
+    V_COLUMNS: gl.constexpr = v_desc.block_shape[-1] if v_desc.dtype.is_fp8() else DIMS.values  # transposed: the keys
     channels = Channels(
         make_tile_queue(call, GROUPS),
-        make_channel(q_desc, 2 * GROUPS, 1),
-        make_channel(k_desc, STAGES, GROUPS, WRITERS),
-        make_channel(v_desc, STAGES, GROUPS, WRITERS),
+        make_panels(make_ring(Q_TILES * GROUPS, 1), q_desc, DIMS.keys),
+        make_panels(make_ring(STAGES, GROUPS, WRITERS), k_desc, DIMS.keys),
+        make_panels(make_ring(STAGES, GROUPS, WRITERS), v_desc, V_COLUMNS),
         None if mask_desc is None else make_channel(mask_desc, MASK_STAGES * GROUPS, 1),
     )
     output = Output(out_desc, make_buffers(out_desc, GROUPS) if OUT_BUFFERS else None, lse, empty_lse)
@@ -304,8 +314,8 @@ def hopper_forward(
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_consumer, (channels, output, call, gl.constexpr(0), GROUPS)),
-                (_consumer, (channels, output, call, gl.constexpr(1), GROUPS)),
+                (_consumer, (channels, output, call, DIMS, gl.constexpr(0), GROUPS)),
+                (_consumer, (channels, output, call, DIMS, gl.constexpr(1), GROUPS)),
                 (producer, (sources, channels, tile_counter, call, GROUPS)),
             ],
             [4, PRODUCERS],
@@ -314,9 +324,9 @@ def hopper_forward(
     else:
         gl.warp_specialize(
             [
-                (_consumer, (channels, output, call, gl.constexpr(0), GROUPS)),
-                (_consumer, (channels, output, call, gl.constexpr(1), GROUPS)),
-                (_consumer, (channels, output, call, gl.constexpr(2), GROUPS)),
+                (_consumer, (channels, output, call, DIMS, gl.constexpr(0), GROUPS)),
+                (_consumer, (channels, output, call, DIMS, gl.constexpr(1), GROUPS)),
+                (_consumer, (channels, output, call, DIMS, gl.constexpr(2), GROUPS)),
                 (producer, (sources, channels, tile_counter, call, GROUPS)),
             ],
             [4, 4, 1],

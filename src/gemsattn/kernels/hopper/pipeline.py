@@ -27,7 +27,7 @@ class Ring(NamedTuple):
 
 
 class Channel(NamedTuple):
-    """A ring with one buffer a slot."""
+    """A ring with one buffer a slot, or with several panels: see `columns`."""
 
     ring: Ring
     buffers: Shared
@@ -74,13 +74,18 @@ def make_buffers(desc: Descriptor, COUNT: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def make_channel(desc: Descriptor, STAGES: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Channel:
-    return Channel(make_ring(STAGES, READERS, WRITERS), make_buffers(desc, STAGES))
+def make_channel(desc: Descriptor, STAGES: gl.constexpr, READERS: gl.constexpr) -> Channel:
+    return Channel(make_ring(STAGES, READERS), make_buffers(desc, STAGES))
+
+
+@gluon.jit
+def stage_of(array: Shared, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) % array.shape[0]).to(gl.int32)
 
 
 @gluon.jit
 def slot(array: Shared, count: gl.tensor) -> Shared:
-    return array.index((count.to(gl.uint32) % array.shape[0]).to(gl.int32))
+    return array.index(stage_of(array, count))
 
 
 @gluon.jit

@@ -1,0 +1,141 @@
+"""The Hopper kernels that only a user's table chooses: trimmed head dims, and the backward in two passes."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import gemsattn
+from gemsattn.ops.params import Masking
+from gemsattn.ops.reference import faults
+from gemsattn.runtime.rules import Table
+from gemsattn.runtime.table_reader import read_table
+from tests.helpers import (
+    CAUSAL,
+    FULL,
+    HALF,
+    ROOT,
+    TESTED_FAMILIES,
+    assert_counts,
+    check_kernels,
+    describe_call,
+    family_tables,
+    in_force,
+    in_form,
+    make_qkv,
+    randn,
+    size,
+    without_length_limits,
+)
+from tests.kernels.checks import both_passes, check_both, check_forward, random_dout, with_dropout
+from tests.sequences import make_call, scored, slopes
+
+pytestmark = pytest.mark.skipif("hopper" not in TESTED_FAMILIES, reason="needs a Hopper GPU or the emulator")
+
+RULES = read_table(ROOT / "examples" / "trimmed.yaml", "trimmed.yaml").rules
+WIDE_DIMS = [(160, 160), (192, 128), (192, 192), (256, 256), (136, 136), (248, 248), (32, 200), (176, 16)]
+NARROW_DIMS = [(8, 8), (32, 32), (40, 40), (24, 48), (72, 72), (80, 80), (96, 96), (72, 96), (96, 72)]
+ONE_OF_EACH = [(40, 40), (80, 80), (192, 128), (256, 256)]
+
+
+def trimming(passes=("forward",), **changes):
+    """The example's rules at any length, with changed tiles for some passes, and then the portable rules."""
+
+    def changed(rule):
+        return dataclasses.replace(rule.tiles, **changes if rule.directions[0] in passes else {})
+
+    rules = tuple(dataclasses.replace(without_length_limits(rule), tiles=changed(rule)) for rule in RULES)
+    return in_force(Table("trimmed", None, rules), *family_tables("portable").tables)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("dim", "dim_v"), NARROW_DIMS + WIDE_DIMS)
+def test_head_dims(dim, dim_v):
+    shape = {"heads": size(2, 18), "key_heads": size(1, 6), "dim": dim, "dim_v": dim_v}
+    with trimming():
+        check_both("hopper", describe_call(make_qkv(size(150, 733), size(270, 801), **shape, grad=False), CAUSAL))
+
+
+@pytest.mark.parametrize("masking", [FULL, CAUSAL, Masking(17, 70)], ids=["full", "causal", "window"])
+@pytest.mark.parametrize(("len_q", "len_k"), [(1, 1), (300, 49), (49, 330), *size([], [(2049, 2049)])])
+@pytest.mark.parametrize(("dim", "dim_v"), ONE_OF_EACH[1:])
+def test_lengths_and_bands(dim, dim_v, len_q, len_k, masking):
+    """Tiles of one block follow each other here, which leaves a lone Q buffer the least time."""
+    with trimming():
+        qkv = make_qkv(len_q, len_k, heads=size(1, 40), dim=dim, dim_v=dim_v, dtype=torch.float16)
+        check_kernels("hopper", qkv, masking)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("dim", "dim_v"), ONE_OF_EACH)
+def test_packed_sequences_with_scoring_and_dropout(dim, dim_v):
+    lens_q, lens_k = size(([70, 0, 131], [200, 9, 0]), ([700, 0, 131, 1, 1500], [200, 9, 0, 64, 1777]))
+    params = make_call(lens_q, lens_k, "packed", CAUSAL, heads=size(2, 16), key_heads=size(1, 4), dim=dim, dim_v=dim_v)
+    params = scored(params, softcap=20.0, alibi_slopes=slopes(len(lens_q), params.q.shape[1]) / 8)
+    with trimming():
+        check_both("hopper", with_dropout(params))
+
+
+@pytest.mark.parametrize("form", ["bool", "additive"])
+@pytest.mark.parametrize("dim", [40, 80])
+def test_masks_and_biases(dim, form):
+    """With the output leaving through the queries' buffers."""
+    qkv = make_qkv(size(200, 900), heads=size(1, 20), dim=dim)
+    with trimming(out_buffers=False):
+        check_kernels("hopper", qkv, mask=in_form(form, randn(1, 1, *[qkv[0].shape[2]] * 2) > 0))
+
+
+def test_a_wide_head_with_a_mask_has_a_portable_backward():
+    qkv = make_qkv(size(200, 900), heads=size(1, 20), dim=192, dim_v=128, grad=False)
+    params = describe_call(qkv, mask=randn(1, 1, *[qkv[0].shape[2]] * 2) > 0)
+    with trimming():
+        check_forward("hopper", params)
+        assert (
+            gemsattn.explain(*(t.requires_grad_() for t in qkv), params.dense_mask).backward.kernel
+            == "portable backward"
+        )
+
+
+def test_three_warpgroups():
+    with trimming(block_m=192):
+        check_kernels("hopper", make_qkv(size(400, 2100), heads=size(1, 9), dim=40), CAUSAL)
+
+
+@pytest.mark.memcheck
+def test_pages():
+    with trimming():
+        check_forward("hopper", make_call([150, 40], [300, 77], "paged", CAUSAL, dim=96, dtype=HALF))
+
+
+def test_only_the_heads_columns_are_multiplied(monkeypatch):
+    from gemsattn.ops import hopper
+
+    multiplied, right = set(), hopper._multiplied_dims
+    monkeypatch.setattr(hopper, "_multiplied_dims", lambda *args: multiplied.add(right(*args)) or right(*args))
+    with trimming():
+        check_kernels("hopper", make_qkv(dim=72, dim_v=96))
+    assert [(dims.keys, dims.values) for dims in multiplied] == [(80, 96)]
+
+
+@pytest.mark.parametrize(("dim", "trim"), [(40, False), (40, True), (96, False), (96, True), (256, True)])
+def test_two_passes_are_deterministic(dim, trim):
+    qkv = make_qkv(size(140, 1500), heads=size(2, 16), key_heads=size(1, 4), dim=dim, grad=False)
+    params, runs = describe_call(qkv, CAUSAL), size(2, 5)
+    dout = random_dout(params)
+    with trimming(["backward"], trim=trim):
+        (outputs, first, _), *others = (both_passes(params, dout, deterministic=True) for _ in range(runs))
+    assert_counts("hopper", forward=runs, backward=runs)
+    assert faults([outputs.out, *first], params, dout) == []
+    assert all(torch.equal(*pair) for _, grads, _ in others for pair in zip(first, grads, strict=True))
+
+
+def test_wide_heads_need_to_be_asked_for():
+    with trimming(["forward", "backward"], trim=False):
+        check_kernels("portable", make_qkv(dim=256))
+
+
+@pytest.mark.parametrize(("dim", "dim_v"), [(104, 104), (128, 80), (80, 128)])
+def test_a_whole_panel_beside_a_trimmed_one(dim, dim_v):
+    rules = tuple(dataclasses.replace(rule, ranges={}) for rule in RULES if rule.ranges["head_dim"] == (65, 96))
+    with in_force(Table("trimmed", None, rules)):
+        check_kernels("hopper", make_qkv(size(150, 700), dim=dim, dim_v=dim_v), CAUSAL)
