@@ -7,7 +7,7 @@ rules:
     use: {family: hopper, block_m: 128, block_n: 128, stages: 4, mask_stages: 1, section_waves: 2, trim: true}
   - when: {pass: forward, head_dim: [65, 96], queries: *many}
     use: &square {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, section_waves: 2, trim: true}
-  # This fits keys of 192 with values of 128. Wider values take the next rule.
+  # This fits dims of 192 with 128. What does not fit takes the next rule.
   - when: {pass: forward, head_dim: [161, 192], queries: *many}
     use: *square
   - when: {pass: forward, head_dim: [129, 256], queries: *many}

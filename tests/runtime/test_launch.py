@@ -70,3 +70,8 @@ def test_other_back_ends_get_tensors_in_named_tuples(monkeypatch):
     assert pointers.source is source
     assert pointers.result is result
     assert pointers.spare.shape == (16,)
+
+
+def test_callees_within_comprehensions_are_found():
+    code = compile("[outer([inner(y) for y in x]) for x in pieces]", "", "eval")
+    assert {"outer", "inner"} <= set(launch._names_in(code))

@@ -9,6 +9,7 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -45,13 +46,21 @@ def _absent(value: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
             yield from _absent(field, (*path, index))
 
 
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Before Python 3.12 a comprehension has code of its own."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
 def _hash_callees_first(function: Any) -> None:
     """Triton 3.6's hash of a function depends on which callees it has hashed already, and so on the order of a
     program's calls. A second process would miss the cache on disk."""
     from triton.runtime.jit import JITCallable
 
     if function.hash is None:
-        for name in function.fn.__code__.co_names:
+        for name in _names_in(function.fn.__code__):
             if isinstance(callee := function.__globals__.get(name), JITCallable) and callee is not function:
                 _hash_callees_first(callee)
         hash(function)
