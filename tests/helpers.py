@@ -30,6 +30,8 @@ FAMILIES = ("portable", "hopper") if ON_HOPPER else ("portable",)
 EMULATING = not ON_GPU and version("triton").startswith("3.6.")  # the emulator reaches into Triton's interpreter
 TESTED_FAMILIES = ("portable", "hopper") if EMULATING else FAMILIES
 HALF = torch.bfloat16
+# For tests that use float32 where there is no GPU, which the Hopper kernels do not take
+native_families = pytest.mark.parametrize("family", FAMILIES, indirect=True)
 
 FULL = Masking()
 CAUSAL = Masking(right=0)

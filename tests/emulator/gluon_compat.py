@@ -120,6 +120,11 @@ def _loop(*bounds):
     return map(_to_tensor, builtins.range(*plain(bounds)))
 
 
+def _program(body):
+    scheduler.start_program()
+    body()
+
+
 class _Function:
     def __init__(self, function):
         self.fn, self.kinds = function, [p.annotation for p in inspect.signature(function).parameters.values()]
@@ -133,13 +138,10 @@ class _Function:
 
     def __getitem__(self, grid):
         def launch(*args):
-            def program():
-                scheduler.start_program()
-                self.fn(*self._converted(args, lambda kind: kind is not tl.constexpr, _argument))
-
+            body = functools.partial(self.fn, *self._converted(args, lambda kind: kind is not tl.constexpr, _argument))
             with _gluon_tensors(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "All-NaN")  # the forward's last step runs on stale buffers
-                interpreter.GridExecutor(program, [], grid)()
+                interpreter.GridExecutor(_program, ["body"], grid)(body)
 
         return launch
 

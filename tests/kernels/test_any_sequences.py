@@ -1,19 +1,14 @@
 """Packed, cached and paged calls as hypothesis draws them."""
 
 import pytest
-import torch
 from hypothesis import strategies as st
 
 from gemsattn.ops.params import Masking
-from tests.drawing import for_each_draw
+from tests.drawing import dtype_and_dims, for_each_draw
 from tests.helpers import HALF, ON_GPU, size
 from tests.kernels.checks import check_both, check_forward, with_dropout
 from tests.sequences import make_call, scored, slopes
 
-KINDS = {
-    "portable": st.tuples(st.sampled_from([torch.float16, HALF, torch.float32]), *[st.integers(1, 64)] * 2),
-    "hopper": st.tuples(st.sampled_from([torch.float16, HALF]), *[st.sampled_from(range(8, 65, 8))] * 2),
-}
 LENGTHS = st.one_of(st.integers(0, 17), st.integers(0, size(40, 600)), st.sampled_from(size([16, 65], [64, 128, 256])))
 
 
@@ -28,7 +23,7 @@ def draw_call(draw, family, keys, dense_queries, elaborate):
         lens_q = [max(lens_q[0], 1)] * batch
     for lengths in (lens_q, lens_k):
         lengths[-1] += not any(lengths)
-    dtype, dim, dim_v = (HALF, *[64 if elaborate else 128] * 2) if ON_GPU else draw(KINDS[family])
+    dtype, dim, dim_v = (HALF, *[64 if elaborate else 128] * 2) if ON_GPU else draw(dtype_and_dims(family, 64))
     key_heads, group = draw(st.integers(1, size(1, 2))), draw(st.integers(1, size(2, 5)))
     options = {"heads": key_heads * group, "key_heads": key_heads, "dtype": dtype, "dim": dim, "dim_v": dim_v}
     options["margins"] = draw(st.tuples(st.integers(0, 3), st.integers(0, 3)))

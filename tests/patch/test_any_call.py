@@ -5,7 +5,7 @@ import torch
 from hypothesis import strategies as st
 
 import gemsattn
-from tests.drawing import for_each_draw
+from tests.drawing import dtype_and_dims, for_each_draw
 from tests.helpers import DEVICE, HALF, ON_GPU, assert_counts, in_form, randn, sdpa, size
 from tests.patch.against_math import check_call
 
@@ -69,16 +69,13 @@ def draw_mask(draw, form, scores, dtype):
     return stored_anyhow(draw, in_form(form, visible, dtype)).requires_grad_(form == "bias")
 
 
-# Each choice that changes a binary costs seconds on a GPU, where the cases share them out.
-KINDS = st.tuples(st.sampled_from([torch.float16, HALF, torch.float32]), st.integers(1, 70), st.integers(1, 70))
-
-
 @pytest.mark.parametrize("dropout", [False, True])
 @pytest.mark.parametrize("form", [None, "bool", "additive", "bias"])
 @pytest.mark.parametrize("dim", size([None], [64, 128]))
 def test_drawn_calls(family, dim, form, dropout):
     def check(draw):
-        dtype, dim_qk, dim_v = (HALF, dim, dim) if ON_GPU else draw(KINDS)
+        # Each choice that changes a binary costs seconds on a GPU, where the cases share them out.
+        dtype, dim_qk, dim_v = (HALF, dim, dim) if ON_GPU else draw(dtype_and_dims(family, 70))
         len_q, len_k = (draw(st.integers(1, size(70, 700))) for _ in range(2))
         leading = draw(st.lists(st.integers(1, size(2, 4)), max_size=3))
         group = draw(st.integers(1, size(2, 3))) if leading else 1
