@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..kernels.common.dense_masks import WORD
-from ..kernels.common.padding import ROW_PADDING
 from ..kernels.hopper.backward import HELD_DIM, KEYS, hopper_backward
 from ..kernels.hopper.backward_keys import hopper_backward_keys
 from ..kernels.hopper.columns import Dims
@@ -22,11 +21,11 @@ from ..kernels.portable.transposition import transpose_values
 from ..runtime.device import Device
 from ..runtime.launch import Launch, scratch
 from ..runtime.rules import Query, Tiles
+from . import portable
 from .arguments import describe_call, key_schedule, query_schedule, rows
 from .layout import leading_strides
 from .masks import Prepass
 from .params import FLOAT8, BwdParams, FwdParams, Gradients, Outputs
-from .portable import dq_pass
 from .streaming import finish, prepare
 
 _ROWS, _QUERIES, _KEYS, _FAR = ROWS.value, QUERIES.value, KEYS.value, FAR.value
@@ -62,13 +61,13 @@ def _accepts_forward(query: Query, tiles: Tiles) -> bool:
     return tiles.block_m in heights and fewest_keys <= tiles.block_n <= most_keys
 
 
-def _accepts_backward(query: Query, tiles: Tiles) -> bool:
+def _accepts_backward(params: FwdParams, query: Query, tiles: Tiles) -> bool:
     if "cache" in query.features or tiles.block_m != _QUERIES:  # TMA cannot find the ends of the sequences in a cache
         return False
     if tiles.block_n == _KEYS:  # it sums dq with atomics, and holds both dk and dv in a warpgroup's registers
         return "deterministic" not in query.features and query.head_dim <= 128
     has_dense_mask = "mask" in query.features or "bias" in query.features
-    return tiles.block_n == _ROWS and not has_dense_mask and (tiles.dq_block_m or 0) <= ROW_PADDING
+    return tiles.block_n == _ROWS and not has_dense_mask and portable.accepts(params, query, tiles)  # for dq
 
 
 def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
@@ -84,7 +83,7 @@ def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
         return _accepts_forward(query, tiles)
     if has_bias and params.has_sequences:  # TMA would bring the rows behind a sequence's last, which may hold NaN
         return False
-    return query.direction == "backward" and _accepts_backward(query, tiles)
+    return query.direction == "backward" and _accepts_backward(params, query, tiles)
 
 
 @functools.cache
@@ -134,10 +133,6 @@ def _options(groups: int) -> dict[str, int]:
     return {"num_warps": 4, "maxnreg": _REGISTER_FILE // (128 * (groups + 1)) // 8 * 8}
 
 
-def _zeroing(tile_counter: Tensor) -> Launch:
-    return Launch(zero_counter, 1, (tile_counter,), {"num_warps": 1})
-
-
 def _transposing(v: Tensor, block: int, width: int, tile_counter: Tensor) -> tuple[Launch, Any]:
     batch, heads, len_k, dim = v.shape
     blocks = -(-len_k // block)
@@ -156,7 +151,7 @@ def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -
     if params.v.dtype == FLOAT8:
         first, values = _transposing(params.v, tiles.block_n, _panel(params), tile_counter)
     else:
-        first = _zeroing(tile_counter)
+        first = Launch(zero_counter, 1, (tile_counter,), {"num_warps": 1})
         values = _key_blocks(params, params.v, tiles.block_n)
     args = (
         _query_blocks(params, params.q, _ROWS),
@@ -233,9 +228,8 @@ def _two_passes(params: BwdParams, grads: Gradients, stats: Statistics, tiles: T
         tiles.stages,
     )
     return [
-        _zeroing(tile_counter),
-        *prepare(params, stats, tiles, device),
-        dq_pass(params, grads.dq, stats, Prepass(call), tiles, device),
+        *prepare(params, stats, tiles, device, tile_counter=tile_counter),
+        portable.dq_pass(params, grads.dq, stats, Prepass(call), tiles, device),
         Launch(hopper_backward_keys, min(order.tiles, device.multiprocessors), args, _options(2)),
     ]
 

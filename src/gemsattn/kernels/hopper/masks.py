@@ -10,8 +10,9 @@ from ..common.masking import Span
 from ..common.scoring import per_head, prescaled, with_alibi
 from ..common.segments import mask_by_segment
 from ..common.sequences import Corner
+from .columns import push_panels
 from .gluon_compat import Descriptor, Shared, fence_async_shared, gl, gluon
-from .pipeline import ROWS, Channel, peek, push, release
+from .pipeline import ROWS, Channel, peek, release
 from .ptx import fast_tanh, warp_uniform
 
 
@@ -36,7 +37,7 @@ def uniform_visit(step: gl.tensor, route: Route, call: Call) -> Visit:
 @gluon.jit
 def push_mask(channel: Channel, count: gl.tensor, desc: Descriptor, corner: Corner) -> None:
     col = corner.col // WORD if desc.dtype == gl.int32 else corner.col
-    push(channel, count, desc, [corner.seq.batch, corner.head, corner.row, col])
+    push_panels(channel, count, desc, [corner.seq.batch, corner.head, corner.row, col])
 
 
 @gluon.jit

@@ -13,7 +13,6 @@ from .gluon_compat import (
     gluon,
     mbarrier,
     partition_barrier,
-    tma_load,
     tma_store_wait,
     warpgroup_mma,
 )
@@ -111,13 +110,6 @@ def acquire(ring: Ring, count: gl.tensor) -> Shared:
 def release(ring: Ring, count: gl.tensor) -> None:
     partition_barrier()  # one thread arrives for all four warps
     mbarrier.arrive(slot(ring.empty, count))
-
-
-@gluon.jit
-def push(channel: Channel, count: gl.tensor, desc: Descriptor, coords: gl.tuple) -> None:
-    full = acquire(channel.ring, count)
-    mbarrier.expect(full, desc.block_type.nbytes)
-    tma_load(desc, coords, full, slot(channel.buffers, count))
 
 
 @gluon.jit

@@ -99,6 +99,7 @@ def prepare_backward(
         tl.store(stats.origin + flat_rows, 0.0)
     if dq_sum is not None:
         tl.store(_sum_pointers(dq_sum, flat_rows, SUM_WIDTH, SUM_WIDTH), 0.0)
+    if tile_counter is not None:
         tl.store(tile_counter, 0, tl.program_id(0) == 0)
 
 
