@@ -1,4 +1,5 @@
 import atexit
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -20,7 +21,7 @@ pytest.register_assert_rewrite("tests.helpers", "tests.api.combinations", "tests
 import gemsattn  # noqa: E402
 from gemsattn.runtime import replay, tables  # noqa: E402
 from tests import quick_interpreter  # noqa: E402
-from tests.helpers import ON_GPU, TESTED_FAMILIES, only_family  # noqa: E402
+from tests.helpers import ON_GPU, TESTED_FAMILIES, family_tables, in_force, only_family  # noqa: E402
 
 torch.set_num_threads(1)
 if not ON_GPU:
@@ -55,6 +56,20 @@ def family(request):
 def portable():
     with only_family("portable"):
         yield "portable"
+
+
+@pytest.fixture
+def only_deterministic_backwards():
+    """Any other finds no rule."""
+    (table,) = family_tables("portable").tables
+    rules = [dataclasses.replace(rule, directions=("forward",)) for rule in table.rules if "forward" in rule.directions]
+    rules += [
+        dataclasses.replace(rule, required=(*rule.required, "deterministic"))
+        for rule in table.rules
+        if "backward" in rule.directions
+    ]
+    with in_force(table._replace(rules=tuple(rules))):
+        yield
 
 
 @pytest.fixture

@@ -53,14 +53,19 @@ def size(interpreted, on_gpu):
 
 
 def without_length_limits(rule):
-    return dataclasses.replace(rule, ranges={name: span for name, span in rule.ranges.items() if name == "head_dim"})
+    return dataclasses.replace(rule, ranges={name: span for name, span in rule.ranges.items() if name.endswith("_dim")})
+
+
+def with_tiles(rule, **changes):
+    return dataclasses.replace(rule, tiles=dataclasses.replace(rule.tiles, **changes))
 
 
 @functools.cache
 def family_tables(family):
     shipped = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.tiles]
     own = read_table(tables.SHIPPED / "nvidia/sm90.yaml", "nvidia/sm90.yaml").rules if family == "hopper" else shipped
-    rules = [rule for rule in own if rule.tiles and rule.tiles.family == family]
+    # Tests are short, and would otherwise never meet the lists of a bias.
+    rules = [with_tiles(rule, survey=True) for rule in own if rule.tiles and rule.tiles.family == family]
     for_both = [
         dataclasses.replace(r, directions=("bias_gradient",)) for r in shipped if "bias_gradient" in r.directions
     ]

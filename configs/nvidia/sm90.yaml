@@ -20,10 +20,47 @@ rules:
       {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 2}
   - when: {pass: forward, dtype: *narrow, head_dim: [1, 128], queries: *few, with: float8_keys}
     use: *long_blocks
+  # Where about one program meets each multiprocessor, splitting would only add a wave.
+  - when:
+      {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 128], queries: *few, keys: [1, 1024],
+       fill: [50, 100], without: &all_but_dense [mask, bias, dropout, packed, cache, float8_keys, split, deterministic]}
+    use: &unsplit
+      {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 1,
+       split_keys: 1024}
+  - when: {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, fill: [60, 100], without: *all_but_dense}
+    use: *unsplit
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, fill: [101, 135], without: *all_but_dense}
+    use: *unsplit
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, keys: [1, 512], fill: [101, 200],
+       without: *all_but_dense}
+    use: *unsplit
+  - when: {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, fill: [101, 135], without: *all_but_dense}
+    use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 1}
+  # With fewer programs, even few keys are worth splitting.
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, fill: [0, 100], without: *all_but_dense}
+    use:
+      {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 1,
+       split_keys: 64}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, keys: [1, 512], fill: [0, 25],
+       without: *all_but_dense}
+    use: &finely_split
+      {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 1,
+       split_keys: 64}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [129, 256], queries: *few, keys: [1, 2048], fill: [0, 25],
+       without: *all_but_dense}
+    use: *finely_split
+  - when:
+      {pass: forward, dtype: *half, head_dim: [129, 256], queries: *few, keys: [1, 8192], fill: [0, 25],
+       without: *all_but_dense}
+    use:
+      {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 2,
+       split_keys: 128}
   - when:  # tuned
-      {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 64], queries: *few, group_rows: *few,
-       tiles_per_sm: [5, 12],
-       without: &all_but_dense [mask, bias, dropout, packed, cache, float8_keys, split, deterministic]}
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, group_rows: *few,
+       tiles_per_sm: [5, 12], without: *all_but_dense}
     use:
       {family: portable, block_m: 16, block_n: 64, warps: 2, stages: 3, pack_heads: true, split_below: 2,
        split_keys: 128}
@@ -75,14 +112,88 @@ rules:
   - when: {pass: forward, dtype: *narrow, head_dim: [1, 128], with: float8_keys}
     use: {family: portable, block_m: 128, block_n: 128, warps: 8, stages: 3, section_waves: 2}
 
-  # Heads beyond 128 have only portable kernels, which are slower than cuDNN unless there is a mask. Packed
-  # sequences do not reach cuDNN.
-  - when: {pass: forward, dtype: *half, head_dim: [129, 256], without: [mask, bias, packed]}
+  # Few tiles with many keys: the keys are split, as in decoding.
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 128], keys: [4096, null], band: [4096, null], fill: [0, 33],
+       without: [packed, cache]}
+    use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, split_below: 2}
+
+  # Short sequences and little work. Small portable tiles waste fewer rows and fill more of the GPU, they start 3 µs
+  # sooner, and pointers cost less host time than TMA descriptors.
+  - when: {pass: forward, dtype: *half, head_dim: [1, 256], queries: [1, 64], keys: [1, 128]}
+    use: &smallest {family: portable, block_m: 64, block_n: 32, warps: 4, stages: 2, section_waves: 2, survey: false}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 32], queries: [1, 192], keys: [1, 192], with: bias}
+    use: *smallest
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [65, 96], keys: [65, 96], fill: [101, 400],
+       with: bias, without: [mask, packed, cache]}
+    use: pytorch
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 256], fill: [0, 300], with: bias}
+    use: *smallest
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 192], fill: [101, 300]}
+    use: *smallest
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256], keys: [1, 128], fill: [0, 100]}
+    use: *smallest
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256], keys: [1, 256], with: mask}
+    use: *smallest
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256], keys: [1, 1024], fill: [0, 50]}
+    use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 2, section_waves: 2}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [321, 1024], fill: [0, 100], without: bias}
+    use: {family: portable, block_m: 64, block_n: 128, warps: 4, stages: 3, section_waves: 4}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 128], keys: [1, 320], fill: [0, 100]}
+    use: &small {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, section_waves: 4, survey: false}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 128], keys: [1, 1024], fill: [0, 50]}
+    use: *small
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: [1, 64], without: [bias, packed, cache]}
+    use: *small
+  - when: {pass: forward, dtype: *half, head_dim: [1, 32], queries: [1, 320], without: [bias, packed, cache]}
+    use: *small
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 320], with: mask, without: bias}
+    use: *small
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 256], fill: [0, 500], with: causal, without: bias}
+    use: *small
+  # A short call does not win back the two launches that find the blocks of a bias.
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [768, 1024], keys: [768, 1024], fill: [51, 100],
+       with: bias, without: [mask, packed, cache]}
+    use: pytorch
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 1024], fill: [0, 600], with: bias}
+    use: &unsurveyed {family: hopper, block_m: 128, block_n: 128, stages: 3, section_waves: 2, survey: false}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 128], with: bias}
+    use: *unsurveyed
+  # Tiles of two whole blocks start too slowly for a call of 30 µs.
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [201, 256], keys: [201, 256], fill: [101, 1200],
+       without: [causal, window, mask, bias, dropout, packed, cache]}
     use: pytorch
 
-  # Little work: small tiles fill more of the GPU, and pointers cost less host time than TMA descriptors.
-  - when: {pass: forward, dtype: *half, head_dim: [1, 128], tiles_per_sm: 0, keys: [1, 1024]}
-    use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, section_waves: 4}
+  # Hopper tiles that waste few rows and keys on short sequences
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [129, 192],
+       without: &all_but_plain [mask, bias, dropout, packed, cache]}
+    use: &tall_and_short {family: hopper, block_m: 192, block_n: 64, stages: 4, trim: true}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: [257, 384], without: *all_but_plain}
+    use: *tall_and_short
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [1024, null], keys: [1, 64], without: *all_but_plain}
+    use: *tall_and_short
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [2048, null], keys: [65, 96], without: *all_but_plain}
+    use: {family: hopper, block_m: 192, block_n: 32, stages: 8, trim: true}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 128], keys: [1, 192], without: *all_but_plain}
+    use: {family: hopper, block_m: 128, block_n: 64, stages: 4, trim: true}
+
+  # Wide heads have no room for a mask's or a bias's blocks, except that 128 keys of a narrower value leave some.
+  - when: {pass: forward, dtype: *half, head_dim: [129, 192], value_dim: [1, 128], without: [bias, cache]}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, section_waves: 2, trim: true}
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256], with: causal, without: [mask, bias, cache]}
+    use: {family: hopper, block_m: 128, block_n: 64, stages: 2, section_waves: 2, trim: true}
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256], without: [mask, bias, cache]}
+    use: {family: hopper, block_m: 128, block_n: 64, stages: 2, trim: true}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [257, 512], value_dim: [257, 512], fill: [51, null],
+       without: [mask, bias, cache]}
+    use: {family: hopper, block_m: 128, block_n: 32, stages: 2, value_slices: 2, trim: true}
 
   # Copying a cache's rows takes the shared memory that a mask's bits would need.
   - when: {pass: forward, dtype: *half, head_dim: [65, 128], with: [mask, cache]}
@@ -117,26 +228,69 @@ rules:
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], with: window, band: [193, 2048]}
     use: {family: hopper, block_m: 128, block_n: 128, stages: 4, section_waves: 2}
 
-  # At head dim 64 the softmax is the limit. A third warpgroup hides it, once 192 rows waste little.
+  # At head dim 64 the softmax is the limit. A third warpgroup hides it, once 192 rows waste little or save a wave.
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], with: causal, queries: [2048, null], tiles_per_sm: [4, null]}
-    use: {family: hopper, block_m: 192, block_n: 128, stages: 4, section_waves: 2}
-  - when:
-      {pass: forward, dtype: *half, head_dim: [1, 64], without: causal, queries: [1024, null], tiles_per_sm: [4, null]}
-    use: {family: hopper, block_m: 192, block_n: 128, stages: 4}
+    use: {family: hopper, block_m: 192, block_n: 128, stages: 4, section_waves: 2, trim: true}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], without: causal, queries: [1025, null], fill: [201, null]}
+    use: &three_groups {family: hopper, block_m: 192, block_n: 128, stages: 4, trim: true}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], without: causal, queries: [385, null], fill: [101, 130]}
+    use: *three_groups
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], without: causal, queries: [385, null], fill: [201, 260]}
+    use: *three_groups
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], with: causal}
-    use: {family: hopper, block_m: 128, block_n: 128, stages: 4, section_waves: 2}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 4, section_waves: 2, trim: true}
   - when: {pass: forward, dtype: *half, head_dim: [1, 64]}
-    use: {family: hopper, block_m: 128, block_n: 128, stages: 4}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 4, trim: true}
+  # Long sequences are limited by power, and taller tiles load less.
+  - when:
+      {pass: forward, dtype: *half, head_dim: [97, 128], queries: [12288, null], tiles_per_sm: [12, null],
+       without: [window, dropout, packed, alibi, softcap]}
+    use: {family: hopper, block_m: 192, block_n: 64, stages: 2, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [65, 128], with: causal}
-    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, section_waves: 2}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, section_waves: 2, trim: true}
   - when: {pass: forward, dtype: *half, head_dim: [65, 128]}
-    use: {family: hopper, block_m: 128, block_n: 128, stages: 2}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, trim: true}
 
-  # The Hopper backward's float32 dq has 128 rows a head at least, which would dwarf fewer queries than these.
-  - when: {pass: backward, dtype: *half, head_dim: [1, 128], queries: [1, 64]}
-    use:
+  # The Hopper backward's float32 dq has 128 rows a head at least, which would dwarf few queries with few keys.
+  - when: {pass: backward, dtype: *half, head_dim: [1, 128], queries: [1, 64], keys: [1, 511]}
+    use: &short_backward
       {family: portable, block_m: 32, block_n: 64, dq_block_m: 64, dq_block_n: 64, warps: 4, stages: 3,
        split_below: 2}
+  - when: {pass: backward, dtype: *half, head_dim: [1, 128], queries: [1, 64], with: packed}
+    use: *short_backward
+
+  # A deterministic tile waits for the one before it. Short tiles need more heads in a section to stay behind it, but
+  # a section's dq must stay in L2.
+  - when: {pass: backward, dtype: *half, head_dim: [1, 128], with: [deterministic, mask], without: bias}
+    use: &far_apart
+      {family: hopper, block_m: 64, block_n: 128, stages: 2, mask_stages: 1, section_waves: 12, split_below: 3,
+       trim: true}
+  - when: {pass: backward, dtype: *half, head_dim: [1, 128], with: [deterministic, window], without: bias}
+    use: *far_apart
+  - when:
+      {pass: backward, dtype: *half, head_dim: [1, 128], queries: [8192, null], with: [deterministic, causal],
+       without: bias}
+    use: *far_apart
+  - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: deterministic, without: bias}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 4, section_waves: 4, split_below: 3, trim: true}
+  - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: [deterministic, causal], without: bias}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 4, split_below: 3, trim: true}
+  - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: deterministic, without: bias}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 2, split_below: 3, trim: true}
+  # Two passes: for wide heads, and for deterministic packed sequences.
+  - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: deterministic, without: [mask, bias]}
+    use: {family: hopper, block_m: 64, block_n: 64, stages: 4, section_waves: 2, split_below: 2, trim: true}
+  - when: {pass: backward, dtype: *half, head_dim: [129, 192], value_dim: [1, 128], without: [mask, bias]}
+    use: {family: hopper, block_m: 64, block_n: 64, stages: 3, section_waves: 2, split_below: 2, trim: true}
+  - when: {pass: backward, dtype: *half, head_dim: [129, 256], without: [mask, bias]}
+    use: {family: hopper, block_m: 64, block_n: 64, stages: 2, section_waves: 2, split_below: 2, trim: true}
+
+  - when: {pass: backward, dtype: *half, head_dim: [1, 32], without: deterministic}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 3, trim: true}
+  - when: {pass: backward, dtype: *half, head_dim: [65, 96], without: [bias, packed, deterministic]}
+    use:
+      {family: hopper, block_m: 64, block_n: 128, stages: 2, mask_stages: 1, section_waves: 2, split_below: 3,
+       trim: true}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: bias, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 3}
   - when:  # tuned
@@ -149,7 +303,7 @@ rules:
     use: {family: hopper, block_m: 64, block_n: 128, stages: 1, mask_stages: 1, section_waves: 2, split_below: 3}
   # All heads in one section, so that the grid ends on the short tiles of the last sequence.
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: packed, without: deterministic}
-    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 17, split_below: 3}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 17, split_below: 3, trim: true}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: causal, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 4, section_waves: 2, split_below: 3}
   - when:  # tuned
@@ -171,9 +325,11 @@ rules:
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, split_below: 2}
 
-  # What the Hopper kernels do not take: the deterministic backward, head dims that are no multiple of 8, and all
-  # calls if they fail their check. Without a mask the portable forward is slower than cuDNN.
+  # What the Hopper kernels do not take, such as head dims that are no multiple of 8, and all calls if they fail their
+  # check. Without a mask the portable forward is slower than cuDNN, which packed sequences do not reach.
   - when: {pass: forward, dtype: *half, head_dim: [1, 128], without: [mask, packed]}
+    use: pytorch
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256], without: [mask, bias, packed]}
     use: pytorch
   - when: {pass: forward, dtype: *half, head_dim: [1, 128]}
     use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, section_waves: 2}

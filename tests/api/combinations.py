@@ -148,7 +148,9 @@ def _expected_kernels(family, args, learned):
     is_float8, has_cache = args["k"].dtype == FLOAT8, "seqused_k" in args and "cu_seqlens_k" not in args
     stays_float8 = is_float8 and not learned and not args.get("dropout_p")
     forward = "portable" if stays_float8 or ("mask" in args and "bias" in args) else family
-    declined = has_cache or ("bias" in args and "cu_seqlens_q" in args) or args.get("deterministic")
+    declined = has_cache or ("bias" in args and "cu_seqlens_q" in args)
+    if args.get("deterministic"):
+        declined = declined or "bias" in args or "cu_seqlens_q" in args
     has_backward = bool(set(learned) - {"bias"})
     return {f"{forward} forward", *[f"{'portable' if declined else forward} backward"] * has_backward}
 

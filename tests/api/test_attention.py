@@ -160,7 +160,7 @@ def test_deterministic_gradients_repeat(family):
     with preferring(family):
         first, second = (torch.autograd.grad(attention(**args).square().sum(), sources) for _ in range(2))
     assert all(map(torch.equal, first, second))
-    assert gemsattn.stats().kernels["portable backward"] == 2
+    assert gemsattn.stats().kernels[f"{family} backward"] == 2
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

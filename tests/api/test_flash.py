@@ -59,7 +59,7 @@ def test_flash_attn_func_returns_the_log_sum_exp(family):
     assert_counts(family, forward=1)
 
 
-def test_flash_attn_func_passes_on_deterministic():
+def test_flash_attn_func_passes_on_deterministic(only_deterministic_backwards):
     qkv = make_qkv(size(20, 1100), heads=size(2, 16))
     out = flash_attn_func(*swapped(*qkv), deterministic=True)
     gemsattn.reset_stats()

@@ -143,7 +143,7 @@ def test_the_maxima_may_be_tensors(family):
     assert_counts(family, forward=1)
 
 
-def test_deterministic_is_passed_on():
+def test_deterministic_is_passed_on(only_deterministic_backwards):
     params = with_gradients(packed_call())
     given = {**tensors(params), **offsets(params), "deterministic": True}
     out, lse, _ = flash_attn_varlen_func(**given, causal=True, return_attn_probs=True)

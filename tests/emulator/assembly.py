@@ -1,10 +1,13 @@
 """What each piece of inline PTX in `kernels/hopper/ptx.py` does to whole tiles."""
 
+import ctypes
+
 import numpy as np
 import triton.language as tl
 
-from .scheduler import pair_barrier
-from .values import bits, from_bits, plain, rounded, to_floats
+from .memory import tma_store_wait
+from .scheduler import current, pair_barrier, pause
+from .values import bits, from_bits, plain, rounded, scalar, to_floats
 
 
 def _floats(tile):
@@ -21,7 +24,30 @@ def _halves(words):
     return from_bits(halves[:, 0::2], tl.int16), from_bits(halves[:, 1::2], tl.int16)
 
 
+def _counter(address):
+    return ctypes.c_int32.from_address(plain(address))
+
+
+def _await_count(address, wanted, seen):
+    """Programs run one after another, so only this one can still count."""
+    pause(lambda: max(_counter(address).value, plain(seen)) >= plain(wanted))
+    return seen
+
+
+def _publish_count(address, count):
+    tma_store_wait(0)
+    _counter(address).value = plain(count)
+
+
+def _note_any(flags):
+    current().any_flag = bool(bits(flags).any())
+
+
 _MEANINGS = {
+    ".reg .pred ANY": _note_any,
+    "vote.sync.any.pred ANY": lambda lanes: scalar(int(current().any_flag), tl.int32),
+    "ld.acquire": _await_count,
+    "st.release": _publish_count,
     "bar.sync": lambda index: pair_barrier(plain(index), waits=True),
     "bar.arrive": lambda index: pair_barrier(plain(index), waits=False),
     "shfl.sync.idx": lambda value: value,

@@ -33,6 +33,7 @@ class Partition:
     warps: int
     may_go_on: object = _always
     turn: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
+    any_flag: bool = False  # a predicate that passes from one statement of PTX to the next
     # What it has started and not yet waited for
     products: list = field(default_factory=list)
     stores: list = field(default_factory=list)

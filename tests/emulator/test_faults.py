@@ -1,6 +1,7 @@
 """The emulator notices the faults that it is there for. Each case breaks one step of a kernel's protocol."""
 
 import pytest
+import torch
 
 from tests.helpers import CAUSAL, EMULATING, check_kernels, make_qkv, only_family
 
@@ -36,6 +37,9 @@ def one_row_down(block):
         ("forward", "tma_store_wait", nothing, "ends with work in flight"),
         ("pipeline", "tma_store_wait", nothing, "overwritten while it was being read"),
         ("columns", "acquire", without_waiting, "too many arrivals"),
+        ("weighing", "warp_any", nothing, WRONG),
+        ("adding", "publish_count", nothing, "deadlock"),
+        ("adding", "await_phase", nothing, "too many arrivals|overwritten|deadlock|" + WRONG),
         ("feeding", "key_block", one_row_down, WRONG),
         ("backward", "await_phase", nothing, "too many arrivals|overwritten|deadlock|" + WRONG),
     ],
@@ -46,5 +50,8 @@ def test_a_broken_step_is_noticed(module, name, fault, message, monkeypatch):
     from tests.emulator import kernels
 
     monkeypatch.setattr(kernels(module), name, fault(getattr(kernels(module), name)))
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: module == "adding")
+    q, k, v = make_qkv(300, dim=128, grad=False)
+    k[:, :, 200] *= 100  # far beyond the first block's shift
     with only_family("hopper"), pytest.raises((InterpreterError, AssertionError), match=message):
-        check_kernels("hopper", make_qkv(300, dim=128), CAUSAL)
+        check_kernels("hopper", [q, k, v], CAUSAL)

@@ -41,11 +41,25 @@ GPUS = {
 }
 
 
+def overwrites_held_operands(sass):
+    """ptxas 12.8 can give the weights the registers of keys that a loop still needs. Only sums transpose their B."""
+    for partition in sass.split("USETMAXREG"):
+        products = re.findall(r"HGMMA\S* R\d+, (R\d+), gdesc\[UR\d+\](\.tnspB)?", partition)
+        if {left for left, transposes in products if transposes} & {left for left, flag in products if not flag}:
+            return True
+    return False
+
+
 def ptxas_report(binary):
     with tempfile.TemporaryDirectory() as folder:
         (ptx := Path(folder, "kernel.ptx")).write_text(binary.asm["ptx"])
         command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", ptx, "-o", Path(folder, "kernel.cubin")]
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        if binary.name == "hopper_backward":
+            command = [triton.knobs.nvidia.cuobjdump.path, "-sass", Path(folder, "kernel.cubin")]
+            sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+            assert "HGMMA" in sass
+            assert not overwrites_held_operands(sass)
     return {"spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]), "serialised": "serialized" in log}
 
 

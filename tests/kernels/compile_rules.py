@@ -27,7 +27,7 @@ def largest_call(rule):
 
 def outcome(rule, direction, device):
     params = largest_call(rule)
-    query = classify(params, direction, False, device)
+    query = classify(params, direction, "deterministic" in rule.required, device)
     assert without_length_limits(rule).matches(query), f"{rule.origin} does not match {query}"
     plan = try_rule(rule, params, query, device)
     binaries = plan.binaries if plan else ()

@@ -24,9 +24,9 @@ def main(family, index):
     families.hopper_passes = lambda _: True  # there is no GPU to hold the trial on
     triton.knobs.nvidia.ptxas = get_ptxas(90).path  # newer Tritons carry two
     device = from_target("sm90", *GPUS["sm90"])
-    _, params = next(itertools.islice(trial_calls(torch.device("meta")), index, None))
+    _, params, deterministic = next(itertools.islice(trial_calls(torch.device("meta")), index, None))
     for direction in ["forward"] if backward_objections(params, Names()) else ["forward", "backward"]:
-        query = classify(params, direction, False, device)
+        query = classify(params, direction, deterministic and direction == "backward", device)
         with tables.override(rules_of(family, tables.shipped(device))):
             plan = choose(params, query, device, may_hand_back=False)
         facts = {"plan": plan.name, "rows": plan.tiles.block_m, "out_buffers": plan.tiles.out_buffers}

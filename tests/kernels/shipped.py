@@ -25,6 +25,7 @@ def call_for(rule):
         "heads": heads,
         "key_heads": heads if "grouped" in rule.excluded else heads // 2,
         "dim": dim,
+        "dim_v": min(dim, rule.ranges.get("value_dim", (1, None))[1] or dim),
         "dtype": dtype,
     }
     shape["key_dtype"] = FLOAT8 if "float8_keys" in rule.required else dtype

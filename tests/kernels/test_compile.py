@@ -1,12 +1,12 @@
 """The interpreter hides compiler crashes, so the kernels are also compiled for real GPUs."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, run_python
+from tests.helpers import run_python
+from tests.kernels.compile_for import overwrites_held_operands
 
 pytestmark = pytest.mark.no_gpu
 
@@ -23,9 +23,8 @@ def compile_for(gpu, calls):
 
 @pytest.mark.parametrize("gpu", ["sm80", "sm90", "sm100", "gfx942"])
 def test_portable_kernels_compile(gpu):
-    calls = [("float16", 36, 100, 0, -1.0), ("bfloat16", 256, None, 0, 0.1), ("float32", 64, None, None, 0.1)]
-    if gpu != "sm90":
-        calls.append(("bfloat16", 128, None, 0, 0.1))
+    calls = [("float16", 36, 100, 0, -1.0), ("float32", 64, None, None, 0.1)]
+    calls += [("bfloat16", dim, None, 0, 0.1) for dim in ((252,) if gpu == "sm90" else (128, 256))]
     kernels = [binary["kernel"] for binary in compile_for(gpu, calls)]
     assert [kernel for kernel in kernels if kernel != "combine_parts"] == PORTABLE * len(calls)
 
@@ -60,14 +59,20 @@ def test_segments_and_sinks_compile_with_the_other_features(gpu):
     assert not any(binary.get("serialised") for binary in binaries)
 
 
-def test_the_trimmed_kernels_compile_to_fast_code(config):
-    config.mkdir()
-    shutil.copy(ROOT / "examples" / "trimmed.yaml", config)
-    binaries = compile_for("sm90", [("bfloat16", dim, None, 0, 0.1) for dim in (40, 80, 160, 256)])
-    assert all("trimmed.yaml" in binary["rule"] for binary in binaries)
+def test_other_head_dims_compile_to_fast_code():
+    binaries = compile_for("sm90", [("bfloat16", dim, None, 0, 0.1) for dim in (32, 80, 160, 256)])
     main = [binary for binary in binaries if "hopper" in binary["kernel"]]
-    assert [binary["kernel"] for binary in main[1::2]] == ["hopper_backward"] * 2 + ["hopper_backward_keys"] * 2
+    one_pass, two_passes = ["forward", "backward"], ["forward", "backward_queries", "backward_keys"]
+    assert [binary["kernel"].removeprefix("hopper_") for binary in main] == one_pass * 2 + two_passes * 2
     assert not any(binary["serialised"] or binary["spilled"] > 160 for binary in main)
+
+
+def test_overwritten_operands_are_recognised():
+    scores, sums = (
+        "HGMMA.64x64x16.F32.BF16 R24, R88, gdesc[UR24], RZ",
+        "HGMMA.64x64x16 R56, R{}, gdesc[UR24].tnspB, R56",
+    )
+    assert [overwrites_held_operands(f"{scores}; {sums.format(left)}") for left in (88, 108)] == [True, False]
 
 
 def test_pages_with_a_mask_fit_the_hopper_forward():

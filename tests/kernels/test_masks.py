@@ -10,9 +10,12 @@ from gemsattn.ops import reference
 from gemsattn.ops.autograd import attend
 from gemsattn.ops.forward import forward
 from gemsattn.ops.params import Masking
+from gemsattn.runtime.launch import recording
+from gemsattn.runtime.rules import Table
 from tests.helpers import (
     CAUSAL,
     DEVICE,
+    FULL,
     HALF,
     TOP_LEFT,
     additive,
@@ -20,10 +23,13 @@ from tests.helpers import (
     assert_right,
     check_kernels,
     describe_call,
+    family_tables,
+    in_force,
     in_form,
     make_qkv,
     randn,
     size,
+    with_tiles,
 )
 
 LEN_Q, LEN_K = size((131, 197), (701, 1003))
@@ -159,6 +165,22 @@ def check_finfo_min_rows(family, dtype, mask_dtype):
 @pytest.mark.parametrize("mask_dtype", [torch.bfloat16, torch.float32])
 def test_a_row_of_finfo_min_averages_the_values(family, mask_dtype):
     check_finfo_min_rows(family, torch.bfloat16, mask_dtype)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("masking", [FULL, CAUSAL])
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(HALF).min])
+def test_a_bias_without_the_survey(family, fill, masking):
+    """With hidden, clear and partial blocks, and a row of nothing but the fill."""
+    qkv, rules = make_qkv(size(140, 700), size(270, 801), heads=size(1, 20)), family_tables(family).tables[0].rules
+    visible = randn(1, 1, qkv[0].shape[2], qkv[1].shape[2]) > 0
+    visible[..., :128], visible[..., 128:256], visible[..., 5, :] = False, True, False
+    unsurveyed = Table("unsurveyed", None, tuple(with_tiles(rule, survey=False) for rule in rules))
+    with in_force(unsurveyed), recording() as record:
+        check_kernels(family, qkv, masking, mask=additive(visible, fill))
+    kernels = [launch.kernel.fn.__name__ for launch in record.batches[0].launches]
+    assert f"{family}_forward" in kernels
+    assert not {"survey_bias", "list_blocks"} & set(kernels)
 
 
 def test_a_row_of_finfo_min_averages_the_values_in_float32(portable):

@@ -21,6 +21,7 @@ from tests.helpers import (
     randn,
     size,
 )
+from tests.kernels.checks import check_forward
 
 FORMS = [None, "bool", "additive"]
 
@@ -105,6 +106,16 @@ def test_a_maximum_that_keeps_growing(family, dtype, growth):
     check_kernels(family, [q, k, v])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("jump", [9.0, 9.8, 11.2, 30.0, 200.0])
+def test_one_row_whose_maximum_jumps_late(family, dtype, jump):
+    """To just below and above what is weighed under the old shift, and beyond float16 and float32."""
+    q, k, v = make_qkv(size(20, 1100), size(300, 700), heads=1, dtype=dtype, grad=False)
+    q[..., 0], k[..., 0], q[:, :, 17] = 0, 0, 0
+    q[:, :, 17, 0], k[:, :, -40, 0], k[:, :, -3, 0] = 8, jump, jump - 1
+    check_forward(family, describe_call([q, k, v]))
+
+
 def shifted(qkv, offset):
     """Adds `offset` to every unscaled score."""
     q, k, v = (tensor.detach().clone() for tensor in qkv)
@@ -138,22 +149,6 @@ def test_nan_reaches_its_own_row_only(family, masking):
         assert result[0, 1, 5].isnan().all()
         assert result.isnan().sum() == result.shape[3]
     assert_counts(family, forward=1, backward=1)
-
-
-@pytest.mark.parametrize("switch", ["argument", "global"])
-def test_deterministic_backward_repeats_its_bits(switch):
-    """Under the shipped tables, which must steer clear of the Hopper backward's atomics."""
-    qkv = make_qkv(size(70, 3000), heads=size(2, 8), key_heads=size(1, 2))
-    dout = randn(*qkv[0].shape)
-    out = attend(describe_call(qkv, CAUSAL), deterministic=switch == "argument").out
-    gemsattn.reset_stats()
-    torch.use_deterministic_algorithms(switch == "global")
-    try:
-        first, *later = (torch.autograd.grad(out, qkv, dout, retain_graph=True) for _ in range(3))
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert all(torch.equal(a, b) for again in later for a, b in zip(first, again, strict=True))
-    assert_counts("portable", backward=3)
 
 
 def test_the_bias_gradient_repeats_its_bits():

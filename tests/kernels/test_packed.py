@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-import gemsattn
 from gemsattn.ops import reference
 from gemsattn.ops.params import Masking, Sequences
 from tests.helpers import CAUSAL, DEVICE, FULL, HALF, TOP_LEFT, assert_counts, describe_call, make_qkv, size, with_rules
@@ -152,17 +151,6 @@ def test_equal_sequences_and_heads_drop_differently(family):
     rows = [[each.zero_() for each in random_rows(lengths, 2, 64)], [identity] * 4, [identity] * 4]
     out, _ = check_forward(family, with_dropout(laid_out(rows, masking=Masking(right=64)), 0.5))
     assert len(out.flatten(0, 2).unique(dim=0)) == 2 * sum(lengths)
-
-
-def test_the_deterministic_backward_repeats_its_bits():
-    """Under the shipped tables."""
-    lengths = size((40, 9), (1500, 9, 700))
-    params = make_call(lengths, lengths, masking=CAUSAL, heads=size(2, 8))
-    dout = random_dout(params)
-    (outputs, first, _), *later = (both_passes(params, dout, deterministic=True) for _ in range(size(2, 4)))
-    assert reference.faults([outputs.out, *first], params, dout) == []
-    assert all(torch.equal(a, b) for _, again, _ in later for a, b in zip(first, again, strict=True))
-    assert gemsattn.stats().kernels["portable backward"] == size(2, 4)
 
 
 def test_offsets_beyond_32_bits(family):

@@ -78,9 +78,9 @@ def test_half_precision_dims(family, dtype, dim, dim_v):
         (torch.float16, 512, 24),
     ],
 )
-def test_dims_and_dtypes_beyond_hopper(dtype, dim, dim_v):
-    """Under the shipped tables. On a GPU the float32 cases would fail by far on TF32."""
-    check_kernels("portable", make_qkv(size(40, 601), heads=size(1, 2), dim=dim, dim_v=dim_v, dtype=dtype), CAUSAL)
+def test_other_dims_and_dtypes(portable, dtype, dim, dim_v):
+    """On a GPU the float32 cases would fail by far on TF32."""
+    check_kernels(portable, make_qkv(size(40, 601), heads=size(1, 2), dim=dim, dim_v=dim_v, dtype=dtype), CAUSAL)
 
 
 @pytest.mark.parametrize("with_bias", [False, True])
@@ -167,8 +167,9 @@ def rule_id(rule):
 def check_rule(rule):
     params, others = call_for(rule), tables.shipped(describe(DEVICE)).tables
     with in_force(Table("one", None, (without_length_limits(rule),)), *others):
-        plans = [find_plan(params, direction) for direction in rule.directions]
-        got, dout = [attend(params).out], None
+        deterministic = "deterministic" in rule.required
+        plans = [find_plan(params, direction, deterministic) for direction in rule.directions]
+        got, dout = [attend(params, deterministic=deterministic).out], None
         if learned := [t for t in (*params[:3], params.dense_mask) if t is not None and t.requires_grad]:
             dout = random_dout(params)
             got += torch.autograd.grad(got[0], learned, dout)

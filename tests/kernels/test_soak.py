@@ -14,8 +14,10 @@ from gemsattn.ops.params import FwdParams
 from tests.helpers import CAUSAL, DEVICE, FULL, HALF, ON_GPU, assert_counts, describe_call, make_qkv, randn, size
 
 ROUNDS, SHAPES_A_ROUND, REPEATS = size(1, 125), size(3, 8), size(2, 5)  # each call is a forward and a backward
-# Head dim, query heads to a key head, band, and whether there is a mask. Few, since each has binaries of its own.
-KINDS = ((64, 1, FULL, False), (128, 2, CAUSAL, False), (128, 1, FULL, True))
+# Head dim, query heads to a key head, band, whether there is a mask, and whether the backward is deterministic. Few,
+# since each has binaries of its own.
+KINDS = ((64, 1, FULL, False, False), (128, 2, CAUSAL, False, True), (128, 1, FULL, True, False))
+KINDS += ((128, 2, CAUSAL, False, False), (256, 1, CAUSAL, False, False))
 MOST_SCORES, MOST_ROWS = size(2**10, 2**23), size(2**6, 2**15)
 # Twice the promised error: among a thousand shapes rounding is unlucky in some, and a race does far more harm.
 FACTORS = {"out": 2 * reference.OUTPUT_FACTOR, **dict.fromkeys(("dq", "dk", "dv"), 2 * reference.GRADIENT_FACTOR)}
@@ -29,12 +31,13 @@ pytestmark = pytest.mark.timeout(180, method="thread")
 class Case(NamedTuple):
     params: FwdParams
     dout: torch.Tensor
+    deterministic: bool
 
     def __str__(self):
         return f"q {tuple(self.params.q.shape)}, k {tuple(self.params.k.shape)}"
 
 
-def draw_case(draw, dim, group, masking, has_mask):
+def draw_case(draw, dim, group, masking, has_mask, deterministic):
     """From a single tile to more than the GPU has multiprocessors."""
     while True:
         batch, key_heads = draw.randint(1, size(1, 4)), draw.randint(1, size(1, 12))
@@ -48,12 +51,12 @@ def draw_case(draw, dim, group, masking, has_mask):
         padding = torch.randint(len_k // 2 + 1, (batch, 1, 1, 1), device=DEVICE)
         mask = (keys >= padding) & (keys <= queries[:, None] + draw.randint(0, len_k))
     qkv = make_qkv(len_q, len_k, batch=batch, heads=heads, key_heads=key_heads, dim=dim, grad=False)
-    return Case(describe_call(qkv, masking, mask=mask), randn(*qkv[0].shape))
+    return Case(describe_call(qkv, masking, mask=mask), randn(*qkv[0].shape), deterministic)
 
 
 def both_passes(case):
     q, k, v = (tensor.detach().requires_grad_() for tensor in case.params[:3])  # shared leaves would tie the streams
-    out = attend(case.params._replace(q=q, k=k, v=v)).out
+    out = attend(case.params._replace(q=q, k=k, v=v), deterministic=case.deterministic).out
     return out.detach(), *torch.autograd.grad(out, (q, k, v), case.dout)
 
 

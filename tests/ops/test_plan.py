@@ -36,6 +36,20 @@ def test_a_rule_may_ask_for_the_width_of_the_band(left, right, band):
         assert plan.forward_plan(describe_call(make_qkv(1, 20), Masking(left, right))).rule.origin == "test.yaml rule 1"
 
 
+@pytest.mark.parametrize(
+    ("direction", "batch", "len_q", "len_k", "fill"),
+    [
+        ("forward", 33, 1, 9, 50),
+        ("forward", 11, 33, 9, 33),
+        ("forward", 11, 512, 9, 266),
+        ("backward", 33, 1, 129, 100),
+    ],
+)
+def test_the_fill_counts_the_tiles_of_a_whole_group(direction, batch, len_q, len_k, fill):
+    params = describe_call(make_qkv(len_q, len_k, batch=batch, heads=8, key_heads=2, dim=8))
+    assert classify(params, direction, False, fake_sm90()).fill == fill
+
+
 def test_rules_that_the_kernels_cannot_follow_fall_through():
     hopper = "{use: {family: hopper, block_m: 64, block_n: 128, stages: 1}}"
     uneven = "{use: {family: portable, block_m: 16, block_n: 16, stages: 1, value_slices: 3}}"
@@ -66,13 +80,12 @@ def test_no_rule_is_an_error():
 
 
 @pytest.mark.parametrize(
-    ("dims", "deterministic", "accepted"),
-    [((64, 64), False, True), ((64, 64), True, False), ((36, 36), False, False), ((64, 128), False, False)],
+    ("dims", "accepted"), [((64, 64), True), ((36, 36), False), ((64, 128), False), ((256, 256), False)]
 )
-def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(monkeypatch, dims, deterministic, accepted):
+def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(monkeypatch, dims, accepted):
     monkeypatch.setattr(families, "hopper_passes", lambda _: True)  # there is no such GPU to hold the trial on
     device, params = fake_sm90(), describe_call(make_qkv(dim=dims[0], dim_v=dims[1]), CAUSAL)
-    query = classify(params, "backward", deterministic, device)
+    query = classify(params, "backward", False, device)
     assert load_family("hopper", device).accepts(params, query, Tiles("hopper", 64, 128, 2)) is accepted
 
 

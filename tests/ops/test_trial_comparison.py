@@ -15,7 +15,7 @@ from gemsattn.runtime.device import INTERPRETER
 from tests.helpers import DEVICE
 from tests.ops.stand_in_trial import for_both_families, stand_in, wrongly_scaled
 
-CALLS = range(5)
+CALLS = range(7)
 
 
 def trial_call(index, length=19):
@@ -30,7 +30,7 @@ def steps_against(monkeypatch):
     def compare(family, index=1):
         steps = []
         monkeypatch.setattr(plan, "load_family", lambda name, _: family if name == "hopper" else portable)
-        compare_families(*trial_call(index), lambda *step: steps.append(step))
+        compare_families(trial_call(index), lambda *step: steps.append(step))
         return steps
 
     return compare
@@ -38,7 +38,7 @@ def steps_against(monkeypatch):
 
 @pytest.mark.parametrize("index", CALLS)
 def test_a_family_agrees_with_itself(steps_against, index):
-    name, params = trial_call(index)
+    name, params, _ = trial_call(index)
     assert support.objections(params, support.Names()) == []
     directions = ["forward"] if params.is_paged or params.q.dtype == FLOAT8 else ["forward", "backward"]
     steps = [(f"the {f} {d} of {name}", f == "Hopper") for d in directions for f in ("portable", "Hopper")]
@@ -73,7 +73,7 @@ def oracle(params, dtype):
 @pytest.mark.parametrize("index", CALLS)
 def test_the_rounding_of_unfused_attention_is_no_disagreement(index):
     """It rounds more than our kernels do, and rounds fp8 weights as the Hopper kernel does."""
-    _, params = trial_call(index, 700)
+    params = trial_call(index, 700).params
     exact, rounded = oracle(params, torch.float64), oracle(params, output_dtype(params.q))
     assert not torch.equal(rounded.out, exact.out)
     require_agreement(exact._replace(out=rounded.out), exact, params.q.dtype == FLOAT8)
@@ -81,7 +81,7 @@ def test_the_rounding_of_unfused_attention_is_no_disagreement(index):
 
 @pytest.mark.parametrize("index", range(3))
 def test_gradients_that_are_rounded_are_no_disagreement(index):
-    _, params = trial_call(index, 700)
+    params = trial_call(index, 700).params
     dout = torch.randn_like(params.q)
     exact = Gradients(*reference.results(params, dout, torch.float64)[1:])
     require_agreement(Gradients(*reference.results(params, dout, params.q.dtype)[1:]), exact, False)
@@ -90,7 +90,7 @@ def test_gradients_that_are_rounded_are_no_disagreement(index):
 @pytest.mark.parametrize("field", Outputs._fields)
 @pytest.mark.parametrize("factor", [0, 1.2, math.nan, math.inf])
 def test_one_wrong_row_among_the_smallest_is_found(field, factor):
-    _, params = trial_call(0, 700)
+    params = trial_call(0, 700).params
     right, wrong = oracle(params, torch.float64), oracle(params, torch.float64)
     getattr(wrong, field)[1, 1, -1] *= factor
     with pytest.raises(TrialError, match=f"{field} differs from the portable kernels' in 1 of 2800 rows"):

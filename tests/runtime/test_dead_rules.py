@@ -8,10 +8,12 @@ from gemsattn.ops import hopper, portable
 from gemsattn.runtime.dead_rules import find_obstacle
 from gemsattn.runtime.rules import DTYPES, PASSES, Query, Rule, Tiles
 from tests.helpers import describe_call, make_qkv
+from tests.sequences import make_call
 
 FEATURE_SETS = [(), ("mask",), ("dropout",), ("split",), ("cache",), ("cache", "paged"), ("deterministic",)]
+FEATURE_SETS += [("deterministic", "packed")]
 SETTINGS = [{}, {"dq_block_m": 256}, {"pack_heads": True}, {"out_buffers": False}, {"trim": True}]
-SETTINGS += [{"trim": True, "out_buffers": False}]
+SETTINGS += [{"trim": True, "out_buffers": False}, {"trim": True, "value_slices": 2}]
 
 
 @pytest.mark.parametrize("direction", PASSES)
@@ -22,11 +24,12 @@ def test_the_reader_agrees_with_the_family(name, family, direction):
     for dtype, features, dim in itertools.product(DTYPES, FEATURE_SETS, (128, 256, 512)):
         if "deterministic" in features and direction != "backward":
             continue
-        params = describe_call(make_qkv(dim=dim))
+        params = make_call([3], [3], dim=dim) if "packed" in features else describe_call(make_qkv(dim=dim))
         implied = ("float8_keys",) if dtype == "float8" else ()
-        query = Query(direction, dtype, features + implied, dim, 24, 24, 1, 24, 24)
+        query = Query(direction, dtype, features + implied, dim, 24, 24, 1, 24, 24, 100, dim)
+        ranges = dict.fromkeys(("head_dim", "value_dim"), (dim, dim))
         for tiles in every_tiles:
-            rule = Rule("", tiles, (direction,), (dtype,), features, ranges={"head_dim": (dim, None)})
+            rule = Rule("", tiles, (direction,), (dtype,), features, ranges=ranges)
             assert (find_obstacle(rule) is None) == family.accepts(params, query, tiles), rule
 
 

@@ -13,9 +13,8 @@ from tests.helpers import ROOT
 STORED = ROOT / "tests/stored/table-format-1.yaml"
 USE = "{family: portable, block_m: 16, block_n: 32, stages: 1}"
 TILES = Tiles("portable", 16, 32, 1)
-QUERY = Query(
-    "forward", "bfloat16", ("causal",), head_dim=64, queries=100, keys=200, tiles_per_sm=3, group_rows=400, band=200
-)
+SIZES = {"queries": 100, "keys": 200, "tiles_per_sm": 3, "group_rows": 400, "band": 200, "fill": 350}
+QUERY = Query("forward", "bfloat16", ("causal",), head_dim=64, value_dim=32, **SIZES)
 CLEAN = """\
 format: 1
 measured_on: Gerät 1
@@ -62,6 +61,8 @@ def test_a_rule_is_read():
         ("head_dim: 64, queries: [100, 100], keys: [200, null], tiles_per_sm: [0, 3]", True),
         ("head_dim: [65, 128]", False),
         ("keys: [1, 199]", False),
+        ("fill: [300, 399], value_dim: 32", True),
+        ("value_dim: 64", False),
         ("with: causal, without: [window, grouped]", True),
         ("with: [causal, window]", False),
         ("without: causal", False),

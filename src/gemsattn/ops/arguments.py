@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -28,6 +29,11 @@ _DENSE, _ALL_ROWS = Extents(), Sequences()
 
 def rows(tensor: Tensor) -> Rows:
     return Rows(tensor, *leading_strides(tensor))
+
+
+def value_slices(tensor: Tensor, tiles: Tiles) -> Sequence[Tensor]:
+    """Equal parts of a row are as well aligned as dense rows of their own width."""
+    return (tensor,) if tiles.value_slices == 1 else tensor.chunk(tiles.value_slices, 3)
 
 
 def sizes(params: FwdParams) -> Sizes:

@@ -66,6 +66,8 @@ def backward(params: BwdParams, given: Sequence[Tensor | None] = (None,) * 3) ->
             tensor.zero_()
         return grads, stats
 
+    if torch.are_deterministic_algorithms_enabled():
+        params = params._replace(deterministic=True)
     plan = backward_plan(call, params.deterministic)
     params = _with_readable_inputs(params)
     splits = _group_splits(call, plan)

@@ -1,19 +1,18 @@
 """The launches of the Hopper kernels."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.common.dense_masks import WORD
+from ..kernels.common.schedule import Schedule
+from ..kernels.hopper.adding import PARTS
 from ..kernels.hopper.backward import HELD_DIM, KEYS, hopper_backward
 from ..kernels.hopper.backward_keys import hopper_backward_keys
+from ..kernels.hopper.backward_queries import hopper_backward_queries
 from ..kernels.hopper.columns import Dims
 from ..kernels.hopper.forward import hopper_forward
-from ..kernels.hopper.gluon_compat import TensorDescriptor, gl
 from ..kernels.hopper.pipeline import ROWS
-from ..kernels.hopper.tiles import FAR
 from ..kernels.hopper.walking import QUERIES
 from ..kernels.portable.clearing import zero_counter
 from ..kernels.portable.statistics import Statistics
@@ -21,29 +20,31 @@ from ..kernels.portable.transposition import transpose_values
 from ..runtime.device import Device
 from ..runtime.launch import Launch, scratch
 from ..runtime.rules import Query, Tiles
-from . import portable
-from .arguments import describe_call, key_schedule, query_schedule, rows
-from .layout import leading_strides
+from .arguments import describe_call, key_schedule, query_schedule, rows, value_slices
+from .descriptors import Blocks, statistic_blocks, sum_blocks
 from .masks import Prepass
 from .params import FLOAT8, BwdParams, FwdParams, Gradients, Outputs
 from .streaming import finish, prepare
 
-_ROWS, _QUERIES, _KEYS, _FAR = ROWS.value, QUERIES.value, KEYS.value, FAR.value
+_ROWS, _QUERIES, _KEYS = ROWS.value, QUERIES.value, KEYS.value
 _REGISTER_FILE = 65536
+_WIDEST_SUM = 256  # an accumulator's columns: half of a warpgroup's registers
 _WITH_FLOAT8 = {"float8_keys", "causal", "window", "grouped"}
 
 
-def _panel(params: FwdParams) -> int:
-    """The width of a TMA block. TMA fills the columns that a tensor lacks with zeros, and drops them on the way out."""
-    return 128 if 64 < max(params.q.shape[3], params.v.shape[3]) <= 128 else 64
+def _panel(params: FwdParams, is_forward: bool) -> int:
+    """Wider panels make wider products, which are faster. But TMA is slow on a half that lies outside the tensor, and
+    beyond head dim 128 only the forward has room for them."""
+    narrower, wider = sorted((params.q.shape[3], params.v.shape[3]))
+    return 128 if 64 < wider <= 128 or (is_forward and narrower > 192 and wider <= 256) else 64
 
 
-def _multiplied_dims(params: FwdParams, tiles: Tiles) -> Dims:
-    """Trimming 112 would take three pieces of one panel to save an eighth."""
+def _multiplied_dims(q: Tensor, v: Tensor, panel: int, tiles: Tiles) -> Dims:
+    """A last piece of 16 columns beside one of 32 costs as much as it saves."""
     if not tiles.trim:
-        return Dims(_panel(params), _panel(params))
-    dim, dim_v = (-(-tensor.shape[3] // 16) * 16 for tensor in (params.q, params.v))
-    return Dims(128 if dim == 112 else dim, 128 if dim_v == 112 else dim_v)
+        return Dims(panel, panel)
+    dim, dim_v = (-(-tensor.shape[3] // 16) * 16 for tensor in (q, v))
+    return Dims(dim + 16 * (dim % 64 == 48), dim_v + 16 * (dim_v % 64 == 48))
 
 
 def _accepts_forward(query: Query, tiles: Tiles) -> bool:
@@ -64,173 +65,156 @@ def _accepts_forward(query: Query, tiles: Tiles) -> bool:
 def _accepts_backward(params: FwdParams, query: Query, tiles: Tiles) -> bool:
     if "cache" in query.features or tiles.block_m != _QUERIES:  # TMA cannot find the ends of the sequences in a cache
         return False
-    if tiles.block_n == _KEYS:  # it sums dq with atomics, and holds both dk and dv in a warpgroup's registers
-        return "deterministic" not in query.features and query.head_dim <= 128
+    if tiles.block_n == _KEYS:  # it holds both dk and dv in a warpgroup's registers
+        # Malformed offsets could make a tile wait for its turn for ever.
+        return query.head_dim <= 128 and not ("deterministic" in query.features and params.has_sequences)
     has_dense_mask = "mask" in query.features or "bias" in query.features
-    return tiles.block_n == _ROWS and not has_dense_mask and portable.accepts(params, query, tiles)  # for dq
+    return tiles.block_n == _ROWS and not has_dense_mask and query.head_dim <= _WIDEST_SUM
 
 
 def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
     dim, dim_v, vector = params.q.shape[3], params.v.shape[3], 16 // params.k.element_size()
-    if query.dtype == "float32" or query.head_dim > (256 if tiles.trim else 128) or dim % vector or dim_v % vector:
+    slices = tiles.value_slices if query.direction == "forward" and dim_v > _WIDEST_SUM else 1
+    if query.dtype == "float32" or dim % vector or dim_v % (vector * slices) or dim_v > _WIDEST_SUM * slices:
         return False
-    if _panel(params) == 128 and min(dim, dim_v) <= 64:
+    if (query.head_dim > 128 and not tiles.trim) or min(dim, dim_v) <= 64 < query.head_dim <= 128:
         return False
     has_bias = params.scoring.bias is not None
     if has_bias and params.masking.mask is not None:  # there is one channel for either
         return False
     if query.direction == "forward":
-        return _accepts_forward(query, tiles)
+        return slices == tiles.value_slices and _accepts_forward(query, tiles)
     if has_bias and params.has_sequences:  # TMA would bring the rows behind a sequence's last, which may hold NaN
         return False
     return query.direction == "backward" and _accepts_backward(params, query, tiles)
 
 
-@functools.cache
-def _layout(swizzle: int, element_size: int, rank: int) -> Any:
-    return gl.NVMMASharedLayout(swizzle, 8 * element_size, rank=rank)
-
-
-def _blocks_of(tensor: Tensor, block: int, width: int, packed: bool) -> Any:
-    """`kernels.hopper.tiles` says how the descriptor of a packed tensor bounds its sequences."""
-    _, heads, length, dim = shape = tensor.shape
-    _, head_stride, row_stride = strides = leading_strides(tensor)
-    size = tensor.element_size()
-    if not packed:
-        return TensorDescriptor(
-            tensor, shape, [*strides, 1], [1, 1, block, width], _layout(min(128, width * size), size, 4)
-        )
-    bounds, steps = (
-        [_FAR + 1, length + 1, heads, _FAR, dim],
-        [2**64 // _FAR - row_stride, row_stride, head_stride, row_stride, 1],
-    )
-    return TensorDescriptor(tensor, bounds, steps, [1, 1, 1, block, width], _layout(128, size, 5))
-
-
-def _query_blocks(params: FwdParams, tensor: Tensor, block: int) -> Any:
-    return _blocks_of(tensor, block, _panel(params), params.query_offsets is not None)
-
-
-def _key_blocks(params: FwdParams, tensor: Tensor, block: int) -> Any:
-    return _blocks_of(tensor, block, _panel(params), params.has_sequences and not params.has_cache)
-
-
-def _mask_blocks(params: FwdParams, keys: int) -> Any:
-    if (mask := params.dense_mask) is None:
-        return None
-    size = mask.element_size()
-    columns, swizzle = (keys, min(128, keys * size)) if mask.is_floating_point() else (keys // WORD.value, 0)
-    shape, strides = [params.batch, params.q.shape[1], params.longest[0], mask.shape[3]], [*leading_strides(mask), 1]
-    return TensorDescriptor(mask, shape, strides, [1, 1, _ROWS, columns], _layout(swizzle, size, 4))
-
-
-def _statistic_blocks(array: Tensor | None) -> Any:
-    return None if array is None else TensorDescriptor(array, [array.numel()], [1], [_QUERIES], _layout(0, 4, 1))
-
-
-def _options(groups: int) -> dict[str, int]:
+def _persistent(kernel: Any, order: Schedule, args: tuple[Any, ...], device: Device, groups: int = 2) -> Launch:
     """Registers are handed out evenly at launch, the producer's warpgroup included."""
-    return {"num_warps": 4, "maxnreg": _REGISTER_FILE // (128 * (groups + 1)) // 8 * 8}
+    options = {"num_warps": 4, "maxnreg": _REGISTER_FILE // (128 * (groups + 1)) // 8 * 8}
+    return Launch(kernel, min(order.tiles, device.multiprocessors), args, options)
 
 
-def _transposing(v: Tensor, block: int, width: int, tile_counter: Tensor) -> tuple[Launch, Any]:
+def _transposing(v: Tensor, block: int, tile_counter: Tensor) -> tuple[Launch, Tensor]:
     batch, heads, len_k, dim = v.shape
     blocks = -(-len_k // block)
     copy = scratch(v.new_empty((batch, heads, dim, blocks * block)))
-    launch = Launch(
-        transpose_values, batch * heads * blocks, (rows(v), copy, tile_counter, heads, len_k, dim, block), {}
-    )
-    return launch, TensorDescriptor(copy, copy.shape, copy.stride(), [1, 1, width, block], _layout(block, 1, 4))
+    args = (rows(v), copy, tile_counter, heads, len_k, dim, block)
+    return Launch(transpose_values, batch * heads * blocks, args, {}), copy
+
+
+def _is_dealt(params: FwdParams, order: Schedule, device: Device) -> bool:
+    """Whether the work is so little, or so even, that a launch to zero a counter costs more than the balance gains."""
+    if params.has_sequences:
+        return False
+    waves = order.tiles / device.multiprocessors
+    is_even = params.masking.left is None and params.masking.right is None
+    return waves <= 2 or (is_even and waves <= 6 and waves * params.k.shape[2] <= 4096)
 
 
 def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]:
-    order = query_schedule(params, tiles.block_m, tiles, device)
-    groups, prepass = tiles.block_m // _ROWS, Prepass(params)
+    order, blocks = query_schedule(params, tiles.block_m, tiles, device), Blocks(params, _panel(params, True))
+    groups, prepass = tiles.block_m // _ROWS, Prepass(params, survey=tiles.survey)
     tile_counter = scratch(params.q.new_empty(1, dtype=torch.int32))  # whichever launch comes first zeroes it
     lists = prepass.lists(tiles.block_m, tiles.block_n, by_key=False, tile_counter=tile_counter)
-    if params.v.dtype == FLOAT8:
-        first, values = _transposing(params.v, tiles.block_n, _panel(params), tile_counter)
-    else:
-        first = Launch(zero_counter, 1, (tile_counter,), {"num_warps": 1})
-        values = _key_blocks(params, params.v, tiles.block_n)
-    args = (
-        _query_blocks(params, params.q, _ROWS),
-        _key_blocks(params, params.k, tiles.block_n),
-        values,
-        _mask_blocks(params, tiles.block_n),
-        _query_blocks(params, outputs.out, _ROWS),
-        *((params.k, params.v) if params.has_cache else (None, None)),
-        outputs.lse,
-        params.empty_lse,
-        tile_counter,
-        describe_call(params, order, lists),
-        _multiplied_dims(params, tiles),
-        groups,
-        tiles.stages,
-        tiles.mask_stages,
-        tiles.out_buffers,
-    )
-    main = Launch(hopper_forward, min(order.tiles, device.multiprocessors), args, _options(groups))
-    return [*(prepass.launches or [first]), main]
+    is_dealt = lists is None and _is_dealt(params, order, device)
+    launches: list[Launch] = []
+    for v, out in zip(value_slices(params.v, tiles), value_slices(outputs.out, tiles), strict=True):
+        if v.dtype == FLOAT8:
+            first, transposed = _transposing(v, tiles.block_n, tile_counter)
+            values = blocks.of_transposed(transposed, tiles.block_n)
+        else:
+            first = Launch(zero_counter, int(not is_dealt), (tile_counter,), {"num_warps": 1})
+            values = blocks.of_keys(v, tiles.block_n)
+        args = (
+            blocks.of_queries(params.q),
+            blocks.of_keys(params.k, tiles.block_n),
+            values,
+            blocks.of_mask(tiles.block_n),
+            blocks.of_queries(out),
+            *((params.k, v) if params.has_cache else (None, None)),
+            outputs.lse,
+            params.empty_lse,
+            tile_counter,
+            int(is_dealt),
+            describe_call(params, order, lists),
+            _multiplied_dims(params.q, v, blocks.panel, tiles),
+            groups,
+            tiles.stages,
+            tiles.mask_stages,
+            tiles.out_buffers,
+        )
+        launches += [first] if launches else prepass.launches or [first]
+        launches.append(_persistent(hopper_forward, order, args, device, groups))
+    return launches
 
 
-def _backward_sources(params: BwdParams, stats: Statistics, keys: int) -> tuple[Any, ...]:
-    call = params.forward
-    return (
-        _query_blocks(call, call.q, _QUERIES),
-        _key_blocks(call, call.k, keys),
-        _key_blocks(call, call.v, keys),
-        _query_blocks(call, params.dout, _QUERIES),
-        *map(_statistic_blocks, (stats.shift, stats.delta)),
-    )
+def _backward_sources(params: BwdParams, blocks: Blocks, keys: int) -> tuple[Any, ...]:
+    q, k, v = params.forward[:3]
+    return blocks.of_queries(q), blocks.of_keys(k, keys), blocks.of_keys(v, keys), blocks.of_queries(params.dout)
 
 
 def _one_pass(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
-    call, padded_rows = params.forward, stats.delta.numel()
-    width, dims = _panel(call), _multiplied_dims(call, tiles)
-    dq_sum = stats.delta.new_empty((padded_rows, width))
-    tile_counter = stats.delta.new_empty(1, dtype=torch.int32)
+    call, width = params.forward, _panel(params.forward, False)
+    blocks, dims = Blocks(call, width), _multiplied_dims(call.q, call.v, width, tiles)
     order, prepass = key_schedule(call, grads.dk, _KEYS, tiles, device), Prepass(call)
-    dq_block = [_QUERIES // 2, width] if width == HELD_DIM.value else [_QUERIES, width // 2]
+    dq_sum = stats.delta.new_empty((stats.delta.numel(), width))
+    counters = stats.delta.new_empty((order.tiles + 1) * PARTS.value if params.deterministic else 1, dtype=torch.int32)
     args = (
-        *_backward_sources(params, stats, _KEYS),
-        _statistic_blocks(stats.origin),
-        _mask_blocks(call, _KEYS),
-        TensorDescriptor(dq_sum, [padded_rows, dims.keys], [width, 1], dq_block, _layout(128, 4, 2)),
-        _key_blocks(call, grads.dk, _ROWS),
-        _key_blocks(call, grads.dv, _ROWS),
-        tile_counter,
+        *_backward_sources(params, blocks, _KEYS),
+        *map(statistic_blocks, (stats.shift, stats.delta, stats.origin)),
+        blocks.of_mask(_KEYS),
+        sum_blocks(dq_sum, dims.keys, [_QUERIES // 2, width] if width == HELD_DIM.value else [_QUERIES, width // 2]),
+        blocks.of_keys(grads.dk),
+        blocks.of_keys(grads.dv),
+        counters,
         stats.padded_len,
         describe_call(call, order, prepass.lists(_QUERIES, _KEYS, by_key=True)),
         dims,
         tiles.stages,
         tiles.mask_stages,
+        params.deterministic,
     )
     return [
         *prepass.launches,
-        *prepare(params, stats, tiles, device, dq_sum, tile_counter),
-        Launch(hopper_backward, min(order.tiles, device.multiprocessors), args, _options(2)),
+        *prepare(params, stats, tiles, device, dq_sum, counters),
+        _persistent(hopper_backward, order, args, device),
         finish(call, dq_sum, grads.dq, stats),
     ]
 
 
 def _two_passes(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
-    call, tile_counter = params.forward, stats.delta.new_empty(1, dtype=torch.int32)
-    order = key_schedule(call, grads.dk, _ROWS, tiles, device)
-    args = (
-        *_backward_sources(params, stats, _ROWS),
-        _key_blocks(call, grads.dk, _ROWS),
-        _key_blocks(call, grads.dv, _ROWS),
-        tile_counter,
+    call, counters = params.forward, stats.delta.new_empty(2, dtype=torch.int32)
+    blocks = Blocks(call, _panel(call, False))
+    sources, dims = _backward_sources(params, blocks, _ROWS), _multiplied_dims(call.q, call.v, blocks.panel, tiles)
+    by_query = query_schedule(call, 2 * _ROWS, tiles, device)
+    by_key = key_schedule(call, grads.dk, _ROWS, tiles, device)
+    for_dq = (
+        *sources,
+        blocks.of_queries(grads.dq),
+        stats.shift,
+        stats.delta,
+        counters[1:],
         stats.padded_len,
-        describe_call(call, order),
-        _multiplied_dims(call, tiles),
+        describe_call(call, by_query),
+        dims,
+        tiles.dq_stages or tiles.stages,
+    )
+    for_keys = (
+        *sources,
+        *map(statistic_blocks, (stats.shift, stats.delta)),
+        blocks.of_keys(grads.dk),
+        blocks.of_keys(grads.dv),
+        counters,
+        stats.padded_len,
+        describe_call(call, by_key),
+        dims,
         tiles.stages,
     )
     return [
-        *prepare(params, stats, tiles, device, tile_counter=tile_counter),
-        portable.dq_pass(params, grads.dq, stats, Prepass(call), tiles, device),
-        Launch(hopper_backward_keys, min(order.tiles, device.multiprocessors), args, _options(2)),
+        *prepare(params, stats, tiles, device, counters=counters),
+        _persistent(hopper_backward_queries, by_query, for_dq, device),
+        _persistent(hopper_backward_keys, by_key, for_keys, device),
     ]
 
 

@@ -43,11 +43,15 @@ def pack(mask: Tensor, len_k: int, device: Device) -> Tensor:
 class Prepass:
     """Collects the launches that make the lists which a kernel asks for."""
 
-    def __init__(self, params: FwdParams, few_rows: bool = False) -> None:
+    def __init__(self, params: FwdParams, few_rows: bool = False, survey: bool = True) -> None:
+        """A bias that comes alone, on a dense batch, can do without the `survey`."""
         self.params = params
         self.launches: list[Launch] = []
-        bias = params.scoring.bias
-        self._cells = None if bias is None else self._survey(bias, 1 if few_rows else _ROWS), params.masking.mask
+        bias, masking = params.scoring.bias, params.masking
+        is_alone = masking.mask is None and masking.segment_ids is None and not params.has_sequences
+        self._makes_lists = params.has_lists and (survey or not is_alone)
+        cells = self._survey(bias, 1 if few_rows else _ROWS) if bias is not None and self._makes_lists else None
+        self._cells = cells, masking.mask
 
     def _survey(self, bias: Tensor, block: int) -> Tensor:
         masking = self.params.masking
@@ -72,7 +76,7 @@ class Prepass:
     ) -> Lists | None:
         """By key there is a list for each key head, which serves its whole group; likewise for packed heads."""
         params = self.params
-        if not params.has_lists:
+        if not self._makes_lists:
             return None
         call, ids, (len_q, len_k) = sizes(params), params.masking.segment_ids or (), params.longest
         sharing, height = packing or (call.group if by_key else 1, block_m)

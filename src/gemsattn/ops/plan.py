@@ -35,7 +35,7 @@ class Plan:
         run(Batch(self.name, self.binaries, launches, self.device), where)
 
 
-def _dry_launches(family: Family, params: FwdParams, direction: str, tiles: Tiles, device: Device) -> list[Launch]:
+def _dry_launches(family: Family, params: FwdParams, query: Query, tiles: Tiles, device: Device) -> list[Launch]:
     """A call's launches on tensors that have no memory, which is enough to compile them."""
     from .masks import pack
     from .portable import bias_backward
@@ -51,10 +51,11 @@ def _dry_launches(family: Family, params: FwdParams, direction: str, tiles: Tile
             params = params.with_dense_mask(mask if mask.is_floating_point() else pack(mask, len_k, device))
     out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=output_dtype(q))
     outputs = Outputs(out, q.new_empty(q.shape[:3], dtype=torch.float32))
-    if direction == "forward":
+    if query.direction == "forward":
         return family.forward(params, outputs, tiles, device)
-    backward_params, stats = BwdParams(params, outputs, outputs.out), statistics(params)
-    if direction == "backward":
+    backward_params = BwdParams(params, outputs, outputs.out, deterministic="deterministic" in query.features)
+    stats = statistics(params)
+    if query.direction == "backward":
         return family.backward(backward_params, Gradients(q, k, v), stats, tiles, device)
     return bias_backward(backward_params, cast(torch.Tensor, params.scoring.bias), 1, stats, tiles, device)
 
@@ -69,7 +70,7 @@ def try_rule(rule: Rule, params: FwdParams, query: Query, device: Device) -> Pla
         return None
     binaries = []
     if device.target is not None:
-        for launch in _dry_launches(family, params, query.direction, tiles, device):
+        for launch in _dry_launches(family, params, query, tiles, device):
             binaries.append(compile_launch(launch, device))
             if not fits(binaries[-1], device):
                 return None

@@ -1,7 +1,5 @@
 """The launches of the portable kernels."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from ..kernels.common.padding import ROW_PADDING
@@ -14,7 +12,7 @@ from ..kernels.portable.tiles import Rows, padded
 from ..runtime.device import Device
 from ..runtime.launch import Launch, scratch
 from ..runtime.rules import AMD_OPTIONS, Query, Tiles
-from .arguments import describe_call, key_schedule, precision, query_schedule, rows, schedule
+from .arguments import describe_call, key_schedule, precision, query_schedule, rows, schedule, value_slices
 from .masks import Prepass
 from .params import DECODING, BwdParams, FwdParams, Gradients, Outputs
 from .streaming import prepare, streaming_block
@@ -37,11 +35,6 @@ def _options(tiles: Tiles, stages: int | None = None) -> dict[str, int]:
     """Other vendors' compilers ignore AMD's."""
     amd = {name: value for name in AMD_OPTIONS if (value := getattr(tiles, name)) is not None}
     return {"num_warps": tiles.warps, "num_stages": stages or tiles.stages, **amd}
-
-
-def _slices(tensor: Tensor, tiles: Tiles) -> Sequence[Tensor]:
-    """Equal parts of a row are as well aligned as dense rows of their own width."""
-    return (tensor,) if tiles.value_slices == 1 else tensor.chunk(tiles.value_slices, 3)
 
 
 def _mask_rows(params: FwdParams) -> Rows | None:
@@ -98,11 +91,11 @@ def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -
         order = query_schedule(params, tiles.block_m, tiles, device)
     may_split = tiles.split_below > 0 or params.num_splits > 1
     splits = _splits(params, order, tiles, device) if may_split else 1
-    prepass = Prepass(params, few_rows=tiles.pack_heads)
+    prepass = Prepass(params, few_rows=tiles.pack_heads, survey=tiles.survey)
     lists = prepass.lists(tiles.block_m, tiles.block_n, by_key=False, packing=packing)
     meaning = describe_call(params, order, lists, packing, bounded=tiles.pack_heads or splits > 1)
     launches, capability = prepass.launches, device.capability
-    for v, out in zip(_slices(params.v, tiles), _slices(outputs.out, tiles), strict=True):
+    for v, out in zip(value_slices(params.v, tiles), value_slices(outputs.out, tiles), strict=True):
         dim_v, output = v.shape[3], Output(rows(out), outputs.lse, params.empty_lse)
         parts = _parts(params, splits, dim_v, outputs.lse) if may_split else None
         tensors = (rows(params.q), rows(params.k), rows(v), _mask_rows(params), output, parts)
@@ -119,7 +112,9 @@ def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -
     return launches
 
 
-def dq_pass(params: BwdParams, dq: Tensor, stats: Statistics, prepass: Prepass, tiles: Tiles, device: Device) -> Launch:
+def _dq_pass(
+    params: BwdParams, dq: Tensor, stats: Statistics, prepass: Prepass, tiles: Tiles, device: Device
+) -> Launch:
     call, block_m, block_n = params.forward, tiles.dq_block_m or tiles.block_m, tiles.dq_block_n or tiles.block_n
     order = query_schedule(call, block_m, tiles, device)
     meaning = describe_call(call, order, prepass.lists(block_m, block_n, by_key=False))
@@ -129,7 +124,7 @@ def dq_pass(params: BwdParams, dq: Tensor, stats: Statistics, prepass: Prepass, 
 
 def backward(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
     call, prepass = params.forward, Prepass(params.forward)
-    launches = [*prepare(params, stats, tiles, device), dq_pass(params, grads.dq, stats, prepass, tiles, device)]
+    launches = [*prepare(params, stats, tiles, device), _dq_pass(params, grads.dq, stats, prepass, tiles, device)]
     order = key_schedule(call, grads.dk, tiles.block_n, tiles, device)
     meaning = describe_call(call, order, prepass.lists(tiles.block_m, tiles.block_n, by_key=True))
     constants = _constants(call, tiles.block_m, tiles.block_n, tiles, device)

@@ -48,7 +48,10 @@ def classify(params: FwdParams, direction: str, deterministic: bool, device: Dev
     kind = (direction, _DTYPE_NAMES[params.q.dtype], _features(params, deterministic), max(dim, params.v.shape[3]))
     left, right = params.masking[:2]
     band = len_k if left is None or right is None else min(left + right + 1, len_k)
-    return Query(*kind, len_q, len_k, tiles // device.multiprocessors, len_q * heads // params.k.shape[1], band)
+    key_heads, processors = params.k.shape[1], device.multiprocessors
+    shared_rows = rows if direction == "backward" else rows * heads // key_heads
+    fill = 100 * key_heads * max(params.batch, batch * -(-shared_rows // _NOMINAL_TILE)) // processors
+    return Query(*kind, len_q, len_k, tiles // processors, len_q * heads // key_heads, band, fill, params.v.shape[3])
 
 
 def variant(params: FwdParams) -> tuple[object, ...]:

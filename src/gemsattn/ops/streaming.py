@@ -45,14 +45,15 @@ def prepare(
     tiles: Tiles,
     device: Device,
     dq_sum: Tensor | None = None,
-    tile_counter: Tensor | None = None,
+    counters: Tensor | None = None,
 ) -> list[Launch]:
     """The launches that fill in `stats`, and zero the other two."""
     call, (out, lse) = params.forward, params.outputs
     dim = out.shape[3]
     block = streaming_block(dim)
     dlse = (rows(lse), 0) if params.dlse is None else (rows(params.dlse), 1)
-    tensors = (rows(out), rows(params.dout), rows(lse), *dlse, stats, dq_sum, tile_counter)
+    zeroed = (dq_sum, counters, None if counters is None else len(counters))
+    tensors = (rows(out), rows(params.dout), rows(lse), *dlse, stats, *zeroed)
     args = (*tensors, sizes(call), extents(call), dim, None if dq_sum is None else dq_sum.shape[1], block)
     launch = Launch(prepare_backward, stats.delta.numel() // block, args, {})
     bias = call.scoring.bias

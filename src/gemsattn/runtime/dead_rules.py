@@ -54,6 +54,11 @@ def _hopper_forward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
         yield Obstacle("block_m", "the Hopper forward takes a block_m of 128 or 192")
     if tiles.block_n > (128 if tiles.block_m == 192 else 256):
         yield Obstacle("block_n", "the Hopper forward takes a block_n of at most 256, or 128 with a block_m of 192")
+    least, most = rule.ranges.get("value_dim", (0, None))
+    if least > 256 * tiles.value_slices:
+        yield Obstacle("value_dim", "the Hopper forward takes at most 256 columns for each of its value_slices")
+    if tiles.value_slices > 1 and min(most or 512, rule.ranges.get("head_dim", (0, None))[1] or 512) <= 256:
+        yield Obstacle("value_slices", "the Hopper forward slices only values of more than 256 columns")
     if tiles.stages < 2:
         yield Obstacle("stages", "the Hopper forward needs at least 2 stages")
     if "split" in rule.required:
@@ -82,22 +87,22 @@ def _hopper_backward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
     for feature in ("cache", "paged"):
         if feature in rule.required:
             yield Obstacle("with", f"the Hopper backward takes no call with {feature}")
-    for feature in ("deterministic",) if tiles.block_n == 128 else ("mask", "bias"):
-        if feature in rule.required:
-            yield Obstacle(
-                "with", f"with a block_n of {tiles.block_n} the Hopper backward takes no call with {feature}"
-            )
+    for feature in ("mask", "bias"):
+        if tiles.block_n == 64 and feature in rule.required:
+            yield Obstacle("with", f"with a block_n of 64 the Hopper backward takes no call with {feature}")
+    if tiles.block_n == 128 and "deterministic" in rule.required and "packed" in rule.required:
+        yield Obstacle("block_n", "for deterministic packed calls the Hopper backward takes a block_n of 64")
+    if _least_head_dim(rule) > 256:
+        yield Obstacle("head_dim", "the Hopper backward takes a head_dim of at most 256")
     if tiles.block_n == 128 and _least_head_dim(rule) > 128:
         yield Obstacle("block_n", "beyond head dim 128 the Hopper backward takes a block_n of 64")
-    if tiles.block_n == 64 and (tiles.dq_block_m or 0) > 128:
-        yield Obstacle("dq_block_m", "a backward's dq_block_m is at most 128")
 
 
 def _hopper(rule: Rule, tiles: Tiles, direction: str) -> Iterator[Obstacle]:
     if tuple(rule.dtypes) == ("float32",):
         yield Obstacle("dtype", "the Hopper kernels take no float32")
-    if _least_head_dim(rule) > (256 if tiles.trim else 128):
-        yield Obstacle("head_dim", "the Hopper kernels take a head_dim of at most 128, or 256 with trim")
+    if _least_head_dim(rule) > 128 and not tiles.trim:
+        yield Obstacle("head_dim", "the Hopper kernels take a head_dim beyond 128 only with trim")
     if direction == "forward":
         yield from _hopper_forward(rule, tiles)
     elif direction == "backward":

@@ -14,7 +14,7 @@ FEATURES = (
     *("causal", "window", "grouped", "mask", "bias", "dropout", "softcap", "alibi"),
     *("packed", "cache", "paged", "float8_keys", "split", "deterministic", "nonpositive_scale"),
 )
-RANGES = ("head_dim", "queries", "keys", "tiles_per_sm", "group_rows", "band")
+RANGES = ("head_dim", "queries", "keys", "tiles_per_sm", "group_rows", "band", "fill", "value_dim")
 AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 
 
@@ -34,6 +34,8 @@ class Query(NamedTuple):
     tiles_per_sm: int
     group_rows: int
     band: int
+    fill: int
+    value_dim: int
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Tiles:
     matrix_instr_nonkdim: int | None = None
     kpack: int | None = None
     trim: bool = False
+    survey: bool = True
 
     def __str__(self) -> str:
         return f"{self.block_m} queries x {self.block_n} keys, {self.warps} warps, {self.stages} stages"

@@ -57,9 +57,10 @@ def plan_route(span: Span, lists: Lists, batch: tl.tensor, head: tl.tensor, tile
 
 
 @triton.jit
-def visit_at(step: tl.tensor, route: Route, lists: Lists) -> Visit:
+def visit_at(step: tl.tensor, route: Route, lists: Lists, scaling: Scaling) -> Visit:
+    """A bias without lists is read in every block."""
     if lists is None:
-        visit = Visit(step, step < 0)
+        visit = Visit(step, step < 0 if scaling.unit is None else step >= 0)
     else:
         entry = tl.load(route.entries + step)
         visit = Visit(entry >> 1, entry & 1 != 0)

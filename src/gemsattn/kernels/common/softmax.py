@@ -74,6 +74,15 @@ def softmax_step(
 
 
 @triton.jit
+def weights_under(scores: tl.tensor, shift: tl.tensor, scaling: Scaling) -> tl.tensor:
+    """What `softmax_step` gives if the shift stays, without its search for the maximum. Not with a bias."""
+    rate = tl.broadcast(scaling.rate, shift)[0]
+    if scaling.exact_rate is not None:
+        rate = tl.where(tl.abs(shift) > HUGE, scaling.exact_rate, rate)
+    return tl.exp2(scores * rate[:, None] - shift[:, None])
+
+
+@triton.jit
 def softmax_finish(
     shift: tl.tensor, total: tl.tensor, scaling: Scaling, sink: tl.tensor, empty_lse: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:

@@ -2,8 +2,8 @@
 
 A tile is 128 keys, 64 a warpgroup, and walks over the query blocks of every head that shares it. dK and dV stay
 in registers. dS goes through shared memory, so that each warpgroup can form half of dQ over all 128 keys; TMA
-adds that to a float32 accumulator, in an order that varies from run to run. dQ trails by one step, so the
-warpgroups may drift apart and hide each other's softmax.
+adds that to a float32 accumulator, in an order that varies from run to run unless it is ORDERED. dQ trails by one
+step, so the warpgroups may drift apart and hide each other's softmax.
 
 Shared memory's bandwidth is the limit. At head dim 64 there are registers to spare, so K, V and K.T stay in them
 for a whole tile, and dQ is formed transposed, because only a product's left operand can come from registers.
@@ -16,6 +16,7 @@ from ..common.dropout import drop, rescaled
 from ..common.scoring import through_cap
 from ..common.sequences import Corner
 from ..common.softmax import recompute_weights, score_gradient
+from .adding import add_part, adder
 from .columns import empty_pieces, make_panels, pieces_at, pieces_of, start_scores, start_sums, write_pieces
 from .gluon_compat import (
     Descriptor,
@@ -26,14 +27,15 @@ from .gluon_compat import (
     mbarrier,
     partition_barrier,
     reinterpret,
-    tma_reduce_add,
     tma_store_wait,
     warpgroup_mma_wait,
 )
 from .masks import keeps, uniform_visit
 from .pipeline import (
     ROWS,
+    Channel,
     accumulator_layout,
+    acquire,
     await_phase,
     make_barriers,
     make_buffers,
@@ -62,7 +64,9 @@ from .walking import (
 )
 
 KEYS = gl.constexpr(128)
-HELD_DIM = gl.constexpr(64)  # the head dim at which the keys are held in registers
+# The head dim at which the keys are held in registers. ptxas 12.8 has overwritten such operands in another loop, which
+# the compile tests look for.
+HELD_DIM = gl.constexpr(64)
 
 
 class Gradients(NamedTuple):
@@ -77,6 +81,7 @@ class Workspace(NamedTuple):
     ds: Shared
     ds_full: Shared
     staging: Shared  # this warpgroup's way out, for all three gradients
+    to_adder: Channel | None  # of `staging`, where dQ is added in order
     gradients: Gradients
 
 
@@ -135,14 +140,19 @@ def _start_dq(ds: Shared, keys: Keys, GROUP: gl.constexpr, HELD: gl.constexpr) -
 
 
 @gluon.jit
-def _add_dq(dq: gl.tensor, space: Workspace, flat_row: gl.tensor, GROUP: gl.constexpr, HELD: gl.constexpr) -> None:
+def _add_dq(
+    dq: gl.tensor, space: Workspace, flat_row: gl.tensor, count: gl.tensor, GROUP: gl.constexpr, HELD: gl.constexpr
+) -> None:
+    if space.to_adder is not None:
+        full = acquire(space.to_adder.ring, count)
     if HELD:
         stage(space.staging.permute([1, 0]), dq)
-        tma_reduce_add(space.gradients.dq_sum, [flat_row + GROUP * dq.shape[1], 0], space.staging)
+    else:  # TMA drops what lies beyond a narrower part
+        stage(space.staging if dq.shape[1] == space.staging.shape[1] else space.staging.slice(0, dq.shape[1], 1), dq)
+    if space.to_adder is not None:
+        mbarrier.arrive(full)
     else:
-        HALF: gl.constexpr = space.staging.shape[1]  # TMA drops what lies beyond a narrower part
-        stage(space.staging if dq.shape[1] == HALF else space.staging.slice(0, dq.shape[1], 1), dq)
-        tma_reduce_add(space.gradients.dq_sum, [flat_row, GROUP * HALF], space.staging)
+        add_part(space.gradients.dq_sum, space.staging, flat_row, GROUP)
 
 
 @gluon.jit
@@ -199,7 +209,7 @@ def _step(
     mbarrier.arrive(slot(space.ds_full, count))
 
     if last_flat_row is not None:
-        _add_dq(warpgroup_mma_wait(len(dv) + len(dk), deps=[dq]), space, last_flat_row, GROUP, HELD)
+        _add_dq(warpgroup_mma_wait(len(dv) + len(dk), deps=[dq]), space, last_flat_row, count - 1, GROUP, HELD)
     sums = warpgroup_mma_wait(0, deps=dk + dv + [weights, ds_operand])
     release(blocks.ring, count)
     return sums[: len(dk)], sums[len(dk) : -2]
@@ -214,7 +224,7 @@ def _consumer(
     tiles, count, masks = 0, 0, 0
     tile = receive_tile(channels.tiles, tiles, call)
     while tile.number >= 0:
-        walk = plan_walk(tile, call, KEYS)
+        walk = plan_walk(tile, call, KEYS, space.to_adder is not None)
         held = _take_keys(channels, tiles, DIMS, GROUP)
         index, head = walk.start, walk.first_head
         visit = uniform_visit(index, walk.route, call)
@@ -239,7 +249,9 @@ def _consumer(
         dq = warpgroup_mma_wait(0, deps=[dq])
         if not HELD:
             release(channels.k.ring, tiles)
-        _add_dq(dq, space, padded_block_row(tile, head, visit.block, padded_len, call), GROUP, HELD)
+        _add_dq(dq, space, padded_block_row(tile, head, visit.block, padded_len, call), count, GROUP, HELD)
+        if space.to_adder is not None:
+            acquire(space.to_adder.ring, count + 1)  # dK and dV leave through the same buffer
         coords = key_block(space.gradients.dk, tile.seq, tile.head, walk.col + GROUP * ROWS)
         buffer = reinterpret(space.staging, space.gradients.dk)
         write_pieces([rescaled(part, call.dropout) for part in dv], DIMS.values, buffer, space.gradients.dv, coords)
@@ -263,12 +275,13 @@ def hopper_backward(
     dq_sum_desc: Descriptor,
     dk_desc: Descriptor,
     dv_desc: Descriptor,
-    tile_counter: gl.tensor,
+    counters: gl.tensor,
     padded_len: gl.tensor,
     call: Call,
     DIMS: gl.constexpr,
     STAGES: gl.constexpr,
     MASK_STAGES: gl.constexpr,
+    ORDERED: gl.constexpr,
 ) -> None:
     sources = Sources(q_desc, k_desc, v_desc, dout_desc, shift_desc, delta_desc, origin_desc, mask_desc)
     gradients = Gradients(dq_sum_desc, dk_desc, dv_desc)
@@ -282,20 +295,33 @@ def hopper_backward(
         None if origin_desc is None else make_buffers(origin_desc, STAGES),
     )
     mask = None if mask_desc is None else make_channel(mask_desc, MASK_STAGES, 2)
-    channels = Channels(make_tile_queue(call, 2), make_channel(k_desc, 1, 2), make_channel(v_desc, 1, 2), blocks, mask)
+    queue = make_tile_queue(call, 4 if ORDERED else 2)
+    channels = Channels(queue, make_channel(k_desc, 1, 2), make_channel(v_desc, 1, 2), blocks, mask)
     ds = gl.allocate_shared_memory(q_desc.dtype, [3, KEYS, QUERIES], gl.NVMMASharedLayout(128, 16))
     ds_full, staging = make_barriers(3, 2), make_buffers(dq_sum_desc, 2)
-    first, second = (
-        Workspace(ds, ds_full, staging.index(0), gradients),
-        Workspace(ds, ds_full, staging.index(1), gradients),
-    )
+    one, other = staging.index(0), staging.index(1)
+    first = Workspace(ds, ds_full, one, Channel(make_ring(1, 1), one) if ORDERED else None, gradients)
+    second = Workspace(ds, ds_full, other, Channel(make_ring(1, 1), other) if ORDERED else None, gradients)
     fence_async_shared()
-    gl.warp_specialize(
-        [
-            (_consumer, (channels, first, padded_len, call, DIMS, gl.constexpr(0))),
-            (_consumer, (channels, second, padded_len, call, DIMS, gl.constexpr(1))),
-            (producer, (sources, channels, tile_counter, padded_len, call)),
-        ],
-        [4, 1],
-        [240, 24],
-    )
+    if ORDERED:
+        gl.warp_specialize(
+            [
+                (_consumer, (channels, first, padded_len, call, DIMS, gl.constexpr(0))),
+                (_consumer, (channels, second, padded_len, call, DIMS, gl.constexpr(1))),
+                (producer, (sources, channels, counters, padded_len, call, ORDERED)),
+                (adder, (queue, first.to_adder, dq_sum_desc, counters, padded_len, call, KEYS, gl.constexpr(0))),
+                (adder, (queue, second.to_adder, dq_sum_desc, counters, padded_len, call, KEYS, gl.constexpr(1))),
+            ],
+            [4, 1, 1, 1],
+            [240, 24, 24, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consumer, (channels, first, padded_len, call, DIMS, gl.constexpr(0))),
+                (_consumer, (channels, second, padded_len, call, DIMS, gl.constexpr(1))),
+                (producer, (sources, channels, counters, padded_len, call, ORDERED)),
+            ],
+            [4, 1],
+            [240, 24],
+        )

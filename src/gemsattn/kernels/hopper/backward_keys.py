@@ -122,7 +122,7 @@ def _consumer(
     tiles, count = 0, 0
     tile = receive_tile(channels.tiles, tiles, call)
     while tile.number >= 0:
-        walk = plan_walk(tile, call, ROWS)
+        walk = plan_walk(tile, call, ROWS, False)
         sums = empty_pieces(WIDTH, buffer.shape[-1])
         await_phase(own.ring.full, tiles)
         for index in range(walk.route.span.stop - walk.route.span.first):
@@ -168,7 +168,7 @@ def hopper_backward_keys(
         [
             (_consumer, (channels, handover, dv_desc, staging.index(0), call, DIMS, gl.constexpr(True))),
             (_consumer, (channels, handover, dk_desc, staging.index(1), call, DIMS, gl.constexpr(False))),
-            (producer, (sources, channels, tile_counter, padded_len, call)),
+            (producer, (sources, channels, tile_counter, padded_len, call, gl.constexpr(False))),
         ],
         [4, 1],
         [232, 40],

@@ -15,7 +15,7 @@ from .columns import push_panels
 from .gluon_compat import Descriptor, async_copy, async_load, gl, gluon
 from .masks import plan_uniform_route, push_mask, uniform_visit
 from .pipeline import ROWS, Channel, acquire, matrix, slot
-from .tiles import announce_tile, claim_tile, find_tile, key_block, query_block
+from .tiles import announce_tile, claim_tile, deal_tile, find_tile, key_block, query_block
 
 
 class Channels(NamedTuple):
@@ -79,7 +79,7 @@ def _push_values(channel: Channel, count: gl.tensor, source: Source, corner: Cor
 
 
 @gluon.jit
-def _push_queries(
+def push_queries(
     channel: Channel, tiles: gl.tensor, desc: Descriptor, tile: Tile, row: gl.tensor, GROUPS: gl.constexpr
 ) -> None:
     for group in gl.static_range(GROUPS):
@@ -99,7 +99,9 @@ def _next_tile(
 
 
 @gluon.jit
-def producer(sources: gl.tuple, channels: Channels, counter: gl.tensor, call: Call, GROUPS: gl.constexpr) -> None:
+def producer(
+    sources: gl.tuple, channels: Channels, counter: gl.tensor, is_dealt: gl.tensor, call: Call, GROUPS: gl.constexpr
+) -> None:
     q_desc, k_source, v_source, mask_desc = sources
     BLOCK_N: gl.constexpr = k_source.desc.block_shape[-2]
     # Without spare buffers Q must wait for the last tile's end, and then it should not hold up K and V.
@@ -112,7 +114,7 @@ def producer(sources: gl.tuple, channels: Channels, counter: gl.tensor, call: Ca
         row, route = plan_tile(tile, call, BLOCK_N, GROUPS)
         key_head = tile.head // call.sizes.group
         if SPARE_Q:
-            _push_queries(channels.q, tiles, q_desc, tile, row, GROUPS)
+            push_queries(channels.q, tiles, q_desc, tile, row, GROUPS)
         for step in range(route.span.first, route.span.stop):
             block, partial = uniform_visit(step, route, call)
             leading = Corner(tile.seq, key_head, row, block * BLOCK_N)
@@ -122,7 +124,7 @@ def producer(sources: gl.tuple, channels: Channels, counter: gl.tensor, call: Ca
             trailing = leading
             if not SPARE_Q:  # noqa: SIM102
                 if step == route.span.first:
-                    _push_queries(channels.q, tiles, q_desc, tile, row, GROUPS)
+                    push_queries(channels.q, tiles, q_desc, tile, row, GROUPS)
             if mask_desc is not None:  # noqa: SIM102
                 if partial:
                     for group in gl.static_range(GROUPS):
@@ -131,7 +133,10 @@ def producer(sources: gl.tuple, channels: Channels, counter: gl.tensor, call: Ca
                     masks += 1
             count += 1
         tiles += 1
-        tile = _next_tile(channels.tiles, tiles, claim_tile(counter), counter, call, GROUPS)
+        index = deal_tile(tiles)
+        if is_dealt == 0:
+            index = claim_tile(counter)
+        tile = _next_tile(channels.tiles, tiles, index, counter, call, GROUPS)
     if count > 0:
         _push_values(channels.v, count - 1, v_source, trailing, call)
     if k_source.pool is not None:

@@ -19,6 +19,22 @@ def warp_uniform(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def await_count(counter: gl.tensor, wanted: gl.tensor, seen: gl.tensor) -> gl.tensor:
+    """Spin until another program has counted to `wanted`, unless that was `seen` before. Returns what it saw last."""
+    TEST: gl.constexpr = "setp.lt.s32 p, $0, $2; @p ld.acquire.gpu.global.b32 $0, [$1]; @p bra.uni SPIN;"
+    CODE: gl.constexpr = "{ .reg .pred p; SPIN: " + TEST + " fence.proxy.async.global; }"
+    return gl.inline_asm_elementwise(CODE, "=r,l,r,0", [counter.to(gl.int64), wanted, seen], gl.int32, False, 1)
+
+
+@gluon.jit
+def publish_count(counter: gl.tensor, count: gl.tensor) -> None:
+    """Once this warp's stores by TMA have landed. Gluon's wait covers only their reads."""
+    WAIT: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; bar.warp.sync -1;"
+    CODE: gl.constexpr = WAIT + " st.release.gpu.global.b32 [$1], $2;"
+    gl.inline_asm_elementwise(CODE, "=r,l,r", [counter.to(gl.int64), count], gl.int32, False, 1)
+
+
+@gluon.jit
 def fast_tanh(x: gl.tensor) -> gl.tensor:
     """Its relative error of 2 ** -11 is that of rounding a score to float16."""
     return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
@@ -69,6 +85,18 @@ def compute_here(sums: gl.tensor) -> None:
     TEST: gl.constexpr = "setp.lt.f32 p, $2, 0.0; setp.lt.or.f32 p, $3, 0.0, p;"
     CODE: gl.constexpr = "{ .reg .pred p; NEVER: " + TEST + " @p nanosleep.u32 1; @p bra.uni NEVER; }"
     gl.inline_asm_elementwise(CODE, "=r,=r,f,f", [sums], gl.int32, False, 2)
+
+
+@gluon.jit
+def warp_any(flags: gl.tensor) -> gl.tensor:
+    """Over the two that each thread of this warp has. Warps differ in it, so a branch on it must hold no barrier.
+
+    Gluon has no way from a tile to a scalar but through all four warps, so the two statements share a PTX scope.
+    """
+    TEST: gl.constexpr = "{ .reg .pred ANY; setp.ne.b32 ANY, $2, 0; setp.ne.or.b32 ANY, $3, 0, ANY;"
+    gl.inline_asm_elementwise(TEST, "=r,=r,r,r", [flags.to(gl.int32)], gl.int32, False, 2)
+    VOTE: gl.constexpr = "vote.sync.any.pred ANY, ANY, $1; selp.b32 $0, 1, 0, ANY; }"
+    return gl.inline_asm_elementwise(VOTE, "=r,n", [gl.to_tensor(-1)], gl.int32, False, 1) != 0
 
 
 @gluon.constexpr_function

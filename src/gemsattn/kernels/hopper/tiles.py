@@ -51,6 +51,13 @@ def claim_tile(counter: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def deal_tile(turn: gl.tensor) -> gl.tensor:
+    """Needs no counter. Every other turn goes backwards, which pairs long tiles with short ones."""
+    programs, own = gl.num_programs(0), gl.program_id(0)
+    return turn * programs + gl.where(turn % 2 == 0, own, programs - 1 - own)
+
+
+@gluon.jit
 def _tile_at(index: gl.tensor, call: Call, ROWS: gl.constexpr, BY_KEY: gl.constexpr) -> Tile:
     last = gl.minimum(index, call.schedule.tiles - 1)
     if BY_KEY:
@@ -93,7 +100,7 @@ def _field(record: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def receive_tile(queue: Channel, count: gl.tensor, call: Call) -> Tile:
     await_phase(queue.ring.full, count)
-    record = slot(queue.buffers, count).load(gl.BlockedLayout([queue.buffers.shape[1]], [32], [4], [0]))
+    record = slot(queue.buffers, count).load(gl.BlockedLayout([queue.buffers.shape[1]], [32], [gl.num_warps()], [0]))
     if call.extents.sequences is None:
         seq = sequence_at(_field(record, 2), call.sizes, call.extents)
     else:

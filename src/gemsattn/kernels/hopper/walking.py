@@ -66,14 +66,14 @@ class Step(NamedTuple):
 
 
 @gluon.jit
-def plan_walk(tile: Tile, call: Call, KEYS: gl.constexpr) -> Walk:
+def plan_walk(tile: Tile, call: Call, KEYS: gl.constexpr, ORDERED: gl.constexpr) -> Walk:
     heads = call.sizes.heads // call.schedule.heads
     col = tile.number * KEYS
     span = query_span(col, call.band, tile.seq, QUERIES, KEYS)
     route = plan_uniform_route(span, call, tile.seq.batch, tile.head * heads // call.sizes.group, tile.number)
     # Tiles should meet the same queries at the same time, for L2's sake. The long causal ones start together, so
     # they go down from the last query. The short ones start as those end, one by one, and go up from the diagonal.
-    downwards = 2 * tile.number < gl.cdiv(tile.seq.len_k, KEYS)
+    downwards = True if ORDERED else 2 * tile.number < gl.cdiv(tile.seq.len_k, KEYS)
     start = gl.where(downwards, route.span.stop - 1, route.span.first)
     return Walk(col, route, tile.head * heads, heads, start, gl.where(downwards, -1, 1))
 
@@ -100,13 +100,17 @@ def _push_queries(
 
 
 @gluon.jit
-def producer(sources: Sources, channels: Channels, counter: gl.tensor, padded_len: gl.tensor, call: Call) -> None:
+def producer(
+    sources: Sources, channels: Channels, counter: gl.tensor, padded_len: gl.tensor, call: Call, ORDERED: gl.constexpr
+) -> None:
+    """ORDERED tiles wait for earlier ones, so none of them is reserved for a program that may not have started."""
     KEYS: gl.constexpr = sources.k.block_shape[-2]
     tiles, count, masks = 0, 0, 0
-    tile = find_tile(gl.program_id(0), counter, call, KEYS, True)
+    unreserved = gl.num_programs(0) if ORDERED else 0
+    tile = find_tile(claim_tile(counter) - unreserved if ORDERED else gl.program_id(0), counter, call, KEYS, True)
     announce_tile(channels.tiles, tiles, tile)
     while tile.number >= 0:
-        walk = plan_walk(tile, call, KEYS)
+        walk = plan_walk(tile, call, KEYS, ORDERED)
         first_count = count
         for index in range(walk.route.span.stop - walk.route.span.first):
             block, partial = uniform_visit(walk.start + index * walk.direction, walk.route, call)
@@ -125,7 +129,7 @@ def producer(sources: Sources, channels: Channels, counter: gl.tensor, padded_le
                         masks += 1
                 count += 1
         tiles += 1
-        tile = find_tile(claim_tile(counter), counter, call, KEYS, True)
+        tile = find_tile(claim_tile(counter) - unreserved, counter, call, KEYS, True)
         announce_tile(channels.tiles, tiles, tile)
 
 

@@ -14,7 +14,7 @@ from ..common.call import Call
 from ..common.schedule import ROW_PADDING, find_slot, padded_row
 from ..common.sequences import Corner, Extents, Sequence, Sizes, sequence_at
 from ..common.softmax import backward_shift
-from .tiles import Rows, load_tile, padded, select_queries, store_tile
+from .tiles import Rows, load_tile, padded, select_queries, steps, store_tile
 
 
 class Statistics(NamedTuple):
@@ -77,7 +77,8 @@ def prepare_backward(
     has_dlse: tl.tensor,
     stats: Statistics,
     dq_sum: tl.tensor,
-    tile_counter: tl.tensor,
+    counters: tl.tensor,
+    counter_count: tl.tensor,
     sizes: Sizes,
     extents: Extents,
     DIM_V: tl.constexpr,
@@ -99,8 +100,9 @@ def prepare_backward(
         tl.store(stats.origin + flat_rows, 0.0)
     if dq_sum is not None:
         tl.store(_sum_pointers(dq_sum, flat_rows, SUM_WIDTH, SUM_WIDTH), 0.0)
-    if tile_counter is not None:
-        tl.store(tile_counter, 0, tl.program_id(0) == 0)
+    if counters is not None:
+        for turn in steps(0, tl.cdiv(counter_count - tl.program_id(0), tl.num_programs(0))):
+            tl.store(counters + turn * tl.num_programs(0) + tl.program_id(0), 0)
 
 
 @triton.jit

@@ -30,8 +30,8 @@ def _hold_trial(index: int, expected_fingerprint: str, announce: Announce) -> No
     families.load_family("hopper", device)
     announce("making the inputs", False)
     torch.manual_seed(0)
-    for name, params in trial_calls(where):
-        compare_families(name, params, announce)
+    for call in trial_calls(where):
+        compare_families(call, announce)
         announce("making the inputs", False)
 
 

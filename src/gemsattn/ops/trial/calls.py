@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,12 @@ from ..params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences
 LENGTH, HEADS = 2101, 16
 _CAUSAL = Masking(right=0)
 _PAGE = 24
+
+
+class TrialCall(NamedTuple):
+    name: str
+    params: FwdParams
+    deterministic: bool = False
 
 
 def _dense(where: torch.device, dtype: torch.dtype, q_shape: tuple[int, ...], k_shape: tuple[int, ...]) -> FwdParams:
@@ -64,9 +71,12 @@ def _float8(where: torch.device, length: int, heads: int) -> FwdParams:
     return params._replace(scoring=params.scoring._replace(descales=descales))
 
 
-def trial_calls(where: torch.device, length: int = LENGTH, heads: int = HEADS) -> Iterator[tuple[str, FwdParams]]:
-    yield "a causal call with a mask", _masked(where, length, heads)
-    yield "a call with a bias and dropout", _biased(where, length, heads)
-    yield "a packed call with a window, a soft cap and ALiBi", _packed(where, length, heads)
-    yield "a paged call", _paged(where, length, heads)
-    yield "an fp8 call", _float8(where, length, heads)
+def trial_calls(where: torch.device, length: int = LENGTH, heads: int = HEADS) -> Iterator[TrialCall]:
+    yield TrialCall("a causal call with a mask", _masked(where, length, heads))
+    yield TrialCall("a call with a bias and dropout", _biased(where, length, heads))
+    yield TrialCall("a packed call with a window, a soft cap and ALiBi", _packed(where, length, heads))
+    yield TrialCall("a paged call", _paged(where, length, heads))
+    yield TrialCall("an fp8 call", _float8(where, length, heads))
+    wide, trimmed = ((1, heads, length, dim) for dim in (256, 80))
+    yield TrialCall("a call with wide heads", _dense(where, torch.bfloat16, wide, wide))
+    yield TrialCall("a deterministic call", _dense(where, torch.float16, trimmed, trimmed), deterministic=True)

@@ -12,9 +12,10 @@ from ...runtime.launch import passes_run, reset_passes_run
 from ...runtime.rules import Table
 from ..backward import backward
 from ..forward import forward
-from ..params import FLOAT8, BwdParams, FwdParams, Gradients, Outputs
+from ..params import FLOAT8, BwdParams, Gradients, Outputs
 from ..plan import required_device
 from ..support import Names, backward_objections
+from .calls import TrialCall
 
 # These tell a wrong kernel from a right one; the tests hold the kernels to the accuracy that we promise.
 ROW_TOLERANCE = 0.03  # bfloat16 rounds by up to 0.004
@@ -61,8 +62,9 @@ def _run_on(family: str, direction: str, run: Callable[[], _Results], where: tor
     return results
 
 
-def compare_families(name: str, params: FwdParams, announce: Announce) -> None:
+def compare_families(trial_call: TrialCall, announce: Announce) -> None:
     """Raises if they disagree."""
+    name, params, deterministic = trial_call
 
     def on_both(direction: str, run: Callable[[], _Results]) -> _Results:
         announce(f"the portable {direction} of {name}", False)
@@ -73,5 +75,5 @@ def compare_families(name: str, params: FwdParams, announce: Announce) -> None:
 
     outputs = on_both("forward", functools.partial(forward, params))
     if not backward_objections(params, Names()):
-        call = BwdParams(params, outputs, torch.randn_like(outputs.out))
+        call = BwdParams(params, outputs, torch.randn_like(outputs.out), deterministic)
         on_both("backward", lambda: backward(call)[0])

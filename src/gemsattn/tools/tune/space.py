@@ -24,15 +24,16 @@ def _has(calls: CallClass, *features: str) -> bool:
 
 def _hopper_starts(calls: CallClass) -> list[Tiles]:
     """Each next one needs less shared memory."""
-    sections = 2 * _has(calls, "causal", "mask", "bias")
-    if calls.direction == "forward":
-        roomy = Tiles("hopper", 128, 128, 2, section_waves=sections)
-    else:
-        roomy = Tiles("hopper", 64, 128, 2, section_waves=sections, split_below=2)
+    first, is_forward = calls.probes[0], calls.direction == "forward"
+    sections = 4 if _has(calls, "deterministic") else 2 * _has(calls, "causal", "mask", "bias")
+    is_wide = max(first.head_dim, first.value_dim) > 128
+    roomy = Tiles("hopper", 128, 64 if is_wide else 128, 2, section_waves=sections, trim=is_wide)
+    if not is_forward:
+        roomy = replace(roomy, block_m=64, split_below=2)
     if not _has(calls, "mask", "bias"):
         return [roomy]
     tight = replace(roomy, mask_stages=1)
-    if calls.direction == "forward":
+    if is_forward:
         return [tight, replace(tight, out_buffers=False), replace(tight, block_n=64)]
     return [tight, replace(tight, stages=1)]
 
@@ -79,6 +80,8 @@ def _ladders(calls: CallClass, family: str, device: Device) -> Ladders:
         (not first.is_decoding, {"section_waves": _SECTIONS}),
         (is_hopper and _has(calls, "mask", "bias"), {"mask_stages": (1, 2)}),
         (is_hopper and is_forward, {"out_buffers": (False, True)}),
+        (is_hopper and first.head_dim % 64 != 0, {"trim": (False, True)}),
+        (is_forward and is_small and _has(calls, "bias"), {"survey": (False, True)}),
         (device.vendor == "amd", _AMD),
     ]
     return {name: values for matters, some in ladders if matters for name, values in some.items()}

@@ -1,22 +1,16 @@
-"""The Hopper kernels that only a user's table chooses: trimmed head dims, and the backward in two passes."""
-
-import dataclasses
+"""The Hopper kernels at head dims that are no power of two, or beyond 128."""
 
 import pytest
 import torch
 
 import gemsattn
 from gemsattn.ops.params import Masking
-from gemsattn.ops.reference import faults
 from gemsattn.runtime.rules import Table
-from gemsattn.runtime.table_reader import read_table
 from tests.helpers import (
     CAUSAL,
     FULL,
     HALF,
-    ROOT,
     TESTED_FAMILIES,
-    assert_counts,
     check_kernels,
     describe_call,
     family_tables,
@@ -25,27 +19,26 @@ from tests.helpers import (
     make_qkv,
     randn,
     size,
-    without_length_limits,
+    with_tiles,
 )
-from tests.kernels.checks import both_passes, check_both, check_forward, random_dout, with_dropout
+from tests.kernels.checks import check_both, check_forward, with_dropout
 from tests.sequences import make_call, scored, slopes
 
 pytestmark = pytest.mark.skipif("hopper" not in TESTED_FAMILIES, reason="needs a Hopper GPU or the emulator")
 
-RULES = read_table(ROOT / "examples" / "trimmed.yaml", "trimmed.yaml").rules
-WIDE_DIMS = [(160, 160), (192, 128), (192, 192), (256, 256), (136, 136), (248, 248), (32, 200), (176, 16)]
-NARROW_DIMS = [(8, 8), (32, 32), (40, 40), (24, 48), (72, 72), (80, 80), (96, 96), (72, 96), (96, 72)]
-ONE_OF_EACH = [(40, 40), (80, 80), (192, 128), (256, 256)]
+WIDE_DIMS = [(160, 160), (192, 128), (192, 192), (256, 256), (136, 136), (200, 200), (232, 248), (32, 200), (176, 16)]
+NARROW_DIMS = [(8, 8), (32, 32), (24, 48), (72, 72), (80, 80), (96, 96), (72, 96), (96, 72), (128, 80), (80, 128)]
+ONE_OF_EACH = [(32, 32), (80, 80), (192, 128), (256, 256)]
 
 
 def trimming(passes=("forward",), **changes):
-    """The example's rules at any length, with changed tiles for some passes, and then the portable rules."""
+    """The Hopper rules, all trimmed and with changed tiles for some passes, and then the portable rules."""
 
     def changed(rule):
-        return dataclasses.replace(rule.tiles, **changes if rule.directions[0] in passes else {})
+        return with_tiles(rule, **{"trim": True} | (changes if rule.directions[0] in passes else {}))
 
-    rules = tuple(dataclasses.replace(without_length_limits(rule), tiles=changed(rule)) for rule in RULES)
-    return in_force(Table("trimmed", None, rules), *family_tables("portable").tables)
+    rules = [rule for rule in family_tables("hopper").tables[0].rules if rule.tiles.family == "hopper"]
+    return in_force(Table("trimmed", None, tuple(map(changed, rules))), *family_tables("portable").tables)
 
 
 @pytest.mark.memcheck
@@ -77,7 +70,7 @@ def test_packed_sequences_with_scoring_and_dropout(dim, dim_v):
 
 
 @pytest.mark.parametrize("form", ["bool", "additive"])
-@pytest.mark.parametrize("dim", [40, 80])
+@pytest.mark.parametrize("dim", [32, 80])
 def test_masks_and_biases(dim, form):
     """With the output leaving through the queries' buffers."""
     qkv = make_qkv(size(200, 900), heads=size(1, 20), dim=dim)
@@ -98,7 +91,7 @@ def test_a_wide_head_with_a_mask_has_a_portable_backward():
 
 def test_three_warpgroups():
     with trimming(block_m=192):
-        check_kernels("hopper", make_qkv(size(400, 2100), heads=size(1, 9), dim=40), CAUSAL)
+        check_kernels("hopper", make_qkv(size(400, 2100), heads=size(1, 9), dim=32), CAUSAL)
 
 
 @pytest.mark.memcheck
@@ -117,25 +110,14 @@ def test_only_the_heads_columns_are_multiplied(monkeypatch):
     assert [(dims.keys, dims.values) for dims in multiplied] == [(80, 96)]
 
 
-@pytest.mark.parametrize(("dim", "trim"), [(40, False), (40, True), (96, False), (96, True), (256, True)])
-def test_two_passes_are_deterministic(dim, trim):
-    qkv = make_qkv(size(140, 1500), heads=size(2, 16), key_heads=size(1, 4), dim=dim, grad=False)
-    params, runs = describe_call(qkv, CAUSAL), size(2, 5)
-    dout = random_dout(params)
-    with trimming(["backward"], trim=trim):
-        (outputs, first, _), *others = (both_passes(params, dout, deterministic=True) for _ in range(runs))
-    assert_counts("hopper", forward=runs, backward=runs)
-    assert faults([outputs.out, *first], params, dout) == []
-    assert all(torch.equal(*pair) for _, grads, _ in others for pair in zip(first, grads, strict=True))
-
-
 def test_wide_heads_need_to_be_asked_for():
     with trimming(["forward", "backward"], trim=False):
         check_kernels("portable", make_qkv(dim=256))
 
 
-@pytest.mark.parametrize(("dim", "dim_v"), [(104, 104), (128, 80), (80, 128)])
-def test_a_whole_panel_beside_a_trimmed_one(dim, dim_v):
-    rules = tuple(dataclasses.replace(rule, ranges={}) for rule in RULES if rule.ranges["head_dim"] == (65, 96))
-    with in_force(Table("trimmed", None, rules)):
-        check_kernels("hopper", make_qkv(size(150, 700), dim=dim, dim_v=dim_v), CAUSAL)
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("dim", "dim_v"), [(512, 512), (320, 320), (64, 400), (504, 496)])
+def test_values_in_slices(dim, dim_v):
+    qkv = make_qkv(size(130, 1100), size(70, 333), heads=size(1, 20), dim=dim, dim_v=dim_v, grad=False)
+    with trimming():
+        check_forward("hopper", describe_call(qkv, CAUSAL))
