@@ -126,7 +126,7 @@ rules:
     use: *smallest
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [65, 96], keys: [65, 96], fill: [101, 400],
-       with: bias, without: [mask, packed, cache]}
+       with: bias, without: [grouped, mask, dropout, packed, cache]}
     use: pytorch
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 256], fill: [0, 300], with: bias}
     use: *smallest
@@ -153,25 +153,23 @@ rules:
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 256], fill: [0, 500], with: causal, without: bias}
     use: *small
   # A short call does not win back the two launches that find the blocks of a bias.
-  - when:
-      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [768, 1024], keys: [768, 1024], fill: [51, 100],
-       with: bias, without: [mask, packed, cache]}
-    use: pytorch
-  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 1024], fill: [0, 600], with: bias}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 512], fill: [0, 600], with: bias}
     use: &unsurveyed {family: hopper, block_m: 128, block_n: 128, stages: 3, section_waves: 2, survey: false}
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 128], with: bias}
+    use: *unsurveyed
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 1024], fill: [0, 100], with: bias}
     use: *unsurveyed
   # Tiles of two whole blocks start too slowly for a call of 30 µs.
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [201, 256], keys: [201, 256], fill: [101, 1200],
-       without: [causal, window, mask, bias, dropout, packed, cache]}
+       without: [causal, window, grouped, mask, bias, dropout, packed, cache]}
     use: pytorch
 
   # Hopper tiles that waste few rows and keys on short sequences
   - when:
       {pass: forward, dtype: *half, head_dim: [1, 64], queries: [129, 192],
        without: &all_but_plain [mask, bias, dropout, packed, cache]}
-    use: &tall_and_short {family: hopper, block_m: 192, block_n: 64, stages: 4, trim: true}
+    use: &tall_and_short {family: hopper, block_m: 192, block_n: 64, stages: 4}
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: [257, 384], without: *all_but_plain}
     use: *tall_and_short
   - when:
@@ -179,21 +177,21 @@ rules:
     use: *tall_and_short
   - when:
       {pass: forward, dtype: *half, head_dim: [1, 64], queries: [2048, null], keys: [65, 96], without: *all_but_plain}
-    use: {family: hopper, block_m: 192, block_n: 32, stages: 8, trim: true}
+    use: {family: hopper, block_m: 192, block_n: 32, stages: 8}
   - when: {pass: forward, dtype: *half, head_dim: [1, 128], keys: [1, 192], without: *all_but_plain}
-    use: {family: hopper, block_m: 128, block_n: 64, stages: 4, trim: true}
+    use: {family: hopper, block_m: 128, block_n: 64, stages: 4}
 
   # Wide heads have no room for a mask's or a bias's blocks, except that 128 keys of a narrower value leave some.
   - when: {pass: forward, dtype: *half, head_dim: [129, 192], value_dim: [1, 128], without: [bias, cache]}
-    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, section_waves: 2, trim: true}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [129, 256], with: causal, without: [mask, bias, cache]}
-    use: {family: hopper, block_m: 128, block_n: 64, stages: 2, section_waves: 2, trim: true}
+    use: {family: hopper, block_m: 128, block_n: 64, stages: 2, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [129, 256], without: [mask, bias, cache]}
-    use: {family: hopper, block_m: 128, block_n: 64, stages: 2, trim: true}
+    use: {family: hopper, block_m: 128, block_n: 64, stages: 2}
   - when:
       {pass: forward, dtype: *half, head_dim: [257, 512], value_dim: [257, 512], fill: [51, null],
        without: [mask, bias, cache]}
-    use: {family: hopper, block_m: 128, block_n: 32, stages: 2, value_slices: 2, trim: true}
+    use: {family: hopper, block_m: 128, block_n: 32, stages: 2, value_slices: 2}
 
   # Copying a cache's rows takes the shared memory that a mask's bits would need.
   - when: {pass: forward, dtype: *half, head_dim: [65, 128], with: [mask, cache]}
@@ -230,26 +228,26 @@ rules:
 
   # At head dim 64 the softmax is the limit. A third warpgroup hides it, once 192 rows waste little or save a wave.
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], with: causal, queries: [2048, null], tiles_per_sm: [4, null]}
-    use: {family: hopper, block_m: 192, block_n: 128, stages: 4, section_waves: 2, trim: true}
+    use: {family: hopper, block_m: 192, block_n: 128, stages: 4, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], without: causal, queries: [1025, null], fill: [201, null]}
-    use: &three_groups {family: hopper, block_m: 192, block_n: 128, stages: 4, trim: true}
+    use: &three_groups {family: hopper, block_m: 192, block_n: 128, stages: 4}
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], without: causal, queries: [385, null], fill: [101, 130]}
     use: *three_groups
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], without: causal, queries: [385, null], fill: [201, 260]}
     use: *three_groups
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], with: causal}
-    use: {family: hopper, block_m: 128, block_n: 128, stages: 4, section_waves: 2, trim: true}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 4, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [1, 64]}
-    use: {family: hopper, block_m: 128, block_n: 128, stages: 4, trim: true}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 4}
   # Long sequences are limited by power, and taller tiles load less.
   - when:
       {pass: forward, dtype: *half, head_dim: [97, 128], queries: [12288, null], tiles_per_sm: [12, null],
        without: [window, dropout, packed, alibi, softcap]}
     use: {family: hopper, block_m: 192, block_n: 64, stages: 2, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [65, 128], with: causal}
-    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, section_waves: 2, trim: true}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [65, 128]}
-    use: {family: hopper, block_m: 128, block_n: 128, stages: 2, trim: true}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2}
 
   # The Hopper backward's float32 dq has 128 rows a head at least, which would dwarf few queries with few keys.
   - when: {pass: backward, dtype: *half, head_dim: [1, 128], queries: [1, 64], keys: [1, 511]}
@@ -263,8 +261,7 @@ rules:
   # a section's dq must stay in L2.
   - when: {pass: backward, dtype: *half, head_dim: [1, 128], with: [deterministic, mask], without: bias}
     use: &far_apart
-      {family: hopper, block_m: 64, block_n: 128, stages: 2, mask_stages: 1, section_waves: 12, split_below: 3,
-       trim: true}
+      {family: hopper, block_m: 64, block_n: 128, stages: 2, mask_stages: 1, section_waves: 12, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [1, 128], with: [deterministic, window], without: bias}
     use: *far_apart
   - when:
@@ -272,25 +269,23 @@ rules:
        without: bias}
     use: *far_apart
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: deterministic, without: bias}
-    use: {family: hopper, block_m: 64, block_n: 128, stages: 4, section_waves: 4, split_below: 3, trim: true}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 4, section_waves: 4, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: [deterministic, causal], without: bias}
-    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 4, split_below: 3, trim: true}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 4, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: deterministic, without: bias}
-    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 2, split_below: 3, trim: true}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 2, split_below: 3}
   # Two passes: for wide heads, and for deterministic packed sequences.
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: deterministic, without: [mask, bias]}
-    use: {family: hopper, block_m: 64, block_n: 64, stages: 4, section_waves: 2, split_below: 2, trim: true}
+    use: {family: hopper, block_m: 64, block_n: 64, stages: 4, section_waves: 2, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [129, 192], value_dim: [1, 128], without: [mask, bias]}
-    use: {family: hopper, block_m: 64, block_n: 64, stages: 3, section_waves: 2, split_below: 2, trim: true}
+    use: {family: hopper, block_m: 64, block_n: 64, stages: 3, section_waves: 2, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [129, 256], without: [mask, bias]}
-    use: {family: hopper, block_m: 64, block_n: 64, stages: 2, section_waves: 2, split_below: 2, trim: true}
+    use: {family: hopper, block_m: 64, block_n: 64, stages: 2, section_waves: 2, split_below: 2}
 
   - when: {pass: backward, dtype: *half, head_dim: [1, 32], without: deterministic}
-    use: {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 3, trim: true}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [65, 96], without: [bias, packed, deterministic]}
-    use:
-      {family: hopper, block_m: 64, block_n: 128, stages: 2, mask_stages: 1, section_waves: 2, split_below: 3,
-       trim: true}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, mask_stages: 1, section_waves: 2, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: bias, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 3}
   - when:  # tuned
@@ -303,7 +298,7 @@ rules:
     use: {family: hopper, block_m: 64, block_n: 128, stages: 1, mask_stages: 1, section_waves: 2, split_below: 3}
   # All heads in one section, so that the grid ends on the short tiles of the last sequence.
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: packed, without: deterministic}
-    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 17, split_below: 3, trim: true}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 17, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: causal, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 4, section_waves: 2, split_below: 3}
   - when:  # tuned

@@ -17,6 +17,7 @@ from tests.helpers import (
     in_force,
     in_form,
     make_qkv,
+    preferring,
     randn,
     size,
     with_tiles,
@@ -31,21 +32,18 @@ NARROW_DIMS = [(8, 8), (32, 32), (24, 48), (72, 72), (80, 80), (96, 96), (72, 96
 ONE_OF_EACH = [(32, 32), (80, 80), (192, 128), (256, 256)]
 
 
-def trimming(passes=("forward",), **changes):
-    """The Hopper rules, all trimmed and with changed tiles for some passes, and then the portable rules."""
-
-    def changed(rule):
-        return with_tiles(rule, **{"trim": True} | (changes if rule.directions[0] in passes else {}))
-
-    rules = [rule for rule in family_tables("hopper").tables[0].rules if rule.tiles.family == "hopper"]
-    return in_force(Table("trimmed", None, tuple(map(changed, rules))), *family_tables("portable").tables)
+def with_forwards(**changes):
+    """The Hopper rules, with changed tiles for the forward."""
+    rules = family_tables("hopper").tables[0].rules
+    changed = (with_tiles(rule, **changes) if rule.directions == ("forward",) else rule for rule in rules)
+    return in_force(Table("changed", None, tuple(changed)))
 
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize(("dim", "dim_v"), NARROW_DIMS + WIDE_DIMS)
 def test_head_dims(dim, dim_v):
     shape = {"heads": size(2, 18), "key_heads": size(1, 6), "dim": dim, "dim_v": dim_v}
-    with trimming():
+    with preferring("hopper"):
         check_both("hopper", describe_call(make_qkv(size(150, 733), size(270, 801), **shape, grad=False), CAUSAL))
 
 
@@ -54,7 +52,7 @@ def test_head_dims(dim, dim_v):
 @pytest.mark.parametrize(("dim", "dim_v"), ONE_OF_EACH[1:])
 def test_lengths_and_bands(dim, dim_v, len_q, len_k, masking):
     """Tiles of one block follow each other here, which leaves a lone Q buffer the least time."""
-    with trimming():
+    with preferring("hopper"):
         qkv = make_qkv(len_q, len_k, heads=size(1, 40), dim=dim, dim_v=dim_v, dtype=torch.float16)
         check_kernels("hopper", qkv, masking)
 
@@ -65,7 +63,7 @@ def test_packed_sequences_with_scoring_and_dropout(dim, dim_v):
     lens_q, lens_k = size(([70, 0, 131], [200, 9, 0]), ([700, 0, 131, 1, 1500], [200, 9, 0, 64, 1777]))
     params = make_call(lens_q, lens_k, "packed", CAUSAL, heads=size(2, 16), key_heads=size(1, 4), dim=dim, dim_v=dim_v)
     params = scored(params, softcap=20.0, alibi_slopes=slopes(len(lens_q), params.q.shape[1]) / 8)
-    with trimming():
+    with preferring("hopper"):
         check_both("hopper", with_dropout(params))
 
 
@@ -74,14 +72,14 @@ def test_packed_sequences_with_scoring_and_dropout(dim, dim_v):
 def test_masks_and_biases(dim, form):
     """With the output leaving through the queries' buffers."""
     qkv = make_qkv(size(200, 900), heads=size(1, 20), dim=dim)
-    with trimming(out_buffers=False):
+    with with_forwards(out_buffers=False):
         check_kernels("hopper", qkv, mask=in_form(form, randn(1, 1, *[qkv[0].shape[2]] * 2) > 0))
 
 
 def test_a_wide_head_with_a_mask_has_a_portable_backward():
     qkv = make_qkv(size(200, 900), heads=size(1, 20), dim=192, dim_v=128, grad=False)
     params = describe_call(qkv, mask=randn(1, 1, *[qkv[0].shape[2]] * 2) > 0)
-    with trimming():
+    with preferring("hopper"):
         check_forward("hopper", params)
         assert (
             gemsattn.explain(*(t.requires_grad_() for t in qkv), params.dense_mask).backward.kernel
@@ -90,13 +88,13 @@ def test_a_wide_head_with_a_mask_has_a_portable_backward():
 
 
 def test_three_warpgroups():
-    with trimming(block_m=192):
+    with with_forwards(block_m=192):
         check_kernels("hopper", make_qkv(size(400, 2100), heads=size(1, 9), dim=32), CAUSAL)
 
 
 @pytest.mark.memcheck
 def test_pages():
-    with trimming():
+    with preferring("hopper"):
         check_forward("hopper", make_call([150, 40], [300, 77], "paged", CAUSAL, dim=96, dtype=HALF))
 
 
@@ -105,19 +103,14 @@ def test_only_the_heads_columns_are_multiplied(monkeypatch):
 
     multiplied, right = set(), hopper._multiplied_dims
     monkeypatch.setattr(hopper, "_multiplied_dims", lambda *args: multiplied.add(right(*args)) or right(*args))
-    with trimming():
+    with preferring("hopper"):
         check_kernels("hopper", make_qkv(dim=72, dim_v=96))
     assert [(dims.keys, dims.values) for dims in multiplied] == [(80, 96)]
-
-
-def test_wide_heads_need_to_be_asked_for():
-    with trimming(["forward", "backward"], trim=False):
-        check_kernels("portable", make_qkv(dim=256))
 
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize(("dim", "dim_v"), [(512, 512), (320, 320), (64, 400), (504, 496)])
 def test_values_in_slices(dim, dim_v):
     qkv = make_qkv(size(130, 1100), size(70, 333), heads=size(1, 20), dim=dim, dim_v=dim_v, grad=False)
-    with trimming():
+    with preferring("hopper"):
         check_forward("hopper", describe_call(qkv, CAUSAL))

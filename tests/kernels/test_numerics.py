@@ -116,6 +116,18 @@ def test_one_row_whose_maximum_jumps_late(family, dtype, jump):
     check_forward(family, describe_call([q, k, v]))
 
 
+def test_a_later_query_changes_no_bit_of_the_earlier_rows(family):
+    """Their weights are large enough to move the shift, but only the last row's must."""
+    q, k, v = make_qkv(256, heads=1, grad=False)
+    q *= 0.1
+    q[..., 0], k[..., 0] = 0, 0
+    q[:, :, 240:, 0], k[:, :, 192:196, 0] = 6.5, 8
+    before = attend(describe_call([q, k, v], CAUSAL)).out
+    q[:, :, -1, 0] = 30
+    assert torch.equal(attend(describe_call([q, k, v], CAUSAL)).out[:, :, :-1], before[:, :, :-1])
+    assert_counts(family, forward=2)
+
+
 def shifted(qkv, offset):
     """Adds `offset` to every unscaled score."""
     q, k, v = (tensor.detach().clone() for tensor in qkv)

@@ -12,8 +12,7 @@ from tests.sequences import make_call
 
 FEATURE_SETS = [(), ("mask",), ("dropout",), ("split",), ("cache",), ("cache", "paged"), ("deterministic",)]
 FEATURE_SETS += [("deterministic", "packed")]
-SETTINGS = [{}, {"dq_block_m": 256}, {"pack_heads": True}, {"out_buffers": False}, {"trim": True}]
-SETTINGS += [{"trim": True, "out_buffers": False}, {"trim": True, "value_slices": 2}]
+SETTINGS = [{}, {"dq_block_m": 256}, {"pack_heads": True}, {"out_buffers": False}, {"value_slices": 2}]
 
 
 @pytest.mark.parametrize("direction", PASSES)
@@ -31,6 +30,11 @@ def test_the_reader_agrees_with_the_family(name, family, direction):
         for tiles in every_tiles:
             rule = Rule("", tiles, (direction,), (dtype,), features, ranges=ranges)
             assert (find_obstacle(rule) is None) == family.accepts(params, query, tiles), rule
+
+
+def test_the_values_dim_bounds_the_head_dim():
+    rule = Rule("", Tiles("hopper", 64, 64, 2), ("backward",), ranges={"value_dim": (257, None)})
+    assert find_obstacle(rule).key == "value_dim"
 
 
 def test_one_pass_that_can_be_served_is_enough():

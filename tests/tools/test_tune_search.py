@@ -15,7 +15,7 @@ from gemsattn.runtime.rules import FAMILIES, PASSES, TableError, Tiles
 from gemsattn.runtime.table_reader import parse_table
 from gemsattn.runtime.table_writer import table_text
 from gemsattn.tools.tune import classes, space, update
-from gemsattn.tools.tune.cases import META, build
+from gemsattn.tools.tune.cases import META, Case, build
 from gemsattn.tools.tune.search import Search
 from gemsattn.tools.tune.trials import SLOW, UNFIT, WRONG, Outcome
 from gemsattn.tools.tune.verdicts import Result, judge
@@ -87,6 +87,21 @@ def test_the_shipped_hopper_tiles_can_be_reached_from_the_default_table(monkeypa
             found = replace(found, split_below=best.split_below)
         assert found == best, calls
         assert len(search.outcomes) <= 70
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("forward", "bfloat16", 2, 1, 1, 4096, 4096, 512, 512),
+        Case("forward", "bfloat16", 2, 8, 8, 4096, 4096, 192, 128, features=("mask",)),
+        Case("backward", "bfloat16", 2, 8, 8, 4096, 4096, 256, 256),
+    ],
+    ids=str,
+)
+def test_wide_heads_have_a_hopper_start(case):
+    (calls,), hopper = classes.of_workload([case]), load_family("hopper", H200)
+    starts = [tiles for tiles in space.starts(calls, FAMILIES) if tiles.family == "hopper"]
+    assert any(hopper.accepts(build(case, META), case.query(H200), tiles) for tiles in starts)
 
 
 def test_amd_gets_its_launch_options_searched_and_no_one_else():

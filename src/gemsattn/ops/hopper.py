@@ -39,9 +39,9 @@ def _panel(params: FwdParams, is_forward: bool) -> int:
     return 128 if 64 < wider <= 128 or (is_forward and narrower > 192 and wider <= 256) else 64
 
 
-def _multiplied_dims(q: Tensor, v: Tensor, panel: int, tiles: Tiles) -> Dims:
-    """A last piece of 16 columns beside one of 32 costs as much as it saves."""
-    if not tiles.trim:
+def _multiplied_dims(q: Tensor, v: Tensor, panel: int) -> Dims:
+    """Rounded up to 16. But a last piece of 16 columns beside one of 32 costs as much as it saves."""
+    if q.dtype == FLOAT8:
         return Dims(panel, panel)
     dim, dim_v = (-(-tensor.shape[3] // 16) * 16 for tensor in (q, v))
     return Dims(dim + 16 * (dim % 64 == 48), dim_v + 16 * (dim_v % 64 == 48))
@@ -54,7 +54,7 @@ def _accepts_forward(query: Query, tiles: Tiles) -> bool:
     if query.head_dim > 128 and (tiles.block_m != 2 * _ROWS or not tiles.out_buffers or "cache" in features):
         return False
     if "float8_keys" in features:
-        plain = query.dtype == "float8" and _WITH_FLOAT8.issuperset(features) and not tiles.trim
+        plain = query.dtype == "float8" and _WITH_FLOAT8.issuperset(features) and query.head_dim <= 128
         return plain and tiles.out_buffers and tiles.block_m in (2 * _ROWS, 3 * _ROWS) and tiles.block_n in (64, 128)
     heights = (2 * _ROWS,) if "cache" in features else (2 * _ROWS, 3 * _ROWS)  # its producer needs registers
     fewest_keys = 128 if "mask" in features else 32 if "cache" in features else 16  # TMA moves 16 bytes or more
@@ -77,7 +77,7 @@ def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
     slices = tiles.value_slices if query.direction == "forward" and dim_v > _WIDEST_SUM else 1
     if query.dtype == "float32" or dim % vector or dim_v % (vector * slices) or dim_v > _WIDEST_SUM * slices:
         return False
-    if (query.head_dim > 128 and not tiles.trim) or min(dim, dim_v) <= 64 < query.head_dim <= 128:
+    if min(dim, dim_v) <= 64 < query.head_dim <= 128:
         return False
     has_bias = params.scoring.bias is not None
     if has_bias and params.masking.mask is not None:  # there is one channel for either
@@ -138,7 +138,7 @@ def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -
             tile_counter,
             int(is_dealt),
             describe_call(params, order, lists),
-            _multiplied_dims(params.q, v, blocks.panel, tiles),
+            _multiplied_dims(params.q, v, blocks.panel),
             groups,
             tiles.stages,
             tiles.mask_stages,
@@ -156,7 +156,7 @@ def _backward_sources(params: BwdParams, blocks: Blocks, keys: int) -> tuple[Any
 
 def _one_pass(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
     call, width = params.forward, _panel(params.forward, False)
-    blocks, dims = Blocks(call, width), _multiplied_dims(call.q, call.v, width, tiles)
+    blocks, dims = Blocks(call, width), _multiplied_dims(call.q, call.v, width)
     order, prepass = key_schedule(call, grads.dk, _KEYS, tiles, device), Prepass(call)
     dq_sum = stats.delta.new_empty((stats.delta.numel(), width))
     counters = stats.delta.new_empty((order.tiles + 1) * PARTS.value if params.deterministic else 1, dtype=torch.int32)
@@ -186,7 +186,7 @@ def _one_pass(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Til
 def _two_passes(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
     call, counters = params.forward, stats.delta.new_empty(2, dtype=torch.int32)
     blocks = Blocks(call, _panel(call, False))
-    sources, dims = _backward_sources(params, blocks, _ROWS), _multiplied_dims(call.q, call.v, blocks.panel, tiles)
+    sources, dims = _backward_sources(params, blocks, _ROWS), _multiplied_dims(call.q, call.v, blocks.panel)
     by_query = query_schedule(call, 2 * _ROWS, tiles, device)
     by_key = key_schedule(call, grads.dk, _ROWS, tiles, device)
     for_dq = (

@@ -37,8 +37,13 @@ def _portable(rule: Rule, tiles: Tiles, direction: str) -> Iterator[Obstacle]:
             yield Obstacle(key, f"a backward's {key} is at most 128")
 
 
+def _dim_key(rule: Rule) -> str:
+    """The one that bounds the larger head dim from below."""
+    return max(("head_dim", "value_dim"), key=lambda key: rule.ranges.get(key, (0, None))[0])
+
+
 def _least_head_dim(rule: Rule) -> int:
-    return rule.ranges.get("head_dim", (0, None))[0]
+    return rule.ranges.get(_dim_key(rule), (0, None))[0]
 
 
 def _hopper_forward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
@@ -73,8 +78,8 @@ def _hopper_forward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
             yield Obstacle("block_n", "in fp8 the Hopper forward takes a block_n of 64 or 128")
         if not tiles.out_buffers:
             yield Obstacle("out_buffers", "in fp8 the Hopper forward needs out_buffers")
-        if tiles.trim:
-            yield Obstacle("trim", "in fp8 the Hopper forward does not trim")
+        if _least_head_dim(rule) > 128:
+            yield Obstacle(_dim_key(rule), "in fp8 the Hopper forward takes a head_dim of at most 128")
         for feature in rule.required:
             if feature not in ("float8_keys", "causal", "window", "grouped"):
                 yield Obstacle("with", f"in fp8 the Hopper forward takes no call with {feature}")
@@ -93,7 +98,7 @@ def _hopper_backward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
     if tiles.block_n == 128 and "deterministic" in rule.required and "packed" in rule.required:
         yield Obstacle("block_n", "for deterministic packed calls the Hopper backward takes a block_n of 64")
     if _least_head_dim(rule) > 256:
-        yield Obstacle("head_dim", "the Hopper backward takes a head_dim of at most 256")
+        yield Obstacle(_dim_key(rule), "the Hopper backward takes a head_dim of at most 256")
     if tiles.block_n == 128 and _least_head_dim(rule) > 128:
         yield Obstacle("block_n", "beyond head dim 128 the Hopper backward takes a block_n of 64")
 
@@ -101,8 +106,6 @@ def _hopper_backward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
 def _hopper(rule: Rule, tiles: Tiles, direction: str) -> Iterator[Obstacle]:
     if tuple(rule.dtypes) == ("float32",):
         yield Obstacle("dtype", "the Hopper kernels take no float32")
-    if _least_head_dim(rule) > 128 and not tiles.trim:
-        yield Obstacle("head_dim", "the Hopper kernels take a head_dim beyond 128 only with trim")
     if direction == "forward":
         yield from _hopper_forward(rule, tiles)
     elif direction == "backward":

@@ -59,7 +59,6 @@ class Tiles:
     waves_per_eu: int | None = None
     matrix_instr_nonkdim: int | None = None
     kpack: int | None = None
-    trim: bool = False
     survey: bool = True
 
     def __str__(self) -> str:

@@ -42,7 +42,6 @@ _USE: dict[str, Callable[[Node, str], Any]] = {
     "value_slices": partial(values.count, low=1, high=32),
     "pack_heads": values.flag,
     "out_buffers": values.flag,
-    "trim": values.flag,
     "survey": values.flag,
     "precision": partial(values.name, known=("ieee", "bf16x6")),
     "section_waves": _WAVES,

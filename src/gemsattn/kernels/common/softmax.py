@@ -47,7 +47,7 @@ def decay_to(new_shift: tl.tensor, shift: tl.tensor, scaling: Scaling) -> tl.ten
 
 @triton.jit
 def softmax_step(
-    scores: tl.tensor, shift: tl.tensor, scaling: Scaling, biased: tl.tensor, LIFT: tl.constexpr = 0.0
+    scores: tl.tensor, shift: tl.tensor, scaling: Scaling, biased: tl.tensor, slack: tl.tensor, LIFT: tl.constexpr = 0.0
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One block's weights, the new shift, and the factor by which all that was summed before decays.
 
@@ -55,17 +55,17 @@ def softmax_step(
     """
     top = tl.max(scores, 1)
     if scaling.exact_rate is None:
-        new_shift = tl.where(top * scaling.rate - shift > SLACK, top * scaling.rate - LIFT, shift)
+        new_shift = tl.where(top * scaling.rate - shift > slack, top * scaling.rate - LIFT, shift)
         rate, offset = tl.broadcast(scaling.rate, top)[0], new_shift
     elif scaling.unit is None:
         scaled = top * scaling.rate
         scaled = tl.where(tl.abs(scaled) > HUGE, top * scaling.exact_rate, scaled)
-        new_shift = tl.where(scaled - shift > SLACK, scaled, shift)
+        new_shift = tl.where(scaled - shift > slack, scaled, shift)
         rate = tl.where(tl.abs(new_shift) > HUGE, scaling.exact_rate, scaling.rate)
         offset = new_shift
     else:
         scaled = top * tl.where(biased, 1.0, scaling.unit)
-        new_shift = tl.where(scaled - shift > SLACK * LN_2, scaled, shift)
+        new_shift = tl.where(scaled - shift > slack * LN_2, scaled, shift)
         huge = tl.abs(new_shift) > HUGE
         rate = tl.where(huge, tl.where(biased, 1.0, scaling.exact_rate), _rate(scaling, biased))
         offset = tl.where(huge, tl.where(scaled < new_shift, float("inf"), top * rate), new_shift * LOG2_E)

@@ -14,7 +14,7 @@ from ..common.masking import Span, key_span
 from ..common.schedule import Tile
 from ..common.scoring import per_head, score_descale
 from ..common.sequences import flat_head
-from ..common.softmax import NO_SHIFT, Scaling, softmax_finish
+from ..common.softmax import NO_SHIFT, SLACK, Scaling, softmax_finish
 from .columns import empty_pieces, make_panels, peek_pieces, pieces_of, start_scores, start_sums, write_pieces
 from .feeding import Channels, Source, plan_tile, producer
 from .gluon_compat import (
@@ -128,7 +128,7 @@ def _weigh_under_product(
 ) -> tuple[Softmax, gl.tuple]:
     """The full softmax, while P @ V is still in flight."""
     DTYPE: gl.constexpr = channels.k.buffers.dtype
-    weights, shift, decay, totals = weigh(scores, before.shift, work, visit, call, DTYPE)
+    weights, shift, decay, totals = weigh(scores, before.shift, SLACK, work, visit, call, DTYPE)
     totals += before.totals * by_row(decay, totals)
     if DIM > 64:  # the product takes long enough to finish the sums first
         compute_here(totals)
@@ -190,7 +190,7 @@ def _consumer(
     scores = warpgroup_mma_wait(0, deps=[scores])
     release(channels.k.ring, count)
     scores = finish_scores(scores, work, visit, channels.mask, masks + GROUP, call, DTYPE)
-    weights, shift, _, totals = weigh(scores, no_shift, work, visit, call, DTYPE)
+    weights, shift, _, totals = weigh(scores, no_shift, SLACK, work, visit, call, DTYPE)
     softmax = Softmax(pack(weights, DTYPE), shift, totals)
     masks += visit.partial.to(gl.int32)
 
@@ -225,7 +225,7 @@ def _consumer(
         weights, shift, totals = scores, no_shift, softmax.totals
         if more:
             scores = finish_scores(scores, next_work, visit, channels.mask, masks * GROUPS + GROUP, call, DTYPE)
-            weights, shift, _, totals = weigh(scores, no_shift, next_work, visit, call, DTYPE)
+            weights, shift, _, totals = weigh(scores, no_shift, SLACK, next_work, visit, call, DTYPE)
         acc = _collect(pending, softmax.weights, channels, count)
         finished, softmax = softmax, Softmax(pack(weights, DTYPE), shift, totals)
         if output.buffers is not None:

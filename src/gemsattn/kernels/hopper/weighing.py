@@ -82,13 +82,13 @@ def _thread_sums(weights: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def weigh(
-    scores: gl.tensor, shift: gl.tensor, work: Work, visit: Visit, call: Call, DTYPE: gl.constexpr
+    scores: gl.tensor, shift: gl.tensor, slack: gl.tensor, work: Work, visit: Visit, call: Call, DTYPE: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     """The weights, the new shift, the decay of all earlier sums, and this block's sums."""
     scaling = call.scaling
     if DTYPE.is_fp8():
         scaling = Scaling(scaling.scale, None, None, _float8_rate(work), None, None)
-    weights, shift, decay = softmax_step(scores, shift, scaling, visit.partial, FLOAT8_LIFT)
+    weights, shift, decay = softmax_step(scores, shift, scaling, visit.partial, slack, FLOAT8_LIFT)
     sums = _thread_sums(weights)
     if call.dropout is not None:
         corner = Corner(work.tile.seq, work.tile.head, work.row, visit.block * scores.shape[1])
@@ -114,8 +114,11 @@ def weigh_hopefully(
     weights = weights_under(scores, before.shift, scaling)
     words, sums = pack(weights, DTYPE), _thread_sums(weights)
     shift, totals = before.shift, before.totals + sums
-    if warp_any(_has_saturated(words) if DTYPE.is_fp8() else ~(sums <= LARGEST_SUM)):
-        weights, shift, decay, sums = weigh(scores, before.shift, work, visit, call, DTYPE)
+    too_big = _has_saturated(words) if DTYPE.is_fp8() else ~(sums <= LARGEST_SUM)
+    if warp_any(too_big):
+        # The other rows keep their shift, so that no bit of a row depends on its neighbours.
+        slack = gl.convert_layout(gl.min(gl.where(too_big, SLACK, float("inf")), 1), shift.type.layout)
+        weights, shift, decay, sums = weigh(scores, before.shift, slack, work, visit, call, DTYPE)
         words, totals = pack(weights, DTYPE), sums + before.totals * by_row(decay, sums)
         acc = [piece * by_row(decay, piece) for piece in acc]
     return Softmax(words, shift, totals), acc

@@ -16,7 +16,7 @@ from ..common.masking import key_span, needs_mask, without_unseen_keys
 from ..common.schedule import is_taken, query_tile
 from ..common.scoring import per_head, score_descale
 from ..common.sequences import Corner, Sequence, flat_head, sequence_at
-from ..common.softmax import NO_SHIFT, decay_to, softmax_finish, softmax_step
+from ..common.softmax import NO_SHIFT, SLACK, decay_to, softmax_finish, softmax_step
 from .keys import as_float16, load_column_pairs, load_keys
 from .scores import finish_scores, keeps, query_offsets
 from .tiles import Rows, address_rows, dot, narrow, padded, select_queries, steps
@@ -132,7 +132,7 @@ def portable_forward(
         if FLOAT8:
             product *= units[:, None]
         scores = finish_scores(product, mask_rows, None, corner, partial, needs_mask(block, route.span), call, False)
-        weights, shift, decay = softmax_step(scores, shift, call.scaling, partial)
+        weights, shift, decay = softmax_step(scores, shift, call.scaling, partial, SLACK)
         total = total * decay + tl.sum(weights, 1)
         if call.dropout is not None:
             weights = drop(weights, keeps(weights, corner, call, False))

@@ -20,6 +20,7 @@ from .first_call import FirstCallRow, measure_first_call
 from .layers import measure_jagged, measure_layer
 from .models import measure_model
 from .packed import measure_packed
+from .plotting import plot
 from .precompiling import precompile
 from .rows import CallRow, JaggedRow, LayerRow, ModelRow, PackedRow, ServingRow
 from .selection import Row, select
@@ -94,7 +95,7 @@ def _publish(results: list[Result], arguments: argparse.Namespace, device: torch
         else:
             write_whole(arguments.json, text.encode())
     if arguments.plot is not None:
-        write_whole(arguments.plot, report.plot(results, title, arguments.plot.suffix[1:].lower()))
+        write_whole(arguments.plot, plot(results, title, arguments.plot.suffix[1:].lower()))
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,5 @@
-"""Results as a table, as JSON and as a plot."""
+"""Results as a table and as JSON."""
 
-import io
 import json
 import statistics
 from collections import defaultdict
@@ -19,7 +18,7 @@ from .timing import OURS, PLAIN, STOCK, Result
 FORMAT = 1
 
 
-def _contenders(results: Sequence[Result]) -> list[str]:
+def contenders(results: Sequence[Result]) -> list[str]:
     return [OURS, *(name for name in (PLAIN, *RIVALS) if any(name in result.seconds for result in results))]
 
 
@@ -32,7 +31,7 @@ def group_means(results: Sequence[Result]) -> dict[str, dict[str, float]]:
     means: dict[str, dict[str, float]] = {}
     for label, members in groups.items():
         means[label] = {}
-        for name in _contenders(members):
+        for name in contenders(members):
             speedups = [speedup for member in members if (speedup := member.speedup(name))]
             if len(speedups) == len(members):
                 means[label][name] = statistics.geometric_mean(speedups)
@@ -53,12 +52,12 @@ def _table(title: str) -> Table:
     return Table(title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
 
 
-def _races(results: Sequence[Result]) -> list[Result]:
+def races(results: Sequence[Result]) -> list[Result]:
     return [result for result in results if not result.compilations]
 
 
 def _speed_table(results: Sequence[Result], title: str) -> Table:
-    names, table = _contenders(results), _table(title)
+    names, table = contenders(results), _table(title)
     for heading in ("row", "pass", "baseline"):
         table.add_column(heading, no_wrap=True)
     for heading in ("its time", OURS, "TFLOP/s", "speed-up", *names[1:]):
@@ -94,8 +93,8 @@ def _first_call_table(results: Sequence[Result]) -> Table:
 def print_table(results: Sequence[Result], title: str, console: Console) -> None:
     # A narrow terminal wraps the lines; it must not cut the figures.
     console.width = max(console.width, 240 if any(result.call for result in results) else 120)
-    if races := _races(results):
-        console.print(_speed_table(races, title))
+    if timed := races(results):
+        console.print(_speed_table(timed, title))
     if first_calls := [result for result in results if result.compilations]:
         console.print(_first_call_table(first_calls))
     notes = dict.fromkeys(f"{r.row}, {name}: {note}" for r in results for name, note in r.notes.items())
@@ -123,30 +122,3 @@ def to_json(results: Sequence[Result], environment: dict[str, Any]) -> str:
     ]
     summaries = {"means": group_means(results), "sweep": summarise(results)}
     return json.dumps({"format": FORMAT, **environment, "rows": rows, **summaries}, indent=1) + "\n"
-
-
-def _label(result: Result) -> str:
-    return f"{result.row} {result.timed}" + f" over {result.baseline}" * (result.baseline != STOCK)
-
-
-def plot(results: Sequence[Result], title: str, image_format: str) -> bytes:
-    from matplotlib.figure import Figure
-
-    results = _races(results) or results
-    names = _contenders(results)
-    figure = Figure(figsize=(8, 1.5 + len(results) * (0.1 + 0.12 * len(names))), layout="constrained")
-    axes = figure.subplots()
-    height = 0.8 / len(names)
-    for index, name in enumerate(names):
-        speedups = {row: speedup for row, result in enumerate(results) if (speedup := result.speedup(name))}
-        positions = [row - 0.4 + height * (index + 0.5) for row in speedups]
-        axes.bar_label(axes.barh(positions, list(speedups.values()), height, label=name), fmt="%.2f", fontsize=7)
-    axes.set_yticks(range(len(results)), [_label(result) for result in results], fontsize=8)
-    axes.set(
-        title=title, xlabel="speed relative to stock PyTorch, or to the baseline named", ylim=(len(results) - 0.5, -0.5)
-    )
-    axes.axvline(1, color="black", linewidth=0.8)
-    figure.legend(loc="outside lower center", ncols=len(names))
-    image = io.BytesIO()
-    figure.savefig(image, format=image_format, dpi=130)
-    return image.getvalue()

@@ -23,19 +23,21 @@ def _has(calls: CallClass, *features: str) -> bool:
 
 
 def _hopper_starts(calls: CallClass) -> list[Tiles]:
-    """Each next one needs less shared memory."""
-    first, is_forward = calls.probes[0], calls.direction == "forward"
+    """Each next one needs less shared memory, or is for calls that the others refuse."""
+    first, has_mask = calls.probes[0], _has(calls, "mask", "bias")
+    dim = max(first.head_dim, first.value_dim)
     sections = 4 if _has(calls, "deterministic") else 2 * _has(calls, "causal", "mask", "bias")
-    is_wide = max(first.head_dim, first.value_dim) > 128
-    roomy = Tiles("hopper", 128, 64 if is_wide else 128, 2, section_waves=sections, trim=is_wide)
-    if not is_forward:
-        roomy = replace(roomy, block_m=64, split_below=2)
-    if not _has(calls, "mask", "bias"):
-        return [roomy]
-    tight = replace(roomy, mask_stages=1)
-    if is_forward:
-        return [tight, replace(tight, out_buffers=False), replace(tight, block_n=64)]
-    return [tight, replace(tight, stages=1)]
+    square = Tiles("hopper", 128, 128, 2, section_waves=sections, mask_stages=1 if has_mask else 2)
+    if calls.direction != "forward":
+        one_pass = replace(square, block_m=64, split_below=2)
+        if has_mask:
+            return [one_pass, replace(one_pass, stages=1)]
+        return [one_pass, *[replace(one_pass, block_n=64)] * (dim > 128 or _has(calls, "deterministic"))]
+    if dim > 256:
+        return [replace(square, block_n=32, value_slices=2 if first.value_dim > 256 else 1)]
+    if has_mask:
+        return [square, replace(square, out_buffers=False), replace(square, block_n=64)]
+    return [square, replace(square, block_m=192 if dim <= 128 else 128, block_n=64)]
 
 
 def _portable_starts(calls: CallClass) -> list[Tiles]:
@@ -68,7 +70,7 @@ def _ladders(calls: CallClass, family: str, device: Device) -> Ladders:
     is_small = any(case.query(device).tiles_per_sm == 0 for case in calls.probes)
     may_split = {"forward": first.is_decoding or is_small, "backward": _has(calls, "grouped")}.get(direction, True)
     ladders: list[tuple[bool, Ladders]] = [
-        (is_hopper and is_forward, {"block_m": (128, 192), "block_n": (64, 128, 256)}),
+        (is_hopper and is_forward, {"block_m": (128, 192), "block_n": (32, 64, 128, 256)}),
         (not is_hopper, {"block_n": _SIDES, "block_m": _SIDES, "warps": _WARPS}),
         (True, {"stages": _STAGES}),
         (not is_hopper and direction == "backward", {"dq_block_m": _SIDES, "dq_block_n": _SIDES, "dq_stages": _STAGES}),
@@ -80,7 +82,6 @@ def _ladders(calls: CallClass, family: str, device: Device) -> Ladders:
         (not first.is_decoding, {"section_waves": _SECTIONS}),
         (is_hopper and _has(calls, "mask", "bias"), {"mask_stages": (1, 2)}),
         (is_hopper and is_forward, {"out_buffers": (False, True)}),
-        (is_hopper and first.head_dim % 64 != 0, {"trim": (False, True)}),
         (is_forward and is_small and _has(calls, "bias"), {"survey": (False, True)}),
         (device.vendor == "amd", _AMD),
     ]
