@@ -34,9 +34,9 @@ needs_hopper = pytest.mark.skipif("hopper" not in TESTED_FAMILIES, reason="needs
 def check_repeats(family, params):
     dout = random_dout(params)
     (outputs, first, _), *later = (both_passes(params, dout, deterministic=True) for _ in range(RUNS))
+    assert gemsattn.stats().kernels[f"{family} backward"] == RUNS
     assert faults([outputs.out, *first], params, dout) == []
     assert all(torch.equal(a, b) for _, again, _ in later for a, b in zip(first, again, strict=True))
-    assert gemsattn.stats().kernels[f"{family} backward"] == RUNS
 
 
 def dense_call(len_q, len_k, dim, masking=FULL, mask=None):
