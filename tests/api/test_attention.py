@@ -154,13 +154,15 @@ def test_float8_queries_get_gradients_for_a_bias(family, layout):
     assert out.dtype == HALF
 
 
-def test_deterministic_gradients_repeat(family):
-    args = with_features("dense") | {"deterministic": True}
-    sources = leaves(args)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_deterministic_gradients_repeat(family, has_bias):
+    """With a bias, the shipped rules choose the portable kernels' two passes."""
+    args = with_features("dense") | {"deterministic": True} | ({} if has_bias else {"bias": None})
+    sources = leaves(args, [name for name in LEARNED if args[name] is not None])
     with preferring(family):
         first, second = (torch.autograd.grad(attention(**args).square().sum(), sources) for _ in range(2))
     assert all(map(torch.equal, first, second))
-    assert gemsattn.stats().kernels[f"{family} backward"] == 2
+    assert gemsattn.stats().kernels["portable backward" if has_bias else f"{family} backward"] == 2
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
