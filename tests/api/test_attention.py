@@ -128,10 +128,10 @@ def test_a_window_may_be_open(family, window):
 
 
 def test_the_longest_lengths_may_be_left_out(family):
+    """The totals then stand in for them, and may lead to other tiles, which round differently."""
     args = arguments("packed", LENS_Q, LENS_K) | {"causal": True}
-    out, lse = check_attention(family, args, backward=False)
     del args["max_seqlen_q"], args["max_seqlen_k"]
-    torch.testing.assert_close(attention(**args, return_lse=True), (out, lse))
+    check_attention(family, args, backward=False)
 
 
 def test_a_bias_may_be_larger_than_the_longest_sequence(family):

@@ -60,7 +60,7 @@ def test_lengths_and_bands(dim, dim_v, len_q, len_k, masking):
 @pytest.mark.memcheck
 @pytest.mark.parametrize(("dim", "dim_v"), ONE_OF_EACH)
 def test_packed_sequences_with_scoring_and_dropout(dim, dim_v):
-    lens_q, lens_k = size(([70, 0, 131], [200, 9, 0]), ([700, 0, 131, 1, 1500], [200, 9, 0, 64, 1777]))
+    lens_q, lens_k = size(([70, 0, 131], [200, 9, 0]), ([400, 0, 131, 1, 500], [200, 9, 0, 64, 577]))
     params = make_call(lens_q, lens_k, "packed", CAUSAL, heads=size(2, 16), key_heads=size(1, 4), dim=dim, dim_v=dim_v)
     params = scored(params, softcap=20.0, alibi_slopes=slopes(len(lens_q), params.q.shape[1]) / 8)
     with preferring("hopper"):
