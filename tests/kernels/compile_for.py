@@ -41,12 +41,31 @@ GPUS = {
 }
 
 
-def overwrites_held_operands(sass):
-    """ptxas 12.8 can give the weights the registers of keys that a loop still needs. Only sums transpose their B."""
+def loops(sass):
+    """The instructions of each loop that lies within one partition of warps."""
     for partition in sass.split("USETMAXREG"):
-        products = re.findall(r"HGMMA\S* R\d+, (R\d+), gdesc\[UR\d+\](\.tnspB)?", partition)
-        if {left for left, transposes in products if transposes} & {left for left, flag in products if not flag}:
-            return True
+        listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([^;]*);", partition)
+        places = {int(address, 16): place for place, (address, _) in enumerate(listing)}
+        for end, (_, instruction) in enumerate(listing):
+            if (branch := re.match(r"BRA.* 0x(\w+)", instruction)) and int(branch[1], 16) in places:
+                yield [text for _, text in listing[places[int(branch[1], 16)] : end]]
+
+
+def overwrites_held_operands(sass):
+    """ptxas 12.8 can give the weights the registers of keys that a loop still needs. Only sums transpose their B.
+
+    Sharing registers is sound if the keys are copied back into them before the next scores.
+    """
+    for body in loops(sass):
+        spent = set()
+        for instruction in body * 2:
+            if product := re.match(r"HGMMA\S* R\d+, (R\d+), gdesc\[UR\d+\](\.tnspB)?", instruction):
+                if product[2]:
+                    spent.add(product[1])
+                elif product[1] in spent:
+                    return True
+            elif written := re.match(r"\S+ (R\d+),", instruction):
+                spent.discard(written[1])
     return False
 
 
@@ -58,7 +77,7 @@ def ptxas_report(binary):
         if binary.name == "hopper_backward":
             command = [triton.knobs.nvidia.cuobjdump.path, "-sass", Path(folder, "kernel.cubin")]
             sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-            assert "HGMMA" in sass
+            assert any("HGMMA" in instruction for body in loops(sass) for instruction in body)
             assert not overwrites_held_operands(sass)
     return {"spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]), "serialised": "serialized" in log}
 

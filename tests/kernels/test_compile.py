@@ -67,12 +67,20 @@ def test_other_head_dims_compile_to_fast_code():
     assert not any(binary["serialised"] or binary["spilled"] > 160 for binary in main)
 
 
-def test_overwritten_operands_are_recognised():
-    scores, sums = (
+@pytest.mark.parametrize(
+    ("weights", "first", "is_overwritten"), [(88, "NOP", True), (108, "NOP", False), (88, "MOV R88, R216", False)]
+)
+def test_overwritten_operands_are_recognised(weights, first, is_overwritten):
+    program = [
+        "LDSM.16.M88.4 R88, [R7+0x1c000]",
+        first,
         "HGMMA.64x64x16.F32.BF16 R24, R88, gdesc[UR24], RZ",
-        "HGMMA.64x64x16 R56, R{}, gdesc[UR24].tnspB, R56",
-    )
-    assert [overwrites_held_operands(f"{scores}; {sums.format(left)}") for left in (88, 108)] == [True, False]
+        f"F2FP.BF16.F32.PACK_AB R{weights}, R25, R24",
+        f"HGMMA.64x64x16.F32.BF16 R56, R{weights}, gdesc[UR24].tnspB, R56",
+        "@P1 BRA 0x10",
+    ]
+    sass = "\n".join(f"/*{16 * place:04x}*/  {instruction} ;" for place, instruction in enumerate(program))
+    assert overwrites_held_operands(sass) == is_overwritten
 
 
 def test_pages_with_a_mask_fit_the_hopper_forward():
