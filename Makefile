@@ -1,4 +1,5 @@
 PYTHON ?= python3
+MEMCHECK_JOBS ?= 1
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest
@@ -36,9 +37,12 @@ coverage: measure
 	$(BIN)/python coverage/check.py --update
 
 # Without the caching allocator every tensor is an allocation of its own, whose bounds the sanitizer knows.
+# Each test with a backward then leaves up to 3 GB of the GPU taken until its process ends, so a process runs only a few.
 memcheck: .venv/.dev
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-		--kernel-name '$(OUR_KERNELS)' $(PYTEST) -q -m memcheck tests/kernels tests/api
+	mkdir -p build
+	$(PYTEST) -q --collect-only --disable-warnings -m memcheck tests/kernels tests/api > build/memcheck-collected.txt
+	grep :: build/memcheck-collected.txt | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -d '\n' -n 16 -P $(MEMCHECK_JOBS) \
+		compute-sanitizer --tool memcheck --error-exitcode 1 --kernel-name '$(OUR_KERNELS)' $(PYTEST) -q
 
 bench: .venv/.dev
 	$(BIN)/gemsattn bench
