@@ -1,11 +1,10 @@
 """Results as a picture: a line for each row, or for each group's mean."""
 
 import io
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .report import contenders, races
+from .report import contenders, mean_speedups, races
 from .timing import OURS, STOCK, Result
 
 Line = dict[str, float]  # each contender's speed-up
@@ -23,15 +22,11 @@ def _label(result: Result) -> str:
 
 
 def lines(results: Sequence[Result]) -> dict[tuple[str, str], Line]:
-    """By label and panel. A mean is geometric, and only of a contender that ran all of its rows."""
+    """By label and panel."""
     members = defaultdict(list)
     for result in results:
         members[_label(result), _PANELS[result.timed in ("backward", "train")]].append(result)
-    found: dict[tuple[str, str], Line] = {}
-    for key, rows in members.items():
-        speedups = {name: [ratio for row in rows if (ratio := row.speedup(name))] for name in contenders(rows)}
-        found[key] = {name: statistics.geometric_mean(its) for name, its in speedups.items() if len(its) == len(rows)}
-    return found
+    return {key: mean_speedups(rows) for key, rows in members.items()}
 
 
 def plot(results: Sequence[Result], title: str, image_format: str) -> bytes:

@@ -22,20 +22,18 @@ def contenders(results: Sequence[Result]) -> list[str]:
     return [OURS, *(name for name in (PLAIN, *RIVALS) if any(name in result.seconds for result in results))]
 
 
+def mean_speedups(results: Sequence[Result]) -> dict[str, float]:
+    """Geometric, and only of the contenders that ran every one of these rows."""
+    speedups = {name: [each for result in results if (each := result.speedup(name))] for name in contenders(results)}
+    return {name: statistics.geometric_mean(its) for name, its in speedups.items() if len(its) == len(results)}
+
+
 def group_means(results: Sequence[Result]) -> dict[str, dict[str, float]]:
-    """Geometric means of the speed-ups, for contenders that ran every measured row of a group."""
     groups = defaultdict(list)
     for result in results:
         if result.group:
             groups[f"{result.group} {result.timed}"].append(result)
-    means: dict[str, dict[str, float]] = {}
-    for label, members in groups.items():
-        means[label] = {}
-        for name in contenders(members):
-            speedups = [speedup for member in members if (speedup := member.speedup(name))]
-            if len(speedups) == len(members):
-                means[label][name] = statistics.geometric_mean(speedups)
-    return means
+    return {label: mean_speedups(members) for label, members in groups.items()}
 
 
 def duration(seconds: float | None) -> str:
