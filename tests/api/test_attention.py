@@ -11,7 +11,7 @@ from gemsattn.api import attention as door
 from gemsattn.ops import reference
 from gemsattn.ops.params import FLOAT8
 from tests.api.combinations import LAYOUTS, LEARNED, arguments, check_attention, id_shapes, plainly, runs, score_shape
-from tests.helpers import DEVICE, HALF, assert_counts, compile_whole, preferring, randn, size
+from tests.helpers import DEVICE, HALF, assert_counts, compile_whole, preferring, randn, size, with_rules
 from tests.sequences import ints
 
 LENS_Q, LENS_K = size((9, 3), (140, 3)), size((20, 7), (300, 77))
@@ -128,10 +128,15 @@ def test_a_window_may_be_open(family, window):
 
 
 def test_the_longest_lengths_may_be_left_out(family):
-    """The totals then stand in for them, and may lead to other tiles, which round differently."""
     args = arguments("packed", LENS_Q, LENS_K) | {"causal": True}
-    del args["max_seqlen_q"], args["max_seqlen_k"]
-    check_attention(family, args, backward=False)
+    fewer = {name: value for name, value in args.items() if not name.startswith("max_seqlen")}
+    for given in (args, fewer):
+        check_attention(family, given, backward=False)
+    gemsattn.reset_stats()
+    # The totals stand in for them, and could lead to other tiles, which round differently.
+    with with_rules(f"{{when: {{pass: forward}}, use: {{family: {family}, block_m: 128, block_n: 64, stages: 2}}}}"):
+        torch.testing.assert_close(attention(**fewer, return_lse=True), attention(**args, return_lse=True))
+    assert gemsattn.stats().kernels == {f"{family} forward": 2}
 
 
 def test_a_bias_may_be_larger_than_the_longest_sequence(family):
