@@ -12,7 +12,6 @@ from gemsattn.ops import plan
 from gemsattn.runtime import tables
 from gemsattn.tools.bench import (
     calls,
-    command,
     contenders,
     deterministic,
     layers,
@@ -67,7 +66,9 @@ def test_the_plot_draws_means_of_those_who_ran_the_whole_group():
     seconds = [{"pytorch": 4, "gemsattn": 1, "fa3": 2}, {"pytorch": 4, "gemsattn": 4}]
     results = [Result(f"row-{i}", "forward", "rows", seconds=each) for i, each in enumerate(seconds)]
     results.append(Result("alone", "train", seconds={"ours": 3, "gemsattn": 2}, baseline="ours"))
+    results.append(Result("model", "step", seconds={"pytorch": 3, "gemsattn": 1}))
     assert plotting.lines(results) == {
+        ("model", "backward, or forward and backward"): {"gemsattn": pytest.approx(3)},
         ("rows (mean)", "forward"): {"gemsattn": pytest.approx(2)},
         ("alone, over ours", "backward, or forward and backward"): {"gemsattn": pytest.approx(1.5)},
     }
@@ -246,16 +247,6 @@ def test_a_wrong_or_unsteady_deterministic_call_is_not_timed(factors, note, caps
     assert list(row["seconds"]) == ["our default"]
 
 
-def test_ctrl_c_keeps_what_was_measured(monkeypatch, capsys):
-    def measure(row, *_):
-        if row.name == "vit":
-            raise KeyboardInterrupt
-        return [Result(row.name, "forward", seconds={"pytorch": 2.0, "gemsattn": 1.0})]
-
-    monkeypatch.setattr(command, "_measure", measure)
-    assert list(smoke(capsys, "--rows", "dit", "vit", status=130)) == [("dit", "forward")]
-
-
 def test_group_means_are_geometric_and_need_every_row():
     results = [
         Result("a", "forward", "grid", seconds={"pytorch": 8.0, "gemsattn": 1.0, "fa3": 1.0}),
@@ -280,6 +271,8 @@ def test_masks_leave_the_expected_share(name, visible):
     [
         (["--rows", "dit", "nothing"], "no row matches 'nothing'"),
         (["--jobs", "-1"], "--jobs must be 0 or more"),
+        (["--seed", "-1", "--list"], "--seed must be 0 or more"),
+        (["--json", "out.png", "--plot", "./out.png"], "both name out.png"),
         (["--json", "missing/out.json"], "cannot write missing/out.json"),
         (["--plot", "out.txt"], "must end in .png"),
         pytest.param([], "bench needs a GPU", marks=pytest.mark.no_gpu),

@@ -1,7 +1,6 @@
 """Time gemsattn beside stock PyTorch, and beside FlexAttention, FA3 and FA4 where they apply and import."""
 
 import argparse
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,9 +9,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ...runtime.device import describe
-from ...runtime.files import write_whole
-from ..environment import UsageError, check_writable, gpu_or_interpreter, versions
-from . import report
+from ..environment import UsageError, gpu_or_interpreter, versions
 from .calls import measure_call, measure_host
 from .contenders import RIVALS
 from .deterministic import DeterministicRow, measure_deterministic
@@ -20,16 +17,13 @@ from .first_call import FirstCallRow, measure_first_call
 from .layers import measure_jagged, measure_layer
 from .models import measure_model
 from .packed import measure_packed
-from .plotting import plot
 from .precompiling import precompile
+from .publishing import STDOUT, Publisher, check_destinations
 from .rows import CallRow, JaggedRow, LayerRow, ModelRow, PackedRow, ServingRow
 from .selection import Row, select
 from .serving import measure_serving
 from .sweep import SweepRow, measure_sweep
 from .timing import ROUNDS, Result
-
-STDOUT = Path("-")
-IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,18 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", nargs="?", type=Path, const=STDOUT, metavar="FILE", help="write JSON to FILE, or standard output")
     add("--plot", nargs="?", type=Path, const=Path("bench.png"), metavar="FILE", help="draw the speed-ups (bench.png)")
     add("--smoke", action="store_true", help="tiny sizes and one round, with or without a GPU; the times mean nothing")
-
-
-def _check_outputs(arguments: argparse.Namespace) -> None:
-    """Before minutes of measuring."""
-    for path in (arguments.json, arguments.plot):
-        if path not in (None, STDOUT):
-            check_writable(path)
-    if arguments.plot is not None:
-        if arguments.plot.suffix.lower() not in IMAGE_SUFFIXES:
-            raise UsageError(f"--plot {arguments.plot}: the name must end in {', '.join(IMAGE_SUFFIXES)}")
-        if importlib.util.find_spec("matplotlib") is None:
-            raise UsageError("--plot needs the matplotlib package")
 
 
 def _measure(row: Row, rivals: Sequence[str] | None, device: torch.device, rounds: int) -> list[Result]:
@@ -82,48 +64,35 @@ def _measure(row: Row, rivals: Sequence[str] | None, device: torch.device, round
     return [measure_model(row, device, rounds) if isinstance(row, ModelRow) else measure_host(row, device, rounds)]
 
 
-def _publish(results: list[Result], arguments: argparse.Namespace, device: torch.device) -> None:
-    described = describe(device)
-    name = described.name if described else str(device)
-    title = name + ", smoke test: the times mean nothing" * arguments.smoke
-    report.print_table(results, title, Console(stderr=arguments.json == STDOUT))
-    if arguments.json is not None:
-        environment = {"device": name, "smoke": arguments.smoke, "seed": arguments.seed, "versions": versions()}
-        text = report.to_json(results, environment)
-        if arguments.json == STDOUT:
-            print(text, end="")
-        else:
-            write_whole(arguments.json, text.encode())
-    if arguments.plot is not None:
-        write_whole(arguments.plot, plot(results, title, arguments.plot.suffix[1:].lower()))
-
-
 def run(arguments: argparse.Namespace) -> int:
+    for option in ("jobs", "seed"):  # Python's generator takes a seed's magnitude
+        if (number := getattr(arguments, option) or 0) < 0:
+            raise UsageError(f"--{option} must be 0 or more, got {number}")
     rows = select(arguments.rows, arguments.seed)
     if arguments.list:
         print(*(f"{row.name}  {row}" if isinstance(row, SweepRow) else row.name for row in rows), sep="\n")
         return 0
-    _check_outputs(arguments)
-    if arguments.jobs is not None and arguments.jobs < 0:
-        raise UsageError(f"--jobs must be 0 or more, got {arguments.jobs}")
+    check_destinations(arguments.json, arguments.plot)
     device = gpu_or_interpreter()
     if arguments.smoke:
         rows = [row.shrunk() for row in rows]
     elif device.type != "cuda":
         raise UsageError("bench needs a GPU, and TRITON_INTERPRET unset; --smoke tries it out at tiny sizes")
 
-    results: list[Result] = []
+    described = describe(device)
+    name = described.name if described else str(device)
+    environment = {"device": name, "smoke": arguments.smoke, "seed": arguments.seed, "versions": versions()}
+    publisher = Publisher(arguments.json, arguments.plot, environment, [row.name for row in rows])
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
     try:
         # No refresh thread: it would compete with the host-bound rows.
         with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
             task = progress.add_task("", total=len(rows))
-            for news in precompile(rows, describe(device), arguments.jobs):
+            for news in precompile(rows, described, arguments.jobs):
                 progress.update(task, description=news, refresh=True)
             for done, row in enumerate(rows):
                 progress.update(task, description=row.name, completed=done, refresh=True)
-                results += _measure(row, arguments.rivals, device, 1 if arguments.smoke else ROUNDS)
+                publisher.add(row.name, _measure(row, arguments.rivals, device, 1 if arguments.smoke else ROUNDS))
     finally:
-        if results:  # what was measured survives Ctrl-C or a failure
-            _publish(results, arguments, device)
-    return int(any(result.wrong for result in results))
+        is_written = publisher.finish()  # also after Ctrl-C or a failure
+    return 1 if any(result.wrong for result in publisher.results) else 0 if is_written else 2

@@ -25,7 +25,7 @@ def lines(results: Sequence[Result]) -> dict[tuple[str, str], Line]:
     """By label and panel."""
     members = defaultdict(list)
     for result in results:
-        members[_label(result), _PANELS[result.timed in ("backward", "train")]].append(result)
+        members[_label(result), _PANELS[result.timed in ("backward", "train", "step")]].append(result)
     return {key: mean_speedups(rows) for key, rows in members.items()}
 
 
