@@ -70,7 +70,17 @@ def test_growing_lengths_are_kept_by_powers_of_two(recorded):
         gemsattn.explain(*make_qkv(1, len_k, grad=False))
     assert [case.keys for case in recorded()] == [14, 16, 32]
     (calls,) = classes.of_workload(recorded())
-    assert calls.region.ranges == {"head_dim": (64, 64), "queries": (1, 1), "keys": (8, 63)}
+    assert calls.region.ranges == {"head_dim": (64, 64), "value_dim": (64, 64), "queries": (1, 1), "keys": (8, 63)}
+
+
+def test_values_of_another_width_are_another_class():
+    cases = [Case("forward", "bfloat16", 1, 2, 2, 300, 300, 192, dim_v) for dim_v in (128, 192)]
+    queries = [case.query(describe(DEVICE)) for case in cases]
+    found = {str(calls): list(map(calls.region.matches, queries)) for calls in classes.of_workload(cases)}
+    assert found == {
+        "forward bfloat16 dim 192/128 plain": [True, False],
+        "forward bfloat16 dim 192 plain": [False, True],
+    }
 
 
 def in_float8(dtype):

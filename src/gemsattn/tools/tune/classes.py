@@ -40,7 +40,8 @@ class CallClass:
 
     def __str__(self) -> str:
         first = self.probes[0]
-        return f"{first.direction} {first.dtype} dim {first.head_dim} {self.kind}".replace("_", " ")
+        dims = f"{first.head_dim}" + f"/{first.value_dim}" * (first.value_dim != first.head_dim)
+        return f"{first.direction} {first.dtype} dim {dims} {self.kind}".replace("_", " ")
 
 
 def _call_class(
@@ -124,17 +125,17 @@ def _spread(cases: Sequence[Case]) -> list[Case]:
 
 
 def of_workload(cases: Sequence[Case]) -> list[CallClass]:
-    """One for each pass, dtype, head dim and set of features, over the lengths that were seen. The most work first."""
+    """One for each pass, dtype, pair of dims and set of features, over the lengths seen. The most work first."""
     groups = defaultdict(list)
     for case in cases:
         dim = max(case.head_dim, case.value_dim)
-        groups[case.direction, case.dtype, dim, case.features, case.is_decoding].append(case)
+        groups[case.direction, case.dtype, dim, case.value_dim, case.features, case.is_decoding].append(case)
     found = []
-    for (direction, _, dim, features, is_decoding), members in groups.items():
+    for (direction, _, dim, dim_v, features, is_decoding), members in groups.items():
         (low, high), keys = _octaves([case.queries for case in members]), _octaves([case.keys for case in members])
         if direction == "forward":
             low, high = (low, min(high, DECODING)) if is_decoding else (max(low, DECODING + 1), high)
         kind = " ".join([*["decoding"] * is_decoding, *features]) or "plain"
-        ranges = {"head_dim": (dim, dim), "queries": (low, high), "keys": keys}
+        ranges = {"head_dim": (dim, dim), "value_dim": (dim_v, dim_v), "queries": (low, high), "keys": keys}
         found.append(_call_class(kind, _spread(members), features, FEATURES, **ranges))
     return sorted(found, key=lambda found: -found.probes[-1].scores)
