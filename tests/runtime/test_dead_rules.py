@@ -37,6 +37,26 @@ def test_the_values_dim_bounds_the_head_dim():
     assert find_obstacle(rule).key == "value_dim"
 
 
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim", "features", "key"),
+    [
+        ((1, 128), (256, 512), (), "value_dim"),
+        ((1, 128), (128, 512), (), None),
+        ((65, 128), (1, 64), (), "value_dim"),
+        ((64, 128), (1, 64), (), None),
+        ((65, 128), (1, 65), (), None),
+        ((128, None), (0, None), (), None),
+        ((129, None), (0, None), (), "block_n"),
+        ((1, 128), (1, 128), ("packed", "bias"), "with"),
+        ((1, 128), (1, 128), ("packed", "mask"), None),
+    ],
+)
+def test_one_call_within_the_ranges_is_enough(head_dim, value_dim, features, key):
+    ranges = {"head_dim": head_dim, "value_dim": value_dim}
+    obstacle = find_obstacle(Rule("", Tiles("hopper", 64, 128, 2), ("backward",), DTYPES, features, ranges=ranges))
+    assert (obstacle and obstacle.key) == key
+
+
 def test_one_pass_that_can_be_served_is_enough():
     assert find_obstacle(Rule("", Tiles("hopper", 64, 128, 1))) is None
     assert find_obstacle(Rule("", Tiles("portable", 256, 64, 1))) is None
