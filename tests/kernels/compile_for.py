@@ -122,7 +122,8 @@ def main(gpu, calls):
         if not {"paged", "decoding", "float8"} & set(call):
             directions += ["backward", *["bias_gradient"] * ("bias" in call)]
         for direction in directions:
-            plan = choose(params, classify(params, direction, False, device), device, may_hand_back=False)
+            query = classify(params, direction, direction == "backward" and "deterministic" in call, device)
+            plan = choose(params, query, device, may_hand_back=False)
             for binary in plan.binaries:
                 report(binary, device, plan.rule.origin)
         q = params.q

@@ -67,6 +67,12 @@ def test_other_head_dims_compile_to_fast_code():
     assert not any(binary["serialised"] or binary["spilled"] > 160 for binary in main)
 
 
+def test_the_ordered_backward_keeps_its_held_keys():
+    binaries = compile_for("sm90", [("bfloat16", 64, None, 0, 0.1, "deterministic")])
+    assert [binary["kernel"] for binary in binaries] == HOPPER
+    assert not any(binary.get("serialised") for binary in binaries)
+
+
 @pytest.mark.parametrize(
     ("weights", "first", "is_overwritten"), [(88, "NOP", True), (108, "NOP", False), (88, "MOV R88, R216", False)]
 )

@@ -6,6 +6,7 @@ import torch
 import gemsattn
 from gemsattn.ops.autograd import attend
 from gemsattn.ops.params import Masking
+from gemsattn.ops.plan import Plan
 from gemsattn.ops.reference import faults
 from tests.helpers import (
     CAUSAL,
@@ -31,6 +32,19 @@ pytestmark = pytest.mark.timeout(180, method="thread")
 needs_hopper = pytest.mark.skipif("hopper" not in TESTED_FAMILIES, reason="needs a Hopper GPU or the emulator")
 
 
+@pytest.fixture(autouse=True)
+def no_unordered_adds(monkeypatch):
+    """Equal bits prove little: the emulator runs one program at a time, and a GPU may repeat its order by chance."""
+    run = Plan.run
+
+    def checked(plan, launches, where):
+        one_pass = getattr(plan.family, "hopper_backward", None)
+        assert all(launch.args[-1] is True for launch in launches if launch.kernel is one_pass), "not ORDERED"
+        run(plan, launches, where)
+
+    monkeypatch.setattr(Plan, "run", checked)
+
+
 def check_repeats(family, params):
     dout = random_dout(params)
     (outputs, first, _), *later = (both_passes(params, dout, deterministic=True) for _ in range(RUNS))
@@ -53,7 +67,7 @@ def test_bands(family, dim, lengths, band):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("dim", [32, 80, 128, 256])
+@pytest.mark.parametrize("dim", [32, 40, 80, 128, 256])
 def test_head_dims(family, dim):
     check_repeats(family, dense_call(size(70, 700), size(140, 801), dim, CAUSAL))
 

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.skipif("hopper" not in TESTED_FAMILIES, reason="needs a
 
 WIDE_DIMS = [(160, 160), (192, 128), (192, 192), (256, 256), (136, 136), (200, 200), (232, 248), (32, 200), (176, 16)]
 NARROW_DIMS = [(8, 8), (32, 32), (24, 48), (72, 72), (80, 80), (96, 96), (72, 96), (96, 72), (128, 80), (80, 128)]
+NARROW_DIMS += [(40, 40), (104, 104), (120, 112)]  # these are multiplied as 64 and 128
 ONE_OF_EACH = [(32, 32), (80, 80), (192, 128), (256, 256)]
 
 
