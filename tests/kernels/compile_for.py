@@ -1,15 +1,10 @@
 """Plans calls for a GPU that is not there, and prints what was compiled. Needs a process without the interpreter."""
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
 import warnings
-from pathlib import Path
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
 
 from gemsattn.ops.cache import appending
@@ -20,6 +15,7 @@ from gemsattn.ops.query import classify
 from gemsattn.ops.streaming import clearing
 from gemsattn.runtime.device import from_target
 from gemsattn.runtime.launch import compile_launch, fits
+from tests.kernels.machine_code import ptxas_report
 
 # Target, multiprocessors and the shared memory that one program may use
 GPUS = {
@@ -39,47 +35,6 @@ GPUS = {
     "sm87": (GPUTarget("cuda", 87, 32), 16, 166912),
     "small": (GPUTarget("cuda", 80, 32), 28, 40000),
 }
-
-
-def loops(sass):
-    """The instructions of each loop that lies within one partition of warps."""
-    for partition in sass.split("USETMAXREG"):
-        listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([^;]*);", partition)
-        places = {int(address, 16): place for place, (address, _) in enumerate(listing)}
-        for end, (_, instruction) in enumerate(listing):
-            if (branch := re.match(r"BRA.* 0x(\w+)", instruction)) and int(branch[1], 16) in places:
-                yield [text for _, text in listing[places[int(branch[1], 16)] : end]]
-
-
-def overwrites_held_operands(sass):
-    """ptxas 12.8 can give the weights the registers of keys that a loop still needs. Only sums transpose their B.
-
-    Sharing registers is sound if the keys are copied back into them before the next scores.
-    """
-    for body in loops(sass):
-        spent = set()
-        for instruction in body * 2:
-            if product := re.match(r"HGMMA\S* R\d+, (R\d+), gdesc\[UR\d+\](\.tnspB)?", instruction):
-                if product[2]:
-                    spent.add(product[1])
-                elif product[1] in spent:
-                    return True
-            elif written := re.match(r"\S+ (R\d+),", instruction):
-                spent.discard(written[1])
-    return False
-
-
-def ptxas_report(binary):
-    with tempfile.TemporaryDirectory() as folder:
-        (ptx := Path(folder, "kernel.ptx")).write_text(binary.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", ptx, "-o", Path(folder, "kernel.cubin")]
-        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        if binary.name == "hopper_backward":
-            command = [triton.knobs.nvidia.cuobjdump.path, "-sass", Path(folder, "kernel.cubin")]
-            sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-            assert any("HGMMA" in instruction for body in loops(sass) for instruction in body)
-            assert not overwrites_held_operands(sass)
-    return {"spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]), "serialised": "serialized" in log}
 
 
 def describe_call(dtype, dim, left, right, scale, *extras):

@@ -17,7 +17,8 @@ from gemsattn.ops.trial.calls import trial_calls
 from gemsattn.ops.trial.comparison import rules_of
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import from_target
-from tests.kernels.compile_for import GPUS, ptxas_report
+from tests.kernels.compile_for import GPUS
+from tests.kernels.machine_code import ptxas_report
 
 
 def main(family, index):

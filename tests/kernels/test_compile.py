@@ -1,12 +1,11 @@
 """The interpreter hides compiler crashes, so the kernels are also compiled for real GPUs."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from tests.helpers import run_python
-from tests.kernels.compile_for import overwrites_held_operands
+from tests.kernels.machine_code import VOTE, overwrites_held_operands, synchronises_after_a_vote
 
 pytestmark = pytest.mark.no_gpu
 
@@ -15,7 +14,7 @@ HOPPER = ["zero_counter", "hopper_forward", "prepare_backward", "hopper_backward
 
 
 def compile_for(gpu, calls):
-    output = run_python(Path(__file__).with_name("compile_for.py"), gpu, json.dumps(calls))
+    output = run_python("-m", "tests.kernels.compile_for", gpu, json.dumps(calls))
     binaries = [json.loads(line) for line in output.splitlines()]
     assert all(binary["bytes"] > 0 and binary["fits"] for binary in binaries)
     return binaries
@@ -87,6 +86,18 @@ def test_overwritten_operands_are_recognised(weights, first, is_overwritten):
     ]
     sass = "\n".join(f"/*{16 * place:04x}*/  {instruction} ;" for place, instruction in enumerate(program))
     assert overwrites_held_operands(sass) == is_overwritten
+
+
+@pytest.mark.parametrize("place", ["vote", "again", "join"])
+def test_a_barrier_that_only_some_warps_reach_is_recognised(place):
+    blocks = {
+        "vote": f"{VOTE}\nbr i1 %0, label %again, label %join",
+        "again": "ex2\nbr label %join",
+        "join": "br i1 %1, label %vote, label %end",
+        "end": "ret void",
+    }
+    llir = "".join(f"\n{label}:\n{'barrier ' * (label == place)}{code}" for label, code in blocks.items())
+    assert synchronises_after_a_vote(llir) == (place == "again")
 
 
 def test_pages_with_a_mask_fit_the_hopper_forward():

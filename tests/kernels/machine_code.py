@@ -1,0 +1,76 @@
+"""What a compiled Hopper kernel must not do, and the emulator cannot see."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import triton
+
+VOTE = "vote.sync.any.pred ANY"  # of `warp_any`
+
+
+def loops(sass):
+    """The instructions of each loop that lies within one partition of warps."""
+    for partition in sass.split("USETMAXREG"):
+        listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([^;]*);", partition)
+        places = {int(address, 16): place for place, (address, _) in enumerate(listing)}
+        for end, (_, instruction) in enumerate(listing):
+            if (branch := re.match(r"BRA.* 0x(\w+)", instruction)) and int(branch[1], 16) in places:
+                yield [text for _, text in listing[places[int(branch[1], 16)] : end]]
+
+
+def overwrites_held_operands(sass):
+    """ptxas 12.8 can give the weights the registers of keys that a loop still needs. Only sums transpose their B.
+
+    Sharing registers is sound if the keys are copied back into them before the next scores.
+    """
+    for body in loops(sass):
+        spent = set()
+        for instruction in body * 2:
+            if product := re.match(r"HGMMA\S* R\d+, (R\d+), gdesc\[UR\d+\](\.tnspB)?", instruction):
+                if product[2]:
+                    spent.add(product[1])
+                elif product[1] in spent:
+                    return True
+            elif written := re.match(r"\S+ (R\d+),", instruction):
+                spent.discard(written[1])
+    return False
+
+
+def divergent_code(llir):
+    """The basic blocks that a warp runs or not by its own vote."""
+    blocks = {block.partition(":")[0]: block for block in re.split(r"\n(?=[\w.$-]+:\s)", llir)}
+    targets = {label: re.findall(r"label %([\w.$-]+)", block) for label, block in blocks.items()}
+
+    def reached(label, seen):
+        if label not in seen:
+            seen.add(label)
+            for target in targets[label]:
+                reached(target, seen)
+        return seen
+
+    for vote in (label for label, block in blocks.items() if VOTE in block):
+        taken, skipped = (reached(target, {vote}) for target in targets[vote])
+        yield from (blocks[label] for label in taken ^ skipped)
+
+
+def synchronises_after_a_vote(llir):
+    """That would hang, or mix up the warps' data. Address space 3 is shared memory."""
+    code = "".join(divergent_code(llir))
+    assert ("ex2" in code) == (VOTE in llir)
+    return bool(re.search(r"barrier|bar\.sync|wgmma|addrspace\(3\)", code))
+
+
+def ptxas_report(binary):
+    assert not synchronises_after_a_vote(binary.asm["llir"])
+    with tempfile.TemporaryDirectory() as folder:
+        (ptx := Path(folder, "kernel.ptx")).write_text(binary.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", ptx, "-o", Path(folder, "kernel.cubin")]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        if binary.name == "hopper_backward":
+            command = [triton.knobs.nvidia.cuobjdump.path, "-sass", Path(folder, "kernel.cubin")]
+            sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+            assert any("HGMMA" in instruction for body in loops(sass) for instruction in body)
+            assert not overwrites_held_operands(sass)
+    return {"spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]), "serialised": "serialized" in log}
