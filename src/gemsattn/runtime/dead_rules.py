@@ -1,6 +1,5 @@
 """Why a rule could serve no call on any device. A family's `accepts` has the last word on each call."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,11 +11,6 @@ class Obstacle(NamedTuple):
     reason: str
 
 
-def _most(rule: Rule, key: str) -> float:
-    most = rule.ranges.get(key, (0, None))[1]
-    return math.inf if most is None else most
-
-
 def _contradictions(rule: Rule) -> Iterator[Obstacle]:
     if not rule.directions:
         yield Obstacle("pass", "pass is an empty list")
@@ -25,7 +19,7 @@ def _contradictions(rule: Rule) -> Iterator[Obstacle]:
     for feature in rule.required:
         if feature in rule.excluded:
             yield Obstacle("without", f"{feature} is in both with and without")
-    if _least_head_dim(rule) > _most(rule, "head_dim"):
+    if _least_head_dim(rule) > rule.bounds("head_dim").most:
         yield Obstacle("value_dim", "value_dim lies above head_dim, which is the larger of the two dims")
     if "paged" in rule.required and "cache" in rule.excluded:
         yield Obstacle("without", "every paged call has a cache")
@@ -47,11 +41,11 @@ def _portable(rule: Rule, tiles: Tiles, direction: str) -> Iterator[Obstacle]:
 
 def _dim_key(rule: Rule) -> str:
     """The one that bounds the larger head dim from below."""
-    return max(("head_dim", "value_dim"), key=lambda key: rule.ranges.get(key, (0, None))[0])
+    return max(("head_dim", "value_dim"), key=lambda key: rule.bounds(key).least)
 
 
 def _least_head_dim(rule: Rule) -> int:
-    return rule.ranges.get(_dim_key(rule), (0, None))[0]
+    return rule.bounds(_dim_key(rule)).least
 
 
 def _hopper_forward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
@@ -67,9 +61,9 @@ def _hopper_forward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
         yield Obstacle("block_m", "the Hopper forward takes a block_m of 128 or 192")
     if tiles.block_n > (128 if tiles.block_m == 192 else 256):
         yield Obstacle("block_n", "the Hopper forward takes a block_n of at most 256, or 128 with a block_m of 192")
-    if rule.ranges.get("value_dim", (0, None))[0] > 256 * tiles.value_slices:
+    if rule.bounds("value_dim").least > 256 * tiles.value_slices:
         yield Obstacle("value_dim", "the Hopper forward takes at most 256 columns for each of its value_slices")
-    if tiles.value_slices > 1 and min(_most(rule, "value_dim"), _most(rule, "head_dim")) <= 256:
+    if tiles.value_slices > 1 and min(rule.bounds("value_dim").most, rule.bounds("head_dim").most) <= 256:
         yield Obstacle("value_slices", "the Hopper forward slices only values of more than 256 columns")
     if tiles.stages < 2:
         yield Obstacle("stages", "the Hopper forward needs at least 2 stages")
@@ -115,7 +109,7 @@ def _hopper_backward(rule: Rule, tiles: Tiles) -> Iterator[Obstacle]:
 def _hopper(rule: Rule, tiles: Tiles, direction: str) -> Iterator[Obstacle]:
     if tuple(rule.dtypes) == ("float32",):
         yield Obstacle("dtype", "the Hopper kernels take no float32")
-    if _most(rule, "value_dim") <= 64 < _least_head_dim(rule) and _most(rule, "head_dim") <= 128:
+    if rule.bounds("value_dim").most <= 64 < _least_head_dim(rule) and rule.bounds("head_dim").most <= 128:
         yield Obstacle("value_dim", "at head dims from 65 to 128 the Hopper kernels take a value_dim above 64")
     if direction == "forward":
         yield from _hopper_forward(rule, tiles)

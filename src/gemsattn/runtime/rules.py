@@ -1,6 +1,7 @@
 """A tile table's rules. docs/tuning.md gives the format."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -65,6 +66,11 @@ class Tiles:
         return f"{self.block_m} queries x {self.block_n} keys, {self.warps} warps, {self.stages} stages"
 
 
+class Bounds(NamedTuple):
+    least: int
+    most: float  # infinite for an open range
+
+
 @dataclass(frozen=True)
 class Rule:
     origin: str
@@ -74,6 +80,10 @@ class Rule:
     required: Collection[str] = ()
     excluded: Collection[str] = ()
     ranges: Mapping[str, tuple[int, int | None]] = dataclasses.field(default_factory=dict)
+
+    def bounds(self, name: str) -> Bounds:
+        least, most = self.ranges.get(name, (0, None))
+        return Bounds(least, math.inf if most is None else most)
 
     def matches(self, query: Query) -> bool:
         return (

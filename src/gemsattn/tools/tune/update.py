@@ -1,7 +1,6 @@
 """Putting new rules into a table that may hold others."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -32,18 +31,13 @@ def widened(rules: Sequence[Rule]) -> list[Rule]:
 
 
 def _lies_in(piece: Rule, region: Rule) -> bool:
-    def span(rule: Rule, name: str) -> tuple[int, float]:
-        low, high = rule.ranges.get(name, (0, None))
-        return low, math.inf if high is None else high
-
+    bounds = [(piece.bounds(name), region.bounds(name)) for name in region.ranges]
     return (
         set(piece.directions) <= set(region.directions)
         and set(piece.dtypes) <= set(region.dtypes)
         and set(piece.required) >= set(region.required)
         and set(piece.excluded) >= set(region.excluded)
-        and all(
-            span(region, n)[0] <= span(piece, n)[0] and span(piece, n)[1] <= span(region, n)[1] for n in region.ranges
-        )
+        and all(outer.least <= inner.least and inner.most <= outer.most for inner, outer in bounds)
     )
 
 
