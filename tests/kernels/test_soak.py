@@ -13,11 +13,12 @@ from gemsattn.ops.autograd import attend
 from gemsattn.ops.params import FwdParams
 from tests.helpers import CAUSAL, DEVICE, FULL, HALF, ON_GPU, assert_counts, describe_call, make_qkv, randn, size
 
-ROUNDS, SHAPES_A_ROUND, REPEATS = size(1, 125), size(5, 8), size(2, 5)  # each call is a forward and a backward
 # Head dim, query heads to a key head, band, whether there is a mask, and whether the backward is deterministic. Few,
 # since each has binaries of its own.
 KINDS = ((64, 1, FULL, False, False), (128, 2, CAUSAL, False, True), (128, 1, FULL, True, False))
 KINDS += ((128, 2, CAUSAL, False, False), (256, 1, CAUSAL, False, False))
+# Each call is a forward and a backward.
+ROUNDS, SHAPES_A_ROUND, REPEATS = size(1, 125), size(len(KINDS), 8), size(2, 5)
 MOST_SCORES, MOST_ROWS = size(2**10, 2**23), size(2**6, 2**15)
 # Twice the promised error: among a thousand shapes rounding is unlucky in some, and a race does far more harm.
 FACTORS = {"out": 2 * reference.OUTPUT_FACTOR, **dict.fromkeys(("dq", "dk", "dv"), 2 * reference.GRADIENT_FACTOR)}
