@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from ..common.dense_masks import WORD
-from .tiles import Rows, load_columns, select_head, steps
+from ..common.rows import Rows, select_head
+from .tiles import load_columns, steps
 
 # A key with a bias this low has no weight, unless its row has nothing much better.
 FILL = tl.constexpr(-65504.0)

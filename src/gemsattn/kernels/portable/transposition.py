@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from .tiles import Rows, load_tile, padded, select_head
+from ..common.rows import Rows, select_head
+from .tiles import load_tile, padded
 
 
 @triton.jit
