@@ -107,6 +107,12 @@ def test_layouts(family, layout, form):
     check_kernels(family, qkv, mask=LAYOUTS[layout](mask))
 
 
+@pytest.mark.parametrize("len_k", size([36, 38], [332, 334]))
+def test_a_learned_bias_whose_rows_are_half_aligned(family, len_k):
+    qkv = make_qkv(size(20, 300), len_k)
+    check_kernels(family, qkv, mask=randn(1, *qkv[0].shape[1:3], len_k).requires_grad_())
+
+
 def test_any_nonzero_byte_is_true(family):
     qkv = make_qkv(size(20, 300), 256, heads=1, grad=False)
     raw = torch.arange(256, device=DEVICE).to(torch.uint8)[None, None, None]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+_WORDS = {4: torch.int32, 8: torch.int64}
+
 
 def empty_like_rows(tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """Rows of `dim` elements in the dimension order of `tensor`: callers `view` the result."""
@@ -78,9 +80,23 @@ def empty_with_padded_rows(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty((*shape[:-1], (shape[-1] + 15) // 16 * 16))[..., : shape[-1]]
 
 
+def _widest_word(matrix: Tensor) -> torch.dtype | None:
+    """As which its rows can be viewed, if as any."""
+    if matrix.stride(3) != 1 or matrix.is_neg():
+        return None
+    elements = math.gcd(matrix.shape[3], matrix.storage_offset(), *matrix.stride()[:3])
+    return _WORDS.get(math.gcd(elements * matrix.element_size(), matrix.data_ptr(), 8))
+
+
 def readable_bias(bias: Tensor, len_k: int) -> Tensor:
     bias = as_stored(bias, len_k)
-    return bias if has_aligned_rows(bias) else empty_with_padded_rows(bias, bias.shape).copy_(bias)
+    if has_aligned_rows(bias):
+        return bias
+    aligned, word = empty_with_padded_rows(bias, bias.shape), _widest_word(bias)
+    if word is None:
+        return aligned.copy_(bias)
+    aligned.view(word).copy_(bias.view(word))  # PyTorch's strided copy works out an address for each element
+    return aligned
 
 
 def on_meta(tensor: Tensor) -> Tensor:

@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from gemsattn.ops.layout import has_aligned_rows, readable_bias
+from tests.helpers import HALF, randn
+
+
+def assert_readable(bias):
+    readable = readable_bias(bias, bias.shape[3])
+    assert has_aligned_rows(readable)
+    assert readable.dtype == bias.dtype
+    assert torch.equal(readable.expand_as(bias), bias)
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize("keys", [1, 2, 4, 6, 12, 13])
+def test_a_bias_is_copied_whole_at_any_alignment(dtype, keys):
+    for before in range(5):
+        for after in range(5):
+            assert_readable(randn(2, 3, 5, before + keys + after, dtype=dtype)[..., before : before + keys])
+
+
+LAYOUTS = {
+    "transposed": lambda bias: bias.mT.contiguous().mT,
+    "broadcast": lambda bias: bias[:1, :, :1].expand_as(bias),
+    "one-value-a-row": lambda bias: bias[..., :1].expand_as(bias),
+    "odd-stride-of-a-single-head": lambda bias: bias.as_strided((2, 1, 6, 12), (72, 7, 12, 1)),
+    "lazily-negated": torch._neg_view,
+    "learned": lambda bias: bias.requires_grad_(),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_bias_is_copied_whole_in_any_layout(layout):
+    assert_readable(LAYOUTS[layout](randn(2, 3, 6, 12)))
