@@ -159,16 +159,23 @@ rules:
     use: *unsurveyed
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 1024], fill: [0, 100], with: bias}
     use: *unsurveyed
-  # Tiles of two whole blocks start too slowly for a call of 30 µs.
+  # Blocks of 32 keys waste least on a prompt's 77.
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], keys: [65, 96], fill: [0, 700],
+       without: &all_but_plain [mask, bias, dropout, packed, cache]}
+    use: {family: portable, block_m: 64, block_n: 32, warps: 4, stages: 3, section_waves: 2}
+  # Tiles of one or two whole blocks start too slowly for a call of 30 µs.
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [113, 128], keys: [113, 128], fill: [301, null],
+       without: &any_feature [causal, window, grouped, mask, bias, dropout, packed, cache]}
+    use: pytorch
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [201, 256], keys: [201, 256], fill: [101, 1200],
-       without: [causal, window, grouped, mask, bias, dropout, packed, cache]}
+       without: *any_feature}
     use: pytorch
 
   # Hopper tiles that waste few rows and keys on short sequences
-  - when:
-      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [129, 192],
-       without: &all_but_plain [mask, bias, dropout, packed, cache]}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: [129, 192], without: *all_but_plain}
     use: &tall_and_short {family: hopper, block_m: 192, block_n: 64, stages: 4}
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: [257, 384], without: *all_but_plain}
     use: *tall_and_short
@@ -176,8 +183,11 @@ rules:
       {pass: forward, dtype: *half, head_dim: [1, 64], queries: [1024, null], keys: [1, 64], without: *all_but_plain}
     use: *tall_and_short
   - when:
-      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [2048, null], keys: [65, 96], without: *all_but_plain}
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [2048, null], keys: [65, 96], fill: [1401, null],
+       without: *all_but_plain}
     use: {family: hopper, block_m: 192, block_n: 32, stages: 8}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [65, 96], without: *all_but_plain}
+    use: {family: hopper, block_m: 128, block_n: 32, stages: 8}
   - when: {pass: forward, dtype: *half, head_dim: [1, 128], keys: [1, 192], without: *all_but_plain}
     use: {family: hopper, block_m: 128, block_n: 64, stages: 4}
 
