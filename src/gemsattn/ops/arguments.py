@@ -10,12 +10,12 @@ from ..kernels.common.call import Call
 from ..kernels.common.dense_masks import Bits, Lists
 from ..kernels.common.dropout import Dropout
 from ..kernels.common.masking import Band
-from ..kernels.common.rows import Rows
 from ..kernels.common.schedule import Packing, Schedule
 from ..kernels.common.scoring import Alibi, Descales, PerHead
 from ..kernels.common.segments import Segments
 from ..kernels.common.sequences import Extents, Pages, Sizes
 from ..kernels.common.softmax import Scaling
+from ..kernels.portable.tiles import Rows
 from ..runtime.device import Device
 from ..runtime.rules import Tiles
 from .dropout import rescale, threshold

@@ -3,13 +3,12 @@
 from torch import Tensor
 
 from ..kernels.common.padding import ROW_PADDING
-from ..kernels.common.rows import Rows
 from ..kernels.common.schedule import Packing, Schedule
 from ..kernels.portable.backward import portable_backward_keys, portable_backward_queries
 from ..kernels.portable.bias import Terms, bias_gradient
 from ..kernels.portable.forward import OVERLAPPING, PART_TAIL, Output, Parts, combine_parts, portable_forward
 from ..kernels.portable.statistics import Statistics
-from ..kernels.portable.tiles import padded
+from ..kernels.portable.tiles import Rows, padded
 from ..runtime.device import Device
 from ..runtime.launch import Launch, scratch
 from ..runtime.rules import AMD_OPTIONS, Query, Tiles

@@ -11,14 +11,13 @@ from ..common.call import Call
 from ..common.dense_masks import plan_route, visit_at
 from ..common.dropout import rescaled
 from ..common.masking import key_span, needs_mask, query_span
-from ..common.rows import Rows, select_keys, select_queries
 from ..common.schedule import key_tile, query_tile
 from ..common.scoring import precise_tanh, through_cap
 from ..common.sequences import Corner
 from .keys import load_keys
 from .scores import differentiate, finish_scores
 from .statistics import Statistics, load_statistic
-from .tiles import dot, load_tile, narrow, steps, store_tile
+from .tiles import Rows, dot, load_tile, narrow, select_keys, select_queries, steps, store_tile
 
 
 @triton.jit

@@ -8,7 +8,6 @@ import triton.language as tl
 from ..common.call import Call
 from ..common.dense_masks import as_bias
 from ..common.masking import key_span, mask_by_query, needs_mask
-from ..common.rows import Rows, select_head, select_queries
 from ..common.schedule import locate, query_tile
 from ..common.scoring import per_head
 from ..common.sequences import Corner, mask_size, sequence_at
@@ -17,7 +16,7 @@ from .keys import load_keys
 from .prepass import FAR
 from .scores import apply_extra_masks, differentiate, finish_scores, load_bias, unmasked_scores
 from .statistics import Statistics, load_statistic, row_pointers, statistic_pointers
-from .tiles import address_columns, dot, load_tile, narrow, steps
+from .tiles import Rows, address_columns, dot, load_tile, narrow, select_head, select_queries, steps
 
 
 class Terms(NamedTuple):

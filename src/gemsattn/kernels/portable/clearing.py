@@ -3,9 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..common.rows import Rows, select_head
 from ..common.sequences import load_clamped
-from .tiles import padded, steps, store_tile
+from .tiles import Rows, padded, select_head, steps, store_tile
 
 
 @triton.jit

@@ -13,14 +13,13 @@ from ..common.call import Call
 from ..common.dense_masks import plan_route, visit_at
 from ..common.dropout import drop, rescaled
 from ..common.masking import key_span, needs_mask, without_unseen_keys
-from ..common.rows import Rows, select_queries
 from ..common.schedule import is_taken, query_tile
 from ..common.scoring import per_head, score_descale
 from ..common.sequences import Corner, Sequence, flat_head, sequence_at
 from ..common.softmax import NO_SHIFT, SLACK, decay_to, softmax_finish, softmax_step
 from .keys import as_float16, load_column_pairs, load_keys
 from .scores import finish_scores, keeps, query_offsets
-from .tiles import address_rows, dot, narrow, padded, steps
+from .tiles import Rows, address_rows, dot, narrow, padded, select_queries, steps
 
 try:
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait

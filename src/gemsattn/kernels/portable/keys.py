@@ -5,9 +5,8 @@ import triton.language as tl
 
 from ..common.call import Call
 from ..common.masking import may_load
-from ..common.rows import Rows, select_head, select_keys
 from ..common.sequences import Sequence, find_pages
-from .tiles import address_rows, load_tile
+from .tiles import Rows, address_rows, load_tile, select_head, select_keys
 
 
 @triton.jit

@@ -5,12 +5,11 @@ import triton.language as tl
 
 from ..common.dense_masks import WORD, Lists
 from ..common.masking import Band, key_span, query_span
-from ..common.rows import Rows, select_head
 from ..common.schedule import Packing
 from ..common.segments import Segments, judge_segments, key_ids, query_ids
 from ..common.sequences import Extents, Sequence, Sizes, mask_size, sequence_at
 from .prepass import CLEAR, HIDDEN
-from .tiles import padded, steps
+from .tiles import Rows, padded, select_head, steps
 
 
 @triton.jit

@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 
 from ..common.dense_masks import WORD
-from ..common.rows import Rows, select_head
-from .tiles import load_columns, steps
+from .tiles import Rows, load_columns, select_head, steps
 
 # A key with a bias this low has no weight, unless its row has nothing much better.
 FILL = tl.constexpr(-65504.0)

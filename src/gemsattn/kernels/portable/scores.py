@@ -7,14 +7,13 @@ from ..common.call import Call
 from ..common.dense_masks import WORD, apply_mask
 from ..common.dropout import drop, kept
 from ..common.masking import mask_by_key, mask_by_query
-from ..common.rows import Rows, select_head
 from ..common.schedule import Packing
 from ..common.scoring import per_head, precise_tanh, prescaled, with_alibi
 from ..common.segments import mask_by_segment
 from ..common.sequences import Corner
 from ..common.softmax import recompute_weights, score_gradient
 from .statistics import Statistics, load_statistic
-from .tiles import address_columns
+from .tiles import Rows, address_columns, select_head
 
 
 @triton.jit

@@ -11,11 +11,10 @@ import triton
 import triton.language as tl
 
 from ..common.call import Call
-from ..common.rows import Rows, select_queries
 from ..common.schedule import ROW_PADDING, find_slot, padded_row
 from ..common.sequences import Corner, Extents, Sequence, Sizes, sequence_at
 from ..common.softmax import backward_shift
-from .tiles import load_tile, padded, steps, store_tile
+from .tiles import Rows, load_tile, padded, select_queries, steps, store_tile
 
 
 class Statistics(NamedTuple):

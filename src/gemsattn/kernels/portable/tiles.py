@@ -1,11 +1,12 @@
 """Loading, storing and multiplying tiles of strided `(B, H, L, D)` tensors."""
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..common.rows import Rows
+from ..common.sequences import Sequence
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -18,6 +19,15 @@ def _interpreted_steps(first: tl.tensor, stop: tl.tensor) -> range:
 steps = _interpreted_steps if INTERPRETED else tl.range
 
 
+class Rows(NamedTuple):
+    """A tensor whose last stride is 1, and whose rows start on `row_alignment` bytes."""
+
+    base: tl.tensor
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+
+
 @triton.constexpr_function
 def row_alignment(dim: int, bits: int) -> int:
     """The alignment that the rows of a dense tensor have, up to the 16 bytes of the widest load."""
@@ -28,6 +38,28 @@ def row_alignment(dim: int, bits: int) -> int:
 def padded(dim: int) -> int:
     """Tile sides are powers of two, and a matrix product needs 16."""
     return max(16, 1 << (dim - 1).bit_length())
+
+
+@triton.jit
+def select_head(rows: Rows, batch: tl.tensor, head: tl.tensor) -> Rows:
+    base = rows.base + batch.to(tl.int64) * rows.batch_stride + head.to(tl.int64) * rows.head_stride
+    return Rows(base, rows.batch_stride, rows.head_stride, rows.row_stride)
+
+
+@triton.jit
+def _from_row(rows: Rows, row: tl.tensor) -> Rows:
+    base = rows.base + tl.cast(row, tl.int64) * rows.row_stride
+    return Rows(base, rows.batch_stride, rows.head_stride, rows.row_stride)
+
+
+@triton.jit
+def select_queries(rows: Rows, seq: Sequence, head: tl.tensor) -> Rows:
+    return _from_row(select_head(rows, seq.batch, head), seq.q_start)
+
+
+@triton.jit
+def select_keys(rows: Rows, seq: Sequence, head: tl.tensor) -> Rows:
+    return _from_row(select_head(rows, seq.k_batch, head), seq.k_start)
 
 
 @triton.jit

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..common.rows import Rows, select_head
-from .tiles import load_tile, padded
+from .tiles import Rows, load_tile, padded, select_head
 
 
 @triton.jit
