@@ -23,6 +23,7 @@ from tests.helpers import (
     HALF,
     ON_GPU,
     ON_HOPPER,
+    TESTED_FAMILIES,
     TOP_LEFT,
     assert_counts,
     check_kernels,
@@ -35,7 +36,7 @@ from tests.helpers import (
     with_rules,
     without_length_limits,
 )
-from tests.kernels.checks import random_dout
+from tests.kernels.checks import both_passes, random_dout
 from tests.kernels.shipped import RULES, call_for
 
 MASKINGS = {
@@ -116,6 +117,21 @@ def test_ragged_shapes(family, dim, len_q, len_k, masking):
 def test_grouped_heads(family, dim, heads, key_heads, masking):
     qkv = make_qkv(size(70, 700), size(33, 777), batch=size(1, 3), heads=heads, key_heads=key_heads, dim=dim)
     check_kernels(family, qkv, masking)
+
+
+@pytest.mark.skipif("hopper" not in TESTED_FAMILIES, reason="needs a Hopper GPU or the emulator")
+@pytest.mark.parametrize("len_q", [17, size(300, 1500)], ids=["one step", "many steps"])
+@pytest.mark.parametrize(("dim", "stages"), [(64, 1), (64, 2), (64, 3), (128, 1)])
+def test_the_hopper_backward_releases_its_query_blocks_in_time(dim, stages, len_q):
+    """From three stages on, a narrow head releases each in the next step."""
+    qkv = make_qkv(len_q, size(270, 3000), heads=size(2, 12), dim=dim, grad=False)
+    use = f"{{family: hopper, block_m: 64, block_n: 128, stages: {stages}}}"
+    with with_rules(f"{{when: {{pass: backward}}, use: {use}}}"):
+        params = describe_call(qkv)
+        dout = random_dout(params)
+        outputs, grads, _ = both_passes(params, dout)
+    assert faults([outputs.out, *grads], params, dout) == []
+    assert gemsattn.stats().kernels == {"portable forward": 1, "hopper backward": 1}
 
 
 @pytest.mark.parametrize("split_below", [0, 2, 1000])

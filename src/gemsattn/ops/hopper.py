@@ -179,7 +179,7 @@ def _one_pass(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Til
         *prepass.launches,
         *prepare(params, stats, tiles, device, dq_sum, counters),
         _persistent(hopper_backward, order, args, device),
-        finish(call, dq_sum, grads.dq, stats),
+        finish(call, dq_sum, grads.dq, stats, is_interleaved=width != HELD_DIM.value),
     ]
 
 

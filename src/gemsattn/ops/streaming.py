@@ -60,11 +60,12 @@ def prepare(
     return [launch] if bias is None else [launch, _remeasure(params, bias, stats, tiles, device)]
 
 
-def finish(params: FwdParams, dq_sum: Tensor, dq: Tensor, stats: Statistics) -> Launch:
+def finish(params: FwdParams, dq_sum: Tensor, dq: Tensor, stats: Statistics, is_interleaved: bool) -> Launch:
     padded_rows, width = dq_sum.shape
     block = streaming_block(width)
     meaning = (stats.padded_len, sizes(params), extents(params), float(params.scoring.scale))
-    return Launch(finish_backward, padded_rows // block, (dq_sum, rows(dq), *meaning, dq.shape[3], width, block), {})
+    args = (dq_sum, rows(dq), *meaning, dq.shape[3], width, block, is_interleaved)
+    return Launch(finish_backward, padded_rows // block, args, {})
 
 
 def clearing(packed: Tensor, offsets: Tensor, device: Device, lse: Tensor | None, empty_lse: float) -> Launch:

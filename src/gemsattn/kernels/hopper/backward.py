@@ -1,12 +1,13 @@
 """A persistent, warp-specialised backward in one pass: five matrix products a step.
 
 A tile is 128 keys, 64 a warpgroup, and walks over the query blocks of every head that shares it. dK and dV stay
-in registers. dS goes through shared memory, so that each warpgroup can form half of dQ over all 128 keys; TMA
-adds that to a float32 accumulator, in an order that varies from run to run unless it is ORDERED. dQ trails by one
-step, so the warpgroups may drift apart and hide each other's softmax.
+in registers. dS goes through shared memory, so that each warpgroup can form half of dQ over all 128 keys, for
+`adding`. dQ trails by one step, so the warpgroups may drift apart and hide each other's softmax.
 
-Shared memory's bandwidth is the limit. At head dim 64 there are registers to spare, so K, V and K.T stay in them
-for a whole tile, and dQ is formed transposed, because only a product's left operand can come from registers.
+At head dim 128 shared memory's bandwidth is the limit, and the warpgroups take turns at their scores and weights, or
+they would fall into step and idle together. At 64 there are registers to spare, so K, V and K.T are HELD in them for a
+whole tile, and dQ is formed transposed, because only a product's left operand can come from registers. There the limit
+is the chain of a warpgroup's own waits, which turns would lengthen.
 """
 
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from ..common.dropout import drop, rescaled
 from ..common.scoring import through_cap
 from ..common.sequences import Corner
 from ..common.softmax import recompute_weights, score_gradient
-from .adding import add_part, adder
+from .adding import Outbox, adder, await_outbox, hand_over
 from .columns import empty_pieces, make_panels, pieces_at, pieces_of, start_scores, start_sums, write_pieces
 from .gluon_compat import (
     Descriptor,
@@ -33,9 +34,7 @@ from .gluon_compat import (
 from .masks import keeps, uniform_visit
 from .pipeline import (
     ROWS,
-    Channel,
     accumulator_layout,
-    acquire,
     await_phase,
     make_barriers,
     make_buffers,
@@ -45,10 +44,9 @@ from .pipeline import (
     operand_layout,
     release,
     slot,
-    stage,
     start_product,
 )
-from .ptx import fast_tanh
+from .ptx import fast_tanh, pair_barrier
 from .tiles import key_block, make_tile_queue, receive_tile
 from .walking import (
     QUERIES,
@@ -58,7 +56,6 @@ from .walking import (
     Step,
     Walk,
     finish_scores,
-    padded_block_row,
     plan_walk,
     producer,
 )
@@ -70,7 +67,6 @@ HELD_DIM = gl.constexpr(64)
 
 
 class Gradients(NamedTuple):
-    dq_sum: Descriptor
     dk: Descriptor
     dv: Descriptor
 
@@ -80,8 +76,7 @@ class Workspace(NamedTuple):
 
     ds: Shared
     ds_full: Shared
-    staging: Shared  # this warpgroup's way out, for all three gradients
-    to_adder: Channel | None  # of `staging`, where dQ is added in order
+    outbox: Outbox
     gradients: Gradients
 
 
@@ -140,19 +135,16 @@ def _start_dq(ds: Shared, keys: Keys, GROUP: gl.constexpr, HELD: gl.constexpr) -
 
 
 @gluon.jit
-def _add_dq(
-    dq: gl.tensor, space: Workspace, flat_row: gl.tensor, count: gl.tensor, GROUP: gl.constexpr, HELD: gl.constexpr
-) -> None:
-    if space.to_adder is not None:
-        full = acquire(space.to_adder.ring, count)
-    if HELD:
-        stage(space.staging.permute([1, 0]), dq)
-    else:  # TMA drops what lies beyond a narrower part
-        stage(space.staging if dq.shape[1] == space.staging.shape[1] else space.staging.slice(0, dq.shape[1], 1), dq)
-    if space.to_adder is not None:
-        mbarrier.arrive(full)
-    else:
-        add_part(space.gradients.dq_sum, space.staging, flat_row, GROUP)
+def _announce_ds(space: Workspace, count: gl.tensor) -> None:
+    fence_async_shared()
+    partition_barrier()
+    mbarrier.arrive(slot(space.ds_full, count))
+
+
+@gluon.constexpr_function
+def _releases_late(panel: int, stages: int) -> bool:
+    """With a stage to spare, a query block is released in the next step, behind a barrier that is needed anyway."""
+    return panel == HELD_DIM.value and stages > 2
 
 
 @gluon.jit
@@ -161,87 +153,107 @@ def _step(
     held: Keys,
     step: Step,
     walk: Walk,
-    last_flat_row: gl.tensor,
     channels: Channels,
     space: Workspace,
     call: Call,
     DIMS: gl.constexpr,
     GROUP: gl.constexpr,
+    FIRST: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tuple]:
-    """dK and dV of one query block, and dQ of the one at `last_flat_row`, which is `None` in a tile's first step."""
+    """dK and dV of one query block, and dQ of the one before, unless this is a tile's FIRST."""
     dk, dv = accumulators
     count = step.count
     HELD: gl.constexpr = channels.k.buffers.shape[-1] == HELD_DIM
+    LATE: gl.constexpr = _releases_late(channels.k.buffers.shape[-1], channels.queries.shift.shape[0])
     LAYOUT: gl.constexpr = accumulator_layout(QUERIES)
     OPERAND: gl.constexpr = operand_layout(dk[0].shape[1])
     DTYPE: gl.constexpr = channels.k.buffers.dtype
     blocks, keys = channels.queries, _operands(held, channels, count, DIMS, GROUP)
     await_phase(blocks.ring.full, count)
     q, dout = pieces_of(blocks.q, count, DIMS.keys), pieces_of(blocks.dout, count, DIMS.values)
+    if not HELD:
+        pair_barrier("sync", GROUP)
     scores = start_scores(keys.k, q)
     dp = start_scores(keys.v, dout)
+    if not FIRST:  # these waits hide under the products
+        await_outbox(space.outbox, count - 1)
+        await_phase(space.ds_full, count - 1)
 
-    if HELD:  # under the products; the wider head has no registers for that
+    if HELD:  # one wait for both, so that the arithmetic of dS hides between the exponentials
         shift = slot(blocks.shift, count).load(gl.SliceLayout(0, LAYOUT))
-    product = warpgroup_mma_wait(len(dout), deps=[scores])
+        product, dp = warpgroup_mma_wait(0, deps=[scores, dp])
+    else:
+        product = warpgroup_mma_wait(len(dout), deps=[scores])
     corner = Corner(step.seq, step.head, step.visit.block * QUERIES, walk.col + GROUP * ROWS)
     scores = finish_scores(product, corner, step, walk, channels, call, GROUP)
     if not HELD:
         shift = slot(blocks.shift, count).load(gl.SliceLayout(0, LAYOUT))
     weights = recompute_weights(scores, shift[None, :], call.scaling, step.visit.partial)
-
-    if last_flat_row is not None:
-        await_phase(space.ds_full, count - 1)
-    delta = slot(blocks.delta, count).load(gl.SliceLayout(0, LAYOUT))
-    used, dp = weights, warpgroup_mma_wait(0, deps=[dp])
+    if not HELD:
+        pair_barrier("arrive", 1 - GROUP)
+    used, delta = weights, slot(blocks.delta, count).load(gl.SliceLayout(0, LAYOUT))
+    if not HELD:
+        dp = warpgroup_mma_wait(0, deps=[dp])
     if call.dropout is not None:
         keep = keeps(weights, corner, call, True)
         used, dp = drop(weights, keep), drop(dp, keep) * call.dropout.rescale
     ds = score_gradient(through_cap(weights, product, call.scaling, fast_tanh), dp, delta[None, :]).to(DTYPE)
     weights, ds_operand = gl.convert_layout(used.to(DTYPE), OPERAND), gl.convert_layout(ds, OPERAND)
     slot(space.ds, count).slice(GROUP * ROWS, ROWS).store(ds)
-    if last_flat_row is not None:
+    if FIRST:
+        tma_store_wait(0)  # the last tile's dK may still be in the outbox
+
+    if HELD:
+        partition_barrier()
+    else:  # the other warpgroup awaits it in its turn
+        _announce_ds(space, count)
+    if not FIRST:
         dq = _start_dq(slot(space.ds, count - 1), keys, GROUP, HELD)
     dv = start_sums(weights, dout, dv)
     dk = start_sums(ds_operand, q, dk)
-    fence_async_shared()
-    partition_barrier()
-    mbarrier.arrive(slot(space.ds_full, count))
+    if LATE and not FIRST:
+        mbarrier.arrive(slot(blocks.ring.empty, count - 1))
+    if HELD:
+        _announce_ds(space, count)
 
-    if last_flat_row is not None:
-        _add_dq(warpgroup_mma_wait(len(dv) + len(dk), deps=[dq]), space, last_flat_row, count - 1, GROUP, HELD)
+    if not FIRST:
+        hand_over(warpgroup_mma_wait(len(dv) + len(dk), deps=[dq]), space.outbox, GROUP)
     sums = warpgroup_mma_wait(0, deps=dk + dv + [weights, ds_operand])
-    release(blocks.ring, count)
+    if not LATE:
+        release(blocks.ring, count)
     return sums[: len(dk)], sums[len(dk) : -2]
 
 
 @gluon.jit
 def _consumer(
-    channels: Channels, space: Workspace, padded_len: gl.tensor, call: Call, DIMS: gl.constexpr, GROUP: gl.constexpr
+    channels: Channels, space: Workspace, call: Call, DIMS: gl.constexpr, GROUP: gl.constexpr, ORDERED: gl.constexpr
 ) -> None:
     PANEL: gl.constexpr = channels.k.buffers.shape[-1]
     HELD: gl.constexpr = PANEL == HELD_DIM
+    if not HELD and GROUP == 1:
+        pair_barrier("arrive", 0)
     tiles, count, masks = 0, 0, 0
     tile = receive_tile(channels.tiles, tiles, call)
     while tile.number >= 0:
-        walk = plan_walk(tile, call, KEYS, space.to_adder is not None)
+        walk = plan_walk(tile, call, KEYS, ORDERED)
         held = _take_keys(channels, tiles, DIMS, GROUP)
         index, head = walk.start, walk.first_head
         visit = uniform_visit(index, walk.route, call)
         zeros = empty_pieces(DIMS.keys, PANEL), empty_pieces(DIMS.values, PANEL)
         step = Step(tile.seq, head, visit, count, masks)
-        dk, dv = _step(zeros, held, step, walk, None, channels, space, call, DIMS, GROUP)
+        dk, dv = _step(zeros, held, step, walk, channels, space, call, DIMS, GROUP, True)
         masks += visit.partial.to(gl.int32)
         for _ in range((walk.route.span.stop - walk.route.span.first) * walk.heads - 1):
-            flat_row = padded_block_row(tile, head, visit.block, padded_len, call)
             wraps = head == walk.first_head + walk.heads - 1
             index, head = gl.where(wraps, index + walk.direction, index), gl.where(wraps, walk.first_head, head + 1)
             count += 1
             visit = uniform_visit(index, walk.route, call)
             step = Step(tile.seq, head, visit, count, masks)
-            dk, dv = _step((dk, dv), held, step, walk, flat_row, channels, space, call, DIMS, GROUP)
+            dk, dv = _step((dk, dv), held, step, walk, channels, space, call, DIMS, GROUP, False)
             masks += visit.partial.to(gl.int32)
 
+        if _releases_late(PANEL, channels.queries.shift.shape[0]):
+            release(channels.queries.ring, count)
         if not HELD:
             release(channels.v.ring, tiles)
         await_phase(space.ds_full, count)
@@ -249,11 +261,11 @@ def _consumer(
         dq = warpgroup_mma_wait(0, deps=[dq])
         if not HELD:
             release(channels.k.ring, tiles)
-        _add_dq(dq, space, padded_block_row(tile, head, visit.block, padded_len, call), count, GROUP, HELD)
-        if space.to_adder is not None:
-            acquire(space.to_adder.ring, count + 1)  # dK and dV leave through the same buffer
+        await_outbox(space.outbox, count)
+        hand_over(dq, space.outbox, GROUP)
+        await_outbox(space.outbox, count + 1)
         coords = key_block(space.gradients.dk, tile.seq, tile.head, walk.col + GROUP * ROWS)
-        buffer = reinterpret(space.staging, space.gradients.dk)
+        buffer = reinterpret(space.outbox.buffer, space.gradients.dk)
         write_pieces([rescaled(part, call.dropout) for part in dv], DIMS.values, buffer, space.gradients.dv, coords)
         write_pieces([part * call.scaling.scale for part in dk], DIMS.keys, buffer, space.gradients.dk, coords)
         count += 1
@@ -284,7 +296,7 @@ def hopper_backward(
     ORDERED: gl.constexpr,
 ) -> None:
     sources = Sources(q_desc, k_desc, v_desc, dout_desc, shift_desc, delta_desc, origin_desc, mask_desc)
-    gradients = Gradients(dq_sum_desc, dk_desc, dv_desc)
+    gradients = Gradients(dk_desc, dv_desc)
     ring = make_ring(STAGES, 2)
     blocks = QueryBlocks(
         ring,
@@ -295,33 +307,21 @@ def hopper_backward(
         None if origin_desc is None else make_buffers(origin_desc, STAGES),
     )
     mask = None if mask_desc is None else make_channel(mask_desc, MASK_STAGES, 2)
-    queue = make_tile_queue(call, 4 if ORDERED else 2)
+    queue = make_tile_queue(call, 4)
     channels = Channels(queue, make_channel(k_desc, 1, 2), make_channel(v_desc, 1, 2), blocks, mask)
     ds = gl.allocate_shared_memory(q_desc.dtype, [3, KEYS, QUERIES], gl.NVMMASharedLayout(128, 16))
-    ds_full, staging = make_barriers(3, 2), make_buffers(dq_sum_desc, 2)
-    one, other = staging.index(0), staging.index(1)
-    first = Workspace(ds, ds_full, one, Channel(make_ring(1, 1), one) if ORDERED else None, gradients)
-    second = Workspace(ds, ds_full, other, Channel(make_ring(1, 1), other) if ORDERED else None, gradients)
+    ds_full, outgoing = make_barriers(3, 2), make_buffers(dq_sum_desc, 2)
+    first = Workspace(ds, ds_full, Outbox(outgoing.index(0), make_barriers(1, 1)), gradients)
+    second = Workspace(ds, ds_full, Outbox(outgoing.index(1), make_barriers(1, 1)), gradients)
     fence_async_shared()
-    if ORDERED:
-        gl.warp_specialize(
-            [
-                (_consumer, (channels, first, padded_len, call, DIMS, gl.constexpr(0))),
-                (_consumer, (channels, second, padded_len, call, DIMS, gl.constexpr(1))),
-                (producer, (sources, channels, counters, padded_len, call, ORDERED)),
-                (adder, (queue, first.to_adder, dq_sum_desc, counters, padded_len, call, KEYS, gl.constexpr(0))),
-                (adder, (queue, second.to_adder, dq_sum_desc, counters, padded_len, call, KEYS, gl.constexpr(1))),
-            ],
-            [4, 1, 1, 1],
-            [240, 24, 24, 24],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consumer, (channels, first, padded_len, call, DIMS, gl.constexpr(0))),
-                (_consumer, (channels, second, padded_len, call, DIMS, gl.constexpr(1))),
-                (producer, (sources, channels, counters, padded_len, call, ORDERED)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
+    gl.warp_specialize(
+        [
+            (_consumer, (channels, first, call, DIMS, gl.constexpr(0), ORDERED)),
+            (_consumer, (channels, second, call, DIMS, gl.constexpr(1), ORDERED)),
+            (producer, (sources, channels, counters, padded_len, call, ORDERED)),
+            (adder, (queue, first.outbox, dq_sum_desc, counters, padded_len, call, KEYS, gl.constexpr(0), ORDERED)),
+            (adder, (queue, second.outbox, dq_sum_desc, counters, padded_len, call, KEYS, gl.constexpr(1), ORDERED)),
+        ],
+        [4, 1, 1, 1],
+        [240, 24, 24, 24],
+    )

@@ -5,17 +5,7 @@ Both sides count the items that have gone through a ring; the count gives the sl
 
 from typing import NamedTuple
 
-from .gluon_compat import (
-    Descriptor,
-    Shared,
-    fence_async_shared,
-    gl,
-    gluon,
-    mbarrier,
-    partition_barrier,
-    tma_store_wait,
-    warpgroup_mma,
-)
+from .gluon_compat import Descriptor, Shared, gl, gluon, mbarrier, partition_barrier, warpgroup_mma
 
 ROWS = gl.constexpr(64)  # of one warpgroup's matrix product
 
@@ -116,13 +106,3 @@ def release(ring: Ring, count: gl.tensor) -> None:
 def peek(channel: Channel, count: gl.tensor, wanted: gl.tensor = True) -> Shared:
     await_phase(channel.ring.full, count, wanted)
     return matrix(slot(channel.buffers, count))
-
-
-@gluon.jit
-def stage(buffer: Shared, tile: gl.tensor) -> None:
-    """Hand a tile to TMA through a buffer that the last copy may still be reading."""
-    tma_store_wait(0)
-    partition_barrier()
-    buffer.store(tile)
-    fence_async_shared()
-    partition_barrier()

@@ -6,10 +6,10 @@ FIRST_FREE_BARRIER = gl.constexpr(8)  # Triton numbers its own from 0, one for e
 
 
 @gluon.jit
-def pair_barrier(OP: gl.constexpr, INDEX: gl.constexpr) -> None:
-    """`sync` or `arrive` on a hardware barrier for two warpgroups."""
-    barrier = gl.to_tensor(FIRST_FREE_BARRIER + INDEX)
-    gl.inline_asm_elementwise("bar." + OP + " $1, 256;", "=r,r", [barrier], gl.int32, False, 1)
+def pair_barrier(OP: gl.constexpr, INDEX: gl.constexpr, WARPS: gl.constexpr = 8) -> None:
+    """`sync` or `arrive` on a hardware barrier for two partitions, which have WARPS between them."""
+    operands = [gl.to_tensor(FIRST_FREE_BARRIER + INDEX), gl.to_tensor(32 * WARPS)]
+    gl.inline_asm_elementwise("bar." + OP + " $1, $2;", "=r,n,n", operands, gl.int32, False, 1)
 
 
 @gluon.jit

@@ -64,6 +64,12 @@ def _sum_pointers(dq_sum: tl.tensor, flat_rows: tl.tensor, WIDTH: tl.constexpr, 
 
 
 @triton.jit
+def interleaved(rows: tl.tensor) -> tl.tensor:
+    """Rows 0 to 3 of each 8 at the even places. Half a warp stores those, and neighbours share their banks."""
+    return rows & ~7 | (rows & 3) << 1 | rows >> 2 & 1
+
+
+@triton.jit
 def row_pointers(rows: Rows, seq: Sequence, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
     return select_queries(rows, seq, head).base + queries.to(tl.int64) * rows.row_stride
 
@@ -116,8 +122,11 @@ def finish_backward(
     DIM: tl.constexpr,
     SUM_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
     """Scale the float32 accumulator and round it into dq."""
     seq, head, row, flat_rows = _padded_block(padded_len, sizes, extents, BLOCK)
+    if INTERLEAVED:
+        flat_rows = interleaved(flat_rows)
     dq = tl.load(_sum_pointers(dq_sum, flat_rows, SUM_WIDTH, padded(DIM)))
     store_tile(select_queries(dq_rows, seq, head), row, seq.len_q, dq * scale, DIM)
