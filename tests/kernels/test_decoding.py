@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from gemsattn.kernels.portable.pieces import first_piece
 from gemsattn.ops.forward import forward
 from gemsattn.ops.params import Masking, Outputs, Sequences
 from gemsattn.runtime import launch
@@ -204,3 +205,16 @@ def test_growing_caches_compile_a_handful_of_kernels(keys):
         forward(make_call((1,) * batch, (length,) * batch, keys, CAUSAL, heads=8, key_heads=2))
     assert len(launch._binaries) - before <= 5
     assert_counts("portable", forward=len(lengths))
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("keys", "num_splits"), [("dense", 1), ("paged", 3)])
+@pytest.mark.parametrize(("dim", "dim_v"), [(65, 65), (80, 80), (96, 96), (192, 128), (64, 160), (264, 384)])
+def test_head_dims_in_two_pieces(small_tiles, dim, dim_v, keys, num_splits):
+    params = make_call((3, 3), (LEN_K,) * 2, keys, CAUSAL, heads=4, key_heads=2, dim=dim, dim_v=dim_v)
+    check_forward(small_tiles, params._replace(num_splits=num_splits))
+
+
+@pytest.mark.parametrize(("dim", "first"), [(40, 40), (64, 64), (65, 64), (96, 64), (97, 97), (192, 128), (193, 193)])
+def test_a_second_piece_is_taken_where_it_saves_columns(dim, first):
+    assert first_piece(dim) == first

@@ -18,8 +18,9 @@ from ..common.scoring import per_head, score_descale
 from ..common.sequences import Corner, Sequence, flat_head, sequence_at
 from ..common.softmax import NO_SHIFT, SLACK, decay_to, softmax_finish, softmax_step
 from .keys import as_float16, load_column_pairs, load_keys
+from .pieces import first_piece, from_column, side_by_side
 from .scores import finish_scores, keeps, query_offsets
-from .tiles import Rows, address_rows, dot, narrow, padded, select_queries, steps
+from .tiles import Rows, address_rows, dot, load_rows, narrow, padded, select_queries, steps
 
 try:
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -104,9 +105,15 @@ def portable_forward(
     else:
         head = tile_head * packing.heads + tl.arange(0, BLOCK_M) % packing.heads
         key_head = tile_head * packing.heads // sizes.group
-    pointers, inside = address_rows(select_queries(q_rows, seq, head), queries, real, DIM)
-    q = tl.load(pointers, inside, 0.0)
     FLOAT8: tl.constexpr = k_rows.base.dtype.element_ty.is_fp8()
+    # Decoding pays for padding in shared memory, which bounds its loads in flight. Taller tiles use wgmma instead.
+    IN_PIECES: tl.constexpr = BLOCK_M < 64 and not FLOAT8
+    FIRST: tl.constexpr = first_piece(DIM) if IN_PIECES else DIM
+    FIRST_V: tl.constexpr = first_piece(DIM_V) if IN_PIECES else DIM_V
+    q_rows = select_queries(q_rows, seq, head)
+    q = load_rows(q_rows, queries, real, FIRST)
+    if FIRST < DIM:
+        other_q = load_rows(from_column(q_rows, FIRST), queries, real, DIM - FIRST)
     if FLOAT8:
         q, units = as_float16(q)
         units *= score_descale(call.descales, seq.batch, key_head)
@@ -120,15 +127,18 @@ def portable_forward(
 
     # Taller tiles convert the values on their way to shared memory, where Triton 3.6 garbles pairs.
     IN_PAIRS: tl.constexpr = FLOAT8 and BLOCK_M < 64 and DIM_V % 2 == 0 and DIM_V > 16
-    acc = tl.zeros([BLOCK_M, padded(DIM_V // 2 if IN_PAIRS else DIM_V)], tl.float32)
-    odd_acc = acc
+    acc = tl.zeros([BLOCK_M, padded(DIM_V // 2 if IN_PAIRS else FIRST_V)], tl.float32)
+    other_acc = acc if IN_PAIRS else tl.zeros([BLOCK_M, padded(DIM_V - FIRST_V)], tl.float32)
     shift = tl.full([BLOCK_M], NO_SHIFT, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
     for step in steps(first, stop):
         block, partial = visit_at(step, route, call.lists, call.scaling)
         corner = Corner(seq, head, row, block * BLOCK_N)
-        k = load_keys(k_rows, seq, key_head, corner.col, call, BLOCK_N, DIM)
+        k = load_keys(k_rows, seq, key_head, corner.col, call, BLOCK_N, FIRST)
         product = dot(q, k.T, None, PRECISION)
+        if FIRST < DIM:
+            other_k = load_keys(from_column(k_rows, FIRST), seq, key_head, corner.col, call, BLOCK_N, DIM - FIRST)
+            product = dot(other_q, other_k.T, product, PRECISION)
         if FLOAT8:
             product *= units[:, None]
         scores = finish_scores(product, mask_rows, None, corner, partial, needs_mask(block, route.span), call, False)
@@ -137,13 +147,18 @@ def portable_forward(
         if call.dropout is not None:
             weights = drop(weights, keeps(weights, corner, call, False))
         if IN_PAIRS:
-            v, odd_v = load_column_pairs(v_rows, seq, key_head, corner.col, call, BLOCK_N, DIM_V, CAPABILITY)
-            odd_acc = dot(narrow(weights, v.dtype), odd_v, odd_acc * decay[:, None], PRECISION)
+            v, other_v = load_column_pairs(v_rows, seq, key_head, corner.col, call, BLOCK_N, DIM_V, CAPABILITY)
         else:
-            v = load_keys(v_rows, seq, key_head, corner.col, call, BLOCK_N, DIM_V)
+            v = load_keys(v_rows, seq, key_head, corner.col, call, BLOCK_N, FIRST_V)
+        if FIRST_V < DIM_V:
+            other_v = load_keys(from_column(v_rows, FIRST_V), seq, key_head, corner.col, call, BLOCK_N, DIM_V - FIRST_V)
+        if IN_PAIRS or FIRST_V < DIM_V:
+            other_acc = dot(narrow(weights, v.dtype), other_v, other_acc * decay[:, None], PRECISION)
         acc = dot(narrow(weights, v.dtype), v, acc * decay[:, None], PRECISION)
     if IN_PAIRS:
-        acc = tl.interleave(acc, odd_acc)
+        acc = tl.interleave(acc, other_acc)
+    elif FIRST_V < DIM_V:
+        acc = side_by_side(acc, other_acc)
 
     if parts is not None:  # noqa: SIM102
         if parts.splits > 1:

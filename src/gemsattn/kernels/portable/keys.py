@@ -6,7 +6,7 @@ import triton.language as tl
 from ..common.call import Call
 from ..common.masking import may_load
 from ..common.sequences import Sequence, find_pages
-from .tiles import Rows, address_rows, load_tile, select_head, select_keys
+from .tiles import Rows, load_rows, load_tile, select_head, select_keys
 
 
 @triton.jit
@@ -24,8 +24,7 @@ def load_keys(
         else:
             page, row = find_pages(keys, seq, pages)
             source = select_head(rows, page, head)
-        pointers, inside = address_rows(source, row, may_load(keys, seq, call.band), DIM)
-        tile = tl.load(pointers, inside, 0.0)
+        tile = load_rows(source, row, may_load(keys, seq, call.band), DIM)
     if tile.dtype.is_fp8():
         tile = tile.to(tl.float16)
     return tile

@@ -78,6 +78,12 @@ def address_rows(rows: Rows, indices: tl.tensor, real: tl.tensor, DIM: tl.conste
 
 
 @triton.jit
+def load_rows(rows: Rows, indices: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    pointers, inside = address_rows(rows, indices, real, DIM)
+    return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
 def _address(
     rows: Rows, start: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr, DIM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

@@ -1,0 +1,28 @@
+"""A head dim as two tiles, where that pads less than one, as 96 = 64 + 32."""
+
+import triton
+import triton.language as tl
+
+from .tiles import Rows, padded
+
+
+@triton.constexpr_function
+def first_piece(dim: int) -> int:
+    """Its columns: all of them where a second tile gains little or nothing."""
+    half = padded(dim) // 2
+    return half if half >= 64 and padded(dim - half) < half else dim
+
+
+@triton.jit
+def from_column(rows: Rows, COLUMN: tl.constexpr) -> Rows:
+    return Rows(rows.base + COLUMN, rows.batch_stride, rows.head_stride, rows.row_stride)
+
+
+@triton.jit
+def side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Zeros make `right` as wide as `left`."""
+    if right.shape[1] < left.shape[1]:
+        joined = side_by_side(left, side_by_side(right, tl.zeros_like(right)))
+    else:
+        joined = tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+    return joined
