@@ -5,6 +5,7 @@ import json
 from pathlib import PurePosixPath
 
 import pytest
+import yaml
 
 from gemsattn.ops.plan import choose
 from gemsattn.ops.query import classify
@@ -12,6 +13,7 @@ from gemsattn.ops.support import Objection
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import from_target
 from gemsattn.runtime.rules import AMD_OPTIONS
+from gemsattn.runtime.table_reader import read_table
 from tests.helpers import run_python
 from tests.kernels.compile_for import GPUS, describe_call
 from tests.kernels.shipped import RULES, TABLES
@@ -54,6 +56,11 @@ def test_a_gpu_gets_its_own_table_or_its_majors(gpu):
 def test_unmeasured_tables_say_so(gpu):
     assert BY_GPU[gpu].measured_on is None
     assert "Unmeasured" in (tables.SHIPPED / BY_GPU[gpu].name).read_text().splitlines()[0]
+
+
+def test_libyaml_reads_the_shipped_tables_alike():
+    assert yaml.__with_libyaml__
+    assert [read_table(tables.SHIPPED / table.name, table.name, is_shipped=True) for table in TABLES] == TABLES
 
 
 @pytest.mark.parametrize(("gpu", "origins"), list(chunks()))

@@ -1,6 +1,8 @@
 """What each kind of back end's launcher is handed, the first time and in a replay."""
 
 import contextlib
+import threading
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -59,6 +61,28 @@ def test_cuda_and_rocm_are_launched_directly_with_addresses(monkeypatch, target)
     assert (len(binary.direct), binary.public) == (2, [])
     addresses = source.data_ptr(), result.data_ptr(), 0
     assert binary.direct[1] == (3, 1, 1, "stream", "function", "metadata", None, None, None, addresses, 7)
+
+
+def test_the_launchers_of_a_batch_are_built_together_before_any_is_loaded(monkeypatch):
+    events, both_started = [], threading.Barrier(2, timeout=30)
+
+    class Unloaded(Binary):
+        function, metadata = None, None
+
+        def __getitem__(self, grid):
+            events.append(f"load {self.src}")
+
+    def build(source, metadata):
+        both_started.wait()
+        events.append(f"build {source}")
+
+    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=SimpleNamespace(launcher_cls=build)))
+    first, second, idle, loaded = Unloaded(), Unloaded(), Unloaded(), Binary()
+    first.src, second.src, idle.src = "first", "second", "idle"
+    launches = [Launch(None, programs, (), {}) for programs in (1, 1, 1, 0, 1)]
+    launch._load(Batch(None, [first, second, first, idle, loaded], launches, None))
+    assert (sorted(events[:2]), events[2:]) == (["build first", "build second"], ["load first", "load second"])
+    assert loaded.public == []
 
 
 def test_other_back_ends_get_tensors_in_named_tuples(monkeypatch):

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .startup import hash_triton, meanwhile
+
 _VENDORS = {"cuda": "nvidia", "hip": "amd", "xpu": "intel"}
 _CUDA_BACKENDS = ("cuda", "hip")  # the two that PyTorch calls "cuda"
 _CAUTIOUS_SHARED_MEMORY = 32 * 1024
@@ -110,7 +112,7 @@ def _is_driven(device_type: str) -> bool:
 def _ask_driver(device: torch.device) -> Device:
     from triton.runtime import driver
 
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), meanwhile(hash_triton):  # while Triton builds its driver's module
         limits = driver.active.utils.get_device_properties(torch.cuda.current_device())
         target = driver.active.get_current_target()
     name = torch.cuda.get_device_name(device)

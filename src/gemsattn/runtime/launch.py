@@ -16,6 +16,7 @@ import torch
 
 from .device import Device, selected
 from .interpreter import boolean_comparisons
+from .startup import build_launchers
 from .wgmma import ARCH_WITHOUT_WGMMA, mixes_layouts
 
 _TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
@@ -136,6 +137,15 @@ _counter_lock = threading.Lock()
 _passes_run: Counter[str] = Counter()
 
 
+def _load(batch: Batch) -> None:
+    with _one_at_a_time:
+        pairs = zip(batch.binaries, batch.launches, strict=True)
+        missing = dict.fromkeys(binary for binary, launch in pairs if launch.programs and binary.function is None)
+        build_launchers(missing)
+        for binary in missing:
+            binary[1, 1, 1]
+
+
 def _run_compiled(batch: Batch, arguments: Iterable[tuple[Any, ...]], index: int) -> None:
     """Launch on the tensors' device and its current stream."""
     if torch._C._cuda_getDevice() != index:
@@ -150,8 +160,7 @@ def _run_compiled(batch: Batch, arguments: Iterable[tuple[Any, ...]], index: int
     for binary, launch, args in zip(batch.binaries, batch.launches, arguments, strict=True):
         if programs := launch.programs:
             if binary.function is None:
-                with _one_at_a_time:
-                    binary[1, 1, 1]  # loads it
+                _load(batch)
             binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args)
 
 

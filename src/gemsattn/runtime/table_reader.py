@@ -144,8 +144,8 @@ def _rules(node: Node, name: str) -> tuple[Rule, ...]:
     return tuple(_rule(rule, f"{name} rule {number}") for number, rule in enumerate(node.content, 1))
 
 
-def parse_table(text: str, name: str) -> Table:
-    root = compose(text, name)
+def parse_table(text: str, name: str, is_shipped: bool = False) -> Table:
+    root = compose(text, name, is_shipped)
     # First, since a newer format explains any key that is unknown here.
     if version := _entries(root, "the table").get("format"):
         _check_format(version.value)
@@ -153,7 +153,7 @@ def parse_table(text: str, name: str) -> Table:
     return Table(name, _measured_on(table.get("measured_on")), _rules(table["rules"], name))
 
 
-def read_table(path: Path, name: str | None = None) -> Table:
+def read_table(path: Path, name: str | None = None, is_shipped: bool = False) -> Table:
     """Rules and faults are called after `name`, or else after the path."""
     name = name or str(path)
-    return parse_table(read_text(path, name), name)
+    return parse_table(read_text(path, name), name, is_shipped)

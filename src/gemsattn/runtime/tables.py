@@ -48,7 +48,7 @@ def shipped(device: Device, vendor: str | None = None) -> Tables:
     if device.capability and not (SHIPPED / f"nvidia/{device.arch}.yaml").is_file():
         device = replace(device, arch=f"sm{device.capability // 10}0")
     names = [f"{place}.yaml" for place in places(device, vendor or device.vendor)]
-    return Tables([read_table(SHIPPED / name, name) for name in names if (SHIPPED / name).is_file()])
+    return Tables([read_table(SHIPPED / name, name, is_shipped=True) for name in names if (SHIPPED / name).is_file()])
 
 
 class Shelf:

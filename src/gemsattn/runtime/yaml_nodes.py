@@ -177,12 +177,12 @@ def _syntax_fault(error: yaml.MarkedYAMLError, text: str, source: str) -> TableE
     return _fault(source, line, message)
 
 
-def compose(text: str, source: str) -> Node:
+def compose(text: str, source: str, is_shipped: bool = False) -> Node:
+    """libyaml is ten times as fast. But some installations lack it, and it takes other files, so users' go without."""
     _check_size(len(text), source)
     text = _OTHER_SPACES.sub(" ", text)
     try:
-        # Not libyaml's, which some installations lack, and which takes other files.
-        parser = yaml.BaseLoader(text)
+        parser: Any = yaml.CBaseLoader(text) if is_shipped and yaml.__with_libyaml__ else yaml.BaseLoader(text)
     except yaml.reader.ReaderError as error:
         line = _line_after(text[: error.position])
         raise _fault(source, line, f"the character U+{error.character:04X} is not allowed") from None

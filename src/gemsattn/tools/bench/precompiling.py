@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from ...ops.params import FwdParams
 from ...ops.plan import Plan, choose
 from ...ops.query import classify
 from ...runtime.device import Device
+from ...runtime.startup import build_launchers
 from ..tune.workers import Worker, finished
 from .calls import make_inputs
 from .deterministic import DeterministicRow
@@ -47,14 +48,6 @@ def jobs_for(rows: Sequence[Row]) -> list[Job]:
     ]
 
 
-def _build_launcher(binary: Any) -> None:
-    """A launch would run the C compiler for it. If this fails, the launch will try again and say why."""
-    from triton.runtime import driver
-
-    with contextlib.suppress(Exception):
-        driver.active.launcher_cls(binary.src, binary.metadata)
-
-
 @dataclass(frozen=True)
 class Compiler:
     device: Device
@@ -64,8 +57,7 @@ class Compiler:
         params = job.params()
         query = classify(params, job.direction, job.deterministic, self.device)
         plan = choose(params, query, self.device, may_hand_back=False)
-        for binary in plan.binaries if isinstance(plan, Plan) else ():
-            _build_launcher(binary)
+        build_launchers(plan.binaries if isinstance(plan, Plan) else ())
         return isinstance(plan, Plan)
 
 
