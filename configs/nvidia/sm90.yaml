@@ -2,6 +2,11 @@
 format: 1
 measured_on: NVIDIA H100 80GB HBM3 and NVIDIA H200
 rules:
+  # A short prompt is not worth packing.
+  - when:
+      {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 128], queries: [2, 16], keys: [1, 64],
+       group_rows: [17, null], tiles_per_sm: 0, without: [packed, cache, float8_keys, split]}
+    use: &smallest {family: portable, block_m: 64, block_n: 32, warps: 4, stages: 2, section_waves: 2, survey: false}
   # Decoding: the heads of a group share a tile, and the keys are split until the GPU is full. A multiprocessor needs
   # about 100 KB of loads in flight. Looking up pages takes a stage of the pipeline, so those blocks are larger.
   - when:
@@ -20,69 +25,146 @@ rules:
       {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 2}
   - when: {pass: forward, dtype: *narrow, head_dim: [1, 128], queries: *few, with: float8_keys}
     use: *long_blocks
-  # Where about one program meets each multiprocessor, splitting would only add a wave.
+  # A mask makes the sequences uneven, so that more parts pay.
   - when:
-      {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 128], queries: *few, keys: [1, 1024],
-       fill: [50, 100], without: &all_but_dense [mask, bias, dropout, packed, cache, float8_keys, split, deterministic]}
-    use: &unsplit
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, keys: [8193, null], fill: [26, null], with: mask,
+       without: &all_but_mask [bias, dropout, packed, cache, float8_keys, split, deterministic]}
+    use: {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 8}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 96], queries: *few, fill: [101, null],
+       with: mask, without: *all_but_mask}
+    use: &single_warps
+      {family: portable, block_m: 16, block_n: 32, warps: 1, stages: 3, pack_heads: true, split_below: 4,
+       split_keys: 128}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, with: mask, without: *all_but_mask}
+    use: *long_blocks
+  - when:
+      {pass: forward, dtype: *half, head_dim: [65, 96], queries: *few, keys: [1025, null],
+       with: mask, without: *all_but_mask}
+    use: *single_warps
+  - when:
+      {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, keys: [4097, null], fill: [0, 12],
+       with: mask, without: *all_but_mask}
+    use:
       {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 1,
-       split_keys: 1024}
-  - when: {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, fill: [60, 100], without: *all_but_dense}
-    use: *unsplit
-  - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, fill: [101, 135], without: *all_but_dense}
-    use: *unsplit
+       split_keys: 128}
   - when:
-      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, keys: [1, 512], fill: [101, 200],
+      {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, keys: [4097, null], fill: [13, 500],
+       with: mask, without: *all_but_mask}
+    use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 8}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, keys: [513, null], fill: [0, 500],
+       with: mask, without: *all_but_mask}
+    use: &two_to_a_wave
+      {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 2,
+       split_keys: 128}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, fill: [0, 200],
+       with: mask, without: *all_but_mask}
+    use: &one_to_a_wave
+      {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 1}
+  # Joining parts costs as much as several hundred keys. Beyond that, few programs want small parts. Where about one
+  # program meets each multiprocessor, splitting would only add a wave.
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, keys: [1, 511], fill: [0, 50],
+       without: &all_but_dense [mask, bias, dropout, packed, cache, float8_keys, split, deterministic]}
+    use: &long_and_lone
+      {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 1}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, keys: [1, 8192], fill: [0, 12],
        without: *all_but_dense}
-    use: *unsplit
-  - when: {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, fill: [101, 135], without: *all_but_dense}
-    use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 1}
-  # With fewer programs, even few keys are worth splitting.
-  - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, fill: [0, 100], without: *all_but_dense}
     use:
       {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 1,
        split_keys: 64}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, fill: [0, 12], without: *all_but_dense}
+    use: *long_blocks
   - when:
-      {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, keys: [1, 512], fill: [0, 25],
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, keys: [1, 2048], fill: [0, 50],
        without: *all_but_dense}
-    use: &finely_split
+    use: &two_warps
+      {family: portable, block_m: 16, block_n: 64, warps: 2, stages: 3, pack_heads: true, split_below: 2,
+       split_keys: 128}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, fill: [51, 100], without: *all_but_dense}
+    use: *long_and_lone
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, fill: [0, 135], without: *all_but_dense}
+    use: {family: portable, block_m: 16, block_n: 32, warps: 1, stages: 3, pack_heads: true, split_below: 4}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, keys: [257, null], fill: [136, 200],
+       without: *all_but_dense}
+    use: *long_and_lone
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 96], queries: *few, keys: [1025, null], fill: [136, 300],
+       without: *all_but_dense}
+    use: &two_warps_alone
+      {family: portable, block_m: 16, block_n: 64, warps: 2, stages: 3, pack_heads: true, split_below: 1}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 96], queries: *few, fill: [136, 200], without: *all_but_dense}
+    use: *two_warps_alone
+  - when:
+      {pass: forward, dtype: *half, head_dim: [65, 96], queries: *few, keys: [1025, null], fill: [0, 25],
+       without: *all_but_dense}
+    use: *two_warps
+  - when:
+      {pass: forward, dtype: *half, head_dim: [65, 96], queries: *few, keys: [1025, null], fill: [26, 135],
+       without: *all_but_dense}
+    use: {family: portable, block_m: 16, block_n: 32, warps: 1, stages: 3, pack_heads: true, split_below: 3}
+  - when: {pass: forward, dtype: *half, head_dim: [65, 96], queries: *few, fill: [51, 135], without: *all_but_dense}
+    use: *long_and_lone
+  - when: {pass: forward, dtype: *half, head_dim: [1, 96], queries: *few, fill: [201, null], without: *all_but_dense}
+    use: {family: portable, block_m: 16, block_n: 32, warps: 1, stages: 3, pack_heads: true, split_below: 1}
+  - when: {pass: forward, dtype: *half, head_dim: [65, 96], queries: *few, without: *all_but_dense}
+    use: *two_to_a_wave
+  - when:
+      {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, keys: [193, 384], fill: [13, 50],
+       without: *all_but_dense}
+    use: *long_and_lone
+  - when:
+      {pass: forward, dtype: *half, head_dim: [97, 256], queries: *few, keys: [1, 256], fill: [0, 200],
+       without: *all_but_dense}
+    use: *one_to_a_wave
+  - when:
+      {pass: forward, dtype: *half, head_dim: [97, 256], queries: *few, keys: [1, 1024], fill: [0, 12],
+       without: *all_but_mask}
+    use:
       {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 1,
        split_keys: 64}
   - when:
-      {pass: forward, dtype: *half, head_dim: [129, 256], queries: *few, keys: [1, 2048], fill: [0, 25],
+      {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, keys: [8192, null], fill: [0, 4],
        without: *all_but_dense}
-    use: *finely_split
+    use: *long_and_lone
   - when:
-      {pass: forward, dtype: *half, head_dim: [129, 256], queries: *few, keys: [1, 8192], fill: [0, 25],
+      {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, keys: [1025, null], fill: [13, 50],
        without: *all_but_dense}
     use:
-      {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 2,
+      {family: portable, block_m: 16, block_n: 32, warps: 2, stages: 3, pack_heads: true, split_below: 2,
        split_keys: 128}
-  - when:  # tuned
-      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, group_rows: *few,
-       tiles_per_sm: [5, 12], without: *all_but_dense}
+  - when: {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, fill: [0, 50], without: *all_but_dense}
+    use: *two_to_a_wave
+  - when: {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, fill: [51, 100], without: *all_but_dense}
     use:
-      {family: portable, block_m: 16, block_n: 64, warps: 2, stages: 3, pack_heads: true, split_below: 2,
+      {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 1,
+       split_keys: 1024}
+  - when: {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, fill: [201, 400], without: *all_but_dense}
+    use: &short_blocks
+      {family: portable, block_m: 16, block_n: 32, warps: 2, stages: 3, pack_heads: true, split_below: 1}
+  - when: {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, without: *all_but_dense}
+    use: *one_to_a_wave
+  - when: {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, without: *all_but_mask}
+    use: *short_blocks
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256], queries: *few, fill: [301, null], without: *all_but_mask}
+    use: {family: portable, block_m: 16, block_n: 32, warps: 4, stages: 3, pack_heads: true, split_below: 1}
+  - when: {pass: forward, dtype: *half, head_dim: [129, 192], queries: *few, without: *all_but_mask}
+    use: *two_to_a_wave
+  - when: {pass: forward, dtype: *half, head_dim: [193, 256], queries: *few, without: *all_but_dense}
+    use:
+      {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 1,
        split_keys: 128}
-  - when:  # tuned
-      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, group_rows: *few,
-       tiles_per_sm: [13, null], without: *all_but_dense}
-    use: {family: portable, block_m: 16, block_n: 32, warps: 1, stages: 3, pack_heads: true, split_below: 2}
   - when: {pass: forward, dtype: *narrow, head_dim: [1, 64], queries: *few}
     use: {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 4, pack_heads: true, split_below: 1}
-  - when: {pass: forward, dtype: *narrow, head_dim: [65, 128], queries: *few, keys: [8192, null], tiles_per_sm: 0}
+  - when: {pass: forward, dtype: *narrow, head_dim: [65, 96], queries: *few}
+    use: *two_warps
+  - when: {pass: forward, dtype: *narrow, head_dim: [97, 128], queries: *few, keys: [8192, null], tiles_per_sm: 0}
     use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 4, pack_heads: true, split_below: 1}
-  - when:  # tuned
-      {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, group_rows: *few,
-       tiles_per_sm: [0, 1], without: *all_but_dense}
-    use:
-      {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 2,
-       split_keys: 128}
-  - when:  # tuned
-      {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, group_rows: *few,
-       tiles_per_sm: [6, null], without: *all_but_dense}
-    use: {family: portable, block_m: 16, block_n: 32, warps: 2, stages: 3, pack_heads: true, split_below: 1}
-  - when: {pass: forward, dtype: *narrow, head_dim: [65, 128], queries: *few}
+  - when: {pass: forward, dtype: *narrow, head_dim: [97, 128], queries: *few}
     use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 4, pack_heads: true, split_below: 2}
   - when: {pass: forward, dtype: *narrow, head_dim: [129, 256], queries: *few, with: paged}
     use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 2}
@@ -121,16 +203,26 @@ rules:
   # Short sequences and little work. Small portable tiles waste fewer rows and fill more of the GPU, they start 3 µs
   # sooner, and pointers cost less host time than TMA descriptors.
   - when: {pass: forward, dtype: *half, head_dim: [1, 256], queries: [1, 64], keys: [1, 128]}
-    use: &smallest {family: portable, block_m: 64, block_n: 32, warps: 4, stages: 2, section_waves: 2, survey: false}
+    use: *smallest
   - when: {pass: forward, dtype: *half, head_dim: [1, 32], queries: [1, 192], keys: [1, 192], with: bias}
     use: *smallest
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [65, 96], keys: [65, 96], fill: [101, 400],
-       with: bias, without: [grouped, mask, dropout, packed, cache]}
+       with: bias, without: &more_than_bias [grouped, mask, dropout, packed, cache]}
     use: pytorch
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 256], fill: [0, 300], with: bias}
     use: *smallest
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [65, 128], keys: [65, 128], fill: [201, 300],
+       without: &any_feature [causal, window, grouped, mask, bias, dropout, packed, cache]}
+    use: &tall_and_narrow {family: portable, block_m: 128, block_n: 32, warps: 4, stages: 3, section_waves: 2}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [65, 96], keys: [65, 96], fill: [301, 700],
+       without: *any_feature}
+    use: *tall_and_narrow
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 192], fill: [101, 300]}
+    use: *smallest
+  - when: {pass: forward, dtype: *half, head_dim: [65, 96], keys: [1, 96], fill: [101, 200]}
     use: *smallest
   - when: {pass: forward, dtype: *half, head_dim: [129, 256], keys: [1, 128], fill: [0, 100]}
     use: *smallest
@@ -152,25 +244,60 @@ rules:
     use: *small
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 256], fill: [0, 500], with: causal, without: bias}
     use: *small
+  - when: {pass: forward, dtype: *half, head_dim: [33, 64], keys: [193, 512], fill: [101, 230], without: *any_feature}
+    use: *small
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [193, 224], keys: [193, 224], fill: [231, 400],
+       without: *any_feature}
+    use: *tall_and_narrow
+  # Most such lengths need a copy of the bias with aligned rows, which a small batch does not win back.
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [385, 511], keys: [385, 511], fill: [131, 200],
+       with: bias, without: *more_than_bias}
+    use: pytorch
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [513, 1023], keys: [513, 1023], fill: [131, 400],
+       with: bias, without: *more_than_bias}
+    use: pytorch
   # A short call does not win back the two launches that find the blocks of a bias.
-  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 512], fill: [0, 600], with: bias}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [129, 192], keys: [1, 384], fill: [301, null],
+       with: bias, without: dropout}
+    use: &tall_unsurveyed {family: hopper, block_m: 192, block_n: 64, stages: 4, section_waves: 2, survey: false}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [257, 384], keys: [1, 384], fill: [201, null],
+       with: bias, without: dropout}
+    use: *tall_unsurveyed
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [641, 1024], keys: [1, 1024], fill: [101, 130],
+       with: bias, without: dropout}
+    use: *tall_unsurveyed
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [257, 448], fill: [101, 1000], with: bias}
+    use: {family: hopper, block_m: 128, block_n: 64, stages: 4, section_waves: 2, survey: false}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 1024], fill: [0, 1000], with: bias}
     use: &unsurveyed {family: hopper, block_m: 128, block_n: 128, stages: 3, section_waves: 2, survey: false}
-  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 128], with: bias}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 256], with: bias}
     use: *unsurveyed
-  - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 1024], fill: [0, 100], with: bias}
-    use: *unsurveyed
-  # Blocks of 32 keys waste least on a prompt's 77.
+  # Blocks of 16 or 32 keys waste least on a prompt's 77.
   - when:
       {pass: forward, dtype: *half, head_dim: [1, 64], keys: [65, 96], fill: [0, 700],
        without: &all_but_plain [mask, bias, dropout, packed, cache]}
     use: {family: portable, block_m: 64, block_n: 32, warps: 4, stages: 3, section_waves: 2}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [49, 64], queries: [1024, null], keys: [65, 80], fill: [701, 1400],
+       without: *all_but_plain}
+    use: {family: portable, block_m: 128, block_n: 16, warps: 4, stages: 4, section_waves: 2}
   # Tiles of one or two whole blocks start too slowly for a call of 30 µs.
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [113, 128], keys: [113, 128], fill: [301, null],
-       without: &any_feature [causal, window, grouped, mask, bias, dropout, packed, cache]}
+       without: *any_feature}
     use: pytorch
   - when:
-      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [201, 256], keys: [201, 256], fill: [101, 1200],
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [201, 256], keys: [201, 256], fill: [231, 1200],
+       without: *any_feature}
+    use: pytorch
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 48], queries: [1024, null], keys: [65, 96], fill: [701, 1400],
        without: *any_feature}
     use: pytorch
 
@@ -213,7 +340,7 @@ rules:
     use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, section_waves: 4}
   - when:  # tuned
       {pass: forward, dtype: *half, head_dim: [1, 64], queries: [512, 2047], tiles_per_sm: [1, null],
-       with: mask, without: &all_but_mask [bias, dropout, packed, cache, float8_keys, split, deterministic]}
+       with: mask, without: *all_but_mask}
     use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, section_waves: 4}
   - when: {pass: forward, dtype: *half, head_dim: [65, 128], queries: [6144, null], with: bias}
     use: {family: hopper, block_m: 128, block_n: 128, stages: 2, mask_stages: 1, out_buffers: false, section_waves: 16}
@@ -321,6 +448,8 @@ rules:
     use: {family: hopper, block_m: 64, block_n: 128, stages: 3, mask_stages: 1, section_waves: 2, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 4, split_below: 2}
+  - when: {pass: backward, dtype: *half, head_dim: [97, 128], queries: [1, 2048], with: causal, without: *all_but_dense}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 1, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: causal, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 2, split_below: 3}
   - when:  # tuned
