@@ -20,12 +20,13 @@ pytest.register_assert_rewrite("tests.helpers", "tests.api.combinations", "tests
 
 import gemsattn  # noqa: E402
 from gemsattn.runtime import replay, tables  # noqa: E402
-from tests import quick_interpreter  # noqa: E402
+from tests import promises, quick_interpreter  # noqa: E402
 from tests.helpers import ON_GPU, TESTED_FAMILIES, family_tables, in_force, only_family  # noqa: E402
 
 torch.set_num_threads(1)
 if not ON_GPU:
     quick_interpreter.install()
+    promises.install()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -8,9 +8,12 @@ from .tiles import Rows, padded
 
 @triton.constexpr_function
 def first_piece(dim: int) -> int:
-    """Its columns: all of them where a second tile gains little or nothing."""
+    """Its columns: all of them where a second tile gains little or nothing.
+
+    A load takes its rows' alignment from its width, so the whole must be as well aligned as the piece.
+    """
     half = padded(dim) // 2
-    return half if half >= 64 and padded(dim - half) < half else dim
+    return half if half >= 64 and dim % 8 == 0 and padded(dim - half) < half else dim
 
 
 @triton.jit
