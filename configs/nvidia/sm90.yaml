@@ -43,13 +43,13 @@ rules:
        with: mask, without: *all_but_mask}
     use: *single_warps
   - when:
-      {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, keys: [4097, null], fill: [0, 12],
+      {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, keys: [4097, null], fill: [0, 12],
        with: mask, without: *all_but_mask}
     use:
       {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 1,
        split_keys: 128}
   - when:
-      {pass: forward, dtype: *half, head_dim: [65, 128], queries: *few, keys: [4097, null], fill: [13, 500],
+      {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, keys: [4097, null], fill: [13, 500],
        with: mask, without: *all_but_mask}
     use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 3, pack_heads: true, split_below: 8}
   - when:
@@ -132,6 +132,10 @@ rules:
        without: *all_but_dense}
     use: *long_and_lone
   - when:
+      {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, keys: [16384, null], fill: [0, 12],
+       without: *all_but_dense}
+    use: &deep {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 4, pack_heads: true, split_below: 1}
+  - when:
       {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, keys: [1025, null], fill: [13, 50],
        without: *all_but_dense}
     use:
@@ -163,7 +167,7 @@ rules:
   - when: {pass: forward, dtype: *narrow, head_dim: [65, 96], queries: *few}
     use: *two_warps
   - when: {pass: forward, dtype: *narrow, head_dim: [97, 128], queries: *few, keys: [8192, null], tiles_per_sm: 0}
-    use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 4, pack_heads: true, split_below: 1}
+    use: *deep
   - when: {pass: forward, dtype: *narrow, head_dim: [97, 128], queries: *few}
     use: {family: portable, block_m: 16, block_n: 64, warps: 4, stages: 4, pack_heads: true, split_below: 2}
   - when: {pass: forward, dtype: *narrow, head_dim: [129, 256], queries: *few, with: paged}
@@ -287,7 +291,7 @@ rules:
       {pass: forward, dtype: *half, head_dim: [49, 64], queries: [1024, null], keys: [65, 80], fill: [701, 1400],
        without: *all_but_plain}
     use: {family: portable, block_m: 128, block_n: 16, warps: 4, stages: 4, section_waves: 2}
-  # Tiles of one or two whole blocks start too slowly for a call of 30 µs.
+  # Tiles of so few blocks start too slowly for a call of 30 µs.
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [113, 128], keys: [113, 128], fill: [301, null],
        without: *any_feature}

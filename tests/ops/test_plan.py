@@ -91,7 +91,7 @@ def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(monkeypat
 
 @pytest.mark.parametrize(
     ("batch", "len_k", "num_splits", "splits"),
-    [(1, 32768, 0, 16), (1, 1024, 0, 8), (1, 100, 0, 1), (64, 4096, 0, 1), (1, 32768, 1, 1), (64, 4096, 3, 3)],
+    [(1, 32768, 0, 16), (1, 1024, 0, 16), (1, 100, 0, 1), (64, 4096, 0, 1), (1, 32768, 1, 1), (64, 4096, 3, 3)],
 )
 def test_keys_are_split_until_the_gpu_is_full(batch, len_k, num_splits, splits):
     q, k = (torch.empty(batch, *shape, 128, dtype=torch.bfloat16, device="meta") for shape in ((32, 1), (8, len_k)))
