@@ -452,7 +452,9 @@ rules:
     use: {family: hopper, block_m: 64, block_n: 128, stages: 3, mask_stages: 1, section_waves: 2, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 4, split_below: 2}
-  - when: {pass: backward, dtype: *half, head_dim: [97, 128], queries: [1, 2048], with: causal, without: *all_but_dense}
+  - when:
+      {pass: backward, dtype: *half, head_dim: [97, 128], queries: [1, 2048],
+       with: causal, without: [window, grouped, mask, bias, dropout, packed, cache, deterministic]}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 1, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: causal, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 2, split_below: 3}
