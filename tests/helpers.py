@@ -29,6 +29,7 @@ ON_HOPPER = ON_GPU and not torch.version.hip and torch.cuda.get_device_capabilit
 FAMILIES = ("portable", "hopper") if ON_HOPPER else ("portable",)
 EMULATING = not ON_GPU and version("triton").startswith("3.6.")  # the emulator reaches into Triton's interpreter
 TESTED_FAMILIES = ("portable", "hopper") if EMULATING else FAMILIES
+needs_hopper = pytest.mark.skipif("hopper" not in TESTED_FAMILIES, reason="needs a Hopper GPU or the emulator")
 HALF = torch.bfloat16
 # For tests that use float32 where there is no GPU, which the Hopper kernels do not take
 native_families = pytest.mark.parametrize("family", FAMILIES, indirect=True)

@@ -12,12 +12,12 @@ from tests.helpers import (
     CAUSAL,
     DEVICE,
     FULL,
-    TESTED_FAMILIES,
     TOP_LEFT,
     assert_counts,
     describe_call,
     in_form,
     make_qkv,
+    needs_hopper,
     randn,
     size,
     with_rules,
@@ -29,7 +29,6 @@ RUNS = size(2, 5)
 BANDS = {"full": FULL, "causal": CAUSAL, "top-left": TOP_LEFT, "window": Masking(size(30, 300), 70)}
 # A tile that waits for ever blocks in the driver and keeps the GPU, so the timeout ends the whole process.
 pytestmark = pytest.mark.timeout(180, method="thread")
-needs_hopper = pytest.mark.skipif("hopper" not in TESTED_FAMILIES, reason="needs a Hopper GPU or the emulator")
 
 
 @pytest.fixture(autouse=True)

@@ -10,13 +10,13 @@ from tests.helpers import (
     CAUSAL,
     FULL,
     HALF,
-    TESTED_FAMILIES,
     check_kernels,
     describe_call,
     family_tables,
     in_force,
     in_form,
     make_qkv,
+    needs_hopper,
     preferring,
     randn,
     size,
@@ -25,7 +25,7 @@ from tests.helpers import (
 from tests.kernels.checks import check_both, check_forward, with_dropout
 from tests.sequences import make_call, scored, slopes
 
-pytestmark = pytest.mark.skipif("hopper" not in TESTED_FAMILIES, reason="needs a Hopper GPU or the emulator")
+pytestmark = needs_hopper
 
 WIDE_DIMS = [(160, 160), (192, 128), (192, 192), (256, 256), (136, 136), (200, 200), (232, 248), (32, 200), (176, 16)]
 NARROW_DIMS = [(8, 8), (32, 32), (24, 48), (72, 72), (80, 80), (96, 96), (72, 96), (96, 72), (128, 80), (80, 128)]

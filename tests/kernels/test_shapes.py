@@ -23,7 +23,6 @@ from tests.helpers import (
     HALF,
     ON_GPU,
     ON_HOPPER,
-    TESTED_FAMILIES,
     TOP_LEFT,
     assert_counts,
     check_kernels,
@@ -31,6 +30,7 @@ from tests.helpers import (
     in_force,
     in_form,
     make_qkv,
+    needs_hopper,
     randn,
     size,
     with_rules,
@@ -119,7 +119,7 @@ def test_grouped_heads(family, dim, heads, key_heads, masking):
     check_kernels(family, qkv, masking)
 
 
-@pytest.mark.skipif("hopper" not in TESTED_FAMILIES, reason="needs a Hopper GPU or the emulator")
+@needs_hopper
 @pytest.mark.parametrize("len_q", [17, size(300, 1500)], ids=["one step", "many steps"])
 @pytest.mark.parametrize(("dim", "stages"), [(64, 1), (64, 2), (64, 3), (128, 1)])
 def test_the_hopper_backward_releases_its_query_blocks_in_time(dim, stages, len_q):
