@@ -178,7 +178,7 @@ def _syntax_fault(error: yaml.MarkedYAMLError, text: str, source: str) -> TableE
 
 
 def compose(text: str, source: str, is_shipped: bool = False) -> Node:
-    """libyaml is ten times as fast. But some installations lack it, and it takes other files, so users' go without."""
+    """libyaml is much faster. But some installations lack it, and it takes other files, so users' go without."""
     _check_size(len(text), source)
     text = _OTHER_SPACES.sub(" ", text)
     try:

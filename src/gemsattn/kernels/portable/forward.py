@@ -106,7 +106,7 @@ def portable_forward(
         head = tile_head * packing.heads + tl.arange(0, BLOCK_M) % packing.heads
         key_head = tile_head * packing.heads // sizes.group
     FLOAT8: tl.constexpr = k_rows.base.dtype.element_ty.is_fp8()
-    # Decoding pays for padding in shared memory, which bounds its loads in flight. Taller tiles use wgmma instead.
+    # Padding costs decoding shared memory and products. Taller tiles use wgmma instead.
     IN_PIECES: tl.constexpr = BLOCK_M < 64 and not FLOAT8
     FIRST: tl.constexpr = first_piece(DIM) if IN_PIECES else DIM
     FIRST_V: tl.constexpr = first_piece(DIM_V) if IN_PIECES else DIM_V
