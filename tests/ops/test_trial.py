@@ -64,9 +64,10 @@ class Trials:
         self._monkeypatch.setattr(process, "command", lambda: [sys.executable, str(script), behaviour, str(self._log)])
 
     def will_pass_without_trying(self, seconds=0):
-        """Spares the tests of the cache the import of PyTorch."""
-        code = f"import os, sys, time; print(os.getpid(), file=open(sys.argv[1], 'a')); time.sleep({seconds});"
-        code += "open(sys.argv[2], 'w').write('[\"\", false, null, true]')"
+        """Spares the tests of the cache the import of PyTorch. The note is polled, so it must appear whole."""
+        code = "import os, sys, time; from pathlib import Path;"
+        code += f"print(os.getpid(), file=open(sys.argv[1], 'a')); time.sleep({seconds});"
+        code += "Path('next').write_text('[\"\", false, null, true]'); os.replace('next', sys.argv[2])"
         self._monkeypatch.setattr(process, "command", lambda: [sys.executable, "-c", code, str(self._log)])
 
     def pids(self):
