@@ -394,9 +394,14 @@ rules:
   - when: {pass: backward, dtype: *half, head_dim: [1, 128], queries: [1, 64], keys: [1, 511]}
     use: &short_backward
       {family: portable, block_m: 32, block_n: 64, dq_block_m: 64, dq_block_n: 64, warps: 4, stages: 3,
-       split_below: 2}
+       split_below: 2, survey: false}
   - when: {pass: backward, dtype: *half, head_dim: [1, 128], queries: [1, 64], with: packed}
     use: *short_backward
+  - when:
+      {pass: backward, dtype: *half, head_dim: [129, 256], queries: [1, 64], keys: [1, 128], fill: [0, 25],
+       without: [mask, bias]}
+    use:
+      {family: portable, block_m: 32, block_n: 16, dq_block_m: 16, dq_block_n: 32, warps: 4, stages: 2, split_below: 2}
 
   # A deterministic tile waits for the one before it. Short tiles need more heads in a section to stay behind it, but
   # a section's dq must stay in L2.
@@ -410,11 +415,12 @@ rules:
        without: bias}
     use: *far_apart
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], with: deterministic, without: bias}
-    use: {family: hopper, block_m: 64, block_n: 128, stages: 4, section_waves: 4, split_below: 3}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 4, section_waves: 4, split_below: 3, first_stores: true}
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: [deterministic, causal], without: bias}
-    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 4, split_below: 3}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 4, split_below: 3, first_stores: true}
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: deterministic, without: bias}
-    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 2, split_below: 3}
+    use: &storing_in_two_waves
+      {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 2, split_below: 3, first_stores: true}
   # Two passes: for wide heads, and for deterministic packed sequences.
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: deterministic, without: [mask, bias]}
     use: {family: hopper, block_m: 64, block_n: 64, stages: 4, section_waves: 2, split_below: 2}
@@ -422,6 +428,59 @@ rules:
     use: {family: hopper, block_m: 64, block_n: 64, stages: 3, section_waves: 2, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [129, 256], without: [mask, bias]}
     use: {family: hopper, block_m: 64, block_n: 64, stages: 2, section_waves: 2, split_below: 2}
+
+  # Not zeroing dq gains most on few keys. The first tile needs a lead, which it gets from sections and from enough
+  # work, and tiles of few queries would spend much of their time waiting for it.
+  - when:
+      {pass: backward, dtype: *half, head_dim: [1, 64], keys: [1, 128],
+       without: &cannot_store [window, mask, bias, packed, deterministic]}
+    use: &narrow_storing
+      {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 2, first_stores: true}
+  - when:
+      {pass: backward, dtype: *half, head_dim: [1, 64], queries: [129, null], keys: [1, 1024], tiles_per_sm: [3, null],
+       without: [causal, window, grouped, mask, bias, packed, deterministic]}
+    use: *narrow_storing
+  - when:
+      {pass: backward, dtype: *half, head_dim: [33, 64], queries: [129, 2048], keys: [1, 2048], tiles_per_sm: [3, null],
+       with: causal, without: *cannot_store}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 4, section_waves: 2, split_below: 3, first_stores: true}
+  - when: {pass: backward, dtype: *half, head_dim: [65, 128], keys: [1, 128], without: *cannot_store}
+    use: *storing_in_two_waves
+  - when:
+      {pass: backward, dtype: *half, head_dim: [97, 128], queries: [129, 768], keys: [1, 768], tiles_per_sm: [3, null],
+       with: causal, without: *cannot_store}
+    use: &storing_in_one_wave
+      {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 1, split_below: 3, first_stores: true}
+  - when:
+      {pass: backward, dtype: *half, head_dim: [97, 128], queries: [769, 1024], keys: [1, 1024],
+       tiles_per_sm: [3, null], with: causal, without: [window, grouped, mask, bias, packed, deterministic]}
+    use: *storing_in_one_wave
+  - when:
+      {pass: backward, dtype: *half, head_dim: [97, 128], queries: [129, null], keys: [1, 1024],
+       tiles_per_sm: [3, null], without: &nor_causal [causal, window, mask, bias, packed, deterministic]}
+    use: &full_storing
+      {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 1, split_below: 2, first_stores: true}
+  - when:
+      {pass: backward, dtype: *half, head_dim: [97, 128], queries: [1024, null], keys: [1, 4096],
+       tiles_per_sm: [1, null], without: *nor_causal}
+    use: *full_storing
+  - when:
+      {pass: backward, dtype: *half, head_dim: [65, 128], queries: [129, null], keys: [1, 1024],
+       tiles_per_sm: [3, null], without: *cannot_store}
+    use: *storing_in_two_waves
+  - when:
+      {pass: backward, dtype: *half, head_dim: [65, 128], queries: [1024, null], keys: [1, 4096],
+       tiles_per_sm: [3, null], without: *cannot_store}
+    use: *storing_in_two_waves
+  # As in the forward, a short call does not win back the survey of a bias.
+  - when: {pass: backward, dtype: *half, head_dim: [1, 64], keys: [1, 256], with: bias, without: deterministic}
+    use:
+      {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 3, survey: false,
+       first_stores: true}
+  - when:
+      {pass: backward, dtype: *half, head_dim: [1, 64], keys: [1, 1024], fill: [0, 300],
+       with: bias, without: deterministic}
+    use: {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 3, survey: false}
 
   - when: {pass: backward, dtype: *half, head_dim: [1, 32], without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 3}
@@ -452,10 +511,6 @@ rules:
     use: {family: hopper, block_m: 64, block_n: 128, stages: 3, mask_stages: 1, section_waves: 2, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64], without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 4, split_below: 2}
-  - when:
-      {pass: backward, dtype: *half, head_dim: [97, 128], queries: [1, 2048],
-       with: causal, without: [window, grouped, mask, bias, dropout, packed, cache, deterministic]}
-    use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 1, split_below: 3}
   - when: {pass: backward, dtype: *half, head_dim: [65, 128], with: causal, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 2, section_waves: 2, split_below: 3}
   - when:  # tuned

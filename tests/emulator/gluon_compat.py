@@ -59,8 +59,12 @@ def _nothing(*args, **kwargs):
 fence_async_shared = partition_barrier = _nothing
 
 
+def _unwrapped(value):
+    return value.value if isinstance(value, tl.constexpr) else value
+
+
 def _to_tensor(value):
-    value = value.value if isinstance(value, tl.constexpr) else value
+    value = _unwrapped(value)
     kinds = {bool: tl.int1, int: tl.int32, float: tl.float32}
     return scalar(value, kinds[type(value)]) if type(value) in kinds else value
 
@@ -134,6 +138,7 @@ class _Function:
         return [convert(arg) if kind(wanted) else arg for arg, wanted in zip(args, self.kinds, strict=False)]
 
     def __call__(self, *args):
+        args = self._converted(args, lambda kind: kind is tl.constexpr, _unwrapped)  # for a dataclass's fields
         return self.fn(*self._converted(args, lambda kind: kind is tl.tensor, _to_tensor))
 
     def __getitem__(self, grid):

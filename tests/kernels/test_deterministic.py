@@ -38,7 +38,7 @@ def no_unordered_adds(monkeypatch):
 
     def checked(plan, launches, where):
         one_pass = getattr(plan.family, "hopper_backward", None)
-        assert all(launch.args[-1] is True for launch in launches if launch.kernel is one_pass), "not ORDERED"
+        assert all(launch.args[-1].chained for launch in launches if launch.kernel is one_pass)
         run(plan, launches, where)
 
     monkeypatch.setattr(Plan, "run", checked)

@@ -182,11 +182,12 @@ def test_a_bias_without_the_survey(family, fill, masking):
     visible = randn(1, 1, qkv[0].shape[2], qkv[1].shape[2]) > 0
     visible[..., :128], visible[..., 128:256], visible[..., 5, :] = False, True, False
     unsurveyed = Table("unsurveyed", None, tuple(with_tiles(rule, survey=False) for rule in rules))
-    with in_force(unsurveyed), recording() as record:
+    # On a GPU the backward would run in a thread of its own, unrecorded.
+    with in_force(unsurveyed), recording() as record, torch.autograd.set_multithreading_enabled(False):
         check_kernels(family, qkv, masking, mask=additive(visible, fill))
-    kernels = [launch.kernel.fn.__name__ for launch in record.batches[0].launches]
-    assert f"{family}_forward" in kernels
-    assert not {"survey_bias", "list_blocks"} & set(kernels)
+    kernels = {launch.kernel.fn.__name__ for batch in record.batches for launch in batch.launches}
+    assert {f"{family}_forward", "prepare_backward"} <= kernels
+    assert not {"survey_bias", "list_blocks"} & kernels
 
 
 def test_a_row_of_finfo_min_averages_the_values_in_float32(portable):

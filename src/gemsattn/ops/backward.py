@@ -11,6 +11,7 @@ from .forward import with_readable_inputs
 from .layout import deliver, empty_like_rows, empty_with_padded_rows, readable, writable
 from .params import BwdParams, FwdParams, Gradients, Outputs
 from .plan import Plan, backward_plan, bias_gradient_plan
+from .splitting import bias_parts, gradient_parts
 
 if TYPE_CHECKING:
     from ..kernels.portable.statistics import Statistics
@@ -29,15 +30,6 @@ def _with_readable_inputs(params: BwdParams) -> BwdParams:
     outputs = Outputs(readable(params.outputs.out), params.outputs.lse)
     call, dlse = with_readable_inputs(params.forward), None if params.dlse is None else params.dlse.resolve_neg()
     return params._replace(forward=call, outputs=outputs, dout=readable(params.dout), dlse=dlse)
-
-
-def _group_splits(params: FwdParams, plan: Plan) -> int:
-    """A program sums dk and dv over a group's query heads. If that leaves too few programs, groups are split."""
-    batch, key_heads, len_k, _ = params.k.shape
-    group = params.q.shape[1] // key_heads
-    programs = batch * key_heads * -(-len_k // plan.tiles.block_n)
-    wanted = plan.tiles.split_below * plan.device.multiprocessors
-    return next((n for n in range(1, group) if group % n == 0 and programs * n >= wanted), group)
 
 
 def _clear_unused(params: FwdParams, grads: Gradients, plan: Plan) -> None:
@@ -70,7 +62,7 @@ def backward(params: BwdParams, given: Sequence[Tensor | None] = (None,) * 3) ->
         params = params._replace(deterministic=True)
     plan = backward_plan(call, params.deterministic)
     params = _with_readable_inputs(params)
-    splits = _group_splits(call, plan)
+    splits = gradient_parts(call, plan.tiles, plan.device)
     dq = writable(grads.dq)
     dk, dv = (
         writable(grad) if splits == 1 else grad.new_empty((grad.shape[0], grad.shape[1] * splits, *grad.shape[2:]))
@@ -103,18 +95,6 @@ def sink_gradient(params: BwdParams, stats: "Statistics") -> Tensor:
     return weights.mul_(stats.delta).sum((0, 2)).neg_().to(sinks.dtype)
 
 
-def _bias_parts(params: FwdParams, bias: Tensor, plan: Plan) -> int:
-    """A program sums over all that share a block of the bias. If that leaves too few programs, the sum is split."""
-
-    def blocks(shape: Sequence[int]) -> int:
-        return shape[0] * shape[1] * -(-shape[2] // plan.tiles.block_m)
-
-    len_q, len_k = params.longest
-    programs = blocks(bias.shape) * -(-len_k // plan.tiles.block_n)
-    wanted = plan.tiles.split_below * plan.device.multiprocessors
-    return max(1, min(wanted // programs, blocks((params.batch, params.q.shape[1], len_q)) // blocks(bias.shape)))
-
-
 def bias_gradient(params: BwdParams) -> Tensor:
     """Summed to the shape of the bias."""
     from .portable import bias_backward
@@ -129,7 +109,7 @@ def bias_gradient(params: BwdParams) -> Tensor:
         by_key = bias_gradient(params._replace(forward=call.with_dense_mask(bias.expand(-1, -1, -1, len_k))))
         return torch.sum(by_key, 3, keepdim=True, out=dbias)
     plan = bias_gradient_plan(call)
-    parts = _bias_parts(call, bias, plan)
+    parts = bias_parts(call, bias, plan.tiles, plan.device)
     written = dbias if parts == 1 else empty_with_padded_rows(bias, (bias.shape[0] * parts, *bias.shape[1:]))
     launches = bias_backward(_with_readable_inputs(params), written, parts, statistics(call), plan.tiles, plan.device)
     plan.run(launches, call.q.device)

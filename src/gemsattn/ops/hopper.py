@@ -13,7 +13,7 @@ from ..kernels.hopper.backward_queries import hopper_backward_queries
 from ..kernels.hopper.columns import Dims
 from ..kernels.hopper.forward import hopper_forward
 from ..kernels.hopper.pipeline import ROWS
-from ..kernels.hopper.walking import QUERIES
+from ..kernels.hopper.walking import QUERIES, Order
 from ..kernels.portable.clearing import zero_counter
 from ..kernels.portable.statistics import Statistics
 from ..kernels.portable.transposition import transpose_values
@@ -157,9 +157,12 @@ def _backward_sources(params: BwdParams, blocks: Blocks, keys: int) -> tuple[Any
 def _one_pass(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
     call, width = params.forward, _panel(params.forward, False)
     blocks, dims = Blocks(call, width), _multiplied_dims(call.q, call.v, width)
-    order, prepass = key_schedule(call, grads.dk, _KEYS, tiles, device), Prepass(call)
+    order, prepass = key_schedule(call, grads.dk, _KEYS, tiles, device), Prepass(call, survey=tiles.survey)
+    lists = prepass.lists(_QUERIES, _KEYS, by_key=True)
+    first_tile_sees_all = lists is None and call.masking.left is None and not call.has_sequences
+    adding = Order(params.deterministic, tiles.first_stores and first_tile_sees_all)
     dq_sum = stats.delta.new_empty((stats.delta.numel(), width))
-    counters = stats.delta.new_empty((order.tiles + 1) * PARTS.value if params.deterministic else 1, dtype=torch.int32)
+    counters = stats.delta.new_empty((order.tiles + 1) * PARTS.value if adding.waits else 1, dtype=torch.int32)
     args = (
         *_backward_sources(params, blocks, _KEYS),
         *map(statistic_blocks, (stats.shift, stats.delta, stats.origin)),
@@ -169,15 +172,15 @@ def _one_pass(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Til
         blocks.of_keys(grads.dv),
         counters,
         stats.padded_len,
-        describe_call(call, order, prepass.lists(_QUERIES, _KEYS, by_key=True)),
+        describe_call(call, order, lists),
         dims,
         tiles.stages,
         tiles.mask_stages,
-        params.deterministic,
+        adding,
     )
     return [
         *prepass.launches,
-        *prepare(params, stats, tiles, device, dq_sum, counters),
+        *prepare(params, stats, tiles, device, None if adding.first_stores else dq_sum, counters),
         _persistent(hopper_backward, order, args, device),
         finish(call, dq_sum, grads.dq, stats, is_interleaved=width != HELD_DIM.value),
     ]

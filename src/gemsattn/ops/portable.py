@@ -123,7 +123,7 @@ def _dq_pass(
 
 
 def backward(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
-    call, prepass = params.forward, Prepass(params.forward)
+    call, prepass = params.forward, Prepass(params.forward, survey=tiles.survey)
     launches = [*prepare(params, stats, tiles, device), _dq_pass(params, grads.dq, stats, prepass, tiles, device)]
     order = key_schedule(call, grads.dk, tiles.block_n, tiles, device)
     meaning = describe_call(call, order, prepass.lists(tiles.block_m, tiles.block_n, by_key=True))

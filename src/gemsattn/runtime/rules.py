@@ -61,6 +61,7 @@ class Tiles:
     matrix_instr_nonkdim: int | None = None
     kpack: int | None = None
     survey: bool = True
+    first_stores: bool = False
 
     def __str__(self) -> str:
         return f"{self.block_m} queries x {self.block_n} keys, {self.warps} warps, {self.stages} stages"

@@ -43,6 +43,7 @@ _USE: dict[str, Callable[[Node, str], Any]] = {
     "pack_heads": values.flag,
     "out_buffers": values.flag,
     "survey": values.flag,
+    "first_stores": values.flag,
     "precision": partial(values.name, known=("ieee", "bf16x6")),
     "section_waves": _WAVES,
     "split_below": _WAVES,

@@ -1,9 +1,12 @@
 """Adding dQ to its float32 accumulator. Each warpgroup hands its part to an adder, a warp that does all the waiting.
 
-ORDERED adds come in the same order in every run: that of the key tiles. All tiles walk down through the same positions,
-a query block and a head each, and pass over those that they do not see. A tile adds at a position once the tile before
-has published that it is past it, and so are all before that one. Tiles are claimed in this order too, so the one waited
-for is running or done. After a first wave they follow each other at a distance, and hardly wait.
+A tile may have to wait for an earlier one. That one walks down through the positions, a query block and a head each,
+and publishes how far it has come. Tiles are claimed in the order of their keys, so it is running or done. After a first
+wave they follow each other at a distance, and hardly wait.
+
+- With `first_stores`, tile 0 stores its parts and the others wait for it, so that the accumulator needs no zeroing.
+- `chained` adds come in the same order in every run. Each tile waits for the one before, which passes over the
+  positions that it does not see only once all before it have.
 """
 
 from typing import NamedTuple
@@ -19,6 +22,7 @@ from .gluon_compat import (
     mbarrier,
     partition_barrier,
     tma_reduce_add,
+    tma_store,
     tma_store_wait,
 )
 from .masks import uniform_visit
@@ -59,12 +63,16 @@ def hand_over(dq: gl.tensor, outbox: Outbox, GROUP: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _add_part(dq_sum: Descriptor, part: Shared, flat_row: gl.tensor, GROUP: gl.constexpr) -> None:
+def _send_part(dq_sum: Descriptor, part: Shared, flat_row: gl.tensor, is_first: gl.tensor, GROUP: gl.constexpr) -> None:
     """A part is half of a block's rows, or half of its columns."""
     if part.shape[0] == QUERIES:
-        tma_reduce_add(dq_sum, [flat_row, GROUP * part.shape[1]], part)
+        coords = [flat_row, flat_row * 0 + GROUP * part.shape[1]]
     else:
-        tma_reduce_add(dq_sum, [flat_row + GROUP * part.shape[0], 0], part)
+        coords = [flat_row + GROUP * part.shape[0], flat_row * 0]
+    if is_first:
+        tma_store(dq_sum, coords, part)
+    else:
+        tma_reduce_add(dq_sum, coords, part)
 
 
 @gluon.jit
@@ -83,34 +91,40 @@ def adder(
     call: Call,
     KEYS: gl.constexpr,
     GROUP: gl.constexpr,
-    ORDERED: gl.constexpr,
+    ORDER: gl.constexpr,
 ) -> None:
+    # Publishing takes about as long as a step at head dim 128, and as two at 64.
+    PUBLISH_EVERY: gl.constexpr = QUERIES // outbox.buffer.shape[0]
     tiles = 0
     tile = receive_tile(queue, tiles, call)
     while tile.number >= 0:
-        walk = plan_walk(tile, call, KEYS, ORDERED)
+        walk = plan_walk(tile, call, KEYS, ORDER)
         chain = tile.seq.batch * call.schedule.heads + tile.head
-        before = counters + (chain * call.schedule.ranks + tile.number) * PARTS + GROUP
-        seen = gl.where(tile.number == 0, 2**31 - 1, 0)
+        of_first = counters + (chain * call.schedule.ranks + 1) * PARTS + GROUP
+        own = of_first + tile.number * PARTS if ORDER.chained else of_first
+        awaited = own - PARTS if ORDER.chained else of_first
+        is_first = tile.number == 0
+        is_awaited = (is_first | ORDER.chained) & (tile.number + 1 < call.schedule.ranks)
+        seen = gl.where(is_first, 2**31 - 1, 0)
         for index in range(walk.route.span.stop - walk.route.span.first):
             block = uniform_visit(walk.start + index * walk.direction, walk.route, call).block
             for member in range(walk.heads):
                 position = _position(block, member, tile, walk)
                 flat_row = padded_block_row(tile, walk.first_head + member, block, padded_len, call)
-                if ORDERED:
-                    seen = await_count(before, position, seen)
+                if ORDER.waits:
+                    seen = await_count(awaited, position, seen)
                 pair_barrier("sync", HANDOVER + GROUP, HANDOVER_WARPS)
                 fence_async_shared()  # for the warpgroup's stores, which would wait long for one of their own
-                _add_part(dq_sum, outbox.buffer, flat_row, GROUP)
+                _send_part(dq_sum, outbox.buffer, flat_row, is_first if ORDER.first_stores else False, GROUP)
                 tma_store_wait(0)
                 partition_barrier()
                 mbarrier.arrive(outbox.emptied.index(0))
-                if ORDERED:
-                    publish_count(before + PARTS, position)
-        if ORDERED:
+                if ORDER.waits and is_awaited & (position % PUBLISH_EVERY == 0):
+                    publish_count(own, position)
+        if ORDER.waits and is_awaited:
             # No later tile goes lower than a band lets this one. With lists, where all spans start at 0, any may.
             last = _position(walk.route.span.first, walk.heads - 1, tile, walk)
-            await_count(before, last, seen)
-            publish_count(before + PARTS, last)
+            await_count(awaited, last, seen)
+            publish_count(own, last)
         tiles += 1
         tile = receive_tile(queue, tiles, call)

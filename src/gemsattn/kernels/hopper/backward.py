@@ -226,7 +226,7 @@ def _step(
 
 @gluon.jit
 def _consumer(
-    channels: Channels, space: Workspace, call: Call, DIMS: gl.constexpr, GROUP: gl.constexpr, ORDERED: gl.constexpr
+    channels: Channels, space: Workspace, call: Call, DIMS: gl.constexpr, GROUP: gl.constexpr, ORDER: gl.constexpr
 ) -> None:
     PANEL: gl.constexpr = channels.k.buffers.shape[-1]
     HELD: gl.constexpr = PANEL == HELD_DIM
@@ -235,7 +235,7 @@ def _consumer(
     tiles, count, masks = 0, 0, 0
     tile = receive_tile(channels.tiles, tiles, call)
     while tile.number >= 0:
-        walk = plan_walk(tile, call, KEYS, ORDERED)
+        walk = plan_walk(tile, call, KEYS, ORDER)
         held = _take_keys(channels, tiles, DIMS, GROUP)
         index, head = walk.start, walk.first_head
         visit = uniform_visit(index, walk.route, call)
@@ -293,7 +293,7 @@ def hopper_backward(
     DIMS: gl.constexpr,
     STAGES: gl.constexpr,
     MASK_STAGES: gl.constexpr,
-    ORDERED: gl.constexpr,
+    ORDER: gl.constexpr,
 ) -> None:
     sources = Sources(q_desc, k_desc, v_desc, dout_desc, shift_desc, delta_desc, origin_desc, mask_desc)
     gradients = Gradients(dk_desc, dv_desc)
@@ -316,11 +316,11 @@ def hopper_backward(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consumer, (channels, first, call, DIMS, gl.constexpr(0), ORDERED)),
-            (_consumer, (channels, second, call, DIMS, gl.constexpr(1), ORDERED)),
-            (producer, (sources, channels, counters, padded_len, call, ORDERED)),
-            (adder, (queue, first.outbox, dq_sum_desc, counters, padded_len, call, KEYS, gl.constexpr(0), ORDERED)),
-            (adder, (queue, second.outbox, dq_sum_desc, counters, padded_len, call, KEYS, gl.constexpr(1), ORDERED)),
+            (_consumer, (channels, first, call, DIMS, gl.constexpr(0), ORDER)),
+            (_consumer, (channels, second, call, DIMS, gl.constexpr(1), ORDER)),
+            (producer, (sources, channels, counters, padded_len, call, ORDER)),
+            (adder, (queue, first.outbox, dq_sum_desc, counters, padded_len, call, KEYS, gl.constexpr(0), ORDER)),
+            (adder, (queue, second.outbox, dq_sum_desc, counters, padded_len, call, KEYS, gl.constexpr(1), ORDER)),
         ],
         [4, 1, 1, 1],
         [240, 24, 24, 24],

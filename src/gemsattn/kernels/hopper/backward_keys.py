@@ -46,7 +46,9 @@ from .pipeline import (
 )
 from .ptx import fast_tanh
 from .tiles import key_block, make_tile_queue, receive_tile
-from .walking import QUERIES, Channels, QueryBlocks, Sources, Step, Walk, finish_scores, plan_walk, producer
+from .walking import QUERIES, Channels, Order, QueryBlocks, Sources, Step, Walk, finish_scores, plan_walk, producer
+
+ANY_ORDER = gl.constexpr(Order())
 
 
 @gluon.jit
@@ -122,7 +124,7 @@ def _consumer(
     tiles, count = 0, 0
     tile = receive_tile(channels.tiles, tiles, call)
     while tile.number >= 0:
-        walk = plan_walk(tile, call, ROWS, False)
+        walk = plan_walk(tile, call, ROWS, ANY_ORDER)
         sums = empty_pieces(WIDTH, buffer.shape[-1])
         await_phase(own.ring.full, tiles)
         for index in range(walk.route.span.stop - walk.route.span.first):
@@ -168,7 +170,7 @@ def hopper_backward_keys(
         [
             (_consumer, (channels, handover, dv_desc, staging.index(0), call, DIMS, gl.constexpr(True))),
             (_consumer, (channels, handover, dk_desc, staging.index(1), call, DIMS, gl.constexpr(False))),
-            (producer, (sources, channels, tile_counter, padded_len, call, gl.constexpr(False))),
+            (producer, (sources, channels, tile_counter, padded_len, call, ANY_ORDER)),
         ],
         [4, 1],
         [232, 40],

@@ -1,12 +1,14 @@
 """How a backward's tile of keys walks over its query blocks, and the producer that loads them."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..common.call import Call
 from ..common.dense_masks import Route, Visit
-from ..common.masking import mask_by_key, needs_mask, query_span
+from ..common.masking import Span, mask_by_key, needs_mask
 from ..common.schedule import Tile, padded_row
 from ..common.sequences import Corner, Sequence
+from ..common.sharing import share_of
 from .columns import load_panels, push_panels
 from .gluon_compat import Descriptor, Shared, gl, gluon, mbarrier, tma_load
 from .masks import hide_other_segments, plan_uniform_route, push_mask, take_mask, uniform_visit, unmasked_scores
@@ -14,6 +16,18 @@ from .pipeline import ROWS, Channel, Ring, acquire, slot
 from .tiles import announce_tile, claim_tile, find_tile, key_block, query_block
 
 QUERIES = gl.constexpr(64)
+
+
+@dataclass(frozen=True)
+class Order:
+    """Whom a tile waits for before it adds to dQ: see `adding`. A constant of the kernel."""
+
+    chained: bool = False
+    first_stores: bool = False
+
+    @property
+    def waits(self) -> bool:
+        return self.chained or self.first_stores
 
 
 class Sources(NamedTuple):
@@ -66,16 +80,20 @@ class Step(NamedTuple):
 
 
 @gluon.jit
-def plan_walk(tile: Tile, call: Call, KEYS: gl.constexpr, ORDERED: gl.constexpr) -> Walk:
-    heads = call.sizes.heads // call.schedule.heads
-    col = tile.number * KEYS
-    span = query_span(col, call.band, tile.seq, QUERIES, KEYS)
-    route = plan_uniform_route(span, call, tile.seq.batch, tile.head * heads // call.sizes.group, tile.number)
-    # Tiles should meet the same queries at the same time, for L2's sake. The long causal ones start together, so
-    # they go down from the last query. The short ones start as those end, one by one, and go up from the diagonal.
-    downwards = True if ORDERED else 2 * tile.number < gl.cdiv(tile.seq.len_k, KEYS)
+def plan_walk(tile: Tile, call: Call, KEYS: gl.constexpr, ORDER: gl.constexpr) -> Walk:
+    first_head, heads, span = share_of(tile, call, QUERIES, KEYS)
+    if ORDER.first_stores and call.band.highest is not None:  # also for the queries that see no key
+        span = Span(gl.where(tile.number == 0, 0, span.first), span.stop, span.clear_first, span.clear_stop)
+    route = plan_uniform_route(span, call, tile.seq.batch, first_head // call.sizes.group, tile.number)
+    # Tiles should meet the same queries at the same time, for L2's sake. Those that start together go down from the
+    # last query. In a section of several waves, the short causal ones start as the long ones end, one by one, and go
+    # up from the diagonal.
+    downwards = True
+    if not ORDER.chained and (call.band.highest is not None or call.lists is not None):
+        is_one_wave = call.schedule.section_heads * call.schedule.ranks <= gl.num_programs(0)
+        downwards = is_one_wave | (2 * tile.number < gl.cdiv(tile.seq.len_k, KEYS))
     start = gl.where(downwards, route.span.stop - 1, route.span.first)
-    return Walk(col, route, tile.head * heads, heads, start, gl.where(downwards, -1, 1))
+    return Walk(tile.number * KEYS, route, first_head, heads, start, gl.where(downwards, -1, 1))
 
 
 @gluon.jit
@@ -101,16 +119,16 @@ def _push_queries(
 
 @gluon.jit
 def producer(
-    sources: Sources, channels: Channels, counter: gl.tensor, padded_len: gl.tensor, call: Call, ORDERED: gl.constexpr
+    sources: Sources, channels: Channels, counter: gl.tensor, padded_len: gl.tensor, call: Call, ORDER: gl.constexpr
 ) -> None:
-    """ORDERED tiles wait for earlier ones, so none of them is reserved for a program that may not have started."""
+    """Where tiles wait for earlier ones, none of them is reserved for a program that may not have started."""
     KEYS: gl.constexpr = sources.k.block_shape[-2]
     tiles, count, masks = 0, 0, 0
-    unreserved = gl.num_programs(0) if ORDERED else 0
-    tile = find_tile(claim_tile(counter) - unreserved if ORDERED else gl.program_id(0), counter, call, KEYS, True)
+    unreserved = gl.num_programs(0) if ORDER.waits else 0
+    tile = find_tile(claim_tile(counter) - unreserved if ORDER.waits else gl.program_id(0), counter, call, KEYS, True)
     announce_tile(channels.tiles, tiles, tile)
     while tile.number >= 0:
-        walk = plan_walk(tile, call, KEYS, ORDERED)
+        walk = plan_walk(tile, call, KEYS, ORDER)
         first_count = count
         for index in range(walk.route.span.stop - walk.route.span.first):
             block, partial = uniform_visit(walk.start + index * walk.direction, walk.route, call)

@@ -10,10 +10,11 @@ import triton.language as tl
 from ..common.call import Call
 from ..common.dense_masks import plan_route, visit_at
 from ..common.dropout import rescaled
-from ..common.masking import key_span, needs_mask, query_span
-from ..common.schedule import key_tile, query_tile
+from ..common.masking import key_span, needs_mask
+from ..common.schedule import Tile, key_tile, query_tile
 from ..common.scoring import precise_tanh, through_cap
 from ..common.sequences import Corner
+from ..common.sharing import share_of
 from .keys import load_keys
 from .scores import differentiate, finish_scores
 from .statistics import Statistics, load_statistic
@@ -80,21 +81,20 @@ def portable_backward_keys(
     BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A program sums over all the query heads that share one head of dk and dv."""
+    """A program sums over its share of the queries."""
     sizes = call.sizes
     seq, gradient_head, tile = key_tile(tl.program_id(0), call.schedule, sizes, call.extents, BLOCK_N)
     if call.extents.sequences is not None:  # noqa: SIM102
         if tile < 0:
             return
     col = tile * BLOCK_N
-    shared_by = sizes.heads // call.schedule.heads
-    first_head = gradient_head * shared_by
+    first_head, shared_by, span = share_of(Tile(seq, gradient_head, tile), call, BLOCK_M, BLOCK_N)
     key_head = first_head // sizes.group
     k = load_keys(k_rows, seq, key_head, col, call, BLOCK_N, DIM)
     v = load_keys(v_rows, seq, key_head, col, call, BLOCK_N, DIM_V)
 
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
-    route = plan_route(query_span(col, call.band, seq, BLOCK_M, BLOCK_N), call.lists, seq.batch, key_head, tile)
+    route = plan_route(span, call.lists, seq.batch, key_head, tile)
     for member in steps(0, shared_by):
         head = first_head + member
         head_q, head_dout = select_queries(q_rows, seq, head), select_queries(dout_rows, seq, head)

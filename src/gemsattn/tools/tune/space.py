@@ -68,7 +68,8 @@ def _ladders(calls: CallClass, family: str, device: Device) -> Ladders:
     first, direction = calls.probes[0], calls.direction
     is_forward, is_hopper = direction == "forward", family == "hopper"
     is_small = any(case.query(device).tiles_per_sm == 0 for case in calls.probes)
-    may_split = {"forward": first.is_decoding or is_small, "backward": _has(calls, "grouped")}.get(direction, True)
+    may_split = {"forward": first.is_decoding, "backward": _has(calls, "grouped")}.get(direction, True) or is_small
+    first_tile_sees_all = not _has(calls, "window", "mask", "packed")
     ladders: list[tuple[bool, Ladders]] = [
         (is_hopper and is_forward, {"block_m": (128, 192), "block_n": (32, 64, 128, 256)}),
         (not is_hopper, {"block_n": _SIDES, "block_m": _SIDES, "warps": _WARPS}),
@@ -82,7 +83,8 @@ def _ladders(calls: CallClass, family: str, device: Device) -> Ladders:
         (not first.is_decoding, {"section_waves": _SECTIONS}),
         (is_hopper and _has(calls, "mask", "bias"), {"mask_stages": (1, 2)}),
         (is_hopper and is_forward, {"out_buffers": (False, True)}),
-        (is_forward and is_small and _has(calls, "bias"), {"survey": (False, True)}),
+        (direction != "bias_gradient" and is_small and _has(calls, "bias"), {"survey": (False, True)}),
+        (is_hopper and not is_forward and first_tile_sees_all, {"first_stores": (False, True)}),
         (device.vendor == "amd", _AMD),
     ]
     return {name: values for matters, some in ladders if matters for name, values in some.items()}
