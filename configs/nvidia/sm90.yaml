@@ -473,12 +473,14 @@ rules:
        tiles_per_sm: [3, null], without: *cannot_store}
     use: *storing_in_two_waves
   # As in the forward, a short call does not win back the survey of a bias.
-  - when: {pass: backward, dtype: *half, head_dim: [1, 64], keys: [1, 256], with: bias, without: deterministic}
+  - when:
+      {pass: backward, dtype: *half, head_dim: [1, 64], queries: [1, 256], keys: [1, 256],
+       with: bias, without: deterministic}
     use:
       {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 3, survey: false,
        first_stores: true}
   - when:
-      {pass: backward, dtype: *half, head_dim: [1, 64], keys: [1, 1024], fill: [0, 300],
+      {pass: backward, dtype: *half, head_dim: [1, 64], queries: [1, 1024], keys: [1, 1024], fill: [0, 300],
        with: bias, without: deterministic}
     use: {family: hopper, block_m: 64, block_n: 128, stages: 3, section_waves: 2, split_below: 3, survey: false}
 

@@ -46,11 +46,10 @@ def dense_call(len_q, len_k, masking=FULL, dim=64, mask=None):
 
 @needs_hopper
 @pytest.mark.memcheck
-@pytest.mark.parametrize("masking", [FULL, CAUSAL, TOP_LEFT], ids=["full", "causal", "top-left"])
+@pytest.mark.parametrize("masking", [FULL, TOP_LEFT], ids=["full", "top-left"])
 @pytest.mark.parametrize("lengths", size([(200, 130), (70, 270)], [(1700, 900), (333, 1700), (700, 77)]))
 @pytest.mark.parametrize("dim", size([64], [64, 128]))
 def test_the_first_tile_stores_all_of_dq(dim, lengths, masking):
-    """With more queries than keys, some causal ones see none."""
     launched = check_backward(f"{ONE_PASS}, first_stores: true, section_waves: 1", dense_call(*lengths, masking, dim))
     assert launched["prepare_backward"]["dq_sum"] is None
 
@@ -76,6 +75,20 @@ def test_dq_is_zeroed_where_the_first_tile_may_pass_over_queries(kind):
     else:
         params = dense_call(length, length, Masking(10, 0))
     assert check_backward(f"{ONE_PASS}, first_stores: true", params)["prepare_backward"]["dq_sum"] is not None
+
+
+@needs_hopper
+def test_queries_that_see_no_key_are_passed_over():
+    """Their NaN would reach dk and dv. The call before is in the same buckets, and its plan does not serve."""
+    with with_rules(f"{{when: {{pass: backward}}, use: {{{ONE_PASS}, first_stores: true}}}}"):
+        for len_q, blind in ((130, 0), (258, 128)):
+            params = dense_call(len_q, 130, CAUSAL)
+            dout = random_dout(params)
+            spoilt = dout.clone()
+            spoilt[:, :, :blind] = torch.nan
+            outputs, grads, _ = both_passes(params, spoilt)
+            assert faults([outputs.out, *grads], params, dout) == []
+    assert gemsattn.stats().kernels["hopper backward"] == 2
 
 
 @pytest.mark.memcheck

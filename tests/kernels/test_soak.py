@@ -11,7 +11,22 @@ import torch
 from gemsattn.ops import reference
 from gemsattn.ops.autograd import attend
 from gemsattn.ops.params import FwdParams
-from tests.helpers import CAUSAL, DEVICE, FULL, HALF, ON_GPU, assert_counts, describe_call, make_qkv, randn, size
+from tests.helpers import (
+    CAUSAL,
+    DEVICE,
+    FULL,
+    HALF,
+    ON_GPU,
+    assert_counts,
+    describe_call,
+    family_tables,
+    in_force,
+    make_qkv,
+    needs_hopper,
+    randn,
+    size,
+    with_tiles,
+)
 
 # Head dim, query heads to a key head, band, whether there is a mask, and whether the backward is deterministic. Few,
 # since each has binaries of its own.
@@ -116,6 +131,16 @@ def test_two_streams_at_random_shapes(family):
     assert_counts(family, forward=calls, backward=calls)
     assert 2 * calls >= size(0, 10_000)
     assert overlapped >= size(0, ROUNDS // 3)  # not all: compiling and loading a kernel outlast the hold
+
+
+@needs_hopper
+def test_two_streams_of_tiles_that_wait_for_their_first():
+    """The table asks for that on more work than these calls have."""
+    (table,), rounds = family_tables("hopper").tables, size(1, ROUNDS // 2)
+    with in_force(table._replace(rules=tuple(with_tiles(rule, first_stores=True) for rule in table.rules))):
+        overlapped, calls = soak(rounds, SHAPES_A_ROUND), rounds * SHAPES_A_ROUND * REPEATS
+    assert_counts("hopper", forward=calls, backward=calls)
+    assert overlapped >= size(0, rounds // 3)
 
 
 @pytest.mark.parametrize(("name", "error"), [("out", 1), ("dv", math.nan)])

@@ -63,26 +63,46 @@ def test_cuda_and_rocm_are_launched_directly_with_addresses(monkeypatch, target)
     assert binary.direct[1] == (3, 1, 1, "stream", "function", "metadata", None, None, None, addresses, 7)
 
 
-def test_the_launchers_of_a_batch_are_built_together_before_any_is_loaded(monkeypatch):
-    events, both_started = [], threading.Barrier(2, timeout=30)
+class Kernel:
+    hash, params = "known", ()
 
-    class Unloaded(Binary):
-        function, metadata = None, None
 
-        def __getitem__(self, grid):
-            events.append(f"load {self.src}")
+@pytest.fixture
+def sm90(monkeypatch):
+    monkeypatch.setattr(launch, "_binaries", {})
+    return from_target("A chip", GPUTarget("cuda", 90, 32), 1, 1)
 
-    def build(source, metadata):
+
+def test_new_kernels_are_compiled_side_by_side_and_once_each(monkeypatch, sm90):
+    built, both_started = [], threading.Barrier(2, timeout=30)
+
+    def compile_(variant):
         both_started.wait()
-        events.append(f"build {source}")
+        return SimpleNamespace(src=variant.kernel, metadata=None)
 
-    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=SimpleNamespace(launcher_cls=build)))
-    first, second, idle, loaded = Unloaded(), Unloaded(), Unloaded(), Binary()
-    first.src, second.src, idle.src = "first", "second", "idle"
-    launches = [Launch(None, programs, (), {}) for programs in (1, 1, 1, 0, 1)]
-    launch._load(Batch(None, [first, second, first, idle, loaded], launches, None))
-    assert (sorted(events[:2]), events[2:]) == (["build first", "build second"], ["load first", "load second"])
-    assert loaded.public == []
+    driver = SimpleNamespace(active=SimpleNamespace(launcher_cls=lambda source, _: built.append(source)))
+    monkeypatch.setattr("triton.runtime.driver", driver)
+    monkeypatch.setattr(launch, "_compile", compile_)
+    first, second = (Launch(Kernel(), 1, (), {}) for _ in range(2))
+    for _ in range(2):
+        launch.compile_ahead([first, second, first], sm90)
+    assert sorted(built, key=id) == sorted([first.kernel, second.kernel], key=id)
+    assert launch.compile_launch(second, sm90).src is second.kernel
+
+
+def test_what_fails_in_a_thread_fails_again_for_whoever_needs_it(monkeypatch, sm90):
+    monkeypatch.setattr(launch, "_compile", lambda _: 1 / 0)
+    broken = Launch(Kernel(), 1, (), {})
+    launch.compile_ahead([broken], sm90)
+    with pytest.raises(ZeroDivisionError):
+        launch.compile_launch(broken, sm90)
+
+
+def test_other_back_ends_compile_nothing_ahead(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(launch, "_compile", compiled.append)
+    launch.compile_ahead([Launch(Kernel(), 1, (), {})], from_target("A chip", GPUTarget("xpu", {}, 32), 1, 1, "xpu"))
+    assert compiled == []
 
 
 def test_other_back_ends_get_tensors_in_named_tuples(monkeypatch):

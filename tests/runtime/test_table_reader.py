@@ -217,6 +217,6 @@ def test_format_1_is_read_for_good():
 
 @pytest.mark.parametrize("field", dataclasses.fields(Tiles), ids=lambda field: field.name)
 def test_every_setting_has_a_key(field):
-    value = getattr(TILES, field.name) or {"kpack": 1, "pack_heads": True}.get(field.name, 16)
+    value = getattr(TILES, field.name) or {"kpack": 1, "pack_heads": True, "first_stores": True}.get(field.name, 16)
     tiles = one_rule(f"use: {{<<: {USE}, {field.name}: {value}}}").tiles
     assert tiles == dataclasses.replace(TILES, **{field.name: value})

@@ -159,8 +159,7 @@ def _one_pass(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Til
     blocks, dims = Blocks(call, width), _multiplied_dims(call.q, call.v, width)
     order, prepass = key_schedule(call, grads.dk, _KEYS, tiles, device), Prepass(call, survey=tiles.survey)
     lists = prepass.lists(_QUERIES, _KEYS, by_key=True)
-    first_tile_sees_all = lists is None and call.masking.left is None and not call.has_sequences
-    adding = Order(params.deterministic, tiles.first_stores and first_tile_sees_all)
+    adding = Order(params.deterministic, tiles.first_stores and lists is None and call.band_holds_first_key)
     dq_sum = stats.delta.new_empty((stats.delta.numel(), width))
     counters = stats.delta.new_empty((order.tiles + 1) * PARTS.value if adding.waits else 1, dtype=torch.int32)
     args = (

@@ -137,8 +137,16 @@ class FwdParams(NamedTuple):
 
     @property
     def has_lists(self) -> bool:
-        """Whether a pre-pass finds the blocks that each tile visits."""
+        """Whether a pre-pass finds the blocks that each tile visits, unless a rule does without the survey."""
         return self.dense_mask is not None or self.masking.segment_ids is not None
+
+    @property
+    def band_holds_first_key(self) -> bool:
+        """Whether it is known to, for every query."""
+        left, right, top_left = self.masking[:3]
+        if left is not None or self.has_sequences:
+            return False
+        return right is None or right + (0 if top_left else self.k.shape[2] - self.q.shape[2]) >= 0
 
     @property
     def dense_mask(self) -> Tensor | None:

@@ -10,7 +10,7 @@ import torch
 
 from ..runtime import tables
 from ..runtime.device import Device, describe
-from ..runtime.launch import Batch, Launch, compile_launch, fits, run
+from ..runtime.launch import Batch, Launch, compile_ahead, compile_launch, fits, run
 from ..runtime.rules import Query, Rule, Tiles
 from .families import Family, load_family
 from .layout import on_meta
@@ -60,6 +60,16 @@ def _dry_launches(family: Family, params: FwdParams, query: Query, tiles: Tiles,
     return bias_backward(backward_params, cast(torch.Tensor, params.scoring.bias), 1, stats, tiles, device)
 
 
+def _dry_packing(params: FwdParams) -> list[Launch]:
+    """It belongs to no plan, but would be compiled right after."""
+    from .masks import bit_packing
+
+    mask = params.masking.mask
+    if mask is None or mask.dtype != torch.bool:
+        return []
+    return [bit_packing(*(torch.empty(1, 1, 1, 1, dtype=kind, device="meta") for kind in (torch.uint8, torch.int32)))]
+
+
 def try_rule(rule: Rule, params: FwdParams, query: Query, device: Device) -> Plan | None:
     """`None` if the rule names no kernel that takes the call, or if its tiles do not fit the device."""
     tiles = rule.tiles
@@ -70,7 +80,9 @@ def try_rule(rule: Rule, params: FwdParams, query: Query, device: Device) -> Pla
         return None
     binaries = []
     if device.target is not None:
-        for launch in _dry_launches(family, params, query, tiles, device):
+        launches = _dry_launches(family, params, query, tiles, device)
+        compile_ahead([*launches, *_dry_packing(params)], device)
+        for launch in launches:
             binaries.append(compile_launch(launch, device))
             if not fits(binaries[-1], device):
                 return None

@@ -57,7 +57,7 @@ def classify(params: FwdParams, direction: str, deterministic: bool, device: Dev
 def variant(params: FwdParams) -> tuple[object, ...]:
     """All else that changes a binary: calls that agree in this, in dtype and in features can share one."""
     scoring = params.scoring
-    found: tuple[object, ...] = params.q.shape[3], params.v.shape[3]
+    found: tuple[object, ...] = params.q.shape[3], params.v.shape[3], params.band_holds_first_key
     if scoring.bias is not None:
         found += (scoring.bias.dtype, params.masking.false_value is None)
     if scoring.sinks is not None:

@@ -16,7 +16,7 @@ _MOST_QUERY_PARTS = 32  # times the number of blocks, it stays within 32 bits
 
 @functools.lru_cache(maxsize=64)
 def _query_parts(programs: int, len_q: int, multiprocessors: int) -> int:
-    """The programs are equally long, so only whole waves count."""
+    """The programs are equally long, and so run in waves. The costs are fitted to the Hopper kernel's."""
 
     def cost(parts: int) -> float:
         waves = -(-programs * parts // multiprocessors)

@@ -6,6 +6,7 @@ assumes. Integers are 32 bits wide, except in tuple fields named `*_stride`.
 """
 
 import contextlib
+import functools
 import threading
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ import torch
 
 from .device import Device, selected
 from .interpreter import boolean_comparisons
-from .startup import build_launchers
+from .startup import build_launcher, meanwhile
 from .wgmma import ARCH_WITHOUT_WGMMA, mixes_layouts
 
 _TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
@@ -67,13 +68,37 @@ def _hash_callees_first(function: Any) -> None:
         hash(function)
 
 
-def _compile(
-    kernel: Any, signature: dict[str, Any], constants: dict[Any, Any], options: Mapping[str, int], device: Device
-) -> Any:
+class _Variant(NamedTuple):
+    """All that a binary depends on."""
+
+    device: Device
+    kernel: Any
+    signature: tuple[tuple[str, Any], ...]
+    constants: tuple[tuple[tuple[int, ...], Any], ...]
+    options: tuple[tuple[str, int], ...]
+
+
+def _variant(launch: Launch, device: Device) -> _Variant:
+    _hash_callees_first(launch.kernel)
+    signature: dict[str, Any] = {}
+    constants: dict[tuple[int, ...], Any] = {}
+    for param, value in zip(launch.kernel.params, launch.args, strict=True):
+        if param.is_constexpr:
+            signature[param.name], constants[param.num,] = "constexpr", value
+        else:
+            signature[param.name] = _signature(value, param.name)
+            constants.update(dict.fromkeys(_absent(value, (param.num,))))
+    options = tuple(launch.options.items())
+    return _Variant(device, launch.kernel, tuple(signature.items()), tuple(constants.items()), options)
+
+
+def _compile(variant: _Variant) -> Any:
     import triton
 
+    device, kernel = variant.device, variant.kernel
+    signature, constants = dict(variant.signature), dict(variant.constants)
     # Newer Tritons no longer fuse multiplies and adds unless asked.
-    fused = {**options, "enable_fp_fusion": True}
+    fused = {**dict(variant.options), "enable_fp_fusion": True}
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource
 
@@ -85,24 +110,30 @@ def _compile(
     return binary
 
 
-_binaries: dict[tuple[Any, ...], Any] = {}
+_binaries: dict[_Variant, Any] = {}
+
+
+def _binary(variant: _Variant) -> Any:
+    if variant not in _binaries:
+        _binaries[variant] = _compile(variant)
+    return _binaries[variant]
 
 
 def compile_launch(launch: Launch, device: Device) -> Any:
     """The binary for a launch. This needs neither the GPU nor real tensors."""
-    _hash_callees_first(launch.kernel)
-    signature: dict[str, Any] = {}
-    constants: dict[tuple[int, ...], Any] = {}
-    for param, value in zip(launch.kernel.params, launch.args, strict=True):
-        if param.is_constexpr:
-            signature[param.name], constants[param.num,] = "constexpr", value
-        else:
-            signature[param.name] = _signature(value, param.name)
-            constants.update(dict.fromkeys(_absent(value, (param.num,))))
-    key = (device, launch.kernel, *signature.values(), *constants.items(), *launch.options.items())
-    if key not in _binaries:
-        _binaries[key] = _compile(launch.kernel, signature, constants, launch.options, device)
-    return _binaries[key]
+    return _binary(_variant(launch, device))
+
+
+def _make_ready(variant: _Variant) -> None:
+    build_launcher(_binary(variant))
+
+
+def compile_ahead(launches: Iterable[Launch], device: Device) -> None:
+    """Side by side, each with its C launcher. Only the CUDA and ROCm back ends are known to compile in threads."""
+    if device.launches_directly:
+        missing = {_variant(launch, device) for launch in launches} - _binaries.keys()
+        with meanwhile(*(functools.partial(_make_ready, variant) for variant in missing)):
+            pass
 
 
 def fits(binary: Any, device: Device) -> bool:
@@ -137,15 +168,6 @@ _counter_lock = threading.Lock()
 _passes_run: Counter[str] = Counter()
 
 
-def _load(batch: Batch) -> None:
-    with _one_at_a_time:
-        pairs = zip(batch.binaries, batch.launches, strict=True)
-        missing = dict.fromkeys(binary for binary, launch in pairs if launch.programs and binary.function is None)
-        build_launchers(missing)
-        for binary in missing:
-            binary[1, 1, 1]
-
-
 def _run_compiled(batch: Batch, arguments: Iterable[tuple[Any, ...]], index: int) -> None:
     """Launch on the tensors' device and its current stream."""
     if torch._C._cuda_getDevice() != index:
@@ -160,7 +182,8 @@ def _run_compiled(batch: Batch, arguments: Iterable[tuple[Any, ...]], index: int
     for binary, launch, args in zip(batch.binaries, batch.launches, arguments, strict=True):
         if programs := launch.programs:
             if binary.function is None:
-                _load(batch)
+                with _one_at_a_time:
+                    binary[1, 1, 1]  # loads it
             binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args)
 
 

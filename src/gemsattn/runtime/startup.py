@@ -1,9 +1,8 @@
-"""Waits of a first call that can overlap: each is for a C compiler or a long hash, which leave Python's lock free."""
+"""Waits of a first call that can overlap: each is for a compiler or a long hash, which leave Python's lock free."""
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -31,12 +30,8 @@ def hash_triton() -> None:
     triton_key()
 
 
-def build_launchers(binaries: Iterable[Any]) -> None:
-    """Side by side. Loading the binaries would run the C compiler for one after the other."""
+def build_launcher(binary: Any) -> None:
+    """Loading the binary would run the C compiler for it."""
     from triton.runtime import driver
 
-    def build(binary: Any) -> None:
-        driver.active.launcher_cls(binary.src, binary.metadata)
-
-    with meanwhile(*(functools.partial(build, binary) for binary in binaries)):
-        pass
+    driver.active.launcher_cls(binary.src, binary.metadata)

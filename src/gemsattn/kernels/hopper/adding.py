@@ -4,7 +4,8 @@ A tile may have to wait for an earlier one. That one walks down through the posi
 and publishes how far it has come. Tiles are claimed in the order of their keys, so it is running or done. After a first
 wave they follow each other at a distance, and hardly wait.
 
-- With `first_stores`, tile 0 stores its parts and the others wait for it, so that the accumulator needs no zeroing.
+- With `first_stores`, tile 0 meets every query. It stores its parts and the others wait for it, so that the
+  accumulator needs no zeroing.
 - `chained` adds come in the same order in every run. Each tile waits for the one before, which passes over the
   positions that it does not see only once all before it have.
 """

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..common.call import Call
 from ..common.dense_masks import Route, Visit
-from ..common.masking import Span, mask_by_key, needs_mask
+from ..common.masking import mask_by_key, needs_mask
 from ..common.schedule import Tile, padded_row
 from ..common.sequences import Corner, Sequence
 from ..common.sharing import share_of
@@ -82,8 +82,6 @@ class Step(NamedTuple):
 @gluon.jit
 def plan_walk(tile: Tile, call: Call, KEYS: gl.constexpr, ORDER: gl.constexpr) -> Walk:
     first_head, heads, span = share_of(tile, call, QUERIES, KEYS)
-    if ORDER.first_stores and call.band.highest is not None:  # also for the queries that see no key
-        span = Span(gl.where(tile.number == 0, 0, span.first), span.stop, span.clear_first, span.clear_stop)
     route = plan_uniform_route(span, call, tile.seq.batch, first_head // call.sizes.group, tile.number)
     # Tiles should meet the same queries at the same time, for L2's sake. Those that start together go down from the
     # last query. In a section of several waves, the short causal ones start as the long ones end, one by one, and go

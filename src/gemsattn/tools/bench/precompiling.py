@@ -13,7 +13,6 @@ from ...ops.params import FwdParams
 from ...ops.plan import Plan, choose
 from ...ops.query import classify
 from ...runtime.device import Device
-from ...runtime.startup import build_launchers
 from ..tune.workers import Worker, finished
 from .calls import make_inputs
 from .deterministic import DeterministicRow
@@ -56,9 +55,7 @@ class Compiler:
         """Whether a kernel takes the call."""
         params = job.params()
         query = classify(params, job.direction, job.deterministic, self.device)
-        plan = choose(params, query, self.device, may_hand_back=False)
-        build_launchers(plan.binaries if isinstance(plan, Plan) else ())
-        return isinstance(plan, Plan)
+        return isinstance(choose(params, query, self.device, may_hand_back=False), Plan)
 
 
 def worker_count(jobs: int, asked: int | None) -> int:

@@ -69,7 +69,7 @@ def _ladders(calls: CallClass, family: str, device: Device) -> Ladders:
     is_forward, is_hopper = direction == "forward", family == "hopper"
     is_small = any(case.query(device).tiles_per_sm == 0 for case in calls.probes)
     may_split = {"forward": first.is_decoding, "backward": _has(calls, "grouped")}.get(direction, True) or is_small
-    first_tile_sees_all = not _has(calls, "window", "mask", "packed")
+    may_store = max(first.head_dim, first.value_dim) <= 128 and not _has(calls, "window", "mask", "bias", "packed")
     ladders: list[tuple[bool, Ladders]] = [
         (is_hopper and is_forward, {"block_m": (128, 192), "block_n": (32, 64, 128, 256)}),
         (not is_hopper, {"block_n": _SIDES, "block_m": _SIDES, "warps": _WARPS}),
@@ -84,7 +84,7 @@ def _ladders(calls: CallClass, family: str, device: Device) -> Ladders:
         (is_hopper and _has(calls, "mask", "bias"), {"mask_stages": (1, 2)}),
         (is_hopper and is_forward, {"out_buffers": (False, True)}),
         (direction != "bias_gradient" and is_small and _has(calls, "bias"), {"survey": (False, True)}),
-        (is_hopper and not is_forward and first_tile_sees_all, {"first_stores": (False, True)}),
+        (is_hopper and not is_forward and may_store, {"first_stores": (False, True)}),
         (device.vendor == "amd", _AMD),
     ]
     return {name: values for matters, some in ladders if matters for name, values in some.items()}
