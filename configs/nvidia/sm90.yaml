@@ -254,6 +254,10 @@ rules:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [193, 224], keys: [193, 224], fill: [231, 400],
        without: *any_feature}
     use: *tall_and_narrow
+  - when:
+      {pass: forward, dtype: *half, head_dim: [65, 96], queries: [193, 256], keys: [193, 256], fill: [76, 100],
+       without: *any_feature}
+    use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 3, section_waves: 2}
   # Most such lengths need a copy of the bias with aligned rows, which a small batch does not win back.
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [385, 511], keys: [385, 511], fill: [131, 200],
@@ -314,7 +318,11 @@ rules:
       {pass: forward, dtype: *half, head_dim: [1, 64], queries: [1024, null], keys: [1, 64], without: *all_but_plain}
     use: *tall_and_short
   - when:
-      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [2048, null], keys: [65, 96], fill: [1401, null],
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [2048, null], keys: [65, 80], fill: [1401, null],
+       without: *all_but_plain}
+    use: {family: hopper, block_m: 192, block_n: 16, stages: 16, section_waves: 2}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [2048, null], keys: [81, 96], fill: [1401, null],
        without: *all_but_plain}
     use: {family: hopper, block_m: 192, block_n: 32, stages: 8}
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [65, 96], without: *all_but_plain}
@@ -562,10 +570,24 @@ rules:
     use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 2, split_below: 4}
 
   # float32 as six bfloat16 products: as accurate as float32 arithmetic, and on the tensor cores.
+  - when: {pass: forward, dtype: float32, head_dim: [1, 64], keys: [1, 192], with: bias}
+    use:
+      {family: portable, block_m: 64, block_n: 32, warps: 4, stages: 2, precision: bf16x6, section_waves: 2,
+       survey: false}
+  - when: {pass: forward, dtype: float32, head_dim: [1, 64], keys: [1, 1024], with: bias}
+    use: &short_float32
+      {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 1, precision: bf16x6, section_waves: 2,
+       survey: false}
+  - when: {pass: forward, dtype: float32, head_dim: [1, 64], queries: [1, 64], without: bias}
+    use: *short_float32
   - when: {pass: forward, dtype: float32, head_dim: [1, 64]}
     use: {family: portable, block_m: 128, block_n: 64, warps: 4, stages: 1, precision: bf16x6, section_waves: 2}
   - when: {pass: forward, dtype: float32, head_dim: [65, 128]}
     use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 2, precision: bf16x6, section_waves: 2}
+  - when: {pass: backward, dtype: float32, head_dim: [1, 64], keys: [1, 256], with: bias}
+    use:
+      {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 1, precision: bf16x6, section_waves: 2,
+       split_below: 2, survey: false}
   - when: {pass: backward, dtype: float32, head_dim: [1, 64]}
     use:
       {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 1, precision: bf16x6, section_waves: 2,

@@ -109,7 +109,7 @@ def _is_dealt(params: FwdParams, order: Schedule, device: Device) -> bool:
         return False
     waves = order.tiles / device.multiprocessors
     is_even = params.masking.left is None and params.masking.right is None
-    return waves <= 2 or (is_even and waves <= 6 and waves * params.k.shape[2] <= 4096)
+    return waves <= 2 or (is_even and waves <= 12 and waves * params.k.shape[2] <= 4096)
 
 
 def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]:
