@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
 from gemsattn.ops import families, plan
@@ -10,7 +11,7 @@ from gemsattn.ops.query import classify
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import Device
 from gemsattn.runtime.rules import Tiles
-from tests.helpers import CAUSAL, describe_call, make_qkv, with_rules
+from tests.helpers import CAUSAL, HALF, describe_call, make_qkv, with_rules
 
 SMALL = "{family: portable, block_m: 16, block_n: 16, stages: 1}"
 
@@ -108,3 +109,11 @@ def test_a_skewed_packed_batch_is_not_padded_for_splitting(total, is_split):
     params = describe_call([q, q, q])._replace(query_sequences=packed, key_sequences=packed, num_splits=4)
     _, combine = load_family("portable", fake_sm90()).forward(params, empty_outputs(q, q), tiles, fake_sm90())
     assert combine.programs == 8 * total * is_split
+
+
+@pytest.mark.parametrize(("dtype", "kernels"), [(torch.bool, ["pack_mask"]), (torch.int32, []), (HALF, [])])
+@pytest.mark.filterwarnings("error")
+def test_a_bool_masks_packing_is_compiled_ahead_without_a_look_at_any_memory(dtype, kernels):
+    with FakeTensorMode():
+        params = describe_call([torch.empty(1, 1, 4, 64)] * 3, mask=torch.empty(1, 1, 4, 4, dtype=dtype))
+        assert [launch.kernel.fn.__name__ for launch in plan._dry_packing(params)] == kernels
