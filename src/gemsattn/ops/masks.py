@@ -23,7 +23,7 @@ def _empty_cells(mask: Tensor, len_k: int, dtype: torch.dtype) -> Tensor:
     return scratch(mask.new_empty((*mask.shape[:3], -(-len_k // (_VECTOR * WORD.value)) * _VECTOR), dtype=dtype))
 
 
-def bit_packing(mask_bytes: Tensor, bits: Tensor, is_aligned: bool = False) -> Launch:
+def bit_packing(mask_bytes: Tensor, bits: Tensor, *, is_aligned: bool = False) -> Launch:
     batch, heads, height, len_k = mask_bytes.shape
     args = (rows(mask_bytes), rows(bits), Extent(heads, height, len_k), int(is_aligned))
     programs = batch * heads * -(-height // _ROWS) * -(-len_k // _PACKED_KEYS)
@@ -36,7 +36,7 @@ def pack(mask: Tensor, len_k: int, device: Device) -> Tensor:
     bits = _empty_cells(mask, len_k, torch.int32)
     if not mask.is_meta:
         mask_bytes = (mask if mask.stride(3) == 1 else mask.contiguous()).view(torch.uint8)
-        run_alone(bit_packing(mask_bytes, bits, has_aligned_rows(mask_bytes)), device, mask.device)
+        run_alone(bit_packing(mask_bytes, bits, is_aligned=has_aligned_rows(mask_bytes)), device, mask.device)
     return bits
 
 
