@@ -10,6 +10,7 @@ from gemsattn.ops import reference, support
 from gemsattn.ops.backward import backward
 from gemsattn.ops.forward import forward
 from gemsattn.ops.params import FLOAT8, BwdParams, Dropout
+from gemsattn.runtime.launch import recording
 from tests.helpers import DEVICE, HALF, assert_counts, randn, size
 
 FENCE_BYTES = 2**17
@@ -63,6 +64,14 @@ def forward_passes(family, params):
     keys = params.key_sequences
     is_mixed = params.query_sequences is not None and params.batch > 1 and params.longest[0] > FEW_QUERIES
     return 2 if is_mixed and (keys.used is not None or keys.block_table is not None) else 1
+
+
+def binaries_of_forwards(calls):
+    """All that they run, whether or not an earlier test has compiled it."""
+    with recording() as record:
+        for params in calls:
+            forward(params)
+    return {binary for batch in record.batches for binary in batch.binaries}
 
 
 def assert_appended():

@@ -8,7 +8,6 @@ import torch
 from gemsattn.kernels.portable.pieces import first_piece
 from gemsattn.ops.forward import forward
 from gemsattn.ops.params import Masking, Outputs, Sequences
-from gemsattn.runtime import launch
 from tests.helpers import (
     CAUSAL,
     DEVICE,
@@ -24,7 +23,7 @@ from tests.helpers import (
     size,
     with_rules,
 )
-from tests.kernels.checks import assert_outputs, check_both, check_forward, with_dropout
+from tests.kernels.checks import assert_outputs, binaries_of_forwards, check_both, check_forward, with_dropout
 from tests.sequences import make_call, scored
 
 LEN_K = size(100, 1500)
@@ -198,13 +197,10 @@ def test_more_sequences_than_a_grid_axis_holds(portable, num_splits):
 @pytest.mark.parametrize("keys", ["cached", "paged"])
 def test_growing_caches_compile_a_handful_of_kernels(keys):
     """Under the shipped tables."""
-    before = len(launch._binaries)
-    lengths = [*range(1, 200), *range(200, 9000, 333)]
-    for length in lengths:
-        batch = length % 3 + 1
-        forward(make_call((1,) * batch, (length,) * batch, keys, CAUSAL, heads=8, key_heads=2))
-    assert len(launch._binaries) - before <= 5
-    assert_counts("portable", forward=len(lengths))
+    sizes = [(length % 3 + 1, length) for length in (*range(1, 200), *range(200, 9000, 333))]
+    calls = (make_call((1,) * batch, (length,) * batch, keys, CAUSAL, heads=8, key_heads=2) for batch, length in sizes)
+    assert len(binaries_of_forwards(calls)) <= 5
+    assert_counts("portable", forward=len(sizes))
 
 
 @pytest.mark.memcheck

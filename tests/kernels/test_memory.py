@@ -1,6 +1,7 @@
 """Strides, alignment, large offsets, streams and threads."""
 
 import math
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +12,6 @@ from gemsattn.ops.autograd import attend
 from gemsattn.ops.backward import backward
 from gemsattn.ops.forward import forward
 from gemsattn.ops.params import BwdParams
-from gemsattn.runtime import launch
 from tests.helpers import (
     CAUSAL,
     DEVICE,
@@ -25,6 +25,7 @@ from tests.helpers import (
     randn,
     size,
 )
+from tests.kernels.checks import binaries_of_forwards
 
 LENGTH = size(33, 333)
 SHAPE = (2, 2, LENGTH, 64)
@@ -183,14 +184,14 @@ def test_a_fresh_thread_needs_no_context(family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("form", "handful"), [(None, 2), ("bool", 5), ("bias", 5)])
-def test_growing_lengths_compile_a_handful_of_kernels(family, form, handful):
-    before = len(launch._binaries)
-    for length in range(1, 300):
-        qkv, mask = (
-            make_qkv(1, length, batch=length % 3 + 1, grad=False),
-            form and in_form(form, randn(1, 1, 1, length) > 0),
-        )
-        forward(describe_call(qkv, scale=1 / length, mask=mask))
-    assert len(launch._binaries) - before <= handful
+@pytest.mark.parametrize("form", [None, "bool", "bias"])
+def test_growing_lengths_compile_a_kernel_once_for_each_rule_they_meet(family, form):
+    def call(length):
+        qkv = make_qkv(1, length, batch=length % 3 + 1, grad=False)
+        return describe_call(qkv, scale=1 / length, mask=form and in_form(form, randn(1, 1, 1, length) > 0))
+
+    rules = 3 if (family, form) == ("hopper", None) else 1  # its table has two for few keys
+    used = Counter(binary.name for binary in binaries_of_forwards(map(call, range(1, 300))))
+    assert used.pop(f"{family}_forward") == rules
+    assert list(used.values()) == [1] * len(used)
     assert_counts(family, forward=299)
