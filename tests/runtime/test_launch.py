@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -73,21 +72,25 @@ def sm90(monkeypatch):
     return from_target("A chip", GPUTarget("cuda", 90, 32), 1, 1)
 
 
-def test_new_kernels_are_compiled_side_by_side_and_once_each(monkeypatch, sm90):
-    built, both_started = [], threading.Barrier(2, timeout=30)
+def test_new_kernels_and_their_launchers_are_built_side_by_side_and_once_each(monkeypatch, sm90):
+    launchers, all_started = [], threading.Barrier(4, timeout=30)
 
     def compile_(variant):
-        both_started.wait()
-        return SimpleNamespace(src=variant.kernel, metadata=None)
+        all_started.wait()
+        return variant.kernel
 
-    driver = SimpleNamespace(active=SimpleNamespace(launcher_cls=lambda source, _: built.append(source)))
-    monkeypatch.setattr("triton.runtime.driver", driver)
+    def build_launcher(source, target):
+        all_started.wait()
+        launchers.append(source)
+
+    monkeypatch.setattr(launch, "_source", lambda variant: variant.kernel)
     monkeypatch.setattr(launch, "_compile", compile_)
+    monkeypatch.setattr(launch, "build_launcher", build_launcher)
     first, second = (Launch(Kernel(), 1, (), {}) for _ in range(2))
     for _ in range(2):
         launch.compile_ahead([first, second, first], sm90)
-    assert sorted(built, key=id) == sorted([first.kernel, second.kernel], key=id)
-    assert launch.compile_launch(second, sm90).src is second.kernel
+    assert sorted(launchers, key=id) == sorted([first.kernel, second.kernel], key=id)
+    assert launch.compile_launch(second, sm90) is second.kernel
 
 
 def test_what_fails_in_a_thread_fails_again_for_whoever_needs_it(monkeypatch, sm90):

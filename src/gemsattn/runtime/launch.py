@@ -92,20 +92,23 @@ def _variant(launch: Launch, device: Device) -> _Variant:
     return _Variant(device, launch.kernel, tuple(signature.items()), tuple(constants.items()), options)
 
 
+def _source(variant: _Variant) -> Any:
+    if variant.kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as Source
+    else:
+        from triton.compiler import ASTSource as Source
+
+    return Source(variant.kernel, dict(variant.signature), dict(variant.constants))
+
+
 def _compile(variant: _Variant) -> Any:
     import triton
 
-    device, kernel = variant.device, variant.kernel
-    signature, constants = dict(variant.signature), dict(variant.constants)
+    device, source = variant.device, _source(variant)
     # Newer Tritons no longer fuse multiplies and adds unless asked.
     fused = {**dict(variant.options), "enable_fp_fusion": True}
-    if kernel.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource
-
-        return triton.compile(GluonASTSource(kernel, signature, constants), device.target, fused)
-    source = triton.compiler.ASTSource(kernel, signature, constants)
     binary = triton.compile(source, device.target, fused)
-    if device.capability == 90 and mixes_layouts(binary.asm["ptx"]):
+    if device.capability == 90 and not variant.kernel.is_gluon() and mixes_layouts(binary.asm["ptx"]):
         return triton.compile(source, device.target, {**fused, "arch": ARCH_WITHOUT_WGMMA})
     return binary
 
@@ -124,15 +127,15 @@ def compile_launch(launch: Launch, device: Device) -> Any:
     return _binary(_variant(launch, device))
 
 
-def _make_ready(variant: _Variant) -> None:
-    build_launcher(_binary(variant))
+def _launcher(variant: _Variant) -> None:
+    build_launcher(_source(variant), variant.device.target)
 
 
 def compile_ahead(launches: Iterable[Launch], device: Device) -> None:
-    """Side by side, each with its C launcher. Only the CUDA and ROCm back ends are known to compile in threads."""
+    """Kernels and C launchers, all side by side. Only the CUDA and ROCm back ends are known to compile in threads."""
     if device.launches_directly:
         missing = {_variant(launch, device) for launch in launches} - _binaries.keys()
-        with meanwhile(*(functools.partial(_make_ready, variant) for variant in missing)):
+        with meanwhile(*(functools.partial(build, variant) for variant in missing for build in (_launcher, _binary))):
             pass
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def _attempt(work: Callable[[], object]) -> None:
@@ -30,8 +30,22 @@ def hash_triton() -> None:
     triton_key()
 
 
-def build_launcher(binary: Any) -> None:
-    """Loading the binary would run the C compiler for it."""
+class _ExpectedMetadata(NamedTuple):
+    """Of a binary that does not exist yet. Only the first two fields shape its launcher's C code."""
+
+    tensordesc_meta: list[dict[str, Any]]  # an entry says that the descriptor is passed whole, as TMA takes it
+    warp_size: int
+    global_scratch_size: int = 0
+    global_scratch_align: int = 1
+    profile_scratch_size: int = 0
+    profile_scratch_align: int = 1
+    launch_cooperative_grid: bool = False
+    launch_pdl: bool = False
+
+
+def build_launcher(source: Any, target: Any) -> None:
+    """Into Triton's cache, where loading the binary will look before it runs the C compiler."""
     from triton.runtime import driver
 
-    driver.active.launcher_cls(binary.src, binary.metadata)
+    descriptors = [kind for kind in source.signature.values() if str(kind).startswith("tensordesc")]
+    driver.active.launcher_cls(source, _ExpectedMetadata([{} for _ in descriptors], target.warp_size))
