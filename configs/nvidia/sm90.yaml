@@ -71,6 +71,14 @@ rules:
     use: &long_and_lone
       {family: portable, block_m: 16, block_n: 128, warps: 4, stages: 3, pack_heads: true, split_below: 1}
   - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, keys: [4097, 16384], fill: [5, 12],
+       without: *all_but_dense}
+    use: *single_warps
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, keys: [769, 4096], fill: [13, 75],
+       without: *all_but_dense}
+    use: *single_warps
+  - when:
       {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, keys: [1, 8192], fill: [0, 12],
        without: *all_but_dense}
     use:
@@ -85,6 +93,10 @@ rules:
       {family: portable, block_m: 16, block_n: 64, warps: 2, stages: 3, pack_heads: true, split_below: 2,
        split_keys: 128}
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, fill: [51, 100], without: *all_but_dense}
+    use: *long_and_lone
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, keys: [1, 2048], fill: [101, 135],
+       without: *all_but_dense}
     use: *long_and_lone
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: *few, fill: [0, 135], without: *all_but_dense}
     use: {family: portable, block_m: 16, block_n: 32, warps: 1, stages: 3, pack_heads: true, split_below: 4}
@@ -114,7 +126,7 @@ rules:
   - when: {pass: forward, dtype: *half, head_dim: [65, 96], queries: *few, without: *all_but_dense}
     use: *two_to_a_wave
   - when:
-      {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, keys: [193, 384], fill: [13, 50],
+      {pass: forward, dtype: *half, head_dim: [97, 128], queries: *few, keys: [193, 384], fill: [13, 100],
        without: *all_but_dense}
     use: *long_and_lone
   - when:
@@ -202,23 +214,31 @@ rules:
   - when:
       {pass: forward, dtype: *half, head_dim: [1, 128], keys: [4096, null], band: [4096, null], fill: [0, 33],
        without: [packed, cache]}
-    use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, split_below: 2}
+    use: &splitting {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, split_below: 2}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [1, 64], keys: [1025, null], fill: [0, 33],
+       without: &any_feature [causal, window, grouped, mask, bias, dropout, packed, cache]}
+    use: *splitting
 
   # Short sequences and little work. Small portable tiles waste fewer rows and fill more of the GPU, they start 3 µs
   # sooner, and pointers cost less host time than TMA descriptors.
   - when: {pass: forward, dtype: *half, head_dim: [1, 256], queries: [1, 64], keys: [1, 128]}
     use: *smallest
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 32], queries: [129, 192], keys: [1, 192], fill: [501, null],
+       with: bias, without: dropout}
+    use: &tall_unsurveyed {family: hopper, block_m: 192, block_n: 64, stages: 4, section_waves: 2, survey: false}
   - when: {pass: forward, dtype: *half, head_dim: [1, 32], queries: [1, 192], keys: [1, 192], with: bias}
     use: *smallest
   - when:
-      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [65, 96], keys: [65, 96], fill: [101, 400],
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [65, 127], keys: [65, 127], fill: [101, 400],
        with: bias, without: &more_than_bias [grouped, mask, dropout, packed, cache]}
     use: pytorch
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 256], fill: [0, 300], with: bias}
     use: *smallest
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [65, 128], keys: [65, 128], fill: [201, 300],
-       without: &any_feature [causal, window, grouped, mask, bias, dropout, packed, cache]}
+       without: *any_feature}
     use: &tall_and_narrow {family: portable, block_m: 128, block_n: 32, warps: 4, stages: 3, section_waves: 2}
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [65, 96], keys: [65, 96], fill: [301, 700],
@@ -226,6 +246,10 @@ rules:
     use: *tall_and_narrow
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 192], fill: [101, 300]}
     use: *smallest
+  - when:
+      {pass: forward, dtype: *half, head_dim: [65, 96], queries: [512, null], keys: [65, 96], fill: [151, 200],
+       without: *any_feature}
+    use: {family: hopper, block_m: 128, block_n: 64, stages: 4}
   - when: {pass: forward, dtype: *half, head_dim: [65, 96], keys: [1, 96], fill: [101, 200]}
     use: *smallest
   - when: {pass: forward, dtype: *half, head_dim: [129, 256], keys: [1, 128], fill: [0, 100]}
@@ -235,7 +259,17 @@ rules:
   - when: {pass: forward, dtype: *half, head_dim: [129, 256], keys: [1, 1024], fill: [0, 50]}
     use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 2, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [321, 1024], fill: [0, 100], without: bias}
-    use: {family: portable, block_m: 64, block_n: 128, warps: 4, stages: 3, section_waves: 4}
+    use: &small_with_long_blocks {family: portable, block_m: 64, block_n: 128, warps: 4, stages: 3, section_waves: 4}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [1, 64], queries: [1, 64], keys: [1025, null], fill: [0, 130],
+       without: *any_feature}
+    use: *small_with_long_blocks
+  - when:
+      {pass: forward, dtype: *half, head_dim: [65, 96], queries: [193, null], keys: [65, 256], fill: [67, 100],
+       without: *any_feature}
+    use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 3, section_waves: 2}
+  - when: {pass: forward, dtype: *half, head_dim: [65, 96], keys: [769, 1024], fill: [34, 50], without: *any_feature}
+    use: {family: hopper, block_m: 128, block_n: 128, stages: 2}
   - when: {pass: forward, dtype: *half, head_dim: [1, 128], keys: [1, 320], fill: [0, 100]}
     use: &small {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 3, section_waves: 4, survey: false}
   - when: {pass: forward, dtype: *half, head_dim: [1, 128], keys: [1, 1024], fill: [0, 50]}
@@ -248,16 +282,24 @@ rules:
     use: *small
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [1, 256], fill: [0, 500], with: causal, without: bias}
     use: *small
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], keys: [257, 704], fill: [0, 500],
+       with: causal, without: &more_than_causal [window, mask, bias, dropout, packed, cache]}
+    use: *small
+  - when:
+      {pass: forward, dtype: *half, head_dim: [97, 128], keys: [1, 384], fill: [0, 250],
+       with: causal, without: *more_than_causal}
+    use: *small
   - when: {pass: forward, dtype: *half, head_dim: [33, 64], keys: [193, 512], fill: [101, 230], without: *any_feature}
     use: *small
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [193, 224], keys: [193, 224], fill: [231, 400],
        without: *any_feature}
-    use: *tall_and_narrow
+    use: *small
   - when:
-      {pass: forward, dtype: *half, head_dim: [65, 96], queries: [193, 256], keys: [193, 256], fill: [76, 100],
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [257, 320], keys: [257, 320], fill: [231, 600],
        without: *any_feature}
-    use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 3, section_waves: 2}
+    use: *small
   # Most such lengths need a copy of the bias with aligned rows, which a small batch does not win back.
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [385, 511], keys: [385, 511], fill: [131, 200],
@@ -267,17 +309,25 @@ rules:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [513, 1023], keys: [513, 1023], fill: [131, 400],
        with: bias, without: *more_than_bias}
     use: pytorch
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [769, 1023], keys: [769, 1023], fill: [51, 100],
+       with: bias, without: *more_than_bias}
+    use: pytorch
   # A short call does not win back the two launches that find the blocks of a bias.
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [129, 192], keys: [1, 384], fill: [301, null],
        with: bias, without: dropout}
-    use: &tall_unsurveyed {family: hopper, block_m: 192, block_n: 64, stages: 4, section_waves: 2, survey: false}
+    use: *tall_unsurveyed
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [257, 384], keys: [1, 384], fill: [201, null],
        with: bias, without: dropout}
     use: *tall_unsurveyed
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [641, 1024], keys: [1, 1024], fill: [101, 130],
+       with: bias, without: dropout}
+    use: *tall_unsurveyed
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [641, 960], keys: [1, 1024], fill: [131, 1000],
        with: bias, without: dropout}
     use: *tall_unsurveyed
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], keys: [257, 448], fill: [101, 1000], with: bias}
@@ -297,11 +347,15 @@ rules:
     use: {family: portable, block_m: 128, block_n: 16, warps: 4, stages: 4, section_waves: 2}
   # Tiles of so few blocks start too slowly for a call of 30 µs.
   - when:
-      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [113, 128], keys: [113, 128], fill: [301, null],
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [105, 128], keys: [105, 128], fill: [301, null],
        without: *any_feature}
     use: pytorch
   - when:
       {pass: forward, dtype: *half, head_dim: [33, 64], queries: [201, 256], keys: [201, 256], fill: [231, 1200],
+       without: *any_feature}
+    use: pytorch
+  - when:
+      {pass: forward, dtype: *half, head_dim: [33, 64], queries: [449, 512], keys: [449, 512], fill: [261, 300],
        without: *any_feature}
     use: pytorch
   - when:
@@ -312,6 +366,8 @@ rules:
   # Hopper tiles that waste few rows and keys on short sequences
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: [129, 192], without: *all_but_plain}
     use: &tall_and_short {family: hopper, block_m: 192, block_n: 64, stages: 4}
+  - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: [257, 384], with: causal, without: *all_but_plain}
+    use: {family: hopper, block_m: 192, block_n: 64, stages: 4, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [1, 64], queries: [257, 384], without: *all_but_plain}
     use: *tall_and_short
   - when:
@@ -388,17 +444,25 @@ rules:
     use: {family: hopper, block_m: 128, block_n: 128, stages: 4, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [1, 64]}
     use: {family: hopper, block_m: 128, block_n: 128, stages: 4}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [65, 80], queries: [641, null], fill: [101, 130], without: *any_feature}
+    use: &wider_three_groups {family: hopper, block_m: 192, block_n: 64, stages: 2, section_waves: 2}
+  - when:
+      {pass: forward, dtype: *half, head_dim: [65, 80], queries: [257, 384], fill: [501, null], without: *any_feature}
+    use: *wider_three_groups
   # Long sequences are limited by power, and taller tiles load less.
   - when:
       {pass: forward, dtype: *half, head_dim: [97, 128], queries: [12288, null], tiles_per_sm: [12, null],
        without: [window, dropout, packed, alibi, softcap]}
-    use: {family: hopper, block_m: 192, block_n: 64, stages: 2, section_waves: 2}
+    use: *wider_three_groups
   - when: {pass: forward, dtype: *half, head_dim: [65, 128], with: causal}
     use: {family: hopper, block_m: 128, block_n: 128, stages: 2, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [65, 128]}
     use: {family: hopper, block_m: 128, block_n: 128, stages: 2}
 
   # The Hopper backward's float32 dq has 128 rows a head at least, which would dwarf few queries with few keys.
+  - when: {pass: backward, dtype: *half, head_dim: [1, 64], queries: [1, 32], keys: [1, 32], without: [bias, packed]}
+    use: {family: portable, block_m: 32, block_n: 32, warps: 2, stages: 2, section_waves: 2, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [1, 128], queries: [1, 64], keys: [1, 511]}
     use: &short_backward
       {family: portable, block_m: 32, block_n: 64, dq_block_m: 64, dq_block_n: 64, warps: 4, stages: 3,
@@ -578,7 +642,21 @@ rules:
     use: &short_float32
       {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 1, precision: bf16x6, section_waves: 2,
        survey: false}
+  - when:
+      {pass: forward, dtype: float32, head_dim: [1, 128], keys: [769, null], fill: [0, 50], without: *any_feature}
+    use: {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 1, precision: bf16x6, split_below: 2}
   - when: {pass: forward, dtype: float32, head_dim: [1, 64], queries: [1, 64], without: bias}
+    use: *short_float32
+  - when: {pass: forward, dtype: float32, head_dim: [1, 64], fill: [0, 100], without: bias}
+    use: *short_float32
+  # PyTorch's smaller tiles fill more of the GPU.
+  - when:
+      {pass: forward, dtype: float32, head_dim: [65, 128], keys: [1, 768], fill: [0, 50],
+       without: [grouped, mask, bias, dropout, packed, cache]}
+    use: pytorch
+  - when: {pass: forward, dtype: float32, head_dim: [65, 128], fill: [0, 50], without: bias}
+    use: *short_float32
+  - when: {pass: forward, dtype: float32, head_dim: [65, 96], queries: [257, 320], without: bias}
     use: *short_float32
   - when: {pass: forward, dtype: float32, head_dim: [1, 64]}
     use: {family: portable, block_m: 128, block_n: 64, warps: 4, stages: 1, precision: bf16x6, section_waves: 2}
@@ -588,6 +666,16 @@ rules:
     use:
       {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 1, precision: bf16x6, section_waves: 2,
        split_below: 2, survey: false}
+  - when: {pass: backward, dtype: float32, head_dim: [1, 64], queries: [1, 32], keys: [1, 32]}
+    use:
+      {family: portable, block_m: 32, block_n: 32, warps: 2, stages: 1, precision: bf16x6, section_waves: 2,
+       split_below: 2}
+  - when: {pass: backward, dtype: float32, head_dim: [1, 64], queries: [1, 96], keys: [1, 96]}
+    use: &short_float32_backward
+      {family: portable, block_m: 32, block_n: 64, dq_block_m: 64, dq_block_n: 32, warps: 4, stages: 1,
+       precision: bf16x6, section_waves: 2, split_below: 2}
+  - when: {pass: backward, dtype: float32, head_dim: [65, 96], fill: [0, 33], without: [grouped, bias]}
+    use: *short_float32_backward
   - when: {pass: backward, dtype: float32, head_dim: [1, 64]}
     use:
       {family: portable, block_m: 64, block_n: 64, warps: 4, stages: 1, precision: bf16x6, section_waves: 2,
