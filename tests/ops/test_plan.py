@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -11,7 +9,7 @@ from gemsattn.ops.forward import empty_outputs
 from gemsattn.ops.params import Masking, Sequences
 from gemsattn.ops.query import classify
 from gemsattn.runtime import tables
-from gemsattn.runtime.device import Device, preparations
+from gemsattn.runtime.device import Device
 from gemsattn.runtime.rules import Tiles
 from tests.helpers import CAUSAL, HALF, describe_call, make_qkv, with_rules
 
@@ -119,24 +117,3 @@ def test_a_bool_masks_packing_is_compiled_ahead_without_a_look_at_any_memory(dty
     with FakeTensorMode():
         params = describe_call([torch.empty(1, 1, 4, 64)] * 3, mask=torch.empty(1, 1, 4, 4, dtype=dtype))
         assert [launch.kernel.fn.__name__ for launch in plan._dry_packing(params)] == kernels
-
-
-@pytest.mark.parametrize(
-    ("capability", "hip", "triton", "family"),
-    [
-        ((9, 0), None, "3.6", ".hopper"),
-        ((9, 0), None, "3.9", ".portable"),  # the trial comes first
-        ((9, 0), "7.0", "3.6", ".portable"),  # gfx90a
-        ((8, 0), None, "3.6", ".portable"),
-    ],
-)
-def test_the_family_that_a_gpu_is_prepared_with(capability, hip, triton, family, monkeypatch):
-    imported = []
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(families, "triton_series", lambda: triton)
-    monkeypatch.setattr(families, "trusted_tritons", {"3.6"})
-    monkeypatch.setattr(families, "importlib", SimpleNamespace(import_module=lambda name, _: imported.append(name)))
-    for prepare in preparations:
-        prepare(torch.device("cuda", 0))
-    assert imported == [family]

@@ -1,5 +1,4 @@
 import contextlib
-import threading
 from types import SimpleNamespace
 
 import pytest
@@ -62,27 +61,6 @@ def test_a_gpu_that_triton_cannot_drive_is_not_ours(monkeypatch):
     monkeypatch.setattr(device_module, "_ask_driver", no_compiler)
     with pytest.warns(UserWarning, match="cannot use cuda:99.*C compiler"):
         assert describe(torch.device("cuda", 99)) is None
-
-
-def test_preparations_run_while_the_driver_starts(monkeypatch):
-    prepared, both_started = [], threading.Barrier(2, timeout=30)
-
-    def prepare(where):
-        both_started.wait()
-        prepared.append(where)
-
-    def limits(_):
-        both_started.wait()
-        return {"max_shared_mem": 232448, "multiprocessor_count": 132}
-
-    utils, target = SimpleNamespace(get_device_properties=limits), GPUTarget("cuda", 90, 32)
-    monkeypatch.setattr(driver, "_active", SimpleNamespace(utils=utils, get_current_target=lambda: target))
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA H200")
-    monkeypatch.setattr(device_module, "preparations", [prepare])
-    assert describe(torch.device("cuda", 1)).arch == "sm90"
-    assert prepared == [torch.device("cuda", 1)]
 
 
 def test_an_intel_gpu(intel):

@@ -4,9 +4,7 @@ import functools
 import importlib
 from typing import TYPE_CHECKING, Any, Protocol
 
-import torch
-
-from ..runtime.device import Device, preparations
+from ..runtime.device import Device
 from ..runtime.launch import Launch
 from ..runtime.rules import Query, Tiles
 from .params import BwdParams, FwdParams, Gradients, Outputs
@@ -47,12 +45,3 @@ def load_family(name: str, device: Device) -> Any:
     if name == "hopper" and not _runs_hopper(device):
         return None
     return importlib.import_module(f".{name}", __package__)
-
-
-def _import_likely_family(where: torch.device) -> None:
-    """Parsing the kernels takes a fifth of a second, which a first call would otherwise spend after its other waits."""
-    is_hopper = torch.version.hip is None and torch.cuda.get_device_capability(where) == (9, 0)
-    importlib.import_module(".hopper" if is_hopper and triton_series() in trusted_tritons else ".portable", __package__)
-
-
-preparations.append(_import_likely_family)

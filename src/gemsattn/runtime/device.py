@@ -3,7 +3,6 @@
 import functools
 import re
 import warnings
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -110,14 +109,10 @@ def _is_driven(device_type: str) -> bool:
     return bool(active.get_active_torch_device().type == device_type)
 
 
-# What the layers above want done for a GPU while Triton builds its driver's module and hashes itself
-preparations: list[Callable[[torch.device], None]] = []
-
-
 def _ask_driver(device: torch.device) -> Device:
     from triton.runtime import driver
 
-    with torch.cuda.device(device), meanwhile(hash_triton, *(functools.partial(f, device) for f in preparations)):
+    with torch.cuda.device(device), meanwhile(hash_triton):  # while Triton builds its driver's module
         limits = driver.active.utils.get_device_properties(torch.cuda.current_device())
         target = driver.active.get_current_target()
     name = torch.cuda.get_device_name(device)
