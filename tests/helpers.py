@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import gemsattn
+from gemsattn.core.dropout import seeded
+from gemsattn.core.params import Dropout, FwdParams, Masking, Scoring
 from gemsattn.ops import reference
 from gemsattn.ops.autograd import attend
-from gemsattn.ops.dropout import seeded
-from gemsattn.ops.params import Dropout, FwdParams, Masking, Scoring
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe
 from gemsattn.runtime.rules import Table

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from gemsattn.ops.params import FwdParams, Scoring, Sequences
+from gemsattn.core.params import FwdParams, Scoring, Sequences
 from tests.helpers import DEVICE, FULL, HALF, randn, size
 
 HEADS = size(1, 2)

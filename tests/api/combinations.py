@@ -7,8 +7,8 @@ import torch
 
 import gemsattn
 from gemsattn.api.attention import translate
+from gemsattn.core.params import FLOAT8
 from gemsattn.ops import reference
-from gemsattn.ops.params import FLOAT8
 from tests.helpers import DEVICE, HALF, next_dropout, preferring, randn, size
 from tests.kernels.checks import fences
 from tests.sequences import make_call

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from gemsattn.ops.params import FLOAT8
+from gemsattn.core.params import FLOAT8
 from tests.api.combinations import LAYOUTS, arguments, check_attention, id_shapes, runs, score_shape
 from tests.drawing import for_each_draw
 from tests.helpers import DEVICE, HALF, ON_GPU, randn, size

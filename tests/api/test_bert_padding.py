@@ -10,7 +10,7 @@ from gemsattn.bert_padding import (
     unpad_input,
     unpad_input_for_concatenated_sequences,
 )
-from gemsattn.ops.params import Masking
+from gemsattn.core.params import Masking
 from tests.helpers import DEVICE, assert_counts, assert_right, make_qkv, randn, size
 from tests.sequences import ints
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from gemsattn import flash_attn_varlen_func, mha_bwd, mha_fwd, mha_varlen_bwd, mha_varlen_fwd
+from gemsattn.core.params import Dropout, Masking
 from gemsattn.ops import reference
-from gemsattn.ops.params import Dropout, Masking
 from tests.api.doors import (
     LENGTHS,
     assert_differentiates,

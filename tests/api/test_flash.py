@@ -7,8 +7,8 @@ import torch
 
 import gemsattn
 from gemsattn import flash_attn_func, mha_bwd, mha_fwd
+from gemsattn.core.params import FLOAT8, Dropout, Masking
 from gemsattn.ops import reference
-from gemsattn.ops.params import FLOAT8, Dropout, Masking
 from tests.api.doors import assert_differentiates, descale_arguments, watch_forward
 from tests.helpers import (
     CAUSAL,

@@ -7,8 +7,8 @@ import torch
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 import gemsattn
+from gemsattn.core.params import Masking, Sequences
 from gemsattn.ops import reference, torch_ops
-from gemsattn.ops.params import Masking, Sequences
 from tests.api.doors import heads_first
 from tests.helpers import CAUSAL, assert_counts, compile_whole, describe_call, next_dropout, randn, size
 from tests.sequences import ints, scored, slopes

@@ -8,8 +8,8 @@ import torch
 
 import gemsattn
 from gemsattn import flash_attn_varlen_func, mha_varlen_bwd, mha_varlen_fwd
+from gemsattn.core.params import FLOAT8, Dropout, Masking
 from gemsattn.ops import reference
-from gemsattn.ops.params import FLOAT8, Dropout, Masking
 from tests.api.doors import (
     LENGTHS,
     assert_differentiates,

@@ -11,9 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gemsattn
 from gemsattn.api import sdpa as sdpa_door
-from gemsattn.ops import internals, reference
-from gemsattn.ops.dropout import draw_seed
-from gemsattn.ops.params import FLOAT8, Dropout
+from gemsattn.core import torch_compat
+from gemsattn.core.dropout import draw_seed
+from gemsattn.core.params import FLOAT8, Dropout
+from gemsattn.ops import reference
 from gemsattn.patch import router
 from gemsattn.runtime import replay, tables
 from gemsattn.runtime.device import accelerators, describe
@@ -160,9 +161,9 @@ def test_a_checkpoint_recomputes_dropout_as_it_first_ran(reentrant):
 
 def test_capture_is_asked_of_the_device(monkeypatch):
     tensor = torch.zeros(1).to(ACME)
-    assert not internals.is_capturing(tensor)
+    assert not torch_compat.is_capturing(tensor)
     monkeypatch.setattr(torch.acme, "capturing", True)
-    assert internals.is_capturing(tensor)
+    assert torch_compat.is_capturing(tensor)
 
 
 def in_float64(*qkv):

@@ -11,16 +11,16 @@ import sys
 import types
 from unittest import mock
 
-from gemsattn.kernels import hopper
+from gemsattn.backends import hopper
 from gemsattn.ops import plan
 
 from . import gluon_compat, scheduler
 
-_PACKAGE = "gemsattn.kernels.emulated"
+_PACKAGE = "gemsattn.backends.emulated"
 
 
 def kernels(module):
-    """A second copy of a module of `kernels.hopper`, which imports our `gluon_compat` in place of its own."""
+    """A second copy of a module of `backends.hopper`, which imports our `gluon_compat` in place of its own."""
     if _PACKAGE not in sys.modules:
         package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
         package.__path__ = hopper.__path__
@@ -35,10 +35,10 @@ def _emulated(kernel):
 @contextlib.contextmanager
 def emulating():
     """Inside, the interpreter has the Hopper family."""
-    from gemsattn.ops import hopper as launches
+    from gemsattn.backends.hopper import launch as launches
 
     emulated = {name: _emulated(value) for name, value in vars(launches).items() if name.startswith("hopper_")}
-    load_family = functools.cache(lambda name, device: importlib.import_module(f"gemsattn.ops.{name}"))
+    load_family = functools.cache(lambda name, device: importlib.import_module(f"gemsattn.backends.{name}.launch"))
     scheduler.chance.seed(0)
     with (
         mock.patch.multiple(launches, **emulated),

@@ -1,4 +1,4 @@
-"""Stands in for `kernels/hopper/gluon_compat.py`. Tensors are the interpreter's, and layouts are ignored."""
+"""Stands in for `backends/hopper/gluon_compat.py`. Tensors are the interpreter's, and layouts are ignored."""
 
 import builtins
 import contextlib
@@ -11,7 +11,7 @@ from unittest import mock
 import triton.language as tl
 from triton.runtime import interpreter
 
-from gemsattn.kernels.hopper.gluon_compat import TensorDescriptor
+from gemsattn.backends.hopper.gluon_compat import TensorDescriptor
 
 from . import scheduler
 from .assembly import inline_asm_elementwise

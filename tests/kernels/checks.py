@@ -6,10 +6,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gemsattn
+from gemsattn.core.params import FLOAT8, BwdParams, Dropout
 from gemsattn.ops import reference, support
 from gemsattn.ops.backward import backward
 from gemsattn.ops.forward import forward
-from gemsattn.ops.params import FLOAT8, BwdParams, Dropout
 from gemsattn.runtime.launch import recording
 from tests.helpers import DEVICE, HALF, assert_counts, randn, size
 

@@ -7,14 +7,14 @@ import warnings
 import torch
 from triton.backends.compiler import GPUTarget
 
+from gemsattn.backends.helpers.block_masks import bit_packing
+from gemsattn.backends.helpers.launch import clearing
+from gemsattn.core.params import FLOAT8, Dropout, FwdParams, Masking, NewTokens, Scoring, Sequences
 from gemsattn.ops.cache import appending
-from gemsattn.ops.masks import bit_packing
-from gemsattn.ops.params import FLOAT8, Dropout, FwdParams, Masking, NewTokens, Scoring, Sequences
 from gemsattn.ops.plan import choose
-from gemsattn.ops.query import classify
-from gemsattn.ops.streaming import clearing
 from gemsattn.runtime.device import from_target
 from gemsattn.runtime.launch import compile_launch, fits
+from gemsattn.runtime.query import classify
 from tests.kernels.machine_code import ptxas_report
 
 # Target, multiprocessors and the shared memory that one program may use

@@ -6,9 +6,9 @@ import re
 import sys
 
 from gemsattn.ops.plan import try_rule
-from gemsattn.ops.query import classify
 from gemsattn.ops.support import MAX_HEAD_DIM
 from gemsattn.runtime.device import from_target
+from gemsattn.runtime.query import classify
 from gemsattn.runtime.rules import AMD_OPTIONS
 from tests.helpers import without_length_limits
 from tests.kernels.compile_for import GPUS

@@ -11,12 +11,12 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from gemsattn.ops import families
 from gemsattn.ops.plan import choose
-from gemsattn.ops.query import classify
 from gemsattn.ops.support import Names, backward_objections
 from gemsattn.ops.trial.calls import trial_calls
 from gemsattn.ops.trial.comparison import rules_of
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import from_target
+from gemsattn.runtime.query import classify
 from tests.kernels.compile_for import GPUS
 from tests.kernels.machine_code import ptxas_report
 

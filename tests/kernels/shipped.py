@@ -2,7 +2,7 @@
 
 import torch
 
-from gemsattn.ops.params import FLOAT8
+from gemsattn.core.params import FLOAT8
 from gemsattn.runtime.table_reader import read_table
 from gemsattn.runtime.tables import SHIPPED
 from tests.helpers import CAUSAL, FULL, randn, size

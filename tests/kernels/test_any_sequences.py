@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import strategies as st
 
-from gemsattn.ops.params import Masking
+from gemsattn.core.params import Masking
 from tests.drawing import dtype_and_dims, for_each_draw
 from tests.helpers import HALF, ON_GPU, size
 from tests.kernels.checks import check_both, check_forward, with_dropout

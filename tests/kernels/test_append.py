@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
+from gemsattn.core.params import FLOAT8, NewTokens
 from gemsattn.ops.cache import append
 from gemsattn.ops.forward import forward
-from gemsattn.ops.params import FLOAT8, NewTokens
 from tests.helpers import CAUSAL, DEVICE, HALF, randn, size
 from tests.kernels.checks import assert_appended, assert_outputs, check_forward, far_apart, fences
 from tests.sequences import ints, make_call, scored, with_keys

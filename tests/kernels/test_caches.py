@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import gemsattn
+from gemsattn.core.params import Masking, Sequences
 from gemsattn.ops.forward import forward
-from gemsattn.ops.params import Masking, Sequences
 from tests.helpers import CAUSAL, FULL, ON_HOPPER, assert_counts, size
 from tests.kernels.checks import assert_outputs, check_both, check_forward, far_apart, fences
 from tests.sequences import JUNK_PAGE, ints, laid_out, make_call, make_rows, with_keys

@@ -7,11 +7,12 @@ import torch
 import triton
 import triton.language as tl
 
-from gemsattn.kernels.common.masking import key_span, query_span
-from gemsattn.kernels.common.schedule import find_slot, locate
-from gemsattn.kernels.common.sequences import split_position
-from gemsattn.ops import arguments, reference
-from gemsattn.ops.params import Masking
+from gemsattn.backends.common.masking import key_span, query_span
+from gemsattn.backends.common.schedule import find_slot, locate
+from gemsattn.backends.common.sequences import split_position
+from gemsattn.backends.helpers import arguments
+from gemsattn.core.params import Masking
+from gemsattn.ops import reference
 from gemsattn.runtime.device import Device
 from gemsattn.runtime.rules import Tiles
 from tests.helpers import DEVICE, describe_call

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from gemsattn.kernels.portable.pieces import first_piece
+from gemsattn.backends.portable.pieces import first_piece
+from gemsattn.core.params import Masking, Outputs, Sequences
 from gemsattn.ops.forward import forward
-from gemsattn.ops.params import Masking, Outputs, Sequences
 from tests.helpers import (
     CAUSAL,
     DEVICE,

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import gemsattn
+from gemsattn.core.params import Masking
 from gemsattn.ops.autograd import attend
-from gemsattn.ops.params import Masking
 from gemsattn.ops.plan import Plan
 from gemsattn.ops.reference import faults
 from tests.helpers import (

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from gemsattn.core.params import Dropout
 from gemsattn.ops import reference
 from gemsattn.ops.autograd import attend
-from gemsattn.ops.params import Dropout
 from tests.helpers import (
     CAUSAL,
     DEVICE,

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from gemsattn.kernels.portable.transposition import transpose_values
+from gemsattn.backends.helpers.arguments import rows
+from gemsattn.backends.helpers.transposition import transpose_values
+from gemsattn.core.params import FLOAT8, Masking
 from gemsattn.ops import reference
-from gemsattn.ops.arguments import rows
 from gemsattn.ops.forward import forward
-from gemsattn.ops.params import FLOAT8, Masking
 from tests.helpers import CAUSAL, DEVICE, FULL, HALF, assert_counts, describe_call, in_form, make_qkv, randn, size
 from tests.kernels.checks import check_forward
 from tests.sequences import descales, make_call, scored, slopes

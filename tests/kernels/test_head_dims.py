@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gemsattn
-from gemsattn.ops.params import Masking
+from gemsattn.core.params import Masking
 from gemsattn.runtime.rules import Table
 from tests.helpers import (
     CAUSAL,
@@ -100,7 +100,7 @@ def test_pages():
 
 
 def test_only_the_heads_columns_are_multiplied(monkeypatch):
-    from gemsattn.ops import hopper
+    from gemsattn.backends.hopper import launch as hopper
 
     multiplied, right = set(), hopper._multiplied_dims
     monkeypatch.setattr(hopper, "_multiplied_dims", lambda *args: multiplied.add(right(*args)) or right(*args))

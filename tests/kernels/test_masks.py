@@ -6,10 +6,10 @@ import math
 import pytest
 import torch
 
+from gemsattn.core.params import Masking
 from gemsattn.ops import reference
 from gemsattn.ops.autograd import attend
 from gemsattn.ops.forward import forward
-from gemsattn.ops.params import Masking
 from gemsattn.runtime.launch import recording
 from gemsattn.runtime.rules import Table
 from tests.helpers import (

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from gemsattn.ops import layout, reference
+from gemsattn.core import layout
+from gemsattn.core.params import BwdParams
+from gemsattn.ops import reference
 from gemsattn.ops.autograd import attend
 from gemsattn.ops.backward import backward
 from gemsattn.ops.forward import forward
-from gemsattn.ops.params import BwdParams
 from tests.helpers import (
     CAUSAL,
     DEVICE,

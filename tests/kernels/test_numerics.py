@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import gemsattn
+from gemsattn.core.params import Masking
 from gemsattn.ops.autograd import attend
-from gemsattn.ops.params import Masking
 from tests.helpers import (
     CAUSAL,
     DEVICE,

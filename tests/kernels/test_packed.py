@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
+from gemsattn.core.params import Masking, Sequences
 from gemsattn.ops import reference
-from gemsattn.ops.params import Masking, Sequences
 from tests.helpers import CAUSAL, DEVICE, FULL, HALF, TOP_LEFT, assert_counts, describe_call, make_qkv, size, with_rules
 from tests.kernels.checks import both_passes, check_both, check_forward, far_apart, random_dout, with_dropout
 from tests.sequences import HEADS, ints, laid_out, make_call, make_rows, packed, random_rows, with_keys

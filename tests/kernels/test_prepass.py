@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from gemsattn.backends.helpers.block_masks import Prepass
 from gemsattn.ops.forward import with_readable_inputs
-from gemsattn.ops.masks import Prepass
 from tests.helpers import describe_call, in_form, make_qkv, randn
 
 pytestmark = pytest.mark.no_gpu

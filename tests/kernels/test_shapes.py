@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import gemsattn
+from gemsattn.core.params import Masking
 from gemsattn.ops.autograd import attend
 from gemsattn.ops.forward import forward
-from gemsattn.ops.params import Masking
 from gemsattn.ops.plan import find_plan
 from gemsattn.ops.reference import attention, faults
 from gemsattn.runtime import tables

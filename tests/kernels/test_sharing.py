@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import gemsattn
-from gemsattn.ops import splitting
-from gemsattn.ops.params import Masking
+from gemsattn.backends.helpers import splitting
+from gemsattn.core.params import Masking
 from gemsattn.ops.reference import faults
 from gemsattn.runtime.device import Device
 from gemsattn.runtime.launch import recording

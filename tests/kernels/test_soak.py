@@ -8,9 +8,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from gemsattn.core.params import FwdParams
 from gemsattn.ops import reference
 from gemsattn.ops.autograd import attend
-from gemsattn.ops.params import FwdParams
 from tests.helpers import (
     CAUSAL,
     DEVICE,

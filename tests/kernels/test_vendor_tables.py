@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from gemsattn.ops.plan import choose
-from gemsattn.ops.query import classify
 from gemsattn.ops.support import Objection
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import from_target
+from gemsattn.runtime.query import classify
 from gemsattn.runtime.rules import AMD_OPTIONS
 from gemsattn.runtime.table_reader import read_table
 from tests.helpers import run_python

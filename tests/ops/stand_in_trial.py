@@ -30,7 +30,7 @@ def for_both_families(shipped):
 
 
 def stand_in(**replaced):
-    from gemsattn.ops import portable
+    from gemsattn.backends.portable import launch as portable
 
     members = {name: getattr(portable, name) for name in ("accepts", "forward", "backward")}
     return types.SimpleNamespace(**members | replaced)
@@ -57,7 +57,7 @@ def _hang(log):
 def _family(behaviour, log):
     from triton.compiler.errors import CompilationError
 
-    from gemsattn.ops import portable
+    from gemsattn.backends.portable import launch as portable
 
     forwards = {
         "agree": portable.forward,

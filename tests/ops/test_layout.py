@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gemsattn.ops.layout import has_aligned_rows, readable_bias
+from gemsattn.core.layout import has_aligned_rows, readable_bias
 from tests.helpers import HALF, randn
 
 

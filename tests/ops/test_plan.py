@@ -3,13 +3,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
+from gemsattn.core.params import Masking, Sequences
 from gemsattn.ops import families, plan
 from gemsattn.ops.families import load_family
 from gemsattn.ops.forward import empty_outputs
-from gemsattn.ops.params import Masking, Sequences
-from gemsattn.ops.query import classify
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import Device
+from gemsattn.runtime.query import classify
 from gemsattn.runtime.rules import Tiles
 from tests.helpers import CAUSAL, HALF, describe_call, make_qkv, with_rules
 

@@ -7,8 +7,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gemsattn.api.sdpa import translate
+from gemsattn.core.params import FLOAT8, Dropout, Masking
 from gemsattn.ops import reference
-from gemsattn.ops.params import FLOAT8, Dropout, Masking
 from tests.helpers import CAUSAL, DEVICE, FULL, HALF, TOP_LEFT, describe_call, make_qkv, randn, sdpa
 from tests.sequences import descales, ints, laid_out, make_rows, packed, scored, slopes, with_keys
 

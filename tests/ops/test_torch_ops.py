@@ -3,10 +3,10 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import gemsattn
+from gemsattn.core.params import FLOAT8, Dropout, FwdParams, Masking, NewTokens, Scoring, Sequences
 from gemsattn.ops import torch_ops
 from gemsattn.ops.cache_op import append_op
 from gemsattn.ops.flat_call import TENSORS, FlatCall, flatten, unflatten
-from gemsattn.ops.params import FLOAT8, Dropout, FwdParams, Masking, NewTokens, Scoring, Sequences
 from gemsattn.ops.support import Names
 from tests.api.doors import offsets, packed_call, tensors, with_gradients
 from tests.helpers import CAUSAL, DEVICE, TOP_LEFT, assert_counts, describe_call, make_qkv, next_dropout, randn

@@ -248,7 +248,7 @@ def test_the_fingerprint_follows_versions_gpus_and_sources(tmp_path, monkeypatch
     for module in (triton, torch):
         monkeypatch.setattr(module, "__version__", "99.0.0")
         seen.append(verdicts.fingerprint("H100"))
-    for name in ("kernels/hopper/forward.py", "kernels/common/softmax.py", "ops/hopper.py"):
+    for name in ("backends/hopper/forward.py", "backends/common/softmax.py", "ops/plan.py"):
         (tmp_path / "gemsattn" / name).write_text("changed")
         seen.append(verdicts.fingerprint("H100"))
     assert len(set(seen)) == len(seen)

@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from gemsattn.ops import plan, portable, reference, support
-from gemsattn.ops.params import FLOAT8, Gradients, Outputs, output_dtype
+from gemsattn.backends.portable import launch as portable
+from gemsattn.core.params import FLOAT8, Gradients, Outputs, output_dtype
+from gemsattn.ops import plan, reference, support
 from gemsattn.ops.trial import comparison
 from gemsattn.ops.trial.calls import trial_calls
 from gemsattn.ops.trial.comparison import TrialError, compare_families, require_agreement

@@ -12,8 +12,8 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.utils.checkpoint import checkpoint
 
 import gemsattn
+from gemsattn.core.params import FwdParams, Masking, Scoring, Sequences
 from gemsattn.ops import reference
-from gemsattn.ops.params import FwdParams, Masking, Scoring, Sequences
 from gemsattn.patch import leaves, pairing
 from tests.helpers import (
     CAUSAL,

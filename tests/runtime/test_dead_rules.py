@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from gemsattn.ops import hopper, portable
+from gemsattn.backends.hopper import launch as hopper
+from gemsattn.backends.portable import launch as portable
 from gemsattn.runtime.dead_rules import find_obstacle
 from gemsattn.runtime.rules import DTYPES, PASSES, Query, Rule, Tiles
 from tests.helpers import describe_call, make_qkv

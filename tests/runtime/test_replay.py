@@ -8,7 +8,7 @@ import torch
 
 import gemsattn
 from gemsattn.api import flash_args, sdpa
-from gemsattn.ops.params import FLOAT8
+from gemsattn.core.params import FLOAT8
 from gemsattn.runtime import replay
 from tests import helpers
 from tests.helpers import HALF, assert_counts, assert_right, in_form, make_qkv, randn, size, with_rules

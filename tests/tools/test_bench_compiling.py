@@ -5,8 +5,8 @@ import pytest
 
 import gemsattn
 from gemsattn.ops import plan
-from gemsattn.ops.query import classify, variant
 from gemsattn.runtime.device import describe
+from gemsattn.runtime.query import classify, variant
 from gemsattn.tools.bench import calls, contenders, first_call, precompiling, selection
 from gemsattn.tools.bench.first_call import Cost
 from gemsattn.tools.cli import main

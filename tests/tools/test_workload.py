@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import gemsattn
+from gemsattn.core.params import FLOAT8, Masking
 from gemsattn.ops import plan
 from gemsattn.ops.autograd import attend
-from gemsattn.ops.params import FLOAT8, Masking
 from gemsattn.runtime.device import describe
 from gemsattn.runtime.rules import Tiles
 from gemsattn.tools.environment import UsageError

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.params import FLOAT8, Dropout, FwdParams, Scoring, Sequences, scale_or_default
+from ..core.torch_compat import is_observed
 from ..ops.autograd import attend
 from ..ops.gathering import gathered, needs_gathering
-from ..ops.internals import is_observed
-from ..ops.params import FLOAT8, Dropout, FwdParams, Scoring, Sequences, scale_or_default
 from ..ops.support import Names, objections, rank_objection, refuse
 from ..ops.validation import validate
 from . import checks

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..ops.internals import is_capturing, is_observed
-from ..ops.params import FwdParams, Masking, Sequences
-from ..ops.support import DTYPES, MAX_LENGTH
+from ..core.params import MAX_LENGTH, FwdParams, Masking, Sequences
+from ..core.torch_compat import is_capturing, is_observed
+from ..ops.support import DTYPES
 from ..ops.validation import is_checking
 from . import checks
 from .merging import shares_and_total

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ops.internals import has_autocast
+from ..core.torch_compat import has_autocast
 
 
 def autocast(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..ops.internals import has_own_memory
+from ..core.torch_compat import has_own_memory
 
 
 def dense(**tensors: object) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from ..core.params import BwdParams, FwdParams, NewTokens, Outputs, output_dtype
+from ..core.torch_compat import hide_from_dynamo
 from ..ops.backward import backward
 from ..ops.cache_op import append_and_forward, append_and_forward_as_ops
 from ..ops.flat_call import flatten
 from ..ops.forward import forward
-from ..ops.internals import hide_from_dynamo
-from ..ops.params import BwdParams, FwdParams, NewTokens, Outputs, output_dtype
 from ..ops.support import Names
 from ..ops.torch_ops import backward_op, call_op, forward_op, needs_op
 from ..ops.validation import validate

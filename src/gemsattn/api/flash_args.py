@@ -5,9 +5,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..core.params import (
+    FLOAT8,
+    MAX_LENGTH,
+    Dropout,
+    FwdParams,
+    Masking,
+    Scoring,
+    Sequences,
+    output_dtype,
+    scale_or_default,
+)
 from ..ops import reference
-from ..ops.params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences, output_dtype, scale_or_default
-from ..ops.support import DESCALES, MAX_LENGTH, Names, objections, rank_objection, refuse
+from ..ops.support import DESCALES, Names, objections, rank_objection, refuse
 from . import checks
 
 ROUNDING = 128  # of the lengths in FlashAttention's own buffers

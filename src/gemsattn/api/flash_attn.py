@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from ..core.dropout import seeded
+from ..core.params import FwdParams
 from ..ops.autograd import attend
-from ..ops.dropout import seeded
-from ..ops.params import FwdParams
 from ..ops.support import Names
 from . import checks
 from .flash_args import Options, packed, probabilities, rows_first, translate, without_batch

@@ -8,9 +8,9 @@ import math
 import torch
 from torch import Tensor
 
+from ..core.layout import empty_with_padded_rows
+from ..core.params import FwdParams, Scoring, Sequences
 from ..ops.autograd import attend
-from ..ops.layout import empty_with_padded_rows
-from ..ops.params import FwdParams, Scoring, Sequences
 from ..ops.support import Names, objections, rank_objection, refuse
 from . import checks
 from .casting import autocast

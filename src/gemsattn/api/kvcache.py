@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..ops.internals import is_observed
-from ..ops.params import FwdParams, NewTokens, Sequences
-from ..ops.support import MAX_LENGTH, Names
+from ..core.params import MAX_LENGTH, FwdParams, NewTokens, Sequences
+from ..core.torch_compat import is_observed
+from ..ops.support import Names
 from . import checks
 from .destinations import forward_into
 from .flash_args import Options, Placement, heads_first, translate

@@ -5,9 +5,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..kernels.common.padding import ROW_PADDING
-from ..ops.dropout import draw_seed
-from ..ops.params import Dropout, FwdParams
+from ..backends.common.padding import ROW_PADDING
+from ..core.dropout import draw_seed
+from ..core.params import Dropout, FwdParams
 from ..ops.support import Names
 from . import checks
 from .destinations import backward_into, forward_into

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from ..ops.internals import hide_from_dynamo, in_forward_ad, is_autocasting, is_observed
+from ..core.torch_compat import hide_from_dynamo, in_forward_ad, is_autocasting, is_observed
 from ..ops.validation import is_checking
 from ..runtime.replay import repeat
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..core.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
 from ..ops.autograd import attend
-from ..ops.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
 from ..ops.support import Names, Objection, objections, refuse
 from . import checks
 from .broadcast import to_batched

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..api import checks
 from ..api.attention import attention, gradients
-from ..ops.params import output_dtype as natural_dtype
+from ..core.params import output_dtype as natural_dtype
 from . import sequences
 from .common import Bias, Inputs
 from .heads import head_shape, with_flat_heads

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..api import checks
 from ..api.attention import translate
-from ..ops.params import FLOAT8, FwdParams
+from ..core.params import FLOAT8, FwdParams
 from . import heads, sequences
 from .common import Inputs
 from .description import Description

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.dropout import seeded
+from ..core.layout import as_stored
+from ..core.params import FwdParams, Outputs
+from ..core.torch_compat import has_saved_tensor_hooks, hide_from_dynamo, in_forward_ad, is_batched, is_observed
 from . import reference
-from .dropout import seeded
 from .flat_call import BIAS, DEFAULT_NAMES, DIFFERENTIABLE, SINKS, TENSORS, FlatCall, flatten, unflatten
 from .forward import forward, with_packed_mask
-from .internals import has_saved_tensor_hooks, hide_from_dynamo, in_forward_ad, is_batched, is_observed
-from .layout import as_stored
-from .params import FwdParams, Outputs
 from .plan import Plan
 from .support import Names, backward_objections, refuse
 from .torch_ops import backward_op, bias_gradient_op, call_op, forward_op, needs_op, run_backward, run_bias_gradient

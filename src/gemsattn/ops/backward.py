@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 
+from ..backends.helpers.splitting import bias_parts, gradient_parts
+from ..core.layout import deliver, empty_like_rows, empty_with_padded_rows, readable, writable
+from ..core.params import BwdParams, FwdParams, Gradients, Outputs
 from .forward import with_readable_inputs
-from .layout import deliver, empty_like_rows, empty_with_padded_rows, readable, writable
-from .params import BwdParams, FwdParams, Gradients, Outputs
 from .plan import Plan, backward_plan, bias_gradient_plan
-from .splitting import bias_parts, gradient_parts
 
 if TYPE_CHECKING:
-    from ..kernels.portable.statistics import Statistics
+    from ..backends.helpers.statistics import Statistics
 
 
 def empty_gradients(q: Tensor, k: Tensor, v: Tensor, given: Sequence[Tensor | None] = (None,) * 3) -> Gradients:
@@ -34,7 +34,7 @@ def _with_readable_inputs(params: BwdParams) -> BwdParams:
 
 def _clear_unused(params: FwdParams, grads: Gradients, plan: Plan) -> None:
     """The kernels write only rows that belong to a sequence."""
-    from .streaming import clear_outside
+    from ..backends.helpers.launch import clear_outside
 
     if (offsets := params.query_offsets) is not None:
         clear_outside(grads.dq, offsets, plan.device)
@@ -48,7 +48,7 @@ def _clear_unused(params: FwdParams, grads: Gradients, plan: Plan) -> None:
 
 def backward(params: BwdParams, given: Sequence[Tensor | None] = (None,) * 3) -> tuple[Gradients, "Statistics"]:
     """The gradients, in the `given` tensors where there are any, and what was found out about each row."""
-    from .streaming import statistics
+    from ..backends.helpers.launch import statistics
 
     call = params.forward
     grads = empty_gradients(call.q, call.k, call.v, given)
@@ -97,8 +97,8 @@ def sink_gradient(params: BwdParams, stats: "Statistics") -> Tensor:
 
 def bias_gradient(params: BwdParams) -> Tensor:
     """Summed to the shape of the bias."""
-    from .portable import bias_backward
-    from .streaming import statistics
+    from ..backends.helpers.launch import statistics
+    from ..backends.portable.launch import bias_backward
 
     call = params.forward
     bias = cast(Tensor, call.scoring.bias)

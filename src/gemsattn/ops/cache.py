@@ -4,29 +4,29 @@ from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
+from ..core.layout import empty_like_rows
+from ..core.params import FwdParams, NewTokens, Sequences
 from ..runtime.launch import Launch, run_alone, scratch
+from ..runtime.query import variant
 from .forward import with_readable_sequences
-from .layout import empty_like_rows
-from .params import FwdParams, NewTokens, Sequences
 from .plan import required_device
-from .query import variant
 
 if TYPE_CHECKING:
-    from ..kernels.portable.cache import Strided
+    from ..backends.helpers.cache import Strided
 
 _ELEMENTS = 1024  # of a program
 
 
 def _strided(tensor: Tensor) -> "Strided":
-    from ..kernels.portable.cache import Strided
+    from ..backends.helpers.cache import Strided
 
     return Strided(tensor, *(0,) * (4 - tensor.dim()), *tensor.stride())
 
 
 def appending(params: FwdParams, new: NewTokens, turned_q: Tensor, q_per_token: bool) -> Launch:
-    from ..kernels.portable.cache import Rotary, append_tokens
-    from ..kernels.portable.tiles import padded
-    from .arguments import descales, extents, sizes
+    from ..backends.helpers.arguments import descales, extents, sizes
+    from ..backends.helpers.cache import Rotary, append_tokens
+    from ..backends.helpers.tiles import padded
 
     (batch, heads, len_q, dim), (_, key_heads, tokens, dim_v) = params.q.shape, new.v.shape
     chunk = _ELEMENTS // padded(max(dim, dim_v))

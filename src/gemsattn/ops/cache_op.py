@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.layout import empty_like_rows
+from ..core.params import FwdParams, NewTokens, Outputs
+from ..core.torch_compat import functionalized_base, hide_from_dynamo
 from .cache import append, with_appended
 from .flat_call import FlatCall, flatten, schema, unflatten
 from .forward import forward
-from .internals import functionalized_base, hide_from_dynamo
-from .layout import empty_like_rows
-from .params import FwdParams, NewTokens, Outputs
 from .support import Names
 from .torch_ops import call_op, define, forward_op, library
 from .validation import validate

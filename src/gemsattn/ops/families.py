@@ -4,14 +4,14 @@ import functools
 import importlib
 from typing import TYPE_CHECKING, Any, Protocol
 
+from ..core.params import BwdParams, FwdParams, Gradients, Outputs
 from ..runtime.device import Device
 from ..runtime.launch import Launch
 from ..runtime.rules import Query, Tiles
-from .params import BwdParams, FwdParams, Gradients, Outputs
 from .trial.verdicts import hopper_passes
 
 if TYPE_CHECKING:
-    from ..kernels.portable.statistics import Statistics
+    from ..backends.helpers.statistics import Statistics
 
 # Gluon changes between versions. On any other, the Hopper kernels must first pass a trial.
 trusted_tritons = {"3.6"}
@@ -44,4 +44,4 @@ def load_family(name: str, device: Device) -> Any:
     """`None` where the family cannot run."""
     if name == "hopper" and not _runs_hopper(device):
         return None
-    return importlib.import_module(f".{name}", __package__)
+    return importlib.import_module(f"..backends.{name}.launch", __package__)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences
+from ..core.params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences
 from .support import Names
 
 DEFAULT_NAMES = Names()

@@ -4,8 +4,8 @@ import itertools
 
 import torch
 
-from .internals import is_capturing, is_real_call
-from .params import FwdParams, Masking, Sequences
+from ..core.params import FwdParams, Masking, Sequences
+from ..core.torch_compat import is_capturing, is_real_call
 
 
 def _triangle(side: int) -> int:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..core.layout import deliver, empty_like_rows, readable, readable_bias, writable
+from ..core.params import DECODING, FwdParams, Outputs, Sequences, output_dtype
 from ..runtime.launch import scratch
-from .layout import deliver, empty_like_rows, readable, readable_bias, writable
-from .params import DECODING, FwdParams, Outputs, Sequences, output_dtype
 from .plan import Plan, forward_plan, required_device
 
 
@@ -19,7 +19,7 @@ def with_packed_mask(params: FwdParams) -> FwdParams:
     mask = params.masking.mask
     if mask is None or mask.dtype != torch.bool or params.is_empty:
         return params
-    from .masks import pack
+    from ..backends.helpers.block_masks import pack
 
     return params.with_dense_mask(pack(mask, params.longest[1], required_device(mask.device)))
 
@@ -84,7 +84,7 @@ def forward(params: FwdParams, out: Tensor | None = None, plan: Plan | None = No
         scratch(outputs.out)
     params, written = with_readable_inputs(params), outputs if out is None else Outputs(writable(out), outputs.lse)
     if (offsets := params.query_offsets) is not None:
-        from .streaming import clear_outside
+        from ..backends.helpers.launch import clear_outside
 
         clear_outside(written.out, offsets, plan.device, written.lse, params.empty_lse)
     for part, its in _passes(params, plan):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .params import FLOAT8, FwdParams, Sequences, output_dtype
+from ..core.params import FLOAT8, FwdParams, Sequences, output_dtype
 
 
 def needs_gathering(params: FwdParams) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .params import FwdParams, Sequences
+from ..core.params import FwdParams, Sequences
 
 
 class Places(NamedTuple):

@@ -8,14 +8,14 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from ..core.layout import on_meta
+from ..core.params import BwdParams, FwdParams, Gradients, Outputs, output_dtype
 from ..runtime import tables
 from ..runtime.device import Device, describe
 from ..runtime.launch import Batch, Launch, compile_ahead, compile_launch, fits, run
+from ..runtime.query import classify, variant
 from ..runtime.rules import Query, Rule, Tiles
 from .families import Family, load_family
-from .layout import on_meta
-from .params import BwdParams, FwdParams, Gradients, Outputs, output_dtype
-from .query import classify, variant
 from .support import Objection, device_objection
 
 _Found = TypeVar("_Found")
@@ -37,9 +37,9 @@ class Plan:
 
 def _dry_launches(family: Family, params: FwdParams, query: Query, tiles: Tiles, device: Device) -> list[Launch]:
     """A call's launches on tensors that have no memory, which is enough to compile them."""
-    from .masks import pack
-    from .portable import bias_backward
-    from .streaming import statistics
+    from ..backends.helpers.block_masks import pack
+    from ..backends.helpers.launch import statistics
+    from ..backends.portable.launch import bias_backward
 
     q, k, v = map(on_meta, (params.q, params.k, params.v))
     dropout = params.dropout and params.dropout._replace(seed=q.new_empty((), dtype=torch.int64))
@@ -62,7 +62,7 @@ def _dry_launches(family: Family, params: FwdParams, query: Query, tiles: Tiles,
 
 def _dry_packing(params: FwdParams) -> list[Launch]:
     """It belongs to no plan, but would be compiled right after."""
-    from .masks import bit_packing
+    from ..backends.helpers.block_masks import bit_packing
 
     mask = params.masking.mask
     if mask is None or mask.dtype != torch.bool:

@@ -7,9 +7,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .dropout import rescale, threshold
+from ..core.dropout import rescale, threshold
+from ..core.params import FLOAT8, Dropout, FwdParams, Outputs, Sequences, output_dtype
 from .padding import packed, padded, padded_ids, places
-from .params import FLOAT8, Dropout, FwdParams, Outputs, Sequences, output_dtype
 
 # Against float64, our largest error is at most this many times that of unfused attention in the same dtype.
 OUTPUT_FACTOR = 2

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..core.params import FLOAT8, MAX_LENGTH, FwdParams, Sequences, output_dtype
 from ..runtime.device import describe
-from .params import FLOAT8, FwdParams, Sequences, output_dtype
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_DIM = 512
-MAX_LENGTH = 2**29  # a position plus a diagonal plus a tile stays within 32 bits
 DESCALES = ("q_descale", "k_descale", "v_descale")
 
 

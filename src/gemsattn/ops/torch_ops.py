@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.common.padding import padded_length
+from ..backends.common.padding import padded_length
+from ..core.layout import empty_like_rows
+from ..core.params import BwdParams, FwdParams, Outputs
+from ..core.torch_compat import DEVICE_KEYS, add_flop_formulas, hide_from_dynamo, is_observed
 from . import flops
 from .backward import backward, bias_gradient, empty_bias_gradient, sink_gradient
 from .flat_call import BIAS, TENSORS, FlatCall, flatten, schema, unflatten, unstacked
 from .forward import empty_outputs, forward
-from .internals import DEVICE_KEYS, add_flop_formulas, hide_from_dynamo, is_observed
-from .layout import empty_like_rows
-from .params import BwdParams, FwdParams, Outputs
 from .support import backward_objections, refuse
 from .validation import validate
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from .internals import is_capturing
-from .params import FwdParams, Sequences
+from ..core.params import FwdParams, Sequences
+from ..core.torch_compat import is_capturing
 from .support import Names
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..api.sdpa import translate_direct
-from ..ops.internals import fused_backends_allowed
+from ..core.torch_compat import fused_backends_allowed
 from ..ops.plan import Plan, backward_plan, bias_gradient_plan
 from ..runtime.rules import Tiles
 from . import fallback, jagged, state

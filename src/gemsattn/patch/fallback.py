@@ -1,6 +1,6 @@
 """When the hooks leave a valid call to PyTorch, and what happens then."""
 
-from ..ops.params import FwdParams
+from ..core.params import FwdParams
 from ..ops.plan import Plan, find_plan
 from ..ops.support import Objection
 from .counters import count

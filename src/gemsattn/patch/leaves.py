@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ..api import sdpa
+from ..core.dropout import seeded
+from ..core.params import BwdParams
+from ..core.torch_compat import hide_from_dynamo
 from ..ops.backward import backward, bias_gradient
-from ..ops.dropout import seeded
 from ..ops.forward import forward
-from ..ops.internals import hide_from_dynamo
-from ..ops.params import BwdParams
 from ..ops.support import Objection, objections
 from ..ops.validation import validate
 from . import fallback

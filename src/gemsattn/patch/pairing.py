@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..ops.internals import is_capturing
-from ..ops.params import FwdParams
+from ..core.params import FwdParams
+from ..core.torch_compat import is_capturing
 from . import state
 from .adapters.calls import OUR_OFFSET, BackwardCall, ForwardCall
 

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from ..ops import internals
+from ..core import torch_compat
 from ..runtime.device import describe
 from . import state
 
@@ -23,20 +23,20 @@ def _position(device: torch.device) -> Hashable:
     if device.type == "cuda":
         generator = torch.cuda.default_generators[device.index]
         return device, generator.initial_seed(), generator.get_offset()
-    return device, hash(internals.generator_state(device))
+    return device, hash(torch_compat.generator_state(device))
 
 
 def state_for(query: Tensor, dropout_p: float) -> state.State:
     """The state of the switch that binds this call."""
     current = state.current
-    if not dropout_p or not internals.may_be_checkpointed() or not internals.is_real_call(query):
+    if not dropout_p or not torch_compat.may_be_checkpointed() or not torch_compat.is_real_call(query):
         return current
-    if describe(query.device) is None or internals.is_capturing(query):
+    if describe(query.device) is None or torch_compat.is_capturing(query):
         return current
     position = _position(query.device)
     with _lock:
         earlier = _calls.pop(position, {})
-        if internals.in_backward():
+        if torch_compat.in_backward():
             binding = current if current in earlier else next(reversed(earlier), current)
             _calls[position] = {**earlier, binding: True}
         else:

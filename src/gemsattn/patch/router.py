@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..api.sdpa import translate
-from ..ops import internals
+from ..core import torch_compat
 from ..ops.autograd import attend_as_op, attend_eagerly
 from ..ops.support import Objection
 from ..runtime.device import interpreting
@@ -35,15 +35,15 @@ def _has_leaves(query: Tensor) -> bool:
 
 def _goes_to_a_leaf(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
     """PyTorch is asked only where there are leaves: elsewhere it may have no kernel for the question."""
-    return _has_leaves(args[0]) and not internals.pytorch_chooses_math(*args, scale=scale, enable_gqa=enable_gqa)
+    return _has_leaves(args[0]) and not torch_compat.pytorch_chooses_math(*args, scale=scale, enable_gqa=enable_gqa)
 
 
 def _is_checkpointed_past_leaves(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
     """No leaf would see such a call. The answer is the same in both passes, even if one of them runs under a mode."""
     return (
-        internals.has_saved_tensor_hooks()
-        and not internals.is_transformed()
-        and internals.is_real_call(*args[:4])
+        torch_compat.has_saved_tensor_hooks()
+        and not torch_compat.is_transformed()
+        and torch_compat.is_real_call(*args[:4])
         and not _is_nested(args)
         and not _goes_to_a_leaf(args, scale, enable_gqa)
     )
@@ -63,13 +63,13 @@ def _unseen_by_leaves(
 ) -> list[Objection]:
     """Why a call that the router passed on fell back, if no leaf of ours was there to tell."""
     query, _, value = args[:3]
-    if not internals.is_real_call(*args[:4]):
+    if not torch_compat.is_real_call(*args[:4]):
         return []
     if _is_nested(args):
         return [fallback.NESTED]
     if query.numel() > 0 and value.numel() > 0 and _goes_to_a_leaf(args, scale, enable_gqa):
         return []
-    if not internals.fused_backends_allowed():
+    if not torch_compat.fused_backends_allowed():
         return [fallback.MATH_ONLY]
     call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
     if found := fallback.decide(call.params, call.objections, strict)[1]:
@@ -87,7 +87,7 @@ def _attend_if_ours(*args: Any) -> Tensor | None:
 
 
 def router_kernel(composite: Any) -> Callable[..., Tensor]:
-    @internals.hide_from_dynamo
+    @torch_compat.hide_from_dynamo
     def route(
         keyset: Any,
         query: Tensor,
@@ -103,8 +103,8 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
     ) -> Tensor:
         enabled, strict = state_for(query, dropout_p)
         args = (query, key, value, attn_mask, dropout_p, is_causal)
-        if enabled and not unknown and internals.fused_backends_allowed():
-            if internals.is_plain_dispatch(keyset):
+        if enabled and not unknown and torch_compat.fused_backends_allowed():
+            if torch_compat.is_plain_dispatch(keyset):
                 if (out := repeat(_attend_if_ours, *args, scale, enable_gqa, strict)) is not None:
                     count()
                     return out
@@ -113,7 +113,7 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
                 if not fallback.decide(call.params, call.objections, strict)[1]:
                     count()  # first: a checkpoint ends its recomputation by an exception
                     return call.shaped(attend_as_op(call.params).out)
-            elif dropout_p and internals.in_vmap_of_grad() and _has_leaves(query):
+            elif dropout_p and torch_compat.in_vmap_of_grad() and _has_leaves(query):
                 out = _math(args, scale, enable_gqa)
                 fallback.report([fallback.PER_SAMPLE_DROPOUT], strict)
                 return out

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from ..ops.internals import current_kernel, forget_dispatch
+from ..core.torch_compat import current_kernel, forget_dispatch
 from ..runtime import replay, tables
 from ..runtime.device import interpreting
 from . import state

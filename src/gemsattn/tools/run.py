@@ -10,7 +10,7 @@ import sys
 import types
 from pathlib import Path
 
-from ..ops.params import FwdParams
+from ..core.params import FwdParams
 from ..ops.plan import watchers
 from ..patch.counters import stats
 from ..patch.switch import enable

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences
+from ...core.params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences
 
 # Enough for the tables to choose three warpgroups, and for each program to cross from one tile into the next.
 LENGTH, HEADS = 2101, 16

@@ -7,12 +7,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ...core.params import FLOAT8, BwdParams, Gradients, Outputs
 from ...runtime import tables
 from ...runtime.launch import passes_run, reset_passes_run
 from ...runtime.rules import Table
 from ..backward import backward
 from ..forward import forward
-from ..params import FLOAT8, BwdParams, Gradients, Outputs
 from ..plan import required_device
 from ..support import Names, backward_objections
 from .calls import TrialCall

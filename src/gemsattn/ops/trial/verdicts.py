@@ -23,7 +23,7 @@ _PACKAGE = Path(__file__).parents[2]
 
 def _sources() -> list[Path]:
     """The kernels, and all that decides how they are launched."""
-    code = [path for layer in ("kernels", "ops", "runtime") for path in (_PACKAGE / layer).rglob("*.py")]
+    code = [path for layer in ("backends", "core", "ops", "runtime") for path in (_PACKAGE / layer).rglob("*.py")]
     return [*sorted(code), *sorted(tables.SHIPPED.rglob("*.yaml"))]
 
 

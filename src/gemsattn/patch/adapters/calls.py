@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops.params import BwdParams, FwdParams
+from ...core.params import BwdParams, FwdParams
 
 Allocator = Callable[[Tensor, Tensor], Tensor]
 OUR_OFFSET = -1  # no generator of PyTorch's has it

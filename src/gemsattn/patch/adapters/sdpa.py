@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...api.broadcast import with_rank
-from ...ops.layout import empty_like_rows
-from ...ops.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
+from ...core.layout import empty_like_rows
+from ...core.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
 from .calls import BackwardCall, ForwardCall, Leaf, flash_rng_results, rng_results, seed_and_offset
 
 # PyTorch spells False as -65504 for cuDNN. In bfloat16 that rounds to a number which nobody else fills with; in

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
+from ...core.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
 from .calls import BackwardCall, ForwardCall, Leaf, flash_rng_results, seed_and_offset
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...api.sdpa import translate
+from ...core.dropout import seeded
 from ...ops import reference
-from ...ops.dropout import seeded
 from ...patch.counters import stats
 from .contenders import CONTENDERS, SWITCHES, Attention, mask_function
 from .rows import CallRow, HostRow, Pass

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 
 from ...api.sdpa import translate
-from ...ops.params import FwdParams
+from ...core.params import FwdParams
 from ...ops.plan import Plan, choose
-from ...ops.query import classify
 from ...runtime.device import Device
+from ...runtime.query import classify
 from ..tune.workers import Worker, finished
 from .calls import make_inputs
 from .deterministic import DeterministicRow

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...ops.params import DECODING, FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences
-from ...ops.query import classify
+from ...core.params import DECODING, FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences
 from ...runtime.device import Device
+from ...runtime.query import classify
 from ...runtime.rules import Query
 from ..bench.rows import unpadded_lengths
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ...ops.params import DECODING
+from ...core.params import DECODING
 from ...runtime.device import Device
 from ...runtime.rules import FEATURES, PASSES, Rule
 from .cases import Case

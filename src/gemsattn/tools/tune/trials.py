@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from ...core.params import BwdParams, FwdParams
 from ...ops import reference
 from ...ops.backward import backward, bias_gradient
 from ...ops.forward import forward, with_packed_mask
-from ...ops.params import BwdParams, FwdParams
 from ...ops.plan import Plan, choose, find_plan, required_device, try_rule
 from ...runtime import tables
 from ...runtime.device import Device

@@ -7,8 +7,8 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from ...ops.params import FwdParams
-from ...ops.support import MAX_LENGTH, Names, backward_objections, objections
+from ...core.params import MAX_LENGTH, FwdParams
+from ...ops.support import Names, backward_objections, objections
 from ...runtime.device import INTERPRETER
 from ...runtime.files import write_whole
 from ...runtime.rules import DTYPES, FEATURES, PASSES, Query

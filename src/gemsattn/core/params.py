@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 FLOAT8 = torch.float8_e4m3fn
+MAX_LENGTH = 2**29  # a position plus a diagonal plus a tile stays within 32 bits
 DECODING = 16  # the most queries of a sequence that count as decoding
 
 

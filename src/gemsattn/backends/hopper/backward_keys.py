@@ -32,18 +32,7 @@ from .gluon_compat import (
     warpgroup_mma_wait,
 )
 from .masks import keeps, uniform_visit
-from .pipeline import (
-    ROWS,
-    Channel,
-    acquire,
-    await_phase,
-    make_buffers,
-    make_ring,
-    operand_layout,
-    peek,
-    release,
-    slot,
-)
+from .pipeline import ROWS, Channel, acquire, await_phase, make_buffers, make_ring, operand_layout, peek, release, slot
 from .ptx import fast_tanh
 from .tiles import key_block, make_tile_queue, receive_tile
 from .walking import QUERIES, Channels, Order, QueryBlocks, Sources, Step, Walk, finish_scores, plan_walk, producer

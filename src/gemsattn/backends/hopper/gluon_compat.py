@@ -54,7 +54,7 @@ tma_store_wait = tma.store_wait
 
 class TensorDescriptor(hopper.TensorDescriptor):  # type: ignore[misc]
     def __post_init__(self) -> None:
-        """Skips checks that cost 5 µs a descriptor: `ops.layout` has made them, and the driver makes them again."""
+        """Skips checks that cost 5 µs a descriptor: `core.layout` has made them, and the driver makes them again."""
 
 
 @builtin

@@ -17,15 +17,7 @@ from ..common.sequences import flat_head
 from ..common.softmax import NO_SHIFT, SLACK, Scaling, softmax_finish
 from .columns import empty_pieces, make_panels, peek_pieces, pieces_of, start_scores, start_sums, write_pieces
 from .feeding import Channels, Source, plan_tile, producer
-from .gluon_compat import (
-    Descriptor,
-    Shared,
-    fence_async_shared,
-    gl,
-    gluon,
-    tma_store_wait,
-    warpgroup_mma_wait,
-)
+from .gluon_compat import Descriptor, Shared, fence_async_shared, gl, gluon, tma_store_wait, warpgroup_mma_wait
 from .masks import uniform_visit
 from .pipeline import (
     ROWS,

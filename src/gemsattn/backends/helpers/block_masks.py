@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from ..kernels.common.dense_masks import WORD, Lists
-from ..kernels.common.schedule import Packing
-from ..kernels.portable.listing import list_blocks
-from ..kernels.portable.prepass import FILL, Extent, pack_mask, survey_bias
-from ..runtime.device import Device
-from ..runtime.launch import Launch, run_alone, scratch
+from ...core.layout import as_stored, has_aligned_rows, leading_strides
+from ...core.params import FwdParams
+from ...runtime.device import Device
+from ...runtime.launch import Launch, run_alone, scratch
+from ..common.dense_masks import WORD, Lists
+from ..common.schedule import Packing
 from .arguments import band, extents, rows, segments, sizes
-from .layout import as_stored, has_aligned_rows, leading_strides
-from .params import FwdParams
+from .listing import list_blocks
+from .prepass import FILL, Extent, pack_mask, survey_bias
 
 # A program of a memory-bound kernel reads 8 KB at a time.
 _ROWS, _PACKED_KEYS, _SURVEYED = 16, 512, 4096

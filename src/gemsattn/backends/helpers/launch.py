@@ -5,15 +5,15 @@ import functools
 import torch
 from torch import Tensor
 
-from ..kernels.common.padding import ROW_PADDING, padded_length
-from ..kernels.portable.bias import remeasure_far_rows
-from ..kernels.portable.clearing import clear_spare_rows
-from ..kernels.portable.statistics import Statistics, finish_backward, prepare_backward
-from ..runtime.device import Device
-from ..runtime.launch import Launch, run_alone
-from ..runtime.rules import Tiles
+from ...core.params import BwdParams, FwdParams
+from ...runtime.device import Device
+from ...runtime.launch import Launch, run_alone
+from ...runtime.rules import Tiles
+from ..common.padding import ROW_PADDING, padded_length
 from .arguments import describe_call, extents, precision, query_schedule, rows, sizes
-from .params import BwdParams, FwdParams
+from .bias import remeasure_far_rows
+from .clearing import clear_spare_rows
+from .statistics import Statistics, finish_backward, prepare_backward
 
 STREAMING_ELEMENTS = 4096  # a program: 32 for each of its threads
 

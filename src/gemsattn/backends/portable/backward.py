@@ -15,10 +15,10 @@ from ..common.schedule import Tile, key_tile, query_tile
 from ..common.scoring import precise_tanh, through_cap
 from ..common.sequences import Corner
 from ..common.sharing import share_of
-from .keys import load_keys
-from .scores import differentiate, finish_scores
-from .statistics import Statistics, load_statistic
-from .tiles import Rows, dot, load_tile, narrow, select_keys, select_queries, steps, store_tile
+from ..helpers.keys import load_keys
+from ..helpers.scores import differentiate, finish_scores
+from ..helpers.statistics import Statistics, load_statistic
+from ..helpers.tiles import Rows, dot, load_tile, narrow, select_keys, select_queries, steps, store_tile
 
 
 @triton.jit

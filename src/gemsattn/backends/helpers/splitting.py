@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..runtime.device import Device
-from ..runtime.rules import Tiles
-from .params import FwdParams
+from ...core.params import FwdParams
+from ...runtime.device import Device
+from ...runtime.rules import Tiles
 
 # What it costs to start a program and write its part, and to add the parts up, in the queries that would take as long
 _PROGRAM_COST, _SUM_COST = 512, 1536
@@ -26,7 +26,7 @@ def _query_parts(programs: int, len_q: int, multiprocessors: int) -> int:
 
 
 def gradient_parts(params: FwdParams, tiles: Tiles, device: Device) -> int:
-    """For each head of dk and dv. `kernels.common.sharing` says which queries a part takes."""
+    """For each head of dk and dv. `backends.common.sharing` says which queries a part takes."""
     (batch, key_heads, len_k, _), (_, heads, len_q, _) = params.k.shape, params.q.shape
     group, programs = heads // key_heads, batch * key_heads * -(-len_k // tiles.block_n)
     wanted = tiles.split_below * device.multiprocessors

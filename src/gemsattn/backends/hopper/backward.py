@@ -48,17 +48,7 @@ from .pipeline import (
 )
 from .ptx import fast_tanh, pair_barrier
 from .tiles import key_block, make_tile_queue, receive_tile
-from .walking import (
-    QUERIES,
-    Channels,
-    QueryBlocks,
-    Sources,
-    Step,
-    Walk,
-    finish_scores,
-    plan_walk,
-    producer,
-)
+from .walking import QUERIES, Channels, QueryBlocks, Sources, Step, Walk, finish_scores, plan_walk, producer
 
 KEYS = gl.constexpr(128)
 # The head dim at which the keys are held in registers. ptxas 12.8 has overwritten such operands in another loop, which

@@ -2,20 +2,20 @@
 
 from torch import Tensor
 
-from ..kernels.common.padding import ROW_PADDING
-from ..kernels.common.schedule import Packing, Schedule
-from ..kernels.portable.backward import portable_backward_keys, portable_backward_queries
-from ..kernels.portable.bias import Terms, bias_gradient
-from ..kernels.portable.forward import OVERLAPPING, PART_TAIL, Output, Parts, combine_parts, portable_forward
-from ..kernels.portable.statistics import Statistics
-from ..kernels.portable.tiles import Rows, padded
-from ..runtime.device import Device
-from ..runtime.launch import Launch, scratch
-from ..runtime.rules import AMD_OPTIONS, Query, Tiles
-from .arguments import describe_call, key_schedule, precision, query_schedule, rows, schedule, value_slices
-from .masks import Prepass
-from .params import DECODING, BwdParams, FwdParams, Gradients, Outputs
-from .streaming import prepare, streaming_block
+from ...core.params import DECODING, BwdParams, FwdParams, Gradients, Outputs
+from ...runtime.device import Device
+from ...runtime.launch import Launch, scratch
+from ...runtime.rules import AMD_OPTIONS, Query, Tiles
+from ..common.padding import ROW_PADDING
+from ..common.schedule import Packing, Schedule
+from ..helpers.arguments import describe_call, key_schedule, precision, query_schedule, rows, schedule, value_slices
+from ..helpers.bias import Terms, bias_gradient
+from ..helpers.block_masks import Prepass
+from ..helpers.launch import prepare, streaming_block
+from ..helpers.statistics import Statistics
+from ..helpers.tiles import Rows, padded
+from .backward import portable_backward_keys, portable_backward_queries
+from .forward import OVERLAPPING, PART_TAIL, Output, Parts, combine_parts, portable_forward
 
 
 def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..kernels.common.dense_masks import WORD
-from ..kernels.hopper.gluon_compat import TensorDescriptor, gl
-from ..kernels.hopper.pipeline import ROWS
-from ..kernels.hopper.tiles import FAR
-from ..kernels.hopper.walking import QUERIES
-from .layout import leading_strides
-from .params import FwdParams
+from ...core.layout import leading_strides
+from ...core.params import FwdParams
+from ..common.dense_masks import WORD
+from .gluon_compat import TensorDescriptor, gl
+from .pipeline import ROWS
+from .tiles import FAR
+from .walking import QUERIES
 
 _ROWS, _QUERIES, _FAR = ROWS.value, QUERIES.value, FAR.value
 
@@ -22,7 +22,7 @@ def _layout(swizzle: int, element_size: int, rank: int) -> Any:
 
 
 def _blocks_of(tensor: Tensor, block: int, width: int, packed: bool) -> Any:
-    """`kernels.hopper.tiles` says how the descriptor of a packed tensor bounds its sequences."""
+    """`backends.hopper.tiles` says how the descriptor of a packed tensor bounds its sequences."""
     _, heads, length, dim = shape = tensor.shape
     _, head_stride, row_stride = strides = leading_strides(tensor)
     size = tensor.element_size()

@@ -6,23 +6,22 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..kernels.common.call import Call
-from ..kernels.common.dense_masks import Bits, Lists
-from ..kernels.common.dropout import Dropout
-from ..kernels.common.masking import Band
-from ..kernels.common.schedule import Packing, Schedule
-from ..kernels.common.scoring import Alibi, Descales, PerHead
-from ..kernels.common.segments import Segments
-from ..kernels.common.sequences import Extents, Pages, Sizes
-from ..kernels.common.softmax import Scaling
-from ..kernels.portable.tiles import Rows
-from ..runtime.device import Device
-from ..runtime.rules import Tiles
-from .dropout import rescale, threshold
-from .layout import leading_strides
-from .params import FwdParams, Sequences
-from .query import is_positive
-from .support import MAX_LENGTH
+from ...core.dropout import rescale, threshold
+from ...core.layout import leading_strides
+from ...core.params import MAX_LENGTH, FwdParams, Sequences
+from ...runtime.device import Device
+from ...runtime.query import is_positive
+from ...runtime.rules import Tiles
+from ..common.call import Call
+from ..common.dense_masks import Bits, Lists
+from ..common.dropout import Dropout
+from ..common.masking import Band
+from ..common.schedule import Packing, Schedule
+from ..common.scoring import Alibi, Descales, PerHead
+from ..common.segments import Segments
+from ..common.sequences import Extents, Pages, Sizes
+from ..common.softmax import Scaling
+from .tiles import Rows
 
 _DENSE, _ALL_ROWS = Extents(), Sequences()
 

@@ -5,26 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.common.schedule import Schedule
-from ..kernels.hopper.adding import PARTS
-from ..kernels.hopper.backward import HELD_DIM, KEYS, hopper_backward
-from ..kernels.hopper.backward_keys import hopper_backward_keys
-from ..kernels.hopper.backward_queries import hopper_backward_queries
-from ..kernels.hopper.columns import Dims
-from ..kernels.hopper.forward import hopper_forward
-from ..kernels.hopper.pipeline import ROWS
-from ..kernels.hopper.walking import QUERIES, Order
-from ..kernels.portable.clearing import zero_counter
-from ..kernels.portable.statistics import Statistics
-from ..kernels.portable.transposition import transpose_values
-from ..runtime.device import Device
-from ..runtime.launch import Launch, scratch
-from ..runtime.rules import Query, Tiles
-from .arguments import describe_call, key_schedule, query_schedule, rows, value_slices
-from .descriptors import Blocks, statistic_blocks, sum_blocks
-from .masks import Prepass
-from .params import FLOAT8, BwdParams, FwdParams, Gradients, Outputs
-from .streaming import finish, prepare
+from ...core.params import FLOAT8, BwdParams, FwdParams, Gradients, Outputs
+from ...runtime.device import Device
+from ...runtime.launch import Launch, scratch
+from ...runtime.rules import Query, Tiles
+from ..common.schedule import Schedule
+from ..helpers.arguments import describe_call, key_schedule, query_schedule, rows, value_slices
+from ..helpers.block_masks import Prepass
+from ..helpers.clearing import zero_counter
+from ..helpers.launch import finish, prepare
+from ..helpers.statistics import Statistics
+from ..helpers.transposition import transpose_values
+from .adding import PARTS
+from .backward import HELD_DIM, KEYS, hopper_backward
+from .backward_keys import hopper_backward_keys
+from .backward_queries import hopper_backward_queries
+from .columns import Dims
+from .forward import hopper_forward
+from .pipeline import ROWS
+from .tensor_maps import Blocks, statistic_blocks, sum_blocks
+from .walking import QUERIES, Order
 
 _ROWS, _QUERIES, _KEYS = ROWS.value, QUERIES.value, KEYS.value
 _REGISTER_FILE = 65536

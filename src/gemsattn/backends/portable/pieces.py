@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .tiles import Rows, padded
+from ..helpers.tiles import Rows, padded
 
 
 @triton.constexpr_function

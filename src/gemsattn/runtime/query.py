@@ -4,9 +4,9 @@ import itertools
 
 import torch
 
-from ..runtime.device import Device
-from ..runtime.rules import Query
-from .params import FLOAT8, FwdParams
+from ..core.params import FLOAT8, FwdParams
+from .device import Device
+from .rules import Query
 
 _DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32", FLOAT8: "float8"}
 _NOMINAL_TILE = 128

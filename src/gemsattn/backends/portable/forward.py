@@ -17,10 +17,10 @@ from ..common.schedule import is_taken, query_tile
 from ..common.scoring import per_head, score_descale
 from ..common.sequences import Corner, Sequence, flat_head, sequence_at
 from ..common.softmax import NO_SHIFT, SLACK, decay_to, softmax_finish, softmax_step
-from .keys import as_float16, load_column_pairs, load_keys
+from ..helpers.keys import as_float16, load_column_pairs, load_keys
+from ..helpers.scores import finish_scores, keeps, query_offsets
+from ..helpers.tiles import Rows, address_rows, dot, load_rows, narrow, padded, select_queries, steps
 from .pieces import first_piece, from_column, side_by_side
-from .scores import finish_scores, keeps, query_offsets
-from .tiles import Rows, address_rows, dot, load_rows, narrow, padded, select_queries, steps
 
 try:
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait

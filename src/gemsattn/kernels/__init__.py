@@ -1,1 +1,0 @@
-"""Device code. Nothing here knows about PyTorch, tables or launching."""
