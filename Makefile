@@ -7,7 +7,8 @@ OUR_KERNELS := regex=hopper_|portable_|_backward|pack_mask|survey_bias|list_bloc
 NEWEST := .venv-newest/bin/python
 NEWEST_KERNELS := append bias caches common decoding dropout float8 malformed masks numerics packed prepass scoring
 NEWEST_TESTS := tests/patch tests/kernels/test_compile_trial.py $(NEWEST_KERNELS:%=tests/kernels/test_%.py) \
-	tests/ops/test_trial.py tests/ops/test_trial_comparison.py tests/ops/test_torch_ops.py tests/runtime/test_replay.py
+	tests/ops/test_trial.py tests/ops/test_trial_comparison.py tests/ops/test_torch_ops.py tests/ops/test_prepared.py \
+	tests/runtime/test_launch.py tests/runtime/test_compiling.py
 
 .PHONY: demo test test-newest lint measure coverage memcheck bench
 

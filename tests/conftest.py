@@ -19,14 +19,17 @@ os.environ.pop("GEMSATTN_VENDOR", None)
 pytest.register_assert_rewrite("tests.helpers", "tests.api.combinations", "tests.patch.against_math")
 
 import gemsattn  # noqa: E402
-from gemsattn.runtime import replay, tables  # noqa: E402
-from tests import promises, quick_interpreter  # noqa: E402
+from gemsattn.ops import prepared  # noqa: E402
+from gemsattn.runtime import tables  # noqa: E402
+from tests import promises, quick_interpreter, watching  # noqa: E402
 from tests.helpers import ON_GPU, TESTED_FAMILIES, family_tables, in_force, only_family  # noqa: E402
 
 torch.set_num_threads(1)
 if not ON_GPU:
     quick_interpreter.install()
     promises.install()
+if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):  # as under `make memcheck`
+    watching.separate_scratch().start()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -40,7 +43,7 @@ def _fresh_state():
     torch.manual_seed(0)
     gemsattn.reset_stats()
     tables.refresh()
-    replay.forget()
+    prepared.forget()
     with gemsattn.disable():
         yield
     torch.cuda.empty_cache()  # the workers share one GPU

@@ -5,9 +5,8 @@ import itertools
 import torch
 
 import gemsattn
-from gemsattn.api import destinations
-from gemsattn.ops import cache_op, reference, torch_ops
-from gemsattn.ops.forward import forward
+from gemsattn.ops import reference
+from gemsattn.ops.plan import Planner
 from gemsattn.ops.support import DESCALES
 from tests.helpers import CAUSAL, randn, size
 from tests.sequences import ints, laid_out, make_rows, with_keys
@@ -72,12 +71,12 @@ def assert_ran(*kernels):
 
 def watch_forward(monkeypatch):
     """The calls that reach the kernels, for arguments that leave no trace in a result."""
-    seen = []
+    seen, state = [], Planner.state
 
-    def watched(params, *args):
-        seen.append(params)
-        return forward(params, *args)
+    def watched(planner, params, direction, *args):
+        if direction == "forward":
+            planner.builder.call(lambda k, v: seen.append(params._replace(k=k, v=v)), params.k, params.v)
+        return state(planner, params, direction, *args)
 
-    for module in (destinations, cache_op, torch_ops):
-        monkeypatch.setattr(module, "forward", watched)
+    monkeypatch.setattr(Planner, "state", watched)
     return seen

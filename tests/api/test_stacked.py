@@ -8,7 +8,7 @@ from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 import gemsattn
 from gemsattn.core.params import Masking, Sequences
-from gemsattn.ops import reference, torch_ops
+from gemsattn.ops import backward, reference, torch_ops
 from tests.api.doors import heads_first
 from tests.helpers import CAUSAL, assert_counts, compile_whole, describe_call, next_dropout, randn, size
 from tests.sequences import ints, scored, slopes
@@ -50,13 +50,13 @@ def assert_right(out, inputs, params, **how):
 @pytest.mark.parametrize("form", FORMS)
 def test_the_kernels_write_into_the_one_gradient(family, monkeypatch, form, compiled):
     function, inputs, params = stacked_call(form)
-    written, backward = [], torch_ops.backward
+    written, deliver = [], backward.deliver
 
-    def watched(params, given):
-        written.extend(given)
-        return backward(params, given)
+    def watched(builder, by_kernels, destination):
+        builder.call(written.append, by_kernels)
+        deliver(builder, by_kernels, destination)
 
-    monkeypatch.setattr(torch_ops, "backward", watched)
+    monkeypatch.setattr(backward, "deliver", watched)
     torch.compiler.reset()
     grads = assert_right((compile_whole(function) if compiled else function)(*inputs), inputs, params)
     assert [grad.data_ptr() for grad in separate(grads)] == [tensor.data_ptr() for tensor in written]

@@ -16,7 +16,7 @@ from gemsattn.core.dropout import draw_seed
 from gemsattn.core.params import FLOAT8, Dropout
 from gemsattn.ops import reference
 from gemsattn.patch import router
-from gemsattn.runtime import replay, tables
+from gemsattn.runtime import tables
 from gemsattn.runtime.device import accelerators, describe
 from tests.backends import host_device, interpreted_backend
 from tests.helpers import (
@@ -91,7 +91,7 @@ def test_a_packed_call():
 
 @pytest.mark.parametrize("hooked", [True, False])
 @pytest.mark.parametrize(("len_q", "len_k", "form"), [(20, 20, None), (20, 32, "bool"), (1, 600, None)])
-def test_a_repeated_call_is_replayed_on_its_own_tensors(monkeypatch, hooked, len_q, len_k, form):
+def test_a_repeated_call_is_prepared_once_and_runs_on_its_own_tensors(monkeypatch, hooked, len_q, len_k, form):
     translated, translate = [], sdpa_door.translate
     for module in (router, sdpa_door):
         monkeypatch.setattr(module, "translate", lambda *args: translated.append(1) or translate(*args))
@@ -102,12 +102,6 @@ def test_a_repeated_call_is_replayed_on_its_own_tensors(monkeypatch, hooked, len
             assert_right((sdpa if hooked else gemsattn.scaled_dot_product_attention)(*qkv, mask), qkv, mask=mask)
     assert len(translated) == 1
     assert_counts("portable", forward=2, handled=2 * hooked)
-
-
-def test_no_replay_where_autocast_cannot_be_seen(monkeypatch):
-    monkeypatch.setattr(replay, "_HIDDEN_AUTOCAST", (ACME.type,))
-    gemsattn.scaled_dot_product_attention(*acme_qkv(4, grad=False))
-    assert list(replay._replays.values()) == [None]
 
 
 def test_a_direct_call_follows_autocast():

@@ -13,6 +13,7 @@ from unittest import mock
 
 from gemsattn.backends import hopper
 from gemsattn.ops import plan
+from tests.watching import preparing_anew
 
 from . import gluon_compat, scheduler
 
@@ -38,11 +39,9 @@ def emulating():
     from gemsattn.backends.hopper import launch as launches
 
     emulated = {name: _emulated(value) for name, value in vars(launches).items() if name.startswith("hopper_")}
-    load_family = functools.cache(lambda name, device: importlib.import_module(f"gemsattn.backends.{name}.launch"))
+    load_backend = functools.cache(lambda name, device: importlib.import_module(f"gemsattn.backends.{name}.launch"))
     scheduler.chance.seed(0)
-    with (
-        mock.patch.multiple(launches, **emulated),
-        mock.patch.object(plan, "load_family", load_family),
-        mock.patch.dict(plan._plans, clear=True),
+    with preparing_anew(
+        mock.patch.multiple(launches, **emulated), mock.patch.object(plan, "load_backend", load_backend)
     ):
         yield

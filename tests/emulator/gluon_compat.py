@@ -9,9 +9,8 @@ import warnings
 from unittest import mock
 
 import triton.language as tl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime import interpreter
-
-from gemsattn.backends.hopper.gluon_compat import TensorDescriptor
 
 from . import scheduler
 from .assembly import inline_asm_elementwise

@@ -1,17 +1,20 @@
 """Runs a call between fences, and holds all its results to the oracle's."""
 
 import contextlib
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gemsattn
+from gemsattn.core import torch_compat
 from gemsattn.core.params import FLOAT8, BwdParams, Dropout
 from gemsattn.ops import reference, support
-from gemsattn.ops.backward import backward
 from gemsattn.ops.forward import forward
-from gemsattn.runtime.launch import recording
-from tests.helpers import DEVICE, HALF, assert_counts, randn, size
+from gemsattn.ops.gradients import backward
+from gemsattn.runtime.launch import FlatLaunch
+from tests.helpers import DEVICE, HALF, ON_GPU, assert_counts, randn, size
+from tests.watching import launched, preparing_anew, separate_scratch
 
 FENCE_BYTES = 2**17
 POISON = 0xFF  # NaN in every floating-point dtype
@@ -33,10 +36,19 @@ class _Fences(TorchDispatchMode):
         return result.set_(self.buffers[-1].untyped_storage(), start, result.shape, result.stride())
 
 
+def _dispatched_allocations():
+    def empty_strided(shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype, device=DEVICE)
+
+    return mock.patch.object(
+        torch_compat, "cuda", return_value=torch_compat.cuda()._replace(empty_strided=empty_strided)
+    )
+
+
 @contextlib.contextmanager
 def fences():
     """Inside, all uninitialised memory holds NaN, and so does a margin around it, which must be intact at the end."""
-    with _Fences() as mode:
+    with preparing_anew(separate_scratch(), *[_dispatched_allocations() for _ in range(ON_GPU)]), _Fences() as mode:
         yield mode
     for buffer in mode.buffers:
         assert (torch.cat([buffer[:FENCE_BYTES], buffer[-FENCE_BYTES:]]) == POISON).all()
@@ -67,11 +79,11 @@ def forward_passes(family, params):
 
 
 def binaries_of_forwards(calls):
-    """All that they run, whether or not an earlier test has compiled it."""
-    with recording() as record:
+    """The name of each that they run, whether or not an earlier test has compiled it."""
+    with launched() as launches:
         for params in calls:
             forward(params)
-    return {binary for batch in record.batches for binary in batch.binaries}
+    return [launch.kernel.fn.__name__ for launch in {FlatLaunch(each).key: each for each in launches}.values()]
 
 
 def assert_appended():
@@ -110,8 +122,8 @@ def both_passes(params, dout, deterministic=False):
     """The outputs, the gradients and delta."""
     outputs = _fenced_forward(params)
     with fences():
-        grads, stats = backward(BwdParams(params, outputs, dout, deterministic))
-    return outputs, grads, stats.delta
+        grads, delta = backward(BwdParams(params, outputs, dout, deterministic))
+    return outputs, grads, delta
 
 
 def random_dout(params):

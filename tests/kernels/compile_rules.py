@@ -5,9 +5,8 @@ import json
 import re
 import sys
 
-from gemsattn.ops.plan import try_rule
 from gemsattn.ops.support import MAX_HEAD_DIM
-from gemsattn.runtime.device import from_target
+from gemsattn.ops.unrun import Compiled, compile_pass
 from gemsattn.runtime.query import classify
 from gemsattn.runtime.rules import AMD_OPTIONS
 from tests.helpers import without_length_limits
@@ -29,13 +28,13 @@ def outcome(rule, direction, device):
     params = largest_call(rule)
     query = classify(params, direction, "deterministic" in rule.required, device)
     assert without_length_limits(rule).matches(query), f"{rule.origin} does not match {query}"
-    plan = try_rule(rule, params, query, device)
-    binaries = plan.binaries if plan else ()
+    compiled = compile_pass(params, direction, "deterministic" in rule.required, device=device, rule=rule)
+    binaries = compiled.binaries if isinstance(compiled, Compiled) else ()
     tiled = [binary for binary in binaries if TILED_KERNEL.match(binary.name)]
     return {
         "rule": rule.origin,
         "pass": direction,
-        "dtype": query.dtype,
+        "dtype": query.spec.dtype,
         "runs": bool(tiled),
         "matrix_cores": all(MATRIX_INSTRUCTION.search(b.asm.get("ptx") or b.asm["amdgcn"]) for b in tiled),
         "options": [{name: getattr(binary.metadata, name, None) for name in AMD_OPTIONS} for binary in tiled],
@@ -43,7 +42,7 @@ def outcome(rule, direction, device):
 
 
 def main(gpu, origins):
-    device = from_target(gpu, *GPUS[gpu])
+    device = GPUS[gpu]
     for rule in map(RULES.get, origins):
         for direction in rule.directions:
             print(json.dumps(outcome(rule, direction, device)))

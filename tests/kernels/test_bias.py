@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gemsattn.ops import reference
-from gemsattn.ops.autograd import attend
+from gemsattn.ops.eager import attend
 from tests.helpers import (
     CAUSAL,
     HALF,

@@ -43,7 +43,7 @@ def test_masks_biases_and_dropout_compile(gpu):
     calls = [("bfloat16", 128, None, None, 0.1, "mask"), ("bfloat16", 64, None, None, 0.1, "bias", "dropout")]
     binaries = compile_for(gpu, calls)
     main = HOPPER[1:] if gpu == "sm90" else PORTABLE
-    helpers = ["survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient"]
+    helpers = ["pack_mask", "survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient"]
     assert {binary["kernel"] for binary in binaries} == {*main, *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
 
@@ -53,7 +53,7 @@ def test_segments_and_sinks_compile_with_the_other_features(gpu):
     calls = [("bfloat16", 64, 100, 0, 0.1, "segments", "sinks", "packed", "scored", "mask", "bias", "dropout")]
     calls += [("bfloat16", 128, None, 0, 0.1, "segments", "sinks")] * (gpu == "sm90")
     binaries = compile_for(gpu, calls)
-    helpers = ["survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient", "clear_spare_rows"]
+    helpers = ["pack_mask", "survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient", "clear_spare_rows"]
     assert {binary["kernel"] for binary in binaries} == {*PORTABLE, *HOPPER[1:] * (gpu == "sm90"), *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
 
@@ -114,13 +114,13 @@ def test_tiles_that_do_not_fit_fall_through():
 def test_sequences_and_decoding_compile(gpu):
     calls = [
         ("bfloat16", 64, 100, 0, 0.1, "packed", "scored"),
-        ("bfloat16", 128, None, 0, 0.1, "paged"),
+        ("bfloat16", 128, None, 0, 0.1, "paged", "appending"),
         ("float16", 128, None, None, 0.1, "decoding", "mask"),
-        ("bfloat16", 128, None, 0, 0.1, "decoding", "paged", *["float8"] * (gpu != "sm80")),
+        ("bfloat16", 128, None, 0, 0.1, "decoding", "paged", "appending", *["float8"] * (gpu != "sm80")),
     ]
     binaries = compile_for(gpu, calls)
     main = HOPPER if gpu == "sm90" else PORTABLE
-    helpers = ["portable_forward", "combine_parts", "list_blocks", "append_tokens", "clear_spare_rows"]
+    helpers = ["portable_forward", "combine_parts", "pack_mask", "list_blocks", "append_tokens", "clear_spare_rows"]
     assert {binary["kernel"] for binary in binaries} == {*main, *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
 

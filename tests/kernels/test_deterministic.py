@@ -5,8 +5,7 @@ import torch
 
 import gemsattn
 from gemsattn.core.params import Masking
-from gemsattn.ops.autograd import attend
-from gemsattn.ops.plan import Plan
+from gemsattn.ops.eager import attend
 from gemsattn.ops.reference import faults
 from tests.helpers import (
     CAUSAL,
@@ -24,6 +23,7 @@ from tests.helpers import (
 )
 from tests.kernels.checks import both_passes, random_dout, with_dropout
 from tests.sequences import make_call
+from tests.watching import around_launches
 
 RUNS = size(2, 5)
 BANDS = {"full": FULL, "causal": CAUSAL, "top-left": TOP_LEFT, "window": Masking(size(30, 300), 70)}
@@ -32,16 +32,15 @@ pytestmark = pytest.mark.timeout(180, method="thread")
 
 
 @pytest.fixture(autouse=True)
-def no_unordered_adds(monkeypatch):
+def no_unordered_adds():
     """Equal bits prove little: the emulator runs one program at a time, and a GPU may repeat its order by chance."""
-    run = Plan.run
 
-    def checked(plan, launches, where):
-        one_pass = getattr(plan.family, "hopper_backward", None)
-        assert all(launch.args[-1].chained for launch in launches if launch.kernel is one_pass)
-        run(plan, launches, where)
+    def checked(launch, run):
+        assert launch.kernel.fn.__name__ != "hopper_backward" or launch.constants[-1].chained
+        run()
 
-    monkeypatch.setattr(Plan, "run", checked)
+    with around_launches(checked):
+        yield
 
 
 def check_repeats(family, params):

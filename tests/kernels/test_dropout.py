@@ -5,7 +5,7 @@ import torch
 
 from gemsattn.core.params import Dropout
 from gemsattn.ops import reference
-from gemsattn.ops.autograd import attend
+from gemsattn.ops.eager import attend
 from tests.helpers import (
     CAUSAL,
     DEVICE,

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from gemsattn.core.params import BwdParams, NewTokens
-from gemsattn.ops.backward import backward
 from gemsattn.ops.cache import append
 from gemsattn.ops.forward import forward
+from gemsattn.ops.gradients import backward
 from tests.helpers import CAUSAL, assert_counts, randn
 from tests.kernels.checks import assert_appended, fences, forward_passes, random_dout
 from tests.sequences import ints, make_call, with_keys

@@ -8,9 +8,8 @@ import torch
 
 from gemsattn.core.params import Masking
 from gemsattn.ops import reference
-from gemsattn.ops.autograd import attend
+from gemsattn.ops.eager import attend
 from gemsattn.ops.forward import forward
-from gemsattn.runtime.launch import recording
 from gemsattn.runtime.rules import Table
 from tests.helpers import (
     CAUSAL,
@@ -31,6 +30,7 @@ from tests.helpers import (
     size,
     with_tiles,
 )
+from tests.watching import launched, names
 
 LEN_Q, LEN_K = size((131, 197), (701, 1003))
 FORMS = ["bool", "additive"]
@@ -182,10 +182,9 @@ def test_a_bias_without_the_survey(family, fill, masking):
     visible = randn(1, 1, qkv[0].shape[2], qkv[1].shape[2]) > 0
     visible[..., :128], visible[..., 128:256], visible[..., 5, :] = False, True, False
     unsurveyed = Table("unsurveyed", None, tuple(with_tiles(rule, survey=False) for rule in rules))
-    # On a GPU the backward would run in a thread of its own, unrecorded.
-    with in_force(unsurveyed), recording() as record, torch.autograd.set_multithreading_enabled(False):
+    with in_force(unsurveyed), launched() as launches:
         check_kernels(family, qkv, masking, mask=additive(visible, fill))
-    kernels = {launch.kernel.fn.__name__ for batch in record.batches for launch in batch.launches}
+    kernels = set(names(launches))
     assert {f"{family}_forward", "prepare_backward"} <= kernels
     assert not {"survey_bias", "list_blocks"} & kernels
 

@@ -10,9 +10,9 @@ import torch
 from gemsattn.core import layout
 from gemsattn.core.params import BwdParams
 from gemsattn.ops import reference
-from gemsattn.ops.autograd import attend
-from gemsattn.ops.backward import backward
+from gemsattn.ops.eager import attend
 from gemsattn.ops.forward import forward
+from gemsattn.ops.gradients import backward
 from tests.helpers import (
     CAUSAL,
     DEVICE,
@@ -192,7 +192,7 @@ def test_growing_lengths_compile_a_kernel_once_for_each_rule_they_meet(family, f
         return describe_call(qkv, scale=1 / length, mask=form and in_form(form, randn(1, 1, 1, length) > 0))
 
     rules = 3 if (family, form) == ("hopper", None) else 1  # its table has two for few keys
-    used = Counter(binary.name for binary in binaries_of_forwards(map(call, range(1, 300))))
+    used = Counter(binaries_of_forwards(map(call, range(1, 300))))
     assert len(used) <= handful
     assert used.pop(f"{family}_forward") == rules
     assert list(used.values()) == [1] * len(used)

@@ -7,7 +7,7 @@ import torch
 
 import gemsattn
 from gemsattn.core.params import Masking
-from gemsattn.ops.autograd import attend
+from gemsattn.ops.eager import attend
 from tests.helpers import (
     CAUSAL,
     DEVICE,

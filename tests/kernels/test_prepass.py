@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from gemsattn.backends.helpers.block_masks import Prepass
-from gemsattn.ops.forward import with_readable_inputs
+from gemsattn.backends.helpers.block_masks import Prepass, mask_bits
+from gemsattn.ops.binding import bind, binding_of
+from gemsattn.ops.plan import new_planner
 from tests.helpers import describe_call, in_form, make_qkv, randn
 
 pytestmark = pytest.mark.no_gpu
@@ -24,10 +25,13 @@ def blocky(*shape):
 def test_hidden_blocks_are_left_out_and_only_partial_ones_read_the_mask(block_m, block_n, by_key, form):
     visible = blocky(1, 2, 300, 512)
     qkv = make_qkv(300, 512, heads=2, key_heads=1, dim=1)
-    prepass = Prepass(with_readable_inputs(describe_call(qkv, mask=in_form(form, visible))))
-    lists = prepass.lists(block_m, block_n, by_key=by_key).base[0]
-    for launch in prepass.launches:
-        launch.kernel[launch.programs,](*launch.args)
+    tensors = (*qkv, mask := in_form(form, visible))
+    builder, binding = new_planner(tensors, mask.device).builder, binding_of(("q", "k", "v", "mask"), tensors)
+    params = bind(builder, describe_call(qkv, mask=mask), binding.with_slots(bias=3))
+    if form == "bool":
+        params = params.with_dense_mask(mask_bits(builder, params.masking.mask, 512))
+    named = Prepass(builder, params).lists(block_m, block_n, by_key=by_key).base
+    lists = named.in_memory(builder.build().run(tensors, []))[0]
 
     for head, tiles in zip([visible[0].mT] if by_key else visible[0, :, None], lists.tolist(), strict=True):
         for tile, (count, *entries) in zip(head.split(block_n if by_key else block_m, 1), tiles, strict=True):

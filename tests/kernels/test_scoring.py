@@ -5,7 +5,7 @@ import torch
 
 from gemsattn.core.params import BwdParams, Masking
 from gemsattn.ops import reference
-from gemsattn.ops.backward import bias_gradient
+from gemsattn.ops.gradients import bias_gradient
 from tests.helpers import CAUSAL, DEVICE, FULL, HALF, TOP_LEFT, assert_counts, describe_call, make_qkv, randn, size
 from tests.kernels.checks import both_passes, check_both, check_forward, random_dout, with_dropout
 from tests.sequences import HEADS, make_call, scored, slopes

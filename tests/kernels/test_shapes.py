@@ -8,10 +8,10 @@ import torch
 
 import gemsattn
 from gemsattn.core.params import Masking
-from gemsattn.ops.autograd import attend
+from gemsattn.ops.eager import attend
 from gemsattn.ops.forward import forward
-from gemsattn.ops.plan import find_plan
 from gemsattn.ops.reference import attention, faults
+from gemsattn.ops.unrun import compile_pass
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe
 from gemsattn.runtime.rules import AMD_OPTIONS, Table
@@ -184,7 +184,7 @@ def check_rule(rule):
     params, others = call_for(rule), tables.shipped(describe(DEVICE)).tables
     with in_force(Table("one", None, (without_length_limits(rule),)), *others):
         deterministic = "deterministic" in rule.required
-        plans = [find_plan(params, direction, deterministic) for direction in rule.directions]
+        plans = [compile_pass(params, direction, deterministic).plan for direction in rule.directions]
         got, dout = [attend(params, deterministic=deterministic).out], None
         if learned := [t for t in (*params[:3], params.dense_mask) if t is not None and t.requires_grad]:
             dout = random_dout(params)

@@ -10,11 +10,11 @@ from gemsattn.backends.helpers import splitting
 from gemsattn.core.params import Masking
 from gemsattn.ops.reference import faults
 from gemsattn.runtime.device import Device
-from gemsattn.runtime.launch import recording
 from gemsattn.runtime.rules import Tiles
 from tests.helpers import CAUSAL, FULL, TOP_LEFT, describe_call, make_qkv, needs_hopper, randn, size, with_rules
 from tests.kernels.checks import both_passes, random_dout, with_dropout
 from tests.sequences import make_call
+from tests.watching import launched
 
 ONE_PASS = "family: hopper, block_m: 64, block_n: 128, stages: 2"
 BACKWARDS = [
@@ -28,13 +28,13 @@ pytestmark = pytest.mark.timeout(180, method="thread")
 
 
 def check_backward(use, params, deterministic=False):
-    """Returns the arguments of each kernel of the backward, by their names."""
+    """Returns the arguments of each kernel, by their names."""
     dout = random_dout(params)
-    with with_rules(f"{{when: {{pass: backward}}, use: {{{use}}}}}"), recording() as record:
+    with with_rules(f"{{when: {{pass: backward}}, use: {{{use}}}}}"), launched() as launches:
         outputs, grads, _ = both_passes(params, dout, deterministic)
     assert faults([outputs.out, *grads], params, dout) == []
     assert gemsattn.stats().kernels[f"{'hopper' if 'hopper' in use else 'portable'} backward"] == 1
-    launches = [(launch.kernel.fn, launch.args) for launch in record.batches[-1].launches]
+    launches = [(launch.kernel.fn, (*launch.args, *launch.constants)) for launch in launches]
     return {kernel.__name__: inspect.signature(kernel).bind(*args).arguments for kernel, args in launches}
 
 

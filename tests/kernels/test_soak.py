@@ -10,7 +10,7 @@ import torch
 
 from gemsattn.core.params import FwdParams
 from gemsattn.ops import reference
-from gemsattn.ops.autograd import attend
+from gemsattn.ops.eager import attend
 from tests.helpers import (
     CAUSAL,
     DEVICE,

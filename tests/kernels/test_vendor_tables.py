@@ -7,11 +7,9 @@ from pathlib import PurePosixPath
 import pytest
 import yaml
 
-from gemsattn.ops.plan import choose
 from gemsattn.ops.support import Objection
+from gemsattn.ops.unrun import compile_pass
 from gemsattn.runtime import tables
-from gemsattn.runtime.device import from_target
-from gemsattn.runtime.query import classify
 from gemsattn.runtime.rules import AMD_OPTIONS
 from gemsattn.runtime.table_reader import read_table
 from tests.helpers import run_python
@@ -34,14 +32,17 @@ def chunks():
 
 
 def device_of(gpu):
-    return from_target(gpu, *GPUS[gpu])
+    return GPUS[gpu]
 
 
 def is_handed_back(gpu, dtype, dim, *extras, strict=False):
     """A device without a target is planned for without compiling."""
-    device, params = dataclasses.replace(device_of(gpu), target=None), describe_call(dtype, dim, None, 0, 0.1, *extras)
+    device, params = (
+        dataclasses.replace(device_of(gpu), vendor="none", target=None),
+        describe_call(dtype, dim, None, 0, 0.1, *extras),
+    )
     with tables.override(tables.shipped(device_of(gpu))):
-        plan = choose(params, classify(params, "forward", False, device_of(gpu)), device, may_hand_back=not strict)
+        plan = compile_pass(params, device=device, may_hand_back=not strict)
     assert not isinstance(plan, Objection) or plan.reason == "faster in PyTorch"
     return isinstance(plan, Objection)
 
@@ -108,5 +109,5 @@ def test_other_gpus_keep_common_calls(gpu):
 @pytest.mark.parametrize("gpu", ["sm75", "sm86", "sm89", "sm120", "sm121"])
 def test_no_forward_is_taken_whose_backward_cannot_fit(gpu):
     """On NVIDIA the backward keeps four tiles in shared memory, and the smallest have 16 rows."""
-    assert GPUS[gpu][2] < 4 * 16 * 512 * 4
+    assert GPUS[gpu].shared_memory < 4 * 16 * 512 * 4
     assert is_handed_back(gpu, "float32", 257, "mask")

@@ -32,7 +32,7 @@ def for_both_families(shipped):
 def stand_in(**replaced):
     from gemsattn.backends.portable import launch as portable
 
-    members = {name: getattr(portable, name) for name in ("accepts", "forward", "backward")}
+    members = {name: getattr(portable, name) for name in ("accepts", "reads_bool_mask", "forward", "backward")}
     return types.SimpleNamespace(**members | replaced)
 
 
@@ -61,7 +61,7 @@ def _family(behaviour, log):
 
     forwards = {
         "agree": portable.forward,
-        "disagree": lambda params, *rest: portable.forward(wrongly_scaled(params), *rest),
+        "disagree": lambda builder, params, *rest: portable.forward(builder, wrongly_scaled(params), *rest),
         "crash": lambda *_: os.kill(os.getpid(), signal.SIGSEGV),
         "killed": lambda *_: os.kill(os.getpid(), signal.SIGKILL),
         "hang": lambda *_: _hang(log),
@@ -88,7 +88,7 @@ def main(behaviour, log, *arguments):
     both = for_both_families(tables.shipped(INTERPRETER))
     tables.shipped = lambda _: both
     object.__setattr__(INTERPRETER, "arch", "sm90")
-    sys.modules["gemsattn.ops.hopper"] = _family(behaviour, log)
+    sys.modules["gemsattn.backends.hopper.launch"] = _family(behaviour, log)
     trial.use_gpu = lambda _: torch.device("cpu")
     small_calls = functools.partial(trial_calls, length=9, heads=2)
     trial.trial_calls = lambda where: itertools.islice(small_calls(where), 1, 2)

@@ -1,13 +1,18 @@
 import pytest
 import torch
 
-from gemsattn.core.layout import has_aligned_rows, readable_bias
+from gemsattn.core.layout import has_aligned_rows
+from gemsattn.ops.copies import readable_bias
+from gemsattn.ops.plan import new_planner
 from tests.helpers import HALF, randn
 
 
 def assert_readable(bias):
-    readable = readable_bias(bias, bias.shape[3])
-    assert has_aligned_rows(readable)
+    builder = new_planner([bias], bias.device).builder
+    named = readable_bias(builder, builder.ref(0), bias.shape[3])
+    assert has_aligned_rows(named)
+    readable = named.in_memory(builder.build().run([bias], [bias.data_ptr()]))
+    assert (readable.data_ptr() | readable.stride(2) * readable.itemsize * (readable.shape[2] > 1)) % 16 == 0
     assert readable.dtype == bias.dtype
     assert torch.equal(readable.expand_as(bias), bias)
 

@@ -1,17 +1,22 @@
+import dataclasses
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
 from gemsattn.core.params import Masking, Sequences
-from gemsattn.ops import families, plan
-from gemsattn.ops.families import load_family
-from gemsattn.ops.forward import empty_outputs
+from gemsattn.ops.backends import load_backend
+from gemsattn.ops.forward import forward
+from gemsattn.ops.unrun import compile_pass
 from gemsattn.runtime import tables
+from gemsattn.runtime.compile import CompileError
 from gemsattn.runtime.device import Device
+from gemsattn.runtime.passes import PassBuilder
 from gemsattn.runtime.query import classify
-from gemsattn.runtime.rules import Tiles
+from gemsattn.runtime.rules import Rule, Tiles
 from tests.helpers import CAUSAL, HALF, describe_call, make_qkv, with_rules
+from tests.watching import names
 
 SMALL = "{family: portable, block_m: 16, block_n: 16, stages: 1}"
 
@@ -20,21 +25,23 @@ def fake_sm90():
     return Device("NVIDIA H100", "nvidia", "sm90", 132, 232448, GPUTarget("cuda", 90, 32))
 
 
+def uncompiled_sm90():
+    return dataclasses.replace(fake_sm90(), vendor="none", target=None)
+
+
 def plan_for(len_k):
-    return plan.forward_plan(describe_call(make_qkv(1, len_k)))
+    return compile_pass(describe_call(make_qkv(1, len_k))).plan
 
 
-def test_plans_are_cached_by_the_buckets_that_rules_make():
+def test_a_range_includes_both_ends():
     with with_rules(f"{{when: {{keys: [10, 20]}}, use: {SMALL}}}"):
-        assert plan_for(10) is plan_for(20)
-        assert plan_for(1) is plan_for(9)
         assert [plan_for(n).rule.origin == "test.yaml rule 1" for n in (9, 10, 20, 21)] == [False, True, True, False]
 
 
 @pytest.mark.parametrize(("left", "right", "band"), [(3, 0, 4), (3, 2, 6), (90, 0, 20), (None, 0, 20), (3, None, 20)])
 def test_a_rule_may_ask_for_the_width_of_the_band(left, right, band):
     with with_rules(f"{{when: {{band: {band}}}, use: {SMALL}}}"):
-        assert plan.forward_plan(describe_call(make_qkv(1, 20), Masking(left, right))).rule.origin == "test.yaml rule 1"
+        assert compile_pass(describe_call(make_qkv(1, 20), Masking(left, right))).plan.rule.origin == "test.yaml rule 1"
 
 
 @pytest.mark.parametrize(
@@ -59,12 +66,14 @@ def test_rules_that_the_kernels_cannot_follow_fall_through():
 
 
 def test_a_rule_that_fails_to_compile_is_passed_over_with_a_warning(monkeypatch):
-    def failing(rule, *args, try_rule=plan.try_rule):
-        if rule.origin == "test.yaml rule 1":
-            raise OSError("ptxas died")
-        return try_rule(rule, *args)
+    outcomes = [CompileError("OSError: ptxas died")]
 
-    monkeypatch.setattr(plan, "try_rule", failing)
+    def failing(builder, *args, working=PassBuilder.compile):
+        if outcomes:
+            raise outcomes.pop()
+        return working(builder, *args)
+
+    monkeypatch.setattr(PassBuilder, "compile", failing)
     with with_rules(*[f"{{use: {SMALL}}}"] * 2), pytest.warns(UserWarning, match="test.yaml rule 1.*ptxas died"):
         assert plan_for(5).rule.origin == "test.yaml rule 2"
 
@@ -77,17 +86,16 @@ def test_few_queries_do_not_get_the_hopper_backwards_padding():
 
 def test_no_rule_is_an_error():
     with tables.override(tables.Tables([])), pytest.raises(RuntimeError, match="no rule"):
-        plan_for(5)
+        forward(describe_call(make_qkv(1, 5)))
 
 
 @pytest.mark.parametrize(
     ("dims", "accepted"), [((64, 64), True), ((36, 36), False), ((64, 128), False), ((256, 256), False)]
 )
-def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(monkeypatch, dims, accepted):
-    monkeypatch.setattr(families, "hopper_passes", lambda _: True)  # there is no such GPU to hold the trial on
+def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(dims, accepted):
     device, params = fake_sm90(), describe_call(make_qkv(dim=dims[0], dim_v=dims[1]), CAUSAL)
     query = classify(params, "backward", False, device)
-    assert load_family("hopper", device).accepts(params, query, Tiles("hopper", 64, 128, 2)) is accepted
+    assert load_backend("hopper", device).accepts(params, query.spec, Tiles("hopper", 64, 128, 2)) is accepted
 
 
 @pytest.mark.parametrize(
@@ -97,8 +105,8 @@ def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(monkeypat
 def test_keys_are_split_until_the_gpu_is_full(batch, len_k, num_splits, splits):
     q, k = (torch.empty(batch, *shape, 128, dtype=torch.bfloat16, device="meta") for shape in ((32, 1), (8, len_k)))
     device, params = fake_sm90(), describe_call([q, k, k])._replace(num_splits=num_splits)
-    tiles = next(tables.shipped(device).matching(classify(params, "forward", False, device))).tiles
-    main, combine = load_family("portable", device).forward(params, empty_outputs(q, k), tiles, device)
+    rule = next(tables.shipped(device).matching(classify(params, "forward", False, device)))
+    main, combine = compile_pass(params, device=uncompiled_sm90(), rule=rule).launches
     assert (main.programs, combine.programs) == (batch * 8 * splits, batch * 32 * (splits > 1))
 
 
@@ -107,13 +115,15 @@ def test_a_skewed_packed_batch_is_not_padded_for_splitting(total, is_split):
     q = torch.empty(1, 8, total, 128, dtype=torch.bfloat16, device="meta")
     packed, tiles = Sequences(torch.empty(257, dtype=torch.int32), 2048), Tiles("portable", 64, 64, 2)
     params = describe_call([q, q, q])._replace(query_sequences=packed, key_sequences=packed, num_splits=4)
-    _, combine = load_family("portable", fake_sm90()).forward(params, empty_outputs(q, q), tiles, fake_sm90())
+    *_, combine = compile_pass(params, device=uncompiled_sm90(), rule=Rule("", tiles)).launches
     assert combine.programs == 8 * total * is_split
 
 
-@pytest.mark.parametrize(("dtype", "kernels"), [(torch.bool, ["pack_mask"]), (torch.int32, []), (HALF, [])])
+@pytest.mark.parametrize(("dtype", "first"), [(torch.bool, "pack_mask"), (HALF, "survey_bias")])
 @pytest.mark.filterwarnings("error")
-def test_a_bool_masks_packing_is_compiled_ahead_without_a_look_at_any_memory(dtype, kernels):
+def test_a_pass_is_planned_without_a_look_at_any_memory(dtype, first):
+    rule = Rule("", Tiles("portable", 16, 16, 1))
     with FakeTensorMode():
-        params = describe_call([torch.empty(1, 1, 4, 64)] * 3, mask=torch.empty(1, 1, 4, 4, dtype=dtype))
-        assert [launch.kernel.fn.__name__ for launch in plan._dry_packing(params)] == kernels
+        params = describe_call([torch.empty(1, 1, 4, 64, dtype=HALF)] * 3, mask=torch.empty(1, 1, 4, 4, dtype=dtype))
+        launches = compile_pass(params, device=uncompiled_sm90(), rule=rule).launches
+    assert names(launches) == [first, "list_blocks", "portable_forward"]

@@ -12,25 +12,25 @@ import pytest
 import torch
 import triton
 
-from gemsattn.ops.families import load_family
+from gemsattn.ops.backends import load_backend
 from gemsattn.ops.trial import process, verdicts
 from gemsattn.ops.trial.process import Note, Verdict
 from gemsattn.runtime.device import INTERPRETER
 from tests.helpers import DEVICE, ON_HOPPER, ROOT, run_python
 from tests.ops.stand_in_trial import UNKNOWN_TRITON
 
-SM90 = dataclasses.replace(INTERPRETER, arch="sm90")
+SM90 = dataclasses.replace(INTERPRETER, arch="sm90", cuda_index=0)
 
 
 def start_afresh():
     """As a new process would."""
-    for function in (load_family, verdicts.hopper_passes, verdicts._verdict):
+    for function in (load_backend, verdicts.hopper_passes, verdicts._verdict):
         function.cache_clear()
 
 
 def family_in_a_new_process():
     start_afresh()
-    return load_family("hopper", SM90)
+    return load_backend("hopper", SM90)
 
 
 def refusal():
@@ -91,16 +91,16 @@ def trials(tmp_path, monkeypatch):
 
 def test_no_trial_on_the_triton_that_the_kernels_have_run_on_or_on_other_gpus(trials, monkeypatch, capsys):
     trials.will_pass_without_trying()
-    assert load_family("hopper", dataclasses.replace(SM90, arch="sm80")) is None
+    assert load_backend("hopper", dataclasses.replace(SM90, arch="sm80")) is None
     monkeypatch.setattr(triton, "__version__", "3.6.0")
-    assert family_in_a_new_process().__name__ == "gemsattn.ops.hopper"
+    assert family_in_a_new_process().__name__ == "gemsattn.backends.hopper.launch"
     assert (trials.pids(), trials.cache.exists(), capsys.readouterr().err) == ([], False, "")
 
 
 def test_a_pass_is_announced_and_remembered(trials, monkeypatch, capsys):
     monkeypatch.setenv("GEMSATTN_VENDOR", "amd")
     trials.will("agree")
-    assert family_in_a_new_process().__name__ == "gemsattn.ops.hopper"
+    assert family_in_a_new_process().__name__ == "gemsattn.backends.hopper.launch"
     (notice,) = capsys.readouterr().err.splitlines()
     assert f"one-time check of its Hopper kernels on Triton {UNKNOWN_TRITON}" in notice
     assert family_in_a_new_process() is not None
@@ -223,7 +223,7 @@ def test_a_trial_of_something_else_says_nothing(trials):
 def test_one_warning_serves_all_gpus_of_a_model(trials, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(trials.cache / "no-python"))
     assert "could not be checked" in refusal()
-    assert load_family("hopper", dataclasses.replace(SM90)) is None  # a warning would be an error
+    assert load_backend("hopper", dataclasses.replace(SM90)) is None  # a warning would be an error
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff\xfe{", b"null", b"[]", b"{}", b'{"failure": false}'])

@@ -30,7 +30,7 @@ def steps_against(monkeypatch):
 
     def compare(family, index=1):
         steps = []
-        monkeypatch.setattr(plan, "load_family", lambda name, _: family if name == "hopper" else portable)
+        monkeypatch.setattr(plan, "load_backend", lambda name, _: family if name == "hopper" else portable)
         compare_families(trial_call(index), lambda *step: steps.append(step))
         return steps
 
@@ -49,12 +49,15 @@ def test_a_family_agrees_with_itself(steps_against, index):
 @pytest.mark.parametrize("index", CALLS)
 def test_a_wrong_forward_is_found(steps_against, index):
     with pytest.raises(TrialError, match=r"(out|lse) differs"):
-        steps_against(stand_in(forward=lambda params, *rest: portable.forward(wrongly_scaled(params), *rest)), index)
+        steps_against(
+            stand_in(forward=lambda builder, params, *rest: portable.forward(builder, wrongly_scaled(params), *rest)),
+            index,
+        )
 
 
 def test_a_wrong_backward_is_found(steps_against):
-    def backward(params, *rest):
-        return portable.backward(params._replace(forward=wrongly_scaled(params.forward)), *rest)
+    def backward(builder, params, *rest):
+        return portable.backward(builder, params._replace(forward=wrongly_scaled(params.forward)), *rest)
 
     with pytest.raises(TrialError, match="dq differs"):
         steps_against(stand_in(backward=backward))

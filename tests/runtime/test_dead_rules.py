@@ -6,8 +6,9 @@ import pytest
 
 from gemsattn.backends.hopper import launch as hopper
 from gemsattn.backends.portable import launch as portable
+from gemsattn.core.spec import Spec
 from gemsattn.runtime.dead_rules import find_obstacle
-from gemsattn.runtime.rules import DTYPES, PASSES, Query, Rule, Tiles
+from gemsattn.runtime.rules import DTYPES, PASSES, Rule, Tiles
 from tests.helpers import describe_call, make_qkv
 from tests.sequences import make_call
 
@@ -26,11 +27,11 @@ def test_the_reader_agrees_with_the_family(name, family, direction):
             continue
         params = make_call([3], [3], dim=dim) if "packed" in features else describe_call(make_qkv(dim=dim))
         implied = ("float8_keys",) if dtype == "float8" else ()
-        query = Query(direction, dtype, features + implied, dim, 24, 24, 1, 24, 24, 100, dim)
+        spec = Spec(direction, dtype, features + implied, dim, dim)
         ranges = dict.fromkeys(("head_dim", "value_dim"), (dim, dim))
         for tiles in every_tiles:
             rule = Rule("", tiles, (direction,), (dtype,), features, ranges=ranges)
-            assert (find_obstacle(rule) is None) == family.accepts(params, query, tiles), rule
+            assert (find_obstacle(rule) is None) == family.accepts(params, spec, tiles), rule
 
 
 def test_the_values_dim_bounds_the_head_dim():

@@ -58,7 +58,8 @@ def no_compiler(*_):
 
 
 def test_a_gpu_that_triton_cannot_drive_is_not_ours(monkeypatch):
-    monkeypatch.setattr(device_module, "_ask_driver", no_compiler)
+    monkeypatch.setattr(device_module, "_ask_rocm_driver", no_compiler)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.warns(UserWarning, match="cannot use cuda:99.*C compiler"):
         assert describe(torch.device("cuda", 99)) is None
 
@@ -68,7 +69,7 @@ def test_an_intel_gpu(intel):
     assert device.name == "Intel Data Center GPU Max 1100"
     assert (device.vendor, device.model, device.arch) == ("intel", "data-center-gpu-max-1100", "pvc")
     assert (device.multiprocessors, device.shared_memory, device.target.arch) == (56, 131072, MAX_1100)
-    assert (device.capability, device.has_float8, device.launches_directly) == (0, False, False)
+    assert (device.capability, device.has_float8, device.compiles_in_threads) == (0, False, False)
     assert [table.name for table in tables.in_force(device).tables] == ["default.yaml"]
     assert intel.get_current_device() == 0
 
@@ -114,7 +115,7 @@ def test_other_device_types_are_not_ours(kind):
 )
 def test_what_follows_from_a_target(backend, arch, device_type, expected):
     device = from_target("A chip", GPUTarget(backend, arch, 32), 1, 1, device_type)
-    assert (device.vendor, device.arch, device.capability, device.has_float8, device.launches_directly) == expected
+    assert (device.vendor, device.arch, device.capability, device.has_float8, device.compiles_in_threads) == expected
 
 
 def test_accelerators_are_the_visible_gpus():

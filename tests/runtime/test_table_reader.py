@@ -4,7 +4,9 @@ import dataclasses
 
 import pytest
 
-from gemsattn.runtime.rules import DTYPES, PASSES, Query, Rule, Table, Tiles
+from gemsattn.core.spec import Spec
+from gemsattn.runtime.query import Query
+from gemsattn.runtime.rules import DTYPES, PASSES, Rule, Table, Tiles
 from gemsattn.runtime.table_reader import canonical_dtype, parse_table, read_table
 from gemsattn.runtime.table_writer import table_text
 from gemsattn.runtime.tables import SHIPPED
@@ -14,7 +16,7 @@ STORED = ROOT / "tests/stored/table-format-1.yaml"
 USE = "{family: portable, block_m: 16, block_n: 32, stages: 1}"
 TILES = Tiles("portable", 16, 32, 1)
 SIZES = {"queries": 100, "keys": 200, "tiles_per_sm": 3, "group_rows": 400, "band": 200, "fill": 350}
-QUERY = Query("forward", "bfloat16", ("causal",), head_dim=64, value_dim=32, **SIZES)
+QUERY = Query(Spec("forward", "bfloat16", ("causal",), head_dim=64, value_dim=32), **SIZES)
 CLEAN = """\
 format: 1
 measured_on: Gerät 1

@@ -79,7 +79,7 @@ def test_a_vendor_is_no_path(monkeypatch):
         gemsattn.enable()
 
 
-def test_enable_sees_an_edit_even_where_a_call_is_replayed(config):
+def test_enable_sees_an_edit_even_where_a_call_is_prepared(config):
     path, qkv = write(config / "mine.yaml", tiles_of(32)), make_qkv(grad=False)
     with gemsattn.enable():
         for _ in range(3):

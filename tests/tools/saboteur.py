@@ -6,15 +6,15 @@ from unittest import mock
 
 import torch
 
-from gemsattn.ops.plan import Plan
+from gemsattn.ops.plan import Planner
 from gemsattn.runtime.files import cache_folder
 from gemsattn.tools.tune.trials import Stopwatch
+from tests.watching import preparing_anew
 
 WRITES_NOTHING, RAISES, ABORTS, HANGS, FINDS_NO_MEMORY, RAISES_ONCE = 3, 5, 7, 9, 11, 13  # as `section_waves`
 
 
-def _misbehave(plan, launches, where, run=Plan.run):
-    vice = plan.tiles.section_waves
+def _misbehave(vice):
     if vice == RAISES:
         raise RuntimeError("CUDA error: an illegal memory access was encountered\nSome advice")
     if vice == FINDS_NO_MEMORY:
@@ -26,11 +26,18 @@ def _misbehave(plan, launches, where, run=Plan.run):
         os.abort()
     if vice == HANGS:
         time.sleep(3600)
-    if vice != WRITES_NOTHING:
-        run(plan, launches, where)
+
+
+def _sabotaged(planner, *args, state=Planner.state):
+    mark = planner.builder.mark()
+    plan = state(planner, *args)
+    if plan.tiles.section_waves == WRITES_NOTHING:
+        planner.builder.take_back_to(mark)
+    planner.builder.call(lambda: _misbehave(plan.tiles.section_waves))
+    return plan
 
 
 class SabotagedStopwatch(Stopwatch):
     def trial(self, *args):
-        with mock.patch.object(Plan, "run", _misbehave):
+        with preparing_anew(mock.patch.object(Planner, "state", _sabotaged)):
             return super().trial(*args)

@@ -230,7 +230,7 @@ def test_the_skewed_batch_has_one_giant_among_short_sequences():
 
 def test_the_deterministic_backward_is_timed_against_our_default_one(capsys, monkeypatch):
     asked = set()
-    monkeypatch.setattr(plan, "watchers", [lambda _, query: asked.add((query.direction, *query.features))])
+    monkeypatch.setattr(plan, "watchers", [lambda _, query: asked.add((query.spec.direction, *query.spec.features))])
     row = smoke(capsys, "--rows", "deterministic-64-4k-causal")["deterministic-64-4k-causal", "backward"]
     assert (row["baseline"], list(row["seconds"])) == ("our default", ["our default", "gemsattn"])
     assert {("backward", "causal"), ("backward", "causal", "deterministic")} <= asked

@@ -6,7 +6,7 @@ import pytest
 import gemsattn
 from gemsattn.ops import plan
 from gemsattn.runtime.device import describe
-from gemsattn.runtime.query import classify, variant
+from gemsattn.runtime.query import classify
 from gemsattn.tools.bench import calls, contenders, first_call, precompiling, selection
 from gemsattn.tools.bench.first_call import Cost
 from gemsattn.tools.cli import main
@@ -39,11 +39,11 @@ def test_a_second_process_compiles_nothing(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["sweep-37", "sweep-62", "sweep-69"])
 def test_jobs_ask_for_the_kernels_that_their_row_runs(name, monkeypatch):
     (row,), asked = [row.shrunk() for row in selection.select([name])], set()
-    monkeypatch.setattr(plan, "watchers", [lambda params, query: asked.add((query, variant(params)))])
+    monkeypatch.setattr(plan, "watchers", [lambda params, query: asked.add(query)])
     inputs = calls.make_inputs(row.call, DEVICE)
     calls.timed_call(contenders.CONTENDERS["gemsattn"](row.call, inputs.mask).attend, inputs, row.call.passes[-1])()
     jobs = [(job.params(), job) for job in precompiling.jobs_for([row])]
-    assert asked == {(classify(p, job.direction, job.deterministic, describe(DEVICE)), variant(p)) for p, job in jobs}
+    assert asked == {classify(p, job.direction, job.deterministic, describe(DEVICE)) for p, job in jobs}
 
 
 def test_a_deterministic_row_needs_both_backwards_and_a_first_call_must_find_nothing():

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from triton.backends.compiler import GPUTarget
 
-from gemsattn.ops.families import load_family
+from gemsattn.ops.backends import load_backend
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import INTERPRETER, from_target
 from gemsattn.runtime.rules import FAMILIES, PASSES, TableError, Tiles
@@ -68,7 +68,7 @@ def steps_between(tiles, best):
 def run_search(calls, seconds_of, device=H200):
     search, params = Search(calls, device, FAMILIES), build(calls.probes[0], META)
     while tiles := search.next_candidate():
-        fits = load_family(tiles.family, device).accepts(params, search.queries[0], tiles)
+        fits = load_backend(tiles.family, device).accepts(params, search.queries[0].spec, tiles)
         search.outcomes[tiles] = (
             Outcome(seconds=tuple(map(seconds_of, [tiles] * len(calls.probes)))) if fits else Outcome(UNFIT)
         )
@@ -99,9 +99,9 @@ def test_the_shipped_hopper_tiles_can_be_reached_from_the_default_table(monkeypa
     ids=str,
 )
 def test_wide_heads_have_a_hopper_start(case):
-    (calls,), hopper = classes.of_workload([case]), load_family("hopper", H200)
+    (calls,), hopper = classes.of_workload([case]), load_backend("hopper", H200)
     starts = [tiles for tiles in space.starts(calls, FAMILIES) if tiles.family == "hopper"]
-    assert any(hopper.accepts(build(case, META), case.query(H200), tiles) for tiles in starts)
+    assert any(hopper.accepts(build(case, META), case.query(H200).spec, tiles) for tiles in starts)
 
 
 def test_amd_gets_its_launch_options_searched_and_no_one_else():

@@ -10,7 +10,7 @@ import torch
 import gemsattn
 from gemsattn.core.params import FLOAT8, Masking
 from gemsattn.ops import plan
-from gemsattn.ops.autograd import attend
+from gemsattn.ops.eager import attend
 from gemsattn.runtime.device import describe
 from gemsattn.runtime.rules import Tiles
 from gemsattn.tools.environment import UsageError

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.params import FLOAT8, Dropout, FwdParams, Scoring, Sequences, scale_or_default
 from ..core.torch_compat import is_observed
-from ..ops.autograd import attend
+from ..ops.eager import Request, attend
 from ..ops.gathering import gathered, needs_gathering
 from ..ops.support import Names, objections, rank_objection, refuse
 from ..ops.validation import validate
@@ -16,8 +16,8 @@ from . import checks
 from .attention_args import Window, band, one_sink, per_sequence, segment_ids
 from .casting import autocast
 from .destinations import backward_into
+from .entry import EntryPoint, slots_of
 from .flash_args import heads_first, maximum, rows_first, without_batch
-from .repetition import repeatable
 
 NAMES = Names(scale="scale", mask="mask", bias="bias")
 
@@ -105,7 +105,40 @@ def gradients(
         return backward_into(gathered(params), NAMES, dout, out, lse, (None, None, None), deterministic)[:3]
 
 
-@repeatable
+# The tensors that `attention` takes by keyword, and what `FlatCall` calls them
+_TENSORS = {
+    "mask": "mask",
+    "bias": "bias",
+    "alibi_slopes": "alibi_slopes",
+    "sinks": "sinks",
+    "q_segment_ids": "query_ids",
+    "kv_segment_ids": "key_ids",
+    "cu_seqlens_q": "query_offsets",
+    "cu_seqlens_k": "key_offsets",
+    "seqused_k": "used",
+    "leftpad_k": "leftpad",
+    "block_table": "block_table",
+    "q_descale": "q_descale",
+    "k_descale": "k_descale",
+    "v_descale": "v_descale",
+}
+_KEYWORDS = (*_TENSORS, "scale", "causal", "window", "softcap", "dropout_p", "max_seqlen_q", "max_seqlen_k")
+
+
+def _request(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Request:
+    *keywords, deterministic, return_lse = arguments
+    deterministic, return_lse = checks.flag("deterministic", deterministic), checks.flag("return_lse", return_lse)
+    return Request(translate(q, k, v, **dict(zip(_KEYWORDS, keywords, strict=True))), NAMES, deterministic, return_lse)
+
+
+def _direct_request(*arguments: Any) -> Request | None:
+    request = _request(*arguments)
+    return None if needs_gathering(request.params) else request
+
+
+_ATTENTION = EntryPoint(_direct_request, slots_of("q", "k", "v", *_TENSORS.values()))
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -143,36 +176,17 @@ def attention(
     Returns the output, or with `return_lse` also the log-sum-exp: float32 `(B, H, Lq)` or `(H, total)`, and
     differentiable. A query that sees nothing gives zeros and -inf.
     """
-    deterministic, return_lse = checks.flag("deterministic", deterministic), checks.flag("return_lse", return_lse)
-    params = translate(
-        q,
-        k,
-        v,
-        scale=scale,
-        causal=causal,
-        window=window,
-        mask=mask,
-        bias=bias,
-        alibi_slopes=alibi_slopes,
-        softcap=softcap,
-        sinks=sinks,
-        q_segment_ids=q_segment_ids,
-        kv_segment_ids=kv_segment_ids,
-        dropout_p=dropout_p,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_k=max_seqlen_k,
-        seqused_k=seqused_k,
-        leftpad_k=leftpad_k,
-        block_table=block_table,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-    )
+    scoring = mask, bias, alibi_slopes, sinks, q_segment_ids, kv_segment_ids
+    sequences = cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table
+    tensors = q, k, v, *scoring, *sequences, q_descale, k_descale, v_descale
+    options = scale, causal, window, softcap, dropout_p, max_seqlen_q, max_seqlen_k, deterministic, return_lse
+    if (result := _ATTENTION.attend(tensors, options)) is not None:
+        return result
+    request = _request(*tensors, *options)
+    params = request.params
     if needs_gathering(params):
         if not is_observed(q, k, v, block_table):
             validate(params, NAMES)  # the page numbers are gone afterwards
         params = gathered(params)
-    out, lse = attend(params, deterministic, NAMES)
-    return (rows_first(out, params), without_batch(lse, params)) if return_lse else rows_first(out, params)
+    out, lse = attend(params, request.deterministic, NAMES)
+    return (rows_first(out, params), without_batch(lse, params)) if request.returns_lse else rows_first(out, params)

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..core.params import BwdParams, FwdParams, NewTokens, Outputs, output_dtype
 from ..core.torch_compat import hide_from_dynamo
-from ..ops.backward import backward
 from ..ops.cache_op import append_and_forward, append_and_forward_as_ops
 from ..ops.flat_call import flatten
 from ..ops.forward import forward
+from ..ops.gradients import backward
 from ..ops.support import Names
 from ..ops.torch_ops import backward_op, call_op, forward_op, needs_op
 from ..ops.validation import validate
@@ -71,8 +71,8 @@ def forward_into(
 @hide_from_dynamo
 def _backward_eagerly(params: BwdParams, names: Names, targets: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     validate(params.forward, names)
-    grads, stats = backward(params, targets)
-    return *grads, stats.delta
+    grads, delta = backward(params, targets)
+    return *grads, delta
 
 
 def backward_into(

@@ -1,14 +1,16 @@
 """The differentiable functions of flash-attn 2.8's Python API."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ..core.dropout import seeded
-from ..core.params import FwdParams
-from ..ops.autograd import attend
+from ..ops.eager import Request, attend
+from ..ops.prepared import Tensors
 from ..ops.support import Names
 from . import checks
-from .flash_args import Options, packed, probabilities, rows_first, translate, without_batch
-from .repetition import repeatable
+from .entry import EntryPoint, slots_of
+from .flash_args import DENSE, Options, Placement, packed, probabilities, rows_first, translate, without_batch
 
 NAMES = Names()
 KV_NAMES = Names(k="kv", v="kv")
@@ -21,6 +23,7 @@ QKV_NAMES = Names(
     max_queries="max_seqlen",
     max_keys="max_seqlen",
 )
+_NO_DESCALES = (None, None, None)
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
 
 
@@ -31,20 +34,77 @@ def _slices(name: str, stack: Tensor, leading: tuple[str, ...], count: int) -> t
     return stack.unbind(-3)
 
 
-def _attend(
-    params: FwdParams, names: Names, deterministic: bool, return_attn_probs: bool, stack: Tensor | None = None
-) -> Result:
-    deterministic = checks.flag("deterministic", deterministic)
-    if return_attn_probs := checks.flag("return_attn_probs", return_attn_probs):
-        params = seeded(params)
+def _request(
+    qkv: tuple[Tensor, ...],
+    names: Names,
+    placement: Placement,
+    alibi_slopes: Tensor | None,
+    descales: tuple[Tensor | None, ...],
+    options: tuple[Any, ...],
+    stack: Tensor | None = None,
+) -> Request:
+    dropout_p, softmax_scale, causal, window_size, softcap, deterministic = options
+    scoring = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, descales)
+    params = translate(qkv[0], qkv[1], qkv[2], names, scoring, placement)
     if stack is not None:
         stack = (stack.unsqueeze(0) if stack.dim() == 4 else stack).permute(2, 0, 3, 1, 4)
-    out, lse = attend(params, deterministic, names, stack)
+    return Request(params, names, checks.flag("deterministic", deterministic), stack=stack)
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, *rest: Any) -> Request:
+    q_descale, k_descale, v_descale, options = rest
+    return _request((q, k, v), NAMES, DENSE, slopes, (q_descale, k_descale, v_descale), options)
+
+
+def _dense_kv(q: Tensor, kv: Tensor, slopes: Tensor | None, options: tuple[Any, ...]) -> Request:
+    return _request((q, *_slices("kv", kv, ("B", "L"), 2)), KV_NAMES, DENSE, slopes, _NO_DESCALES, options, kv)
+
+
+def _dense_qkv(qkv: Tensor, slopes: Tensor | None, options: tuple[Any, ...]) -> Request:
+    return _request(_slices("qkv", qkv, ("B", "L"), 3), QKV_NAMES, DENSE, slopes, _NO_DESCALES, options, qkv)
+
+
+def _varlen(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, *rest: Any) -> Request:
+    q_descale, k_descale, v_descale, of_queries, of_keys, used, leftpad, table, max_q, max_k, options = rest
+    placement = packed(NAMES, of_queries, of_keys, max_q, max_k, used, leftpad, table)
+    return _request((q, k, v), NAMES, placement, slopes, (q_descale, k_descale, v_descale), options)
+
+
+def _varlen_kv(q: Tensor, kv: Tensor, slopes: Tensor | None, *rest: Any) -> Request:
+    of_queries, of_keys, max_q, max_k, options = rest
+    qkv = (q, *_slices("kv", kv, ("total",), 2))
+    placement = packed(KV_NAMES, of_queries, of_keys, max_q, max_k)
+    return _request(qkv, KV_NAMES, placement, slopes, _NO_DESCALES, options, kv)
+
+
+def _varlen_qkv(qkv: Tensor, slopes: Tensor | None, offsets: Tensor, longest: int, options: tuple[Any, ...]) -> Request:
+    slices = _slices("qkv", qkv, ("total",), 3)
+    placement = packed(QKV_NAMES, offsets, offsets, longest, longest)
+    return _request(slices, QKV_NAMES, placement, slopes, _NO_DESCALES, options, qkv)
+
+
+_FIRST = ("q", "k", "v", "alibi_slopes", "q_descale", "k_descale", "v_descale")
+_DENSE = EntryPoint(_dense, slots_of(*_FIRST))
+_DENSE_KV = EntryPoint(_dense_kv, slots_of("q", "k", "alibi_slopes"))
+_DENSE_QKV = EntryPoint(_dense_qkv, slots_of("q", "alibi_slopes"))
+_VARLEN = EntryPoint(_varlen, slots_of(*_FIRST, "query_offsets", "key_offsets", "used", "leftpad", "block_table"))
+_VARLEN_KV = EntryPoint(_varlen_kv, slots_of("q", "k", "alibi_slopes", "query_offsets", "key_offsets"))
+_VARLEN_QKV = EntryPoint(_varlen_qkv, slots_of("q", "alibi_slopes", "query_offsets key_offsets"))
+
+
+def _attend(entry: EntryPoint, tensors: Tensors, options: tuple[Any, ...], return_attn_probs: bool) -> Result:
+    if return_attn_probs is False and (out := entry.attend(tensors, options)) is not None:
+        return out
+    request = entry.translate(*tensors, *options)
+    assert request is not None
+    params = request.params
+    if return_attn_probs := checks.flag("return_attn_probs", return_attn_probs):
+        params = seeded(params)
+    out, lse = attend(params, request.deterministic, request.names, request.stack)
     out = rows_first(out, params)
     return (out, without_batch(lse, params).detach(), probabilities(params)) if return_attn_probs else out
 
 
-@repeatable
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -76,9 +136,8 @@ def flash_attn_func(
     `(B, H, Lq)`, +inf for a query that sees no key, and has no gradient. `S_dmask` is empty without dropout. With it,
     it holds the softmax, negated where dropped, as `(B, H, Lq, Lk)` with both lengths rounded up to 128.
     """
-    descales = (q_descale, k_descale, v_descale)
-    options = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, descales)
-    return _attend(translate(q, k, v, NAMES, options), NAMES, deterministic, return_attn_probs)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
+    return _attend(_DENSE, (q, k, v, alibi_slopes, q_descale, k_descale, v_descale), (options,), return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -94,9 +153,8 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """`flash_attn_func` on kv `(B, Lk, 2, Hk, D)`, whose gradient is written as one tensor."""
-    k, v = _slices("kv", kv, ("B", "L"), 2)
-    options = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(translate(q, k, v, KV_NAMES, options), KV_NAMES, deterministic, return_attn_probs, kv)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
+    return _attend(_DENSE_KV, (q, kv, alibi_slopes), (options,), return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -111,12 +169,10 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """`flash_attn_func` on qkv `(B, L, 3, H, D)`, whose gradient is written as one tensor."""
-    q, k, v = _slices("qkv", qkv, ("B", "L"), 3)
-    options = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(translate(q, k, v, QKV_NAMES, options), QKV_NAMES, deterministic, return_attn_probs, qkv)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
+    return _attend(_DENSE_QKV, (qkv, alibi_slopes), (options,), return_attn_probs)
 
 
-@repeatable
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -149,10 +205,10 @@ def flash_attn_varlen_func(
 
     The log-sum-exp is `(H, total_q)`. `S_dmask` has the shape that it would have if all sequences were the longest.
     """
-    placement = packed(NAMES, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k, leftpad_k, block_table)
-    descales = (q_descale, k_descale, v_descale)
-    options = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, descales)
-    return _attend(translate(q, k, v, NAMES, options, placement), NAMES, deterministic, return_attn_probs)
+    sequences = cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table
+    tensors = q, k, v, alibi_slopes, q_descale, k_descale, v_descale, *sequences
+    options = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
+    return _attend(_VARLEN, tensors, (max_seqlen_q, max_seqlen_k, options), return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -172,10 +228,9 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """`flash_attn_varlen_func` on kv `(total_k, 2, Hk, D)`, whose gradient is written as one tensor."""
-    k, v = _slices("kv", kv, ("total",), 2)
-    placement = packed(KV_NAMES, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    options = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(translate(q, k, v, KV_NAMES, options, placement), KV_NAMES, deterministic, return_attn_probs, kv)
+    tensors = q, kv, alibi_slopes, cu_seqlens_q, cu_seqlens_k
+    options = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
+    return _attend(_VARLEN_KV, tensors, (max_seqlen_q, max_seqlen_k, options), return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -192,7 +247,5 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """`flash_attn_varlen_func` on qkv `(total, 3, H, D)`, whose gradient is written as one tensor."""
-    q, k, v = _slices("qkv", qkv, ("total",), 3)
-    placement = packed(QKV_NAMES, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
-    options = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(translate(q, k, v, QKV_NAMES, options, placement), QKV_NAMES, deterministic, return_attn_probs, qkv)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
+    return _attend(_VARLEN_QKV, (qkv, alibi_slopes, cu_seqlens), (max_seqlen, options), return_attn_probs)

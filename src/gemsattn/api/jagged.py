@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.layout import empty_with_padded_rows
 from ..core.params import FwdParams, Scoring, Sequences
-from ..ops.autograd import attend
+from ..ops.eager import attend
 from ..ops.support import Names, objections, rank_objection, refuse
 from . import checks
 from .casting import autocast

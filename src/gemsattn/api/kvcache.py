@@ -1,19 +1,22 @@
 """Attention to a cache of keys and values, in FlashAttention's Python and C++ forms. Autograd does not see it."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..core.params import MAX_LENGTH, FwdParams, NewTokens, Sequences
 from ..core.torch_compat import is_observed
+from ..ops.eager import Request
 from ..ops.support import Names
 from . import checks
 from .destinations import forward_into
+from .entry import EntryPoint, slots_of
 from .flash_args import Options, Placement, heads_first, translate
-from .repetition import repeatable
 
 NAMES = Names(k="k_cache", v="v_cache", used="cache_seqlens", leftpad="cache_leftpad")
 MHA_NAMES = Names(k="kcache", v="vcache", causal="is_causal", used="seqlens_k")
-_Tokens = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, bool]  # k, v, cos, sin, interleaved
 
 
 def _new_rows(name: str, rows: Tensor, count: int, cache: Tensor, q: Tensor) -> Tensor:
@@ -67,51 +70,53 @@ def _check_common_length(length: int, params: FwdParams, names: Names, new: NewT
         raise ValueError(f"{names.used} is {length}, which leads beyond the {new.cos.shape[0]} rows of rotary_cos")
 
 
-@repeatable
-def _translate_and_run(
-    qkv: tuple[Tensor, Tensor, Tensor],
-    names: Names,
-    options: Options,
-    common_length: int | None,
-    keys: Sequences,
-    tokens: _Tokens,
-    out: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    checks.dense_if_given(
-        **{names.used: keys.used, names.leftpad: keys.leftpad},
-        block_table=keys.block_table,
-        cache_batch_idx=keys.batch_index,
-    )
-    with torch.no_grad():
-        params = translate(*qkv, names, options, Placement(keys=keys))
-        new = _new_tokens(params, names, *tokens)
-        if common_length is not None:
-            _check_common_length(common_length, params, names, new)
-        return forward_into(params, names, out, new)
+def _request(names: Names, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Request:
+    k, v, cos, sin, leftpad, table, batch_index, slopes, *descales, used, options, common_length = rest
+    softmax_scale, causal, window_size, softcap, num_splits, interleaved, returns_lse = options
+    checks.dense_if_given(**{names.used: used, names.leftpad: leftpad}, block_table=table, cache_batch_idx=batch_index)
+    keys = Sequences(used=used, leftpad=leftpad, block_table=table, batch_index=batch_index)
+    scoring = Options(0.0, softmax_scale, causal, window_size, softcap, slopes, tuple(descales), num_splits)
+    params = translate(q, k_cache, v_cache, names, scoring, Placement(keys=keys))
+    new = _new_tokens(params, names, k, v, cos, sin, interleaved)
+    if common_length is not None:
+        _check_common_length(common_length, params, names, new)
+    return Request(params, names, returns_lse=returns_lse, is_differentiable=False, new=new)
+
+
+_SLOTS = slots_of(
+    *("q", "k", "v", "new_k", "new_v", "cos", "sin", "leftpad", "block_table", "batch_index", "alibi_slopes"),
+    *("q_descale", "k_descale", "v_descale", "used"),
+)
+_PYTHON, _CPP = (EntryPoint(functools.partial(_request, names), _SLOTS) for names in (NAMES, MHA_NAMES))
 
 
 def _attend(
-    qkv: tuple[Tensor, Tensor, Tensor],
+    entry: EntryPoint,
     names: Names,
-    options: Options,
+    tensors: tuple[Any, ...],
     lengths: Tensor | int | None,
-    keys: Sequences,
-    tokens: _Tokens,
+    options: tuple[Any, ...],
     out: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Does all that a replay must not skip."""
+) -> Any:
+    """`tensors` are those of `_SLOTS`, up to the lengths."""
+    q, k_cache, v_cache, new_k, *_ = tensors
     common_length = None
     if lengths is not None and not isinstance(lengths, Tensor):
-        checks.dense(q=qkv[0])
+        checks.dense(q=q)
         common_length = checks.integer(names.used, lengths)
-        lengths = qkv[0].new_full(qkv[0].shape[:1], min(max(common_length, 0), MAX_LENGTH), dtype=torch.int32)
-    appends, caches = tokens[0] is not None, {names.k: qkv[1], names.v: qkv[2]}
-    if appends:
+        lengths = q.new_full(q.shape[:1], min(max(common_length, 0), MAX_LENGTH), dtype=torch.int32)
+    if new_k is not None:
+        caches = {names.k: k_cache, names.v: v_cache}
         checks.dense(**caches)
         checks.writable(**caches)
-    results = _translate_and_run(qkv, names, options, common_length, keys._replace(used=lengths), tokens, out)
-    if appends and not is_observed(*qkv[1:]):
-        torch.autograd.graph.increment_version(qkv[1:])
+    results = entry.attend((*tensors, lengths), (options, common_length)) if out is None else None
+    if results is None:
+        with torch.no_grad():
+            request = _request(names, *tensors, lengths, options, common_length)
+            results = forward_into(request.params, names, out, request.new)
+        results = results if request.returns_lse else results[0]
+    if new_k is not None and not is_observed(k_cache, v_cache):
+        torch.autograd.graph.increment_version((k_cache, v_cache))
     return results
 
 
@@ -152,13 +157,12 @@ def flash_attn_with_kvcache(
     `num_splits` divides the keys among that many programs: 1 turns that off, and 0 leaves it to the tables.
     Returns `out`, or `(out, softmax_lse)`. Neither has a gradient.
     """
-    descales = (q_descale, k_descale, v_descale)
-    options = Options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, descales, num_splits)
-    keys = Sequences(leftpad=cache_leftpad, block_table=block_table, batch_index=cache_batch_idx)
-    tokens = (k, v, rotary_cos, rotary_sin, checks.flag("rotary_interleaved", rotary_interleaved))
-    return_softmax_lse = checks.flag("return_softmax_lse", return_softmax_lse)
-    out, lse = _attend((q, k_cache, v_cache), NAMES, options, cache_seqlens, keys, tokens)
-    return (out, lse) if return_softmax_lse else out
+    interleaved = checks.flag("rotary_interleaved", rotary_interleaved)
+    returns_lse = checks.flag("return_softmax_lse", return_softmax_lse)
+    tokens, places = (k, v, rotary_cos, rotary_sin), (cache_leftpad, block_table, cache_batch_idx)
+    tensors = q, k_cache, v_cache, *tokens, *places, alibi_slopes, q_descale, k_descale, v_descale
+    options = softmax_scale, causal, window_size, softcap, num_splits, interleaved, returns_lse
+    return _attend(_PYTHON, NAMES, tensors, cache_seqlens, options)
 
 
 def mha_fwd_kvcache(
@@ -188,8 +192,8 @@ def mha_fwd_kvcache(
     v_descale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`flash_attn_with_kvcache`, into `out` if given. Returns `(out, softmax_lse)`."""
-    window_size, descales = (window_size_left, window_size_right), (q_descale, k_descale, v_descale)
-    options = Options(0.0, softmax_scale, is_causal, window_size, softcap, alibi_slopes, descales, num_splits)
-    keys = Sequences(leftpad=leftpad_k, block_table=block_table, batch_index=cache_batch_idx)
-    tokens = (k, v, rotary_cos, rotary_sin, checks.flag("is_rotary_interleaved", is_rotary_interleaved))
-    return _attend((q, kcache, vcache), MHA_NAMES, options, seqlens_k, keys, tokens, out)
+    interleaved = checks.flag("is_rotary_interleaved", is_rotary_interleaved)
+    tokens, places = (k, v, rotary_cos, rotary_sin), (leftpad_k, block_table, cache_batch_idx)
+    tensors = q, kcache, vcache, *tokens, *places, alibi_slopes, q_descale, k_descale, v_descale
+    options = softmax_scale, is_causal, (window_size_left, window_size_right), softcap, num_splits, interleaved, True
+    return _attend(_CPP, MHA_NAMES, tensors, seqlens_k, options, out)

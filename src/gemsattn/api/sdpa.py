@@ -1,16 +1,16 @@
 """PyTorch's `scaled_dot_product_attention`, on `(B, H, L, D)` tensors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..core.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
-from ..ops.autograd import attend
+from ..ops.eager import Request, attend
 from ..ops.support import Names, Objection, objections, refuse
 from . import checks
 from .broadcast import to_batched
 from .casting import autocast
-from .repetition import repeatable
+from .entry import EntryPoint, slots_of
 
 NAMES = Names("query", "key", "value", scale="scale")
 # Some of PyTorch's backends apply both, and others raise. Under `enable()` it decides, and the leaves apply both.
@@ -73,7 +73,15 @@ def translate_direct(
     return translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
-@repeatable
+def _request(*arguments: Any) -> Request | None:
+    call = translate_direct(*arguments)
+    refuse(call.objections)
+    return Request(call.params) if call.leading is None else None
+
+
+_SDPA = EntryPoint(_request, slots_of("q", "k", "v", "mask bias"), tokens_first=False)
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -88,6 +96,9 @@ def scaled_dot_product_attention(
 
     The causal diagonal starts top left. What the kernels cannot do raises: nothing falls back to PyTorch.
     """
-    call = translate_direct(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    tensors, options = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
+    if (out := _SDPA.attend(tensors, options)) is not None:
+        return out
+    call = translate_direct(*tensors, *options)
     refuse(call.objections)
     return call.shaped(attend(call.params).out)

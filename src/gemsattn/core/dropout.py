@@ -16,6 +16,11 @@ def draw_seed(device: torch.device, generator: torch.Generator | None = None) ->
     return torch.randint(_SEEDS, (), device=device, generator=generator)
 
 
+def draw_seed_into(seed: Tensor) -> None:
+    """Draws what `draw_seed` would."""
+    seed.random_(0, _SEEDS)
+
+
 def seeded(params: FwdParams) -> FwdParams:
     dropout = params.dropout
     if dropout is None or dropout.seed is not None:

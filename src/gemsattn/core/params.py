@@ -3,20 +3,27 @@
 Tensors are `(B, H, L, D)` views, which carry their own strides; a mask or a bias broadcasts to `(B, H, Lq, Lk)`,
 where the lengths are the longest, and rows and columns count from the start of each sequence.
 `None` switches a feature off. A field says what the caller asked for; `support` says whether the kernels can do it.
+
+Entry points fill these structs with tensors. Backends get the same structs with a `TensorRef` in place of each tensor.
 """
 
 import math
-from typing import NamedTuple
+from typing import Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple, TypeVar
+
+from .layout import TensorRef
 
 FLOAT8 = torch.float8_e4m3fn
 MAX_LENGTH = 2**29  # a position plus a diagonal plus a tile stays within 32 bits
 DECODING = 16  # the most queries of a sequence that count as decoding
 
+T = TypeVar("T", bound=Tensor | TensorRef, default=Tensor)
 
-class Sequences(NamedTuple):
+
+class Sequences(NamedTuple, Generic[T]):
     """Where the rows of each sequence lie, for queries or keys that are not a dense batch. Tensors are int32.
 
     Sequence b has room in one of three places, and consists of the rows `[leftpad[b], used[b] + appended)` of it:
@@ -29,62 +36,66 @@ class Sequences(NamedTuple):
     Queries can only be packed.
     """
 
-    offsets: Tensor | None = None  # (B + 1,)
+    offsets: T | None = None  # (B + 1,)
     max_length: int | None = None  # comes with offsets
-    used: Tensor | None = None  # (B,); without it, all the room
-    leftpad: Tensor | None = None  # (B,)
-    block_table: Tensor | None = None
-    batch_index: Tensor | None = None  # (B,)
+    used: T | None = None  # (B,); without it, all the room
+    leftpad: T | None = None  # (B,)
+    block_table: T | None = None
+    batch_index: T | None = None  # (B,)
     appended: int = 0  # rows just written behind `used`
     min_length: int = 0  # a forward leaves out the packed queries of shorter sequences
 
 
-class NewTokens(NamedTuple):
+class NewTokens(NamedTuple, Generic[T]):
     """Keys and values `(B, Hk, n, D)` for a cache, at the rows from `used`. They and q turn by their positions."""
 
-    k: Tensor
-    v: Tensor
-    cos: Tensor | None = None  # (positions, half of the dims that turn)
-    sin: Tensor | None = None
+    k: T
+    v: T
+    cos: T | None = None  # (positions, half of the dims that turn)
+    sin: T | None = None
     interleaved: bool = True  # dims 2i and 2i + 1 form a pair; otherwise i and i + half
 
 
-class Masking(NamedTuple):
+class Masking(NamedTuple, Generic[T]):
     """A query sees `left` keys before its diagonal, the key on it, and `right` keys after: causal is `right=0`."""
 
     left: int | None = None
     right: int | None = None
     top_left: bool = False  # the diagonal starts in that corner; otherwise it ends bottom right
-    mask: Tensor | None = None  # bool, True attends; or its bits, once they are packed
-    segment_ids: tuple[Tensor, Tensor] | None = None  # (B or 1, rows) each: of q, and of k or a sequence's pages
+    mask: T | None = None  # bool, True attends; or its bits, once they are packed
+    segment_ids: tuple[T, T] | None = None  # (B or 1, rows) each: of q, and of k or a sequence's pages
     false_value: float | None = None  # a bias that stands for False
 
 
-class Scoring(NamedTuple):
+class Scoring(NamedTuple, Generic[T]):
     """In the order in which they apply."""
 
     scale: float
-    descales: tuple[Tensor | None, ...] | None = None  # of q, k and v in fp8: float32 (B, Hk) each
+    descales: tuple[T | None, ...] | None = None  # of q, k and v in fp8: float32 (B, Hk) each
     softcap: float | None = None
-    bias: Tensor | None = None
-    alibi_slopes: Tensor | None = None  # float32 (H,) or (B, H), times the distance from the diagonal
-    sinks: Tensor | None = None  # (H,): a logit that joins each row's sum as it is, and has no value
+    bias: T | None = None
+    alibi_slopes: T | None = None  # float32 (H,) or (B, H), times the distance from the diagonal
+    sinks: T | None = None  # (H,): a logit that joins each row's sum as it is, and has no value
+
+    @property
+    def has_tensors(self) -> bool:
+        return not (self.descales is None and self.bias is None and self.alibi_slopes is None and self.sinks is None)
 
 
-class Dropout(NamedTuple):
+class Dropout(NamedTuple, Generic[T]):
     probability: float
-    seed: Tensor | None = None  # one int64 on the device, once it has been drawn
+    seed: T | None = None  # one int64 on the device, once it has been drawn
 
 
-class FwdParams(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    scoring: Scoring
-    masking: Masking = Masking()
-    dropout: Dropout | None = None
-    query_sequences: Sequences | None = None
-    key_sequences: Sequences | None = None
+class FwdParams(NamedTuple, Generic[T]):
+    q: T
+    k: T
+    v: T
+    scoring: Scoring[T]
+    masking: Masking[T] = Masking()
+    dropout: Dropout[T] | None = None
+    query_sequences: Sequences[T] | None = None
+    key_sequences: Sequences[T] | None = None
     empty_lse: float = math.inf  # the log-sum-exp reported for a row that sees no key
     num_splits: int = 0  # of the keys, in the forward; 0 leaves it to the tables
 
@@ -102,12 +113,19 @@ class FwdParams(NamedTuple):
         return self.has_sequences and (self.key_offsets is None or self.is_paged)
 
     @property
-    def query_offsets(self) -> Tensor | None:
+    def query_offsets(self) -> T | None:
         return None if self.query_sequences is None else self.query_sequences.offsets
 
     @property
-    def key_offsets(self) -> Tensor | None:
+    def key_offsets(self) -> T | None:
         return None if self.key_sequences is None else self.key_sequences.offsets
+
+    @property
+    def offsets_to_clear_by(self) -> T | None:
+        """The offsets of packed queries, outside which a forward clears the rows. One for the longer sequences of a
+        batch leaves that to the one for the shorter."""
+        queries = self.query_sequences
+        return None if queries is None or queries.min_length else queries.offsets
 
     @property
     def batch(self) -> int:
@@ -132,7 +150,7 @@ class FwdParams(NamedTuple):
     @property
     def is_empty(self) -> bool:
         """No score exists, so no kernel runs."""
-        if self.q.numel() == 0 or self.k.numel() == 0 or self.batch == 0 or self.key_room == 0:
+        if 0 in self.q.shape or 0 in self.k.shape or self.batch == 0 or self.key_room == 0:
             return True
         return self.has_sequences and self.has_lists and 0 in self.longest
 
@@ -144,46 +162,41 @@ class FwdParams(NamedTuple):
     @property
     def band_holds_first_key(self) -> bool:
         """Whether it is known to, for every query."""
-        left, right, top_left = self.masking[:3]
-        if left is not None or self.has_sequences:
+        right, top_left = self.masking.right, self.masking.top_left
+        if self.masking.left is not None or self.has_sequences:
             return False
         return right is None or right + (0 if top_left else self.k.shape[2] - self.q.shape[2]) >= 0
 
     @property
-    def dense_mask(self) -> Tensor | None:
+    def dense_mask(self) -> T | None:
         """The bias, if there are both."""
         return self.masking.mask if self.scoring.bias is None else self.scoring.bias
 
-    @property
-    def needs_gradient(self) -> bool:
-        learned = (self.q, self.k, self.v, self.scoring.bias, self.scoring.sinks)
-        return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in learned)
-
-    def with_dense_mask(self, mask: Tensor | None) -> "FwdParams":
+    def with_dense_mask(self, mask: T | None) -> "FwdParams[T]":
         """A floating-point one is a bias."""
-        if mask is not None and mask.is_floating_point():
+        if mask is not None and mask.dtype.is_floating_point:
             return self._replace(scoring=self.scoring._replace(bias=mask))
         return self._replace(masking=self.masking._replace(mask=mask))
 
 
-class Outputs(NamedTuple):
-    out: Tensor
-    lse: Tensor  # float32 (B, H, Lq): natural logarithm, scale included
+class Outputs(NamedTuple, Generic[T]):
+    out: T
+    lse: T  # float32 (B, H, Lq): natural logarithm, scale included
 
 
-class Gradients(NamedTuple):
-    dq: Tensor
-    dk: Tensor
-    dv: Tensor
+class Gradients(NamedTuple, Generic[T]):
+    dq: T
+    dk: T
+    dv: T
 
 
-class BwdParams(NamedTuple):
-    forward: FwdParams
-    outputs: Outputs
-    dout: Tensor
+class BwdParams(NamedTuple, Generic[T]):
+    forward: FwdParams[T]
+    outputs: Outputs[T]
+    dout: T
     deterministic: bool = False
     has_all_keys: bool = True  # False if the outputs may also cover keys that lie elsewhere, as in ring attention
-    dlse: Tensor | None = None
+    dlse: T | None = None
 
     @property
     def ignores_shared_scores(self) -> bool:
@@ -191,7 +204,16 @@ class BwdParams(NamedTuple):
         return self.has_all_keys and self.dlse is None and self.forward.scoring.sinks is None
 
 
-def output_dtype(q: Tensor) -> torch.dtype:
+FwdRefs = FwdParams[TensorRef]
+BwdRefs = BwdParams[TensorRef]
+
+
+def needs_gradient(params: FwdParams) -> bool:
+    learned = (params.q, params.k, params.v, params.scoring.bias, params.scoring.sinks)
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in learned)
+
+
+def output_dtype(q: Tensor | TensorRef) -> torch.dtype:
     return torch.bfloat16 if q.dtype == FLOAT8 else q.dtype
 
 

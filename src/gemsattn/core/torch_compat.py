@@ -1,8 +1,9 @@
 """The private names of PyTorch that we rely on. The hook tests exercise each one."""
 
+import functools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The dispatch keys of the devices whose tensors lie in memory, where a Triton back end could reach them.
 DEVICE_KEYS = ("CPU", "CUDA", "XPU", "PrivateUse1", "HPU", "IPU", "MAIA", "MPS", "MTIA")
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _PLAIN_KEYS = 0
 for _key in (*DEVICE_KEYS, *(f"Autograd{key}" for key in DEVICE_KEYS), "ADInplaceOrView", "BackendSelect"):
     _PLAIN_KEYS |= _C.DispatchKeySet(getattr(_C.DispatchKey, _key)).raw_repr()
@@ -30,12 +31,31 @@ def hide_from_dynamo(function: _Function) -> _Function:
     return function
 
 
+class Cuda(NamedTuple):
+    """What Inductor's generated code calls too. Each takes a fraction of the time of its public twin."""
+
+    empty_strided: Callable[..., Tensor]  # on the current device
+    current_device: Callable[[], int]
+    current_stream: Callable[[int], int]
+
+
+@functools.cache
+def cuda() -> Cuda:
+    return Cuda(_C._dynamo.guards._empty_strided_cuda, _C._cuda_getDevice, _C._cuda_getCurrentRawStream)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Returns a function's `apply` without its Python wrapper, which only serves function transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def is_autocasting() -> bool:
-    return bool(_C._is_any_autocast_enabled())
+def may_autocast(tensor: Tensor) -> bool:
+    """Is quick where the answer is no. PyTorch's test for all devices overlooks some of the rarer ones."""
+    return bool(_C._is_any_autocast_enabled()) or not (tensor.is_cuda or tensor.is_cpu)
 
 
 def has_autocast(device_type: str) -> bool:
@@ -81,16 +101,16 @@ def is_transformed() -> bool:
     return bool(_C._are_functorch_transforms_active()) or in_forward_ad()
 
 
-def is_plain_dispatch(keyset: Any) -> bool:
-    """Whether a dispatched call is dense and eager, with no subclass, mode, transform or checkpoint in play."""
-    return not keyset.raw_repr() & ~_PLAIN_KEYS and not is_transformed() and not has_saved_tensor_hooks()
+def has_plain_keys(keyset: Any) -> bool:
+    """Says whether a dispatched call is dense and eager, with no subclass, mode or transform in play."""
+    return not keyset.raw_repr() & ~_PLAIN_KEYS and not is_transformed()
 
 
 def is_observed(*tensors: Tensor | None) -> bool:
     """Whether a tracer, mode, transform or subclass needs to see a direct call as an op."""
     return (
         torch.compiler.is_compiling()
-        or any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
+        or not _PLAIN_TYPES.issuperset(map(type, tensors))
         or _C._len_torch_dispatch_stack() > 0
         or _C._are_functorch_transforms_active()
         or _C._is_tracing()
@@ -135,6 +155,11 @@ def pytorch_chooses_math(*args: Any, **kwargs: Any) -> bool:
 def current_kernel(op: Any, key: str) -> Any:
     """What `op` runs at a backend key, an earlier override included; `None` if it has no kernel there."""
     return torch.library.get_kernel(op, key) if op.has_kernel_for_dispatch_key(getattr(_C.DispatchKey, key)) else None
+
+
+def schema_arguments(op: Any) -> list[tuple[str, bool, bool]]:
+    """Returns the name of each of an op's arguments, whether it is a tensor, and whether it is keyword-only."""
+    return [(each.name, "Tensor" in str(each.type), each.kwarg_only) for each in op._schema.arguments]
 
 
 def forget_dispatch(op: Any) -> None:

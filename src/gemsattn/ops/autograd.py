@@ -1,22 +1,59 @@
-"""A differentiable call, by the cheapest route that whoever is watching allows."""
+"""The gradients of a call through the `torch.library` ops, for whoever needs to see the passes as ops."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.dropout import seeded
-from ..core.layout import as_stored
 from ..core.params import FwdParams, Outputs
-from ..core.torch_compat import has_saved_tensor_hooks, hide_from_dynamo, in_forward_ad, is_batched, is_observed
+from ..core.torch_compat import has_saved_tensor_hooks, is_batched, is_observed
 from . import reference
-from .flat_call import BIAS, DEFAULT_NAMES, DIFFERENTIABLE, SINKS, TENSORS, FlatCall, flatten, unflatten
-from .forward import forward, with_packed_mask
-from .plan import Plan
+from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, TENSORS, FlatCall, flatten, unflatten
+from .gradients import ROW_GRADIENTS, run_backward
 from .support import Names, backward_objections, refuse
-from .torch_ops import backward_op, bias_gradient_op, call_op, forward_op, needs_op, run_backward, run_bias_gradient
-from .validation import validate
+from .torch_ops import backward_op, bias_gradient_op, call_op, forward_op
+from .validation import validate_flat
+
+
+def _differentiable_gradients(
+    call: FlatCall, dout: Tensor, dlse: Tensor | None, wanted: Collection[str]
+) -> dict[str, Tensor]:
+    """Under `create_graph=True`, go through unfused attention, so that second derivatives exist."""
+    # The views keep the inputs apart when they are one tensor.
+    sources = {name: (tensor := getattr(call, name)).view_as(tensor) for name in wanted}
+    params = unflatten(call._replace(**sources))
+    refuse(backward_objections(params, call.names))
+    with torch.autocast(dout.device.type, enabled=False):
+        out, lse = reference.attention(params, torch.float32)
+        results, incoming = (
+            ([out.to(dout.dtype)], [dout]) if dlse is None else ([out.to(dout.dtype), lse], [dout, dlse])
+        )
+        grads = torch.autograd.grad(results, list(sources.values()), incoming, create_graph=True)
+    return dict(zip(sources, grads, strict=True))
+
+
+def gradients(
+    call: FlatCall, outputs: Outputs, dout: Tensor | None, dlse: Tensor | None, wanted: Collection[str]
+) -> dict[str, Tensor]:
+    """Returns the gradients of the tensors that `wanted` names. It is empty if none arrives."""
+    if (dout is None and dlse is None) or not wanted:
+        return {}
+    dout = torch.zeros_like(outputs.out) if dout is None else dout
+    if torch.is_grad_enabled():
+        return _differentiable_gradients(call, dout, dlse, wanted)
+    # A tracer or a mode may be watching only this half.
+    tensors = call.tensors
+    if not (is_observed(dout, dlse, *tensors) or is_batched(dout) or (dlse is not None and is_batched(dlse))):
+        validate_flat(call)
+        return run_backward(call, outputs, dout, dlse, tuple(wanted))
+    grads, args = dict[str, Tensor](), (dout, *outputs, dlse, *call)
+    if any(name != "bias" for name in wanted):
+        grads.update(zip((*ROW_GRADIENTS, "sinks"), call_op(backward_op, *args), strict=False))
+    if "bias" in wanted:
+        grads["bias"] = call_op(bias_gradient_op, *args)
+    return {name: grads[name] for name in wanted}
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -25,81 +62,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _differentiable_gradients(
-    dout: Tensor, dlse: Tensor | None, args: Sequence[Any], wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    """Under `create_graph=True`, go through unfused attention, so that second derivatives exist."""
-    # The views keep the inputs apart when they are one tensor.
-    inputs = [tensor.view_as(tensor) if needed else tensor for tensor, needed in zip(args, wanted, strict=False)]
-    call = FlatCall(*inputs, *args[len(inputs) :])
-    params = unflatten(call)
-    refuse(backward_objections(params, call.names))
-    with torch.autocast(dout.device.type, enabled=False):
-        out, lse = reference.attention(params, torch.float32)
-        results, incoming = (
-            ([out.to(dout.dtype)], [dout]) if dlse is None else ([out.to(dout.dtype), lse], [dout, dlse])
-        )
-        sources = [tensor for tensor, needed in zip(inputs, wanted, strict=True) if needed]
-        grads = iter(torch.autograd.grad(results, sources, incoming, create_graph=True))
-    return [next(grads) if needed else None for needed in wanted]
-
-
-def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    wanted = ctx.needs_input_grad[:DIFFERENTIABLE]
-    if (dout is None and dlse is None) or not any(wanted):
-        return tuple(grads)
+def _op_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    wanted = [name for name, needed in zip(DIFFERENTIABLE_NAMES, ctx.needs_input_grad, strict=False) if needed]
     out, lse, *tensors = ctx.saved_tensors
-    dout = torch.zeros_like(out) if dout is None else dout
-    if torch.is_grad_enabled():
-        grads[:DIFFERENTIABLE] = _differentiable_gradients(dout, dlse, (*tensors, *ctx.options), wanted)
-        return tuple(grads)
-    # A tracer or a mode may be watching only this half.
-    as_ops = is_observed(dout, dlse, *tensors) or is_batched(dout) or (dlse is not None and is_batched(dlse))
-    args: tuple[Any, ...] = (dout, out, lse, dlse, *tensors, *ctx.options)
-    if any(wanted[:BIAS]) or wanted[SINKS]:
-        *grads[:BIAS], grads[SINKS], _ = call_op(backward_op, *args) if as_ops else run_backward(*args)
-    if wanted[BIAS]:
-        grads[BIAS] = call_op(bias_gradient_op, *args) if as_ops else run_bias_gradient(*args)
-    grads[:DIFFERENTIABLE] = [grad if needed else None for grad, needed in zip(grads, wanted, strict=False)]
-    return tuple(grads)
+    grads = gradients(FlatCall(*tensors, *ctx.options), Outputs(out, lse), dout, dlse, wanted)
+    return tuple([grads.get(name) for name in FlatCall._fields[: len(ctx.needs_input_grad)]])
 
 
-torch.library.register_autograd(forward_op, _gradients, setup_context=_save)
+torch.library.register_autograd(forward_op, _op_gradients, setup_context=_save)
 
 
-class GemsAttention(torch.autograd.Function):
-    """Costs a fraction of the host time of `forward_op`. It takes a call's differentiable tensors, then all of it."""
-
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        call, params = args[DIFFERENTIABLE:]
-        out, lse = forward(params)
-        _save(ctx, call, (out, lse))
-        return out, lse
-
-    @staticmethod
-    @hide_from_dynamo
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
-        return _gradients(ctx, dout, dlse)
-
-
-@hide_from_dynamo
-def attend_eagerly(
-    params: FwdParams,
-    deterministic: bool = False,
-    names: Names = DEFAULT_NAMES,
-    stack: Tensor | None = None,
-    plan: Plan | None = None,
-) -> Outputs:
-    validate(params, names)
-    params = seeded(params)
-    if params.needs_gradient:
-        # The bits are saved, not the mask: the backward reads an eighth, and the caller may reuse the tensor.
-        params = with_packed_mask(params)
-        call = flatten(params, deterministic, names, stack)
-        return Outputs(*GemsAttention.apply(*call[:DIFFERENTIABLE], call, params))
-    return forward(params, plan=plan)
+def _stored_copy(mask: Tensor) -> Tensor:
+    """Copies a mask without expanding the dimensions along which it broadcasts."""
+    batch, heads, rows = (size if stride else 1 for size, stride in zip(mask.shape[:3], mask.stride(), strict=False))
+    return mask[:batch, :heads, :rows].clone()
 
 
 def attend_as_op(
@@ -108,16 +84,5 @@ def attend_as_op(
     mask = params.masking.mask
     if mask is not None and not torch.compiler.is_compiling() and has_saved_tensor_hooks():
         # Hooks turn off autograd's check that what was saved is unchanged, and the caller may reuse the tensor.
-        params = params.with_dense_mask(as_stored(mask, mask.shape[3]).clone())
+        params = params.with_dense_mask(_stored_copy(mask))
     return Outputs(*call_op(forward_op, *flatten(seeded(params), deterministic, names, stack)))
-
-
-def attend(
-    params: FwdParams, deterministic: bool = False, names: Names = DEFAULT_NAMES, stack: Tensor | None = None
-) -> Outputs:
-    """If q, k and v, or the last two, are the slices of a `stack`, their gradients are written into one tensor."""
-    if in_forward_ad():  # a tangent would be dropped without a word
-        raise NotImplementedError("gemsattn has no forward-mode derivative (jvp, jacfwd, dual tensors)")
-    if needs_op(params) or has_saved_tensor_hooks():
-        return attend_as_op(params, deterministic, names, stack)
-    return attend_eagerly(params, deterministic, names, stack)

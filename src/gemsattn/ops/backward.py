@@ -1,116 +1,192 @@
 """The backward pass of a call that `support` has accepted."""
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends.helpers.splitting import bias_parts, gradient_parts
-from ..core.layout import deliver, empty_like_rows, empty_with_padded_rows, readable, writable
-from ..core.params import BwdParams, FwdParams, Gradients, Outputs
-from .forward import with_readable_inputs
-from .plan import Plan, backward_plan, bias_gradient_plan
+from ..core.layout import TensorRef
+from ..core.params import BwdParams, BwdRefs, FwdRefs, Gradients, Outputs
+from ..runtime.launch import Launch
+from ..runtime.passes import PassBuilder
+from ..runtime.rules import Tiles
+from .backends import Backend, backend_module
+from .copies import deliver, padded_scratch, readable, with_readable_inputs, without_negation, writable
+from .forward import has_bool_mask, mask_bits
+from .plan import FirstRulePlanner, NoPlanError, Plan, Planner
 
 if TYPE_CHECKING:
     from ..backends.helpers.statistics import Statistics
 
 
-def empty_gradients(q: Tensor, k: Tensor, v: Tensor, given: Sequence[Tensor | None] = (None,) * 3) -> Gradients:
-    pairs = zip((q, k, v), given, strict=True)
-    return Gradients(*(empty_like_rows(source, source.shape[3]) if grad is None else grad for source, grad in pairs))
+class Destinations(NamedTuple):
+    """Where the gradients that are wanted go. That of the sinks needs those of q, k and v to be computed."""
+
+    grads: Gradients[TensorRef] | None = None
+    dsinks: TensorRef | None = None
+    dbias: TensorRef | None = None  # with padded rows
+    keeps_delta: bool = False  # `sum(out * dout)` becomes a result
 
 
-def empty_bias_gradient(bias: Tensor) -> Tensor:
-    return empty_with_padded_rows(bias, bias.shape)
+class StatedBackward(NamedTuple):
+    plans: list[Plan]
+    delta: TensorRef
 
 
-def _with_readable_inputs(params: BwdParams) -> BwdParams:
-    outputs = Outputs(readable(params.outputs.out), params.outputs.lse)
-    call, dlse = with_readable_inputs(params.forward), None if params.dlse is None else params.dlse.resolve_neg()
-    return params._replace(forward=call, outputs=outputs, dout=readable(params.dout), dlse=dlse)
+def _with_readable_inputs(builder: PassBuilder, params: BwdRefs) -> BwdRefs:
+    call = with_readable_inputs(builder, params.forward)
+    if has_bool_mask(call):
+        call = call.with_dense_mask(mask_bits(builder, call))
+    outputs = Outputs(readable(builder, params.outputs.out), without_negation(builder, params.outputs.lse))
+    dout, dlse = readable(builder, params.dout), params.dlse and without_negation(builder, params.dlse)
+    return BwdParams(call, outputs, dout, params.deterministic, params.has_all_keys, dlse)
 
 
-def _clear_unused(params: FwdParams, grads: Gradients, plan: Plan) -> None:
+def _clear_unused(builder: PassBuilder, params: FwdRefs, grads: Gradients[TensorRef]) -> None:
     """The kernels write only rows that belong to a sequence."""
-    from ..backends.helpers.launch import clear_outside
-
-    if (offsets := params.query_offsets) is not None:
-        clear_outside(grads.dq, offsets, plan.device)
+    packed = [] if (offsets := params.query_offsets) is None else [(grads.dq, offsets)]
     if (keys := params.key_sequences) is not None:
         for grad in (grads.dk, grads.dv):
             if keys.offsets is None or keys.used is not None or keys.leftpad is not None:
-                grad.zero_()
+                builder.call(Tensor.zero_, grad)
             else:
-                clear_outside(grad, keys.offsets, plan.device)
+                packed.append((grad, keys.offsets))
+    if packed:
+        backend_module("helpers.clearing").clear_outside(builder, packed)
 
 
-def backward(params: BwdParams, given: Sequence[Tensor | None] = (None,) * 3) -> tuple[Gradients, "Statistics"]:
-    """The gradients, in the `given` tensors where there are any, and what was found out about each row."""
-    from ..backends.helpers.launch import statistics
+def _sum_parts(axis: int, total: Tensor, parts: Tensor) -> None:
+    """The parts of each entry lie side by side along the axis."""
+    torch.sum(parts.unflatten(axis, (total.shape[axis], -1)), axis + 1, out=total)
 
-    call = params.forward
-    grads = empty_gradients(call.q, call.k, call.v, given)
-    stats = statistics(call)
-    if call.is_empty:
-        for tensor in (*grads, stats.delta):
-            tensor.zero_()
-        return grads, stats
 
-    if torch.are_deterministic_algorithms_enabled():
-        params = params._replace(deterministic=True)
-    plan = backward_plan(call, params.deterministic)
-    params = _with_readable_inputs(params)
-    splits = gradient_parts(call, plan.tiles, plan.device)
-    dq = writable(grads.dq)
-    dk, dv = (
-        writable(grad) if splits == 1 else grad.new_empty((grad.shape[0], grad.shape[1] * splits, *grad.shape[2:]))
-        for grad in (grads.dk, grads.dv)
-    )
-    _clear_unused(params.forward, Gradients(dq, dk, dv), plan)
-    plan.run(plan.family.backward(params, Gradients(dq, dk, dv), stats, plan.tiles, plan.device), call.q.device)
-    deliver(dq, grads.dq)
-    for written, grad in ((dk, grads.dk), (dv, grads.dv)):
-        if splits == 1:
-            deliver(written, grad)
-        else:
-            torch.sum(written.unflatten(1, (-1, splits)), 2, out=grad)
+def _vanish(grad: Tensor) -> None:
+    grad.mul_(0)  # which keeps a NaN
+
+
+def _state_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorRef], stats: "Statistics") -> Plan:
+    builder, call = planner.builder, params.forward
+
+    def state_by(backend: Backend, tiles: Tiles) -> None:
+        parts = backend_module("helpers.splitting").gradient_parts(call, tiles, builder.device)
+        dq = writable(builder, grads.dq)
+        dk, dv = (
+            writable(builder, grad)
+            if parts == 1
+            else builder.scratch((grad.shape[0], grad.shape[1] * parts, *grad.shape[2:]), grad.dtype)
+            for grad in (grads.dk, grads.dv)
+        )
+        _clear_unused(builder, call, Gradients(dq, dk, dv))
+        backend.backward(builder, params, Gradients(dq, dk, dv), stats, tiles)
+        deliver(builder, dq, grads.dq)
+        for written, grad in ((dk, grads.dk), (dv, grads.dv)):
+            if parts == 1:
+                deliver(builder, written, grad)
+            else:
+                builder.call(functools.partial(_sum_parts, 1), grad, written)
+
+    plan = planner.state(call, "backward", state_by, params.deterministic)
     if call.k.shape[2] == 1 and params.ignores_shared_scores:
         # The weight is 1 whatever the score, and an optimizer would amplify rounding errors.
-        grads.dq.mul_(0)
-        grads.dk.mul_(0)
-    return grads, stats
+        builder.call(_vanish, grads.dq)
+        builder.call(_vanish, grads.dk)
+    return plan
 
 
-def sink_gradient(params: BwdParams, stats: "Statistics") -> Tensor:
-    """That of a score whose value is 0, summed over all rows."""
-    sinks = cast(Tensor, params.forward.scoring.sinks)
-    if params.forward.is_empty:  # the log-sum-exp is the sink, in all sequences
-        if params.dlse is None:
-            return torch.zeros_like(sinks)
-        return params.dlse.masked_fill(params.outputs.lse.isinf(), 0).sum((0, 2)).to(sinks.dtype)
-    logits = sinks.float()[:, None] if stats.origin is None else sinks.float()[:, None] - stats.origin
-    weights = (logits / math.log(2) - stats.shift).clamp_(max=0).exp2_()
-    return weights.mul_(stats.delta).sum((0, 2)).neg_().to(sinks.dtype)
+def _sink_gradient(dsinks: Tensor, sinks: Tensor, shift: Tensor, delta: Tensor, origin: Tensor | None) -> None:
+    """It is that of a score whose value is 0, summed over all rows."""
+    logits = sinks.float()[:, None] if origin is None else sinks.float()[:, None] - origin
+    weights = (logits / math.log(2) - shift).clamp_(max=0).exp2_()
+    dsinks.copy_(weights.mul_(delta).sum((0, 2)).neg_())
 
 
-def bias_gradient(params: BwdParams) -> Tensor:
-    """Summed to the shape of the bias."""
-    from ..backends.helpers.launch import statistics
-    from ..backends.portable.launch import bias_backward
+def _sink_gradient_without_keys(dsinks: Tensor, lse: Tensor, dlse: Tensor) -> None:
+    """The log-sum-exp is the sink, in all sequences."""
+    dsinks.copy_(dlse.masked_fill(lse.isinf(), 0).sum((0, 2)))
 
-    call = params.forward
-    bias = cast(Tensor, call.scoring.bias)
-    dbias = empty_bias_gradient(bias)
-    if call.is_empty or (bias.shape[3] == 1 and params.ignores_shared_scores):
-        return dbias.zero_()
-    if bias.shape[3] < (len_k := call.longest[1]):
-        by_key = bias_gradient(params._replace(forward=call.with_dense_mask(bias.expand(-1, -1, -1, len_k))))
-        return torch.sum(by_key, 3, keepdim=True, out=dbias)
-    plan = bias_gradient_plan(call)
-    parts = bias_parts(call, bias, plan.tiles, plan.device)
-    written = dbias if parts == 1 else empty_with_padded_rows(bias, (bias.shape[0] * parts, *bias.shape[1:]))
-    launches = bias_backward(_with_readable_inputs(params), written, parts, statistics(call), plan.tiles, plan.device)
-    plan.run(launches, call.q.device)
-    return dbias if parts == 1 else torch.sum(written.unflatten(0, (-1, parts)), 1, out=dbias)
+
+def _sum_keys(total: Tensor, by_key: Tensor) -> None:
+    torch.sum(by_key, 3, keepdim=True, out=total)
+
+
+def _state_bias_gradient(
+    planner: Planner, params: BwdRefs, dbias: TensorRef, stats: "Statistics", has_stats: bool
+) -> Plan:
+    """The gradient is summed to the shape of `dbias`."""
+    builder, call = planner.builder, params.forward
+    shape = (*dbias.shape[:3], call.longest[1])
+    by_key = dbias if dbias.shape[3] == shape[3] else padded_scratch(builder, shape, dbias.dtype)
+
+    def state_by(_backend: Backend, tiles: Tiles) -> None:
+        parts = backend_module("helpers.splitting").bias_parts(call, shape, tiles, builder.device)
+        written = by_key if parts == 1 else padded_scratch(builder, (shape[0] * parts, *shape[1:]), dbias.dtype)
+        if not has_stats:
+            backend_module("helpers.row_statistics").prepare(builder, params, stats, tiles)
+        backend_module("portable.launch").bias_backward(builder, params, written, parts, stats, tiles)
+        if parts > 1:
+            builder.call(functools.partial(_sum_parts, 0), by_key, written)
+
+    plan = planner.state(call, "bias_gradient", state_by)
+    if by_key is not dbias:
+        builder.call(_sum_keys, dbias, by_key)
+    return plan
+
+
+def state_backward(planner: Planner, params: BwdRefs, into: Destinations) -> StatedBackward:
+    """States all steps of a backward."""
+    builder, plans = planner.builder, []
+    stats = backend_module("helpers.row_statistics").statistics(builder, params.forward, into.keeps_delta)
+    if params.forward.is_empty:
+        for tensor in filter(None, (*(into.grads or ()), into.dsinks, into.dbias, stats.delta)):
+            builder.call(Tensor.zero_, tensor)
+        if into.dsinks is not None and params.dlse is not None:
+            builder.call(_sink_gradient_without_keys, into.dsinks, params.outputs.lse, params.dlse)
+        return StatedBackward([], stats.delta)
+
+    params = _with_readable_inputs(builder, params)
+    if into.grads is not None:
+        plans.append(_state_gradients(planner, params, into.grads, stats))
+    if into.dsinks is not None:
+        builder.call(_sink_gradient, into.dsinks, params.forward.scoring.sinks, stats.shift, stats.delta, stats.origin)
+    if into.dbias is not None:
+        if into.dbias.shape[3] == 1 and params.ignores_shared_scores:
+            builder.call(Tensor.zero_, into.dbias)
+        else:
+            plans.append(_state_bias_gradient(planner, params, into.dbias, stats, into.grads is not None))
+    return StatedBackward(plans, stats.delta)
+
+
+def state_unrun_backward(
+    planner: Planner, params: FwdRefs, directions: Collection[str], deterministic: bool
+) -> list[Plan]:
+    """States the backward of a call on memory of its own, which is enough to choose its rules and compile them."""
+    builder, bias = planner.builder, params.scoring.bias
+    out = builder.scratch((*params.q.shape[:3], params.v.shape[3]), params.q.dtype)
+    outputs = Outputs(out, builder.scratch(params.q.shape[:3], torch.float32))
+    grads = Gradients(*(builder.scratch(each.shape, each.dtype) for each in (params.q, params.k, params.v)))
+    dbias = None
+    if bias is not None and "bias_gradient" in directions:
+        dbias = padded_scratch(builder, bias.shape, bias.dtype)
+    into = Destinations(grads if "backward" in directions else None, dbias=dbias)
+    return state_backward(planner, BwdParams(params, outputs, out, deterministic), into).plans
+
+
+def expect_backward(planner: Planner, params: FwdRefs, with_bias: bool = False, deterministic: bool = False) -> None:
+    """Has a forward that must be compiled bring the kernels of its backward along."""
+    directions = ("backward", "bias_gradient") if with_bias else ("backward",)
+    where, device = planner.builder.where, planner.builder.device
+
+    def launches() -> list[Launch]:
+        later = FirstRulePlanner(PassBuilder((), where, device))
+        try:
+            state_unrun_backward(
+                later, params, directions, deterministic or torch.are_deterministic_algorithms_enabled()
+            )
+        except NoPlanError:  # the backward will say so, if it is ever run
+            return []
+        return later.builder.launches
+
+    planner.needed_later = launches

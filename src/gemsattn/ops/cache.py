@@ -1,56 +1,71 @@
 """Appending new tokens to a cache."""
 
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from torch import Tensor
 
-from ..core.layout import empty_like_rows
-from ..core.params import FwdParams, NewTokens, Sequences
-from ..runtime.launch import Launch, run_alone, scratch
-from ..runtime.query import variant
-from .forward import with_readable_sequences
+from ..core.layout import TensorRef, empty_like_rows
+from ..core.params import FwdParams, FwdRefs, NewTokens, Sequences, T
+from ..runtime.passes import PassBuilder, PreparedPass
+from .backends import backend_module
+from .binding import Binding, bind, binding_of, new_result
+from .copies import with_readable_sequences
+from .flat_call import TENSOR_NAMES, flatten
 from .plan import required_device
+from .prepared import Tensors, prepared
 
-if TYPE_CHECKING:
-    from ..backends.helpers.cache import Strided
-
-_ELEMENTS = 1024  # of a program
+NEW_NAMES = ("new_k", "new_v", "cos", "sin")
 
 
-def _strided(tensor: Tensor) -> "Strided":
-    from ..backends.helpers.cache import Strided
-
-    return Strided(tensor, *(0,) * (4 - tensor.dim()), *tensor.stride())
+def with_appended(params: FwdParams[T], new: NewTokens[T]) -> FwdParams[T]:
+    return params._replace(key_sequences=cast(Sequences[T], params.key_sequences)._replace(appended=new.k.shape[2]))
 
 
-def appending(params: FwdParams, new: NewTokens, turned_q: Tensor, q_per_token: bool) -> Launch:
-    from ..backends.helpers.arguments import descales, extents, sizes
-    from ..backends.helpers.cache import Rotary, append_tokens
-    from ..backends.helpers.tiles import padded
-
-    (batch, heads, len_q, dim), (_, key_heads, tokens, dim_v) = params.q.shape, new.v.shape
-    chunk = _ELEMENTS // padded(max(dim, dim_v))
-    rotary, chunks = None, -(-key_heads // chunk)
-    if new.cos is not None and new.sin is not None:
-        positions, half = new.cos.shape
-        rotary = Rotary(_strided(new.cos), _strided(new.sin), positions, half, int(new.interleaved), int(q_per_token))
-        tokens, chunks = max(tokens, len_q), chunks + -(-heads // chunk)
-    tensors = map(_strided, (new.k, new.v, params.k, params.v, params.q, turned_q))
-    args = (*tensors, rotary, descales(params), tokens, sizes(params), extents(params), dim, dim_v, chunk)
-    return Launch(append_tokens, batch * tokens * chunks, args, {})
+def turns_per_token(params: FwdParams[T]) -> bool:
+    """Says, by FlashAttention's rule, whether each query has a position of its own or all have the first one's."""
+    return params.masking.left is not None or params.masking.right is not None
 
 
-def with_appended(params: FwdParams, new: NewTokens) -> FwdParams:
-    return params._replace(key_sequences=cast(Sequences, params.key_sequences)._replace(appended=new.k.shape[2]))
+def bind_new_tokens(builder: PassBuilder, new: NewTokens, binding: Binding) -> NewTokens[TensorRef]:
+    views = zip(NEW_NAMES, (new.k, new.v, new.cos, new.sin), strict=True)
+    k, v, cos, sin = (None if view is None else builder.ref(binding.slots[name], view) for name, view in views)
+    return NewTokens(cast(TensorRef, k), cast(TensorRef, v), cos, sin, new.interleaved)
+
+
+def state_append(
+    builder: PassBuilder,
+    params: FwdRefs,
+    new: NewTokens[TensorRef],
+    q_per_token: bool,
+    turned_q: TensorRef | None = None,
+) -> FwdRefs:
+    """States the writing into `params.k` and `params.v`, and returns the call that attends to the longer cache."""
+    params = with_appended(params, new)
+    if 0 in (params.batch, *params.k.shape, params.key_room):
+        return params
+    params = with_readable_sequences(builder, params)
+    turned_q = params.q if new.cos is None else turned_q or builder.scratch(params.q.shape, params.q.dtype)
+    backend_module("helpers.cache_launch").append(builder, params, new, turned_q, q_per_token)
+    builder.count_as("cache append")
+    return params._replace(q=turned_q)
+
+
+def _prepare(tensors: Tensors, params: FwdParams, new: NewTokens, q_per_token: bool) -> tuple[PreparedPass, int]:
+    binding, where = binding_of((*TENSOR_NAMES, *NEW_NAMES), tensors), params.q.device
+    builder = PassBuilder(tensors, where, required_device(where))
+    turned_q = (
+        None if new.cos is None else new_result(builder, binding, "q", empty_like_rows(params.q, params.q.shape[3]))
+    )
+    refs, new_refs = bind(builder, params, binding), bind_new_tokens(builder, new, binding)
+    slot = state_append(builder, refs, new_refs, q_per_token, turned_q).q.slot
+    return builder.build(), slot
 
 
 def append(params: FwdParams, new: NewTokens, q_per_token: bool) -> FwdParams:
     """Writes into `params.k` and `params.v`, and returns the call that attends to the longer cache."""
-    params = with_readable_sequences(with_appended(params, new))
-    if 0 in (params.batch, params.k.numel(), params.key_room):
-        return params
-    turned_q = params.q if new.cos is None else scratch(empty_like_rows(params.q, params.q.shape[3]))
-    kind = (variant(params), *(None if tensor is None else tensor.dtype for tensor in (params.q, params.k, *new[:4])))
-    where = params.q.device
-    run_alone(appending(params, new, turned_q, q_per_token), required_device(where), where, kind, "cache append")
-    return params._replace(q=turned_q)
+    call = flatten(params)
+    tensors = (*call.tensors, new.k, new.v, new.cos, new.sin)
+    options = call.options, new.interleaved, q_per_token
+    (appending, q_slot), addresses = prepared(_prepare, tensors, options, params, new, q_per_token)
+    q: Tensor = appending.run(tensors, addresses)[q_slot]
+    return with_appended(params, new)._replace(q=q)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..core.layout import empty_like_rows
 from ..core.params import FwdParams, NewTokens, Outputs
 from ..core.torch_compat import functionalized_base, hide_from_dynamo
-from .cache import append, with_appended
+from .cache import append, turns_per_token, with_appended
 from .flat_call import FlatCall, flatten, schema, unflatten
 from .forward import forward
 from .support import Names
@@ -24,16 +24,11 @@ from .validation import validate
 _CALL = len(FlatCall._fields)
 
 
-def _turns_per_token(params: FwdParams) -> bool:
-    """FlashAttention's rule for the queries."""
-    return params.masking.left is not None or params.masking.right is not None
-
-
 @hide_from_dynamo
 def append_and_forward(params: FwdParams, names: Names, new: NewTokens, out: Tensor | None) -> Outputs:
     params = with_appended(params, new)
-    validate(params, names, new.cos, _turns_per_token(params))
-    return forward(append(params, new, _turns_per_token(params)), out)
+    validate(params, names, new.cos, turns_per_token(params))
+    return forward(append(params, new, turns_per_token(params)), out)
 
 
 def append_and_forward_as_ops(params: FwdParams, names: Names, new: NewTokens) -> Outputs:
@@ -59,9 +54,9 @@ def _append(
     cache = typed.as_strided(shape, strides, typed.storage_offset() + offset)
     other = cache.new_empty(shape[1], 1, (new.v if is_k else new.k).shape[3]).expand(*shape[:3], -1)
     params = unflatten(call._replace(k=cache, v=other) if is_k else call._replace(k=other, v=cache))
-    validate(params, call.names, new.cos, _turns_per_token(params))
+    validate(params, call.names, new.cos, turns_per_token(params))
     torch.autograd.graph.increment_version(base)
-    q = append(params, new if is_k else NewTokens(new.k, new.v), _turns_per_token(params)).q
+    q = append(params, new if is_k else NewTokens(new.k, new.v), turns_per_token(params)).q
     return _empty_q(is_k, *args) if q is call.q else q
 
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..core.params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences
+from ..core.params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences, T
 from .support import Names
 
 DEFAULT_NAMES = Names()
@@ -47,7 +47,16 @@ class FlatCall(NamedTuple):
     num_splits: int
     deterministic: bool
     joined_names: str
+    false_value: float | None = None
     has_all_keys: bool = True
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self[:TENSORS]  # type: ignore[return-value]
+
+    @property
+    def options(self) -> tuple[Any, ...]:
+        return self[TENSORS:]
 
     @property
     def sources(self) -> list[Tensor]:
@@ -59,11 +68,11 @@ class FlatCall(NamedTuple):
         return Names(*self.joined_names.split(","))
 
 
-_TYPES: dict[Any, str] = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+_TYPES: dict[Any, str] = {Tensor: "Tensor", T: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 _SCHEMA_TYPES = {**_TYPES, **{kind | None: f"{name}?" for kind, name in _TYPES.items()}}
-BIAS, SINKS = FlatCall._fields.index("bias"), FlatCall._fields.index("sinks")
-DIFFERENTIABLE = SINKS + 1
-TENSORS = sum(kind in (Tensor, Tensor | None) for kind in FlatCall.__annotations__.values())
+TENSOR_NAMES = tuple(name for name, kind in FlatCall.__annotations__.items() if kind in (Tensor, Tensor | None))
+TENSORS = len(TENSOR_NAMES)
+DIFFERENTIABLE_NAMES = ("q", "k", "v", "bias", "sinks")
 
 
 def schema(struct: type, prefix: str = "") -> str:
@@ -119,6 +128,7 @@ def flatten(
         num_splits=params.num_splits,
         deterministic=deterministic,
         joined_names=",".join(names),
+        false_value=masking.false_value,
     )
 
 
@@ -134,8 +144,8 @@ def unflatten(call: FlatCall) -> FwdParams:
         k,
         v,
         Scoring(call.scale, descales, call.softcap, call.bias, call.alibi_slopes, call.sinks),
-        Masking(call.left, call.right, call.top_left, call.mask, ids),
-        None if call.seed is None else Dropout(call.dropout_p, call.seed),
+        Masking(call.left, call.right, call.top_left, call.mask, ids, call.false_value),
+        None if call.seed is None and not call.dropout_p else Dropout(call.dropout_p, call.seed),
         None if call.query_offsets is None else Sequences(call.query_offsets, call.max_queries),
         None if call.dense_keys else keys,
         call.empty_lse,

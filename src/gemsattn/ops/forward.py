@@ -1,93 +1,134 @@
 """The forward pass of a call that `support` has accepted."""
 
+import functools
+
 import torch
 from torch import Tensor
 
-from ..core.layout import deliver, empty_like_rows, readable, readable_bias, writable
-from ..core.params import DECODING, FwdParams, Outputs, Sequences, output_dtype
-from ..runtime.launch import scratch
-from .plan import Plan, forward_plan, required_device
+from ..core.dropout import draw_seed_into
+from ..core.layout import TensorRef, empty_like_rows
+from ..core.params import DECODING, Dropout, FwdParams, FwdRefs, Outputs, output_dtype
+from ..runtime.passes import PassBuilder, PreparedPass
+from ..runtime.rules import Tiles
+from .backends import Backend, backend_module
+from .binding import bind, binding_of, new_lse, new_result
+from .copies import deliver, with_readable_inputs, writable
+from .flat_call import TENSOR_NAMES, FlatCall, flatten, unflatten
+from .plan import NoPlanError, Plan, Planner, new_planner
+from .prepared import Tensors, prepared
 
 
-def empty_outputs(q: Tensor, v: Tensor, out: Tensor | None = None) -> Outputs:
-    if out is None:
-        out = empty_like_rows(q, v.shape[3], output_dtype(q))
-    return Outputs(out, q.new_empty(q.shape[:3], dtype=torch.float32))
+def empty_output(q: Tensor, v: Tensor) -> Tensor:
+    return empty_like_rows(q, v.shape[3], output_dtype(q))
 
 
-def with_packed_mask(params: FwdParams) -> FwdParams:
-    mask = params.masking.mask
-    if mask is None or mask.dtype != torch.bool or params.is_empty:
+def with_new_seed(builder: PassBuilder, params: FwdRefs) -> FwdRefs:
+    """Has each call draw dropout's seed into a result, unless the caller brings one."""
+    if params.dropout is None or params.dropout.seed is not None:
         return params
-    from ..backends.helpers.block_masks import pack
-
-    return params.with_dense_mask(pack(mask, params.longest[1], required_device(mask.device)))
-
-
-def _readable_indices(sequences: Sequences | None) -> Sequences | None:
-    if sequences is None:
-        return None
-    return Sequences._make(f.contiguous() if isinstance(f, Tensor) and f.stride(-1) != 1 else f for f in sequences)
+    seed = builder.result((), torch.int64)
+    builder.call(draw_seed_into, seed)
+    return params._replace(dropout=Dropout(params.dropout.probability, seed))
 
 
-def with_readable_sequences(params: FwdParams) -> FwdParams:
-    queries, keys = _readable_indices(params.query_sequences), _readable_indices(params.key_sequences)
-    return params._replace(query_sequences=queries, key_sequences=keys)
+def has_bool_mask(params: FwdRefs) -> bool:
+    return params.masking.mask is not None and params.masking.mask.dtype == torch.bool
 
 
-def with_readable_inputs(params: FwdParams) -> FwdParams:
-    params = FwdParams(readable(params.q), readable(params.k), readable(params.v), *params[3:])
-    if params.has_sequences:
-        params = with_readable_sequences(params)
-    if (bias := params.scoring.bias) is not None:
-        params = params.with_dense_mask(readable_bias(bias, params.longest[1]))
-    if (ids := params.masking.segment_ids) is not None:
-        of_queries, of_keys = (each if each.stride(1) == 1 else each.contiguous() for each in ids)
-        params = params._replace(masking=params.masking._replace(segment_ids=(of_queries, of_keys)))
-    return with_packed_mask(params)
+def mask_bits(builder: PassBuilder, params: FwdRefs, is_result: bool = False) -> TensorRef:
+    pack = backend_module("helpers.block_masks").mask_bits
+    return pack(builder, params.masking.mask, params.longest[1], is_result=is_result)
 
 
-def _passes(params: FwdParams, plan: Plan) -> list[tuple[FwdParams, Plan]]:
-    """Where prefill and decoding share a batch, each gets the kernel that suits it."""
-    queries, keys = params.query_sequences, params.key_sequences
-    on_a_cache = keys is not None and (keys.used is not None or params.is_paged)
-    if queries is None or not on_a_cache or params.batch <= 1 or params.longest[0] <= DECODING or plan.tiles.pack_heads:
-        return [(params, plan)]
-    if params.has_lists:  # they would cut the long sequences to the decoding pass's size, and so let them in
-        return [(params, plan)]
-    # Most have one query, and the others take several tiles.
-    decoding_plan = forward_plan(params._replace(query_sequences=queries._replace(max_length=1)))
-    if not decoding_plan.tiles.pack_heads:
-        return [(params, plan)]
-    decoding = params._replace(query_sequences=queries._replace(max_length=DECODING))
-    prefill = params._replace(query_sequences=queries._replace(min_length=DECODING + 1))
-    return [(decoding, decoding_plan), (prefill, plan)]
-
-
-def _fill_without_keys(lse: Tensor, params: FwdParams) -> None:
-    sinks = params.scoring.sinks
-    lse[:] = params.empty_lse if sinks is None else sinks[:, None]
-    if sinks is not None and (offsets := params.query_offsets) is not None:
+def _fill_without_keys(empty_lse: float, lse: Tensor, sinks: Tensor | None, offsets: Tensor | None) -> None:
+    lse[:] = empty_lse if sinks is None else sinks[:, None]
+    if sinks is not None and offsets is not None:
         rows = torch.arange(lse.shape[2], device=lse.device)
-        lse.masked_fill_((rows < offsets[0]) | (rows >= offsets[-1]), params.empty_lse)
+        lse.masked_fill_((rows < offsets[0]) | (rows >= offsets[-1]), empty_lse)
 
 
-def forward(params: FwdParams, out: Tensor | None = None, plan: Plan | None = None) -> Outputs:
-    outputs = empty_outputs(params.q, params.v, out)
+def _may_mix_decoding(params: FwdRefs) -> bool:
+    """Lists would cut the long sequences to the size of the decoding pass, and so let them into it."""
+    keys = params.key_sequences
+    if params.query_sequences is None or keys is None or (keys.used is None and not params.is_paged):
+        return False
+    return params.batch > 1 and params.longest[0] > DECODING and not params.has_lists
+
+
+def _with_queries(params: FwdRefs, **lengths: int) -> FwdRefs:
+    assert params.query_sequences is not None
+    return params._replace(query_sequences=params.query_sequences._replace(**lengths))  # type: ignore[arg-type]
+
+
+def _state_kernels(
+    planner: Planner, params: FwdRefs, out: TensorRef, lse: TensorRef | None, bits: TensorRef | None
+) -> Plan:
+    builder = planner.builder
+
+    def state_by(call: FwdRefs, backend: Backend, tiles: Tiles) -> None:
+        if has_bool_mask(call):
+            if backend.reads_bool_mask(call, tiles):
+                mask = backend_module("helpers.block_masks").mask_bytes(builder, call.masking.mask, call.longest[1])
+            else:
+                mask = bits or mask_bits(builder, call)
+            call = call._replace(masking=call.masking._replace(mask=mask))
+        backend.forward(builder, call, out, lse, tiles)
+
+    if params.query_sequences is not None and _may_mix_decoding(params):
+        # Where prefill and decoding share a batch, each gets the kernel that suits it. Most decodings have one query.
+        mark = builder.mark()
+        try:
+            decoding = functools.partial(state_by, _with_queries(params, max_length=DECODING))
+            if planner.state(_with_queries(params, max_length=1), "forward", decoding).tiles.pack_heads:
+                prefill = functools.partial(state_by, _with_queries(params, min_length=DECODING + 1))
+                if not (plan := planner.state(params, "forward", prefill)).tiles.pack_heads:
+                    return plan
+        except NoPlanError:
+            pass  # the whole batch may still find a rule, and otherwise raises below
+        builder.take_back_to(mark)
+    return planner.state(params, "forward", functools.partial(state_by, params))
+
+
+def state_forward(
+    planner: Planner, params: FwdRefs, out: TensorRef, lse: TensorRef | None, bits: TensorRef | None = None
+) -> Plan | None:
+    """States all steps of a forward. `lse` is contiguous, and `bits` are those of a bool mask if it is packed already.
+
+    An empty call has no plan.
+    """
+    builder = planner.builder
     if params.is_empty:
-        outputs.out.zero_()
-        _fill_without_keys(outputs.lse, params)
-        return outputs
-    plan = plan or forward_plan(params)
-    scratch(outputs.lse, optional=plan.tiles.family == "portable" and params.query_offsets is None)
-    if out is None:
-        scratch(outputs.out)
-    params, written = with_readable_inputs(params), outputs if out is None else Outputs(writable(out), outputs.lse)
-    if (offsets := params.query_offsets) is not None:
-        from ..backends.helpers.launch import clear_outside
+        builder.call(Tensor.zero_, out)
+        if lse is not None:
+            fill = functools.partial(_fill_without_keys, params.empty_lse)
+            builder.call(fill, lse, params.scoring.sinks, params.query_offsets)
+        return None
+    written = writable(builder, out)
+    plan = _state_kernels(planner, with_readable_inputs(builder, params), written, lse, bits)
+    deliver(builder, written, out)
+    return plan
 
-        clear_outside(written.out, offsets, plan.device, written.lse, params.empty_lse)
-    for part, its in _passes(params, plan):
-        its.run(its.family.forward(part, written, its.tiles, its.device), params.q.device)
-    deliver(written.out, outputs.out)
-    return outputs
+
+def _prepare(tensors: Tensors, call: FlatCall) -> tuple[PreparedPass, int, int]:
+    params, binding = unflatten(call), binding_of((*TENSOR_NAMES, "out"), tensors)
+    planner = new_planner(tensors, params.q.device)
+    builder, refs = planner.builder, bind(planner.builder, params, binding)
+    if "out" in binding.slots:
+        out = builder.ref(binding.slots["out"])
+    else:
+        out = new_result(builder, binding, "out", empty_output(params.q, params.v))
+    lse = new_lse(builder, binding, refs)
+    state_forward(planner, refs, out, lse)
+    return builder.build(), out.slot, lse.slot
+
+
+def run_forward(call: FlatCall, out: Tensor | None = None) -> Outputs:
+    tensors = (*call.tensors, out)
+    (forward_pass, out_slot, lse_slot), addresses = prepared(_prepare, tensors, call.options, call)
+    results = forward_pass.run(tensors, addresses)
+    return Outputs(results[out_slot], results[lse_slot])
+
+
+def forward(params: FwdParams, out: Tensor | None = None) -> Outputs:
+    """Runs a forward without autograd, into `out` if that is given. Dropout's seed must have been drawn."""
+    return run_forward(flatten(params), out)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..core.params import FLOAT8, FwdParams, Sequences, output_dtype
+from ..core.params import FLOAT8, FwdParams, Sequences, needs_gradient, output_dtype
 
 
 def needs_gathering(params: FwdParams) -> bool:
     is_float8 = params.k.dtype == FLOAT8
-    return (is_float8 and params.dropout is not None) or ((is_float8 or params.is_paged) and params.needs_gradient)
+    return (is_float8 and params.dropout is not None) or ((is_float8 or params.is_paged) and needs_gradient(params))
 
 
 def _without_pages(params: FwdParams, keys: Sequences, table: Tensor) -> FwdParams:

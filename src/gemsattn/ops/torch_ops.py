@@ -7,22 +7,21 @@ import torch
 from torch import Tensor
 
 from ..backends.common.padding import padded_length
-from ..core.layout import empty_like_rows
-from ..core.params import BwdParams, FwdParams, Outputs
+from ..core.layout import empty_with_padded_rows
+from ..core.params import FwdParams, Outputs
 from ..core.torch_compat import DEVICE_KEYS, add_flop_formulas, hide_from_dynamo, is_observed
 from . import flops
-from .backward import backward, bias_gradient, empty_bias_gradient, sink_gradient
-from .flat_call import BIAS, TENSORS, FlatCall, flatten, schema, unflatten, unstacked
-from .forward import empty_outputs, forward
-from .support import backward_objections, refuse
-from .validation import validate
+from .flat_call import FlatCall, flatten, schema, unflatten
+from .forward import empty_output, run_forward
+from .gradients import ROW_GRADIENTS, empty_gradient, run_backward
+from .validation import validate_flat
 
 
 def needs_op(params: FwdParams, *others: Tensor | None) -> bool:
     scoring, masking = params.scoring, params.masking
     if params.key_sequences is None and scoring.descales is None and masking.segment_ids is None:
         return is_observed(*params[:3], masking.mask, scoring.bias, scoring.alibi_slopes, scoring.sinks, *others)
-    return torch.compiler.is_compiling() or is_observed(*flatten(params)[:TENSORS], *others)  # type: ignore[arg-type]
+    return torch.compiler.is_compiling() or is_observed(*flatten(params).tensors, *others)
 
 
 def call_op(op: Any, *args: Any) -> Any:
@@ -34,19 +33,13 @@ def call_op(op: Any, *args: Any) -> Any:
 @hide_from_dynamo
 def _forward(*args: Any) -> tuple[Tensor, ...]:
     call = FlatCall(*args)
-    params = unflatten(call)
-    validate(params, call.names)
-    return tuple(forward(params))
+    validate_flat(call)
+    return tuple(run_forward(call))
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
     params = unflatten(FlatCall(*args))
-    return tuple(empty_outputs(params.q, params.v))
-
-
-def _empty_gradients(call: FlatCall) -> list[Tensor]:
-    """One for each of the call's sources."""
-    return [empty_like_rows(t, t.shape[3]) if t.dim() == 4 else torch.empty_like(t) for t in call.sources]
+    return empty_output(params.q, params.v), params.q.new_empty(params.q.shape[:3], dtype=torch.float32)
 
 
 def _with_placeholders(grads: list[Tensor]) -> list[Tensor]:
@@ -54,23 +47,14 @@ def _with_placeholders(grads: list[Tensor]) -> list[Tensor]:
     return grads + [grads[0].new_empty(0) for _ in range(3 - len(grads))]
 
 
-def _backward_params(call: FlatCall, dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None) -> BwdParams:
-    """A compiled backward is refused only if it runs."""
-    params = unflatten(call)
-    if params.key_sequences is not None or params.scoring.descales is not None:
-        refuse(backward_objections(params, call.names))
-        validate(params, call.names)
-    return BwdParams(params, Outputs(out, lse), dout, call.deterministic, call.has_all_keys, dlse)
-
-
 @hide_from_dynamo
-def run_backward(dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *args: Any) -> tuple[Tensor, ...]:
-    """The gradients of the call's sources and of its sinks, and `sum(out * dout)`."""
+def _backward(dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *args: Any) -> tuple[Tensor, ...]:
+    """Returns the gradients of the call's sources and of its sinks, and `sum(out * dout)`."""
     call = FlatCall(*args)
-    params, grads = _backward_params(call, dout, out, lse, dlse), _empty_gradients(call)
-    _, stats = backward(params, unstacked(grads))
-    dsinks = lse.new_empty(0) if call.sinks is None else sink_gradient(params, stats)
-    return *_with_placeholders(grads), dsinks, stats.delta
+    validate_flat(call)
+    results = run_backward(call, Outputs(out, lse), dout, dlse, (*ROW_GRADIENTS, "sinks", "delta"))
+    grads = _with_placeholders([results[name] for name in ROW_GRADIENTS if name in results])
+    return *grads, results["sinks"] if "sinks" in results else lse.new_empty(0), results["delta"]
 
 
 def _fake_backward(_dout: Tensor, _out: Tensor, lse: Tensor, _dlse: Tensor | None, *args: Any) -> tuple[Tensor, ...]:
@@ -78,12 +62,20 @@ def _fake_backward(_dout: Tensor, _out: Tensor, lse: Tensor, _dlse: Tensor | Non
     offsets = call.query_offsets
     length = padded_length(rows, None if offsets is None else offsets.shape[0] - 1)
     dsinks = lse.new_empty(0) if call.sinks is None else call.sinks.new_empty(heads)
-    return *_with_placeholders(_empty_gradients(call)), dsinks, lse.new_empty((batch, heads, length))
+    return *_with_placeholders([*map(empty_gradient, call.sources)]), dsinks, lse.new_empty((batch, heads, length))
 
 
 @hide_from_dynamo
-def run_bias_gradient(dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *args: Any) -> Tensor:
-    return bias_gradient(_backward_params(FlatCall(*args), dout, out, lse, dlse))
+def _bias_gradient(dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *args: Any) -> Tensor:
+    call = FlatCall(*args)
+    validate_flat(call)
+    return run_backward(call, Outputs(out, lse), dout, dlse, ("bias",))["bias"]
+
+
+def _fake_bias_gradient(_dout: Tensor, _out: Tensor, _lse: Tensor, _dlse: Tensor | None, *args: Any) -> Tensor:
+    bias = FlatCall(*args).bias
+    assert bias is not None
+    return empty_with_padded_rows(bias, bias.shape)
 
 
 library = torch.library.Library("gemsattn", "DEF")
@@ -118,14 +110,14 @@ forward_op = define(
 backward_op = define(
     "_backward",
     f"{_BACKWARD} -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    run_backward,
+    _backward,
     _fake_backward,
     lambda _dout, _out, _lse, _dlse, *args: flops.backward(unflatten(FlatCall(*args))),
 )
 bias_gradient_op = define(
     "_bias_gradient",
     f"{_BACKWARD} -> Tensor",
-    run_bias_gradient,
-    lambda _dout, _out, _lse, _dlse, *args: empty_bias_gradient(args[BIAS]),
+    _bias_gradient,
+    _fake_bias_gradient,
     lambda _dout, _out, _lse, _dlse, *args: flops.forward(unflatten(FlatCall(*args))),
 )

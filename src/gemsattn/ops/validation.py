@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core.params import FwdParams, Sequences
 from ..core.torch_compat import is_capturing
+from .flat_call import FlatCall, unflatten
 from .support import Names
 
 
@@ -21,6 +22,11 @@ def validate(params: FwdParams, names: Names, rotary_cos: Tensor | None = None, 
     if keys is not None and is_checking() and not is_capturing(params.q):
         for fault in _faults(params, keys, names, rotary_cos, q_per_token):
             raise ValueError(fault)
+
+
+def validate_flat(call: FlatCall) -> None:
+    if not call.dense_keys and is_checking():
+        validate(unflatten(call), call.names)
 
 
 def _values(tensor: Tensor | None, default: list[int]) -> list[int]:

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass
 
-from ..runtime.launch import passes_run, reset_passes_run
+from ..runtime.passes import passes_run, reset_passes_run
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from ..api.sdpa import translate_direct
+from ..core.params import FwdParams
 from ..core.torch_compat import fused_backends_allowed
-from ..ops.plan import Plan, backward_plan, bias_gradient_plan
+from ..ops.plan import NoPlanError, Plan
+from ..ops.support import Objection
+from ..ops.unrun import compile_pass
 from ..runtime.rules import Tiles
 from . import fallback, jagged, state
-from .leaves import leaf_objections
+from .leaf_passes import leaf_objections
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,13 @@ def _choice(plan: Plan) -> Choice:
     return Choice(plan.name, plan.tiles, plan.rule.origin)
 
 
+def _later_choice(params: FwdParams, direction: str) -> Choice | None:
+    compiled = compile_pass(params, direction, direction == "backward" and torch.are_deterministic_algorithms_enabled())
+    if isinstance(compiled, Objection):
+        raise NoPlanError(compiled)
+    return compiled.plan and _choice(compiled.plan)
+
+
 def explain(
     query: Tensor,
     key: Tensor,
@@ -74,5 +84,5 @@ def explain(
     if plan is None:
         return Explanation(reasons=tuple(objection.message for objection in found))
     needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (query, key, value, attn_mask)]
-    backward = _choice(backward_plan(params, deterministic=False)) if any(needs[:3]) else None
-    return Explanation(_choice(plan), backward, _choice(bias_gradient_plan(params)) if needs[3] else None)
+    backward = _later_choice(params, "backward") if any(needs[:3]) else None
+    return Explanation(_choice(plan), backward, _later_choice(params, "bias_gradient") if needs[3] else None)

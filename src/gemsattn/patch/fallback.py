@@ -1,8 +1,9 @@
 """When the hooks leave a valid call to PyTorch, and what happens then."""
 
 from ..core.params import FwdParams
-from ..ops.plan import Plan, find_plan
+from ..ops.plan import Plan
 from ..ops.support import Objection
+from ..ops.unrun import compile_pass
 from .counters import count
 
 MATH_ONLY = Objection("sdpa_kernel(MATH)", "sdpa_kernel allows only the math backend")
@@ -29,10 +30,10 @@ NESTED = Objection(
 
 def decide(params: FwdParams, found: list[Objection], strict: bool) -> tuple[Plan | None, list[Objection]]:
     """Adds the tables' word to what `support` found. An empty call is ours, and needs no plan."""
-    if found or params.is_empty:
+    if found:
         return None, found
-    plan = find_plan(params, may_hand_back=not strict)
-    return (None, [plan]) if isinstance(plan, Objection) else (plan, [])
+    compiled = compile_pass(params, may_hand_back=not strict)
+    return (None, [compiled]) if isinstance(compiled, Objection) else (compiled.plan, [])
 
 
 def report(found: list[Objection], strict: bool) -> None:

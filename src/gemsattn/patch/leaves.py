@@ -3,129 +3,111 @@
 Compiled graphs, transforms, checkpoints, jagged tensors and `varlen_attn` reach us here.
 """
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..api import sdpa
-from ..core.dropout import seeded
-from ..core.params import BwdParams
 from ..core.torch_compat import hide_from_dynamo
-from ..ops.backward import backward, bias_gradient
-from ..ops.forward import forward
-from ..ops.support import Objection, objections
-from ..ops.validation import validate
-from . import fallback
-from .adapters.calls import BackwardCall, ForwardCall
+from ..ops.binding import binding_of
+from ..ops.prepared import Tensors, prepared
+from ..ops.support import Objection
+from ..ops.validation import is_checking, validate
+from . import fallback, state
+from .adapters.calls import NAMES, BackwardCall, ForwardCall
 from .counters import count
-from .pairing import find_mark, leave_mark
+from .leaf_passes import LeafPass, prepare_backward, prepare_forward
+from .pairing import Mark, guess_mark, leave_mark, read_mark
 from .recomputation import state_for
-
-NAMES = sdpa.NAMES._replace(query_offsets="cum_seq_q", key_offsets="cum_seq_k", max_queries="max_q", max_keys="max_k")
-
-
-class _Thread(threading.local):
-    in_stock = False  # PyTorch's kernel for one leaf may call another, with a call that we have already left to it
+from .schema import Schema
+from .stock import this_thread, with_stock_leaves
 
 
-_thread = _Thread()
-
-
-def _run_stock(op: Any, stock: Any, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if stock is None:
+def _call_boxed(op: Any, stock: Any) -> Callable[..., Any]:
+    def refuse(_keyset: Any, *args: Any, **_: Any) -> None:
         raise NotImplementedError(f"{op.name()} has no kernel for {args[0].device.type} tensors")
-    before, _thread.in_stock = _thread.in_stock, True
-    try:
-        return stock.call_boxed(keyset, *args, **kwargs)
-    finally:
-        _thread.in_stock = before
+
+    return refuse if stock is None else stock.call_boxed
 
 
 def stock_kernel(op: Any, stock: Any) -> Callable[..., Any]:
     """PyTorch's, with every leaf that it calls left to PyTorch too."""
+    run_stock = _call_boxed(op, stock)
 
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        return _run_stock(op, stock, keyset, args, kwargs)
+        return with_stock_leaves(run_stock, keyset, args, kwargs)
 
     return kernel
 
 
-def leaf_objections(call: ForwardCall) -> list[Objection]:
-    unknown = [Objection(name, f"{name} is not supported") for name in call.unsupported]
-    return objections(call.params, NAMES) + unknown
-
-
 def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> Callable[..., Any]:
+    schema, run_stock = Schema(op), _call_boxed(op, stock)
+    dropout_place = schema.places["dropout_p"]
+
+    def prepare(tensors: Tensors, args: Any, kwargs: Any, strict: bool) -> LeafPass | list[Objection]:
+        return prepare_forward(tensors, binding_of(schema.names, tensors), adapter(*args, **kwargs), strict)
+
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        call = adapter(*args, **kwargs)
-        dropout_p = call.params.dropout.probability if call.params.dropout else 0.0
-        enabled, strict = (False, False) if _thread.in_stock else state_for(call.params.q, dropout_p)
+        dropout_p = args[dropout_place] if len(args) > dropout_place else 0.0
+        if this_thread.in_stock:
+            enabled = strict = False
+        else:
+            enabled, strict = state_for(args[0], dropout_p) if dropout_p else state.current
+        slopes, used = (kwargs.get("alibi_slopes"), kwargs.get("seqused_k")) if kwargs else (None, None)
         if enabled:
-            plan, found = fallback.decide(call.params, leaf_objections(call), strict)
-            if not found:
-                validate(call.params, NAMES)
-                params = seeded(call.params)
-                out, lse = forward(params, call.allocate_out(params.q, params.v), plan)
-                results = call.package(out, lse, params.dropout and params.dropout.seed)
-                leave_mark(results[1], call, ours=True)
+            this_thread.leaf_calls += 1
+            tensors, options = schema.split(args, kwargs)
+            found, addresses = prepared(prepare, tensors, (options, strict), args, kwargs, strict)
+            if not isinstance(found, list):
+                if found.has_sequences and is_checking():
+                    validate(adapter(*args, **kwargs).params, NAMES)
+                results = found.run(tensors, addresses)
+                leave_mark(results[1], True, bool(dropout_p), slopes, used)
                 count()
                 return results
-        results = _run_stock(op, stock, keyset, args, kwargs)
-        leave_mark(results[1], call, ours=False)
+        results = with_stock_leaves(run_stock, keyset, args, kwargs)
+        leave_mark(results[1], False, bool(dropout_p), slopes, used)
         if enabled:
-            fallback.report(found, strict)
+            fallback.report(found, strict)  # type: ignore[arg-type]
         return results
 
     return kernel
 
 
-def _is_well_formed(params: BwdParams) -> bool:
-    q, _, v = params.forward[:3]
-    return not objections(params.forward, NAMES) and all(
-        tensor is not None
-        and (tensor.shape, tensor.dtype, tensor.device) == ((*q.shape[:3], v.shape[3]), q.dtype, q.device)
-        for tensor in (params.dout, params.outputs.out)
-    )
-
-
-def _with_lse(params: BwdParams) -> BwdParams:
-    """Under `vmap` PyTorch cannot see that a gradient is needed, and asks the forward for no log-sum-exp."""
-    q, lse = params.forward.q, params.outputs.lse
-    whole = lse.dim() == 3 and lse.shape[:2] == q.shape[:2] and lse.shape[2] >= q.shape[2]
-    if whole and (lse.dtype, lse.device) == (torch.float32, q.device):
-        return params
-    return params._replace(outputs=forward(params.forward))
-
-
-def _gradients(call: BackwardCall, params: BwdParams) -> tuple[Tensor | None, ...]:
-    validate(params.forward, NAMES)
-    params = _with_lse(params)
-    grads, _ = backward(params, [call.allocate(tensor, tensor) for tensor in params.forward[:3]])
-    if call.wants_dbias is None:
-        return tuple(map(call.package, grads))
-    return *grads, bias_gradient(params) if call.wants_dbias else None
-
-
 def backward_kernel(op: Any, adapter: Callable[..., BackwardCall], stock: Any) -> Callable[..., Any]:
+    schema, run_stock = Schema(op), _call_boxed(op, stock)
+    names = (*schema.names, "alibi_slopes", "used")
+    lse_place, dropout_place = schema.places["logsumexp"], schema.places["dropout_p"]
+
+    def adapt(args: Any, kwargs: Any, mark: Mark) -> BackwardCall:
+        call = adapter(*args, **kwargs)
+        params = call.params._replace(forward=mark.completed(call.params.forward), has_all_keys=mark.is_original)
+        return call._replace(params=params)
+
+    def prepare(tensors: Tensors, args: Any, kwargs: Any, mark: Mark) -> LeafPass | bool:
+        return prepare_backward(tensors, binding_of(names, tensors), adapt(args, kwargs, mark)) or False
+
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        if _thread.in_stock:
-            return _run_stock(op, stock, keyset, args, kwargs)
-        call = adapter(*args, **kwargs)
-        mark = find_mark(call)
-        params = call.params._replace(forward=mark.completed(call.params.forward), has_all_keys=mark.is_original)
-        if mark.ours and not call.unsupported and _is_well_formed(params):
-            return _gradients(call, params)
-        if mark.ours and (params.forward.dropout is not None or mark.has_extras):
-            raise NotImplementedError(
-                f"gemsattn cannot take this call of {op.name()}, and PyTorch would not know "
-                "the dropout pattern, alibi_slopes or seqused_k of its forward"
-            )
-        return _run_stock(op, stock, keyset, args, kwargs)
+        if this_thread.in_stock:
+            return run_stock(keyset, *args, **kwargs)
+        mark = read_mark(args[lse_place]) or guess_mark(adapter(*args, **kwargs))
+        if mark.ours:
+            tensors, options = schema.split(args, kwargs)
+            tensors = (*tensors, mark.alibi_slopes, mark.used_keys)
+            options = options, mark.is_original, torch.are_deterministic_algorithms_enabled()
+            found, addresses = prepared(prepare, tensors, options, args, kwargs, mark)
+            if not isinstance(found, bool):
+                if found.has_sequences and is_checking():
+                    validate(adapt(args, kwargs, mark).params.forward, NAMES)
+                return found.run(tensors, addresses)
+            if args[dropout_place] or mark.has_extras:
+                raise NotImplementedError(
+                    f"gemsattn cannot take this call of {op.name()}, and PyTorch would not know "
+                    "the dropout pattern, alibi_slopes or seqused_k of its forward"
+                )
+        return with_stock_leaves(run_stock, keyset, args, kwargs)
 
     return kernel

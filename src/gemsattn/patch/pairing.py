@@ -12,7 +12,7 @@ from torch import Tensor
 from ..core.params import FwdParams
 from ..core.torch_compat import is_capturing
 from . import state
-from .adapters.calls import OUR_OFFSET, BackwardCall, ForwardCall
+from .adapters.calls import OUR_OFFSET, BackwardCall
 
 _MARK = "_gemsattn_forward"
 # For each kind of forward that has run in this process, whether it was ours.
@@ -37,20 +37,27 @@ class Mark(NamedTuple):
         return params._replace(scoring=params.scoring._replace(alibi_slopes=self.alibi_slopes), key_sequences=keys)
 
 
-def _copies_of_extras(params: FwdParams) -> list[Tensor | None]:
-    """Autograd does not save them, so nothing keeps the caller or the compiler from overwriting them."""
-    extras = params.scoring.alibi_slopes, params.key_sequences and params.key_sequences.used
-    return [tensor.detach().clone() if isinstance(tensor, Tensor) else None for tensor in extras]
+_OURS, _STOCK = Mark(True, True), Mark(False, True)
 
 
-def leave_mark(lse: Tensor | None, call: ForwardCall, ours: bool) -> None:
-    if lse is not None:
-        extras = _copies_of_extras(call.params) if ours and call.has_extras else []
-        setattr(lse.untyped_storage(), _MARK, Mark(ours, True, *extras))
-    if call.params.dropout is not None:
+def leave_mark(
+    lse: Tensor | None,
+    ours: bool,
+    has_dropout: bool,
+    alibi_slopes: Tensor | None = None,
+    used_keys: Tensor | None = None,
+) -> None:
+    mark = _OURS if ours else _STOCK
+    if has_dropout:
         _dropout_was_ours.add(ours)
-    if call.has_extras:
+    if alibi_slopes is not None or used_keys is not None:
         _extras_were_ours.add(ours)
+        if ours:  # autograd does not save them, so nothing keeps the caller or the compiler from overwriting them
+            mark = Mark(
+                True, True, *(each if each is None else each.detach().clone() for each in (alibi_slopes, used_keys))
+            )
+    if lse is not None:
+        setattr(lse.untyped_storage(), _MARK, mark)
 
 
 def _drew_the_pattern(offset: Tensor | None) -> bool:
@@ -65,10 +72,12 @@ def _drew_the_pattern(offset: Tensor | None) -> bool:
     return True
 
 
-def find_mark(call: BackwardCall) -> Mark:
-    lse = call.params.outputs.lse
-    if lse is not None and (mark := getattr(lse.untyped_storage(), _MARK, None)) is not None:
-        return mark
+def read_mark(lse: Tensor | None) -> Mark | None:
+    return None if lse is None else getattr(lse.untyped_storage(), _MARK, None)
+
+
+def guess_mark(call: BackwardCall) -> Mark:
+    """Serves a log-sum-exp that has no mark."""
     if call.params.forward.dropout is None:
         return Mark(state.current.enabled and not (call.may_lack_extras and _extras_were_ours))
     ours = _drew_the_pattern(call.offset)

@@ -12,17 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..api.sdpa import translate
+from ..api.sdpa import MASK_AND_CAUSAL, translate
 from ..core import torch_compat
-from ..ops.autograd import attend_as_op, attend_eagerly
+from ..core.torch_compat import fused_backends_allowed, has_plain_keys, has_saved_tensor_hooks
+from ..ops.autograd import attend_as_op
+from ..ops.binding import Binding
+from ..ops.eager import PreparedCall, Request, attend, prepare_call
+from ..ops.plan import NoPlanError
+from ..ops.prepared import Tensors, prepared
 from ..ops.support import Objection
 from ..runtime.device import interpreting
-from ..runtime.replay import repeat
-from . import fallback
+from . import fallback, state
 from .counters import count
 from .recomputation import state_for
+from .stock import this_thread, with_stock_leaves
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
+
+
+_UNMASKED = Binding({"q": 0, "k": 1, "v": 2})
+_MASKED, _BIASED = _UNMASKED.with_slots(mask=3), _UNMASKED.with_slots(bias=3)
 
 
 def _is_nested(args: tuple[Any, ...]) -> bool:
@@ -38,15 +47,14 @@ def _goes_to_a_leaf(args: tuple[Any, ...], scale: float | None, enable_gqa: bool
     return _has_leaves(args[0]) and not torch_compat.pytorch_chooses_math(*args, scale=scale, enable_gqa=enable_gqa)
 
 
-def _is_checkpointed_past_leaves(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
+def _is_checkpointed_past_leaves(is_plain: bool, args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
     """No leaf would see such a call. The answer is the same in both passes, even if one of them runs under a mode."""
-    return (
-        torch_compat.has_saved_tensor_hooks()
-        and not torch_compat.is_transformed()
-        and torch_compat.is_real_call(*args[:4])
-        and not _is_nested(args)
-        and not _goes_to_a_leaf(args, scale, enable_gqa)
+    if not has_saved_tensor_hooks():
+        return False
+    is_dense_and_real = is_plain or (
+        not torch_compat.is_transformed() and torch_compat.is_real_call(*args[:4]) and not _is_nested(args)
     )
+    return is_dense_and_real and not _goes_to_a_leaf(args, scale, enable_gqa)
 
 
 def _math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Tensor:
@@ -79,17 +87,38 @@ def _unseen_by_leaves(
     return [Objection(name, f"{name} is not supported") for name in unknown] or [fallback.MODE_WITHOUT_LEAVES]
 
 
-def _attend_if_ours(*args: Any) -> Tensor | None:
-    *sdpa_args, strict = args
-    call = translate(*sdpa_args)
-    plan, found = fallback.decide(call.params, call.objections, strict)
-    return None if found else call.shaped(attend_eagerly(call.params, plan=plan).out)
+def _prepare(tensors: Tensors, options: tuple[Any, ...], strict: bool) -> PreparedCall | list[Objection]:
+    """Prepares a plain eager call, or says why it falls back."""
+    call = translate(*tensors, *options)  # type: ignore[arg-type]
+    if call.objections:
+        return call.objections
+    if call.leading is not None:
+        return fallback.decide(call.params, [], strict)[1] or _broadcasting(options)
+    mask = tensors[3]
+    binding = _UNMASKED if mask is None else _BIASED if mask.is_floating_point() else _MASKED
+    try:
+        return prepare_call(tensors, binding, Request(call.params), may_hand_back=not strict)
+    except NoPlanError as error:
+        return [error.objection]
+
+
+def _broadcasting(options: tuple[Any, ...]) -> PreparedCall:
+    """Autograd must see each call's tensors being broadcast, so that it sums their gradients."""
+
+    def call(tensors: Tensors, _addresses: list[int]) -> Tensor:
+        batched = translate(*tensors, *options)  # type: ignore[arg-type]
+        return batched.shaped(attend(batched.params).out)
+
+    return call
 
 
 def router_kernel(composite: Any) -> Callable[..., Tensor]:
-    @torch_compat.hide_from_dynamo
+    pass_on = composite.call_boxed
+
     def route(
         keyset: Any,
+        given: tuple[Any, ...],
+        keywords: dict[str, Any],
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -101,25 +130,48 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
         enable_gqa: bool = False,
         **unknown: Any,
     ) -> Tensor:
-        enabled, strict = state_for(query, dropout_p)
-        args = (query, key, value, attn_mask, dropout_p, is_causal)
-        if enabled and not unknown and torch_compat.fused_backends_allowed():
-            if torch_compat.is_plain_dispatch(keyset):
-                if (out := repeat(_attend_if_ours, *args, scale, enable_gqa, strict)) is not None:
-                    count()
-                    return out
-            elif _is_checkpointed_past_leaves(args, scale, enable_gqa):
-                call = translate(*args, scale, enable_gqa)
-                if not fallback.decide(call.params, call.objections, strict)[1]:
-                    count()  # first: a checkpoint ends its recomputation by an exception
-                    return call.shaped(attend_as_op(call.params).out)
-            elif dropout_p and torch_compat.in_vmap_of_grad() and _has_leaves(query):
-                out = _math(args, scale, enable_gqa)
-                fallback.report([fallback.PER_SAMPLE_DROPOUT], strict)
+        enabled, strict = state_for(query, dropout_p) if dropout_p else state.current
+        if not enabled:
+            return pass_on(keyset, *given, **keywords)
+        is_plain, may_take = has_plain_keys(keyset), not unknown and fused_backends_allowed()
+        if may_take and is_plain and not has_saved_tensor_hooks():
+            tensors, options = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
+            learned = torch.is_grad_enabled() and (
+                query.requires_grad or key.requires_grad or value.requires_grad,
+                attn_mask is not None and attn_mask.requires_grad,
+            )
+            call, addresses = prepared(_prepare, tensors, (options, strict, learned), options, strict)
+            if not isinstance(call, list):
+                out: Tensor = call(tensors, addresses)
+                count()
                 return out
-        result: Tensor = composite.call_boxed(keyset, *args, scale=scale, enable_gqa=enable_gqa, **unknown)
-        if enabled and (found := _unseen_by_leaves(args, scale, enable_gqa, unknown, strict)):
+            if MASK_AND_CAUSAL not in call:  # which a leaf does take
+                out = with_stock_leaves(pass_on, keyset, given, keywords)
+                fallback.report(call, strict)
+                return out
+        args = (query, key, value, attn_mask, dropout_p, is_causal)
+        if may_take and _is_checkpointed_past_leaves(is_plain, args, scale, enable_gqa):
+            batched = translate(*args, scale, enable_gqa)
+            if not fallback.decide(batched.params, batched.objections, strict)[1]:
+                count()  # first: a checkpoint ends its recomputation by an exception
+                return batched.shaped(attend_as_op(batched.params).out)
+        elif may_take and dropout_p and torch_compat.in_vmap_of_grad() and _has_leaves(query):
+            out = _math(args, scale, enable_gqa)
+            fallback.report([fallback.PER_SAMPLE_DROPOUT], strict)
+            return out
+        seen_by_leaves = this_thread.leaf_calls
+        out = pass_on(keyset, *given, **keywords)
+        if this_thread.leaf_calls == seen_by_leaves and (
+            found := _unseen_by_leaves(args, scale, enable_gqa, unknown, strict)
+        ):
             fallback.report(found, strict)
-        return result
+        return out
 
-    return route
+    @torch_compat.hide_from_dynamo
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
+        # The dispatcher drops trailing defaults, so a call without dropout or `is_causal` has four arguments at most.
+        if state.current.enabled or (len(args) > 4 and args[4]):
+            return route(keyset, args, kwargs, *args, **kwargs)
+        return pass_on(keyset, *args, **kwargs)
+
+    return kernel

@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from ..core.torch_compat import current_kernel, forget_dispatch
-from ..runtime import replay, tables
+from ..runtime import tables
 from ..runtime.device import interpreting
 from . import state
 from .adapters import CPU_LEAVES, GPU_LEAVES
@@ -76,8 +76,7 @@ def enable(*, strict: bool = False) -> Scope:
 
     It reads the user's tile tables if they have changed. A broken one raises `ValueError`, and the switch stays.
     """
-    if tables.refresh():
-        replay.forget()
+    tables.refresh()
     return _switch(State(enabled=True, strict=bool(strict)))
 
 

@@ -4,12 +4,10 @@ import functools
 import re
 import warnings
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-
-from .startup import hash_triton, meanwhile
 
 _VENDORS = {"cuda": "nvidia", "hip": "amd", "xpu": "intel"}
 _CUDA_BACKENDS = ("cuda", "hip")  # the two that PyTorch calls "cuda"
@@ -24,7 +22,7 @@ class Device:
     multiprocessors: int
     shared_memory: int  # bytes that one program may use
     target: Any = None  # Triton's GPUTarget; None under the interpreter
-    launches_directly: bool = False  # only the CUDA and ROCm launchers are known to take raw addresses and streams
+    cuda_index: int | None = None  # of an NVIDIA GPU that is there, on which we launch through the driver
 
     @property
     def model(self) -> str:
@@ -35,6 +33,11 @@ class Device:
     def has_float8(self) -> bool:
         """Other back ends may read the bits as another format, or lose them without an error."""
         return self.target is None or self.vendor == "amd" or self.capability >= 89
+
+    @property
+    def compiles_in_threads(self) -> bool:
+        """Only Triton's own two back ends are known to allow that."""
+        return self.vendor in ("nvidia", "amd")
 
     @property
     def capability(self) -> int:
@@ -73,7 +76,7 @@ def from_target(name: str, target: Any, multiprocessors: int, shared_memory: int
     if backend in _CUDA_BACKENDS:
         if device_type == "cuda":
             arch = f"sm{arch}" if backend == "cuda" else str(arch)
-            return Device(name, _VENDORS[backend], arch, multiprocessors, shared_memory, target, launches_directly=True)
+            return Device(name, _VENDORS[backend], arch, multiprocessors, shared_memory, target)
         backend = device_type  # a fork that kept the name
     if isinstance(arch, dict):  # Intel's holds all the device's properties, and a name if Triton knows the chip
         arch = arch.get("arch") or arch.get("architecture", "")
@@ -91,8 +94,10 @@ def describe(device: torch.device) -> Device | None:
             return None
         if interpreting():
             return INTERPRETER
-        return _ask_driver(device) if device.type == "cuda" else _ask_other_driver(device)
-    except Exception as error:  # most often there is no C compiler, with which Triton builds its launcher
+        if device.type != "cuda":
+            return _ask_other_driver(device)
+        return _ask_rocm_driver(device) if torch.version.hip else _ask_pytorch(device)
+    except Exception as error:  # most often there is no C compiler, with which Triton builds other vendors' launchers
         warnings.warn(f"gemsattn cannot use {device}, because Triton cannot: {error!r}", stacklevel=2)
         return None
 
@@ -109,10 +114,21 @@ def _is_driven(device_type: str) -> bool:
     return bool(active.get_active_torch_device().type == device_type)
 
 
-def _ask_driver(device: torch.device) -> Device:
+def _ask_pytorch(device: torch.device) -> Device:
+    """Describes an NVIDIA GPU without Triton's driver, which needs a C compiler to start."""
+    from triton.backends.compiler import GPUTarget
+
+    index = torch.cuda.current_device() if device.index is None else device.index
+    gpu = torch.cuda.get_device_properties(index)
+    target = GPUTarget("cuda", 10 * gpu.major + gpu.minor, gpu.warp_size)
+    shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return replace(from_target(gpu.name, target, gpu.multi_processor_count, shared_memory), cuda_index=index)
+
+
+def _ask_rocm_driver(device: torch.device) -> Device:
     from triton.runtime import driver
 
-    with torch.cuda.device(device), meanwhile(hash_triton):  # while Triton builds its driver's module
+    with torch.cuda.device(device):
         limits = driver.active.utils.get_device_properties(torch.cuda.current_device())
         target = driver.active.get_current_target()
     name = torch.cuda.get_device_name(device)

@@ -1,42 +1,26 @@
 """A tile table's rules. docs/tuning.md gives the format."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from ..core.spec import Spec
+from .query import Query
 
 FORMAT = 1
 HAND_BACK = "pytorch"
 FAMILIES = ("portable", "hopper")
 PASSES = ("forward", "backward", "bias_gradient")
 DTYPES = ("float16", "bfloat16", "float32", "float8")
-FEATURES = (
-    *("causal", "window", "grouped", "mask", "bias", "dropout", "softcap", "alibi"),
-    *("packed", "cache", "paged", "float8_keys", "split", "deterministic", "nonpositive_scale"),
-)
 RANGES = ("head_dim", "queries", "keys", "tiles_per_sm", "group_rows", "band", "fill", "value_dim")
 AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 
 
 class TableError(ValueError):
     pass
-
-
-class Query(NamedTuple):
-    """What a rule may ask about a call."""
-
-    direction: str
-    dtype: str
-    features: tuple[str, ...]
-    head_dim: int
-    queries: int
-    keys: int
-    tiles_per_sm: int
-    group_rows: int
-    band: int
-    fill: int
-    value_dim: int
 
 
 @dataclass(frozen=True)
@@ -86,17 +70,36 @@ class Rule:
         least, most = self.ranges.get(name, (0, None))
         return Bounds(least, math.inf if most is None else most)
 
-    def matches(self, query: Query) -> bool:
+    def applies_to(self, spec: Spec) -> bool:
+        """Says whether the rule matches this kind of pass at some sizes."""
+        dims, value_dims = self.bounds("head_dim"), self.bounds("value_dim")
         return (
-            query.direction in self.directions
-            and query.dtype in self.dtypes
-            and all(feature in query.features for feature in self.required)
-            and not any(feature in query.features for feature in self.excluded)
-            and all(
-                low <= getattr(query, name) and (high is None or getattr(query, name) <= high)
-                for name, (low, high) in self.ranges.items()
-            )
+            spec.direction in self.directions
+            and spec.dtype in self.dtypes
+            and all(feature in spec.features for feature in self.required)
+            and not any(feature in spec.features for feature in self.excluded)
+            and dims.least <= spec.head_dim <= dims.most
+            and value_dims.least <= spec.value_dim <= value_dims.most
         )
+
+    @functools.cached_property
+    def _size_bounds(self) -> list[tuple[int, int, float]]:
+        """Lists the place in a query, the least and the most of each size that the rule limits."""
+        return [(place, *self.bounds(name)) for place, name in enumerate(Query._fields) if name in self.ranges]
+
+    @property
+    def covers_all_sizes(self) -> bool:
+        return not self._size_bounds
+
+    def covers_sizes(self, query: Query) -> bool:
+        sizes: Any = query
+        for place, least, most in self._size_bounds:  # noqa: SIM110  `all` takes three times as long
+            if not least <= sizes[place] <= most:
+                return False
+        return True
+
+    def matches(self, query: Query) -> bool:
+        return self.applies_to(query.spec) and self.covers_sizes(query)
 
 
 class Table(NamedTuple):

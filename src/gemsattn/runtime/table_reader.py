@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..core.spec import FEATURES
 from . import table_values as values
 from .dead_rules import find_obstacle
-from .rules import DTYPES, FAMILIES, FEATURES, FORMAT, HAND_BACK, PASSES, RANGES, Rule, Table, Tiles
+from .rules import DTYPES, FAMILIES, FORMAT, HAND_BACK, PASSES, RANGES, Rule, Table, Tiles
 from .yaml_nodes import Entry, Node, compose, read_text
 
 _DTYPE_SPELLINGS = {

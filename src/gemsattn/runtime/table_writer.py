@@ -7,7 +7,8 @@ from typing import Any
 
 import yaml
 
-from .rules import DTYPES, FEATURES, FORMAT, HAND_BACK, PASSES, RANGES, Rule, Tiles
+from ..core.spec import FEATURES
+from .rules import DTYPES, FORMAT, HAND_BACK, PASSES, RANGES, Rule, Tiles
 
 
 def _inline(value: dict[str, Any]) -> str:

@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
+from ..core.spec import Spec
 from .device import Device
-from .rules import RANGES, Query, Rule, Table
+from .query import Query
+from .rules import Rule, Table
 from .table_reader import read_table
 from .user_tables import Setup, survey
 
@@ -22,19 +24,13 @@ class Tables:
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables = tuple(tables)
-        self._rules = [rule for table in tables for rule in table.rules]
-        self._edges = [self._edges_of(name) for name in RANGES]
+        self.for_spec = functools.cache(self._applicable)
 
-    def _edges_of(self, name: str) -> list[int]:
-        ranges = [rule.ranges[name] for rule in self._rules if name in rule.ranges]
-        return sorted({low for low, _ in ranges} | {high + 1 for _, high in ranges if high is not None})
-
-    def buckets(self, query: Query) -> tuple[int, ...]:
-        """Lengths in the same buckets meet the same rules."""
-        return tuple(map(bisect_right, self._edges, query[-len(RANGES) :]))
+    def _applicable(self, spec: Spec) -> list[Rule]:
+        return [rule for table in self.tables for rule in table.rules if rule.applies_to(spec)]
 
     def matching(self, query: Query) -> Iterator[Rule]:
-        return (rule for rule in self._rules if rule.matches(query))
+        return (rule for rule in self.for_spec(query.spec) if rule.covers_sizes(query))
 
 
 def places(device: Device, vendor: str) -> list[str]:
@@ -71,30 +67,27 @@ class Shelf:
 
 
 _shelf: Shelf | None = None
+_override: Tables | None = None
+# Stands for the tables in force, in the keys of what was prepared under them.
+version: object = None
+
+
+def _put_in_force(shelf: Shelf | None, override: Tables | None) -> None:
+    global _shelf, _override, version
+    _shelf, _override, version = shelf, override, override or shelf
 
 
 def shelf() -> Shelf:
-    global _shelf
     if _shelf is None:
-        _shelf = Shelf(survey())
-    return _shelf
+        refresh()
+    return cast(Shelf, _shelf)
 
 
-def refresh() -> bool:
-    """Reads the user's tables if they have changed, and says whether they had. A broken one raises."""
-    global _shelf
+def refresh() -> None:
+    """Reads the user's tables if they have changed. A broken one raises."""
     setup = survey()
-    if _shelf is not None and _shelf.setup == setup:
-        return False
-    _shelf = Shelf(setup)
-    return True
-
-
-_override: Tables | None = None
-
-
-def overriding() -> Tables | None:
-    return _override
+    if _shelf is None or _shelf.setup != setup:
+        _put_in_force(Shelf(setup), _override)
 
 
 def in_force(device: Device) -> Tables:
@@ -103,10 +96,10 @@ def in_force(device: Device) -> Tables:
 
 @contextlib.contextmanager
 def override(tables: Tables) -> Iterator[None]:
-    """Use only `tables`, on every device and in every thread: autograd has threads of its own."""
-    global _override
-    before, _override = _override, tables
+    """Uses only `tables`, on every device and in every thread: autograd has threads of its own."""
+    before = _override
+    _put_in_force(_shelf, tables)
     try:
         yield
     finally:
-        _override = before
+        _put_in_force(_shelf, before)

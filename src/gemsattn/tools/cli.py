@@ -1,4 +1,4 @@
-"""`gemsattn demo`, `info`, `run`, `bench` and `tune`."""
+"""`gemsattn demo`, `info`, `run`, `compile`, `bench` and `tune`."""
 
 import argparse
 import sys
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..runtime.rules import TableError
+from . import compile as compile_command
 from . import demo, info, run
 from .bench import command as bench
 from .environment import UsageError
@@ -16,7 +17,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gemsattn", description="Triton attention kernels for PyTorch.")
     parser.add_argument("--version", action="version", version=f"gemsattn {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in (("demo", demo), ("info", info), ("run", run), ("bench", bench), ("tune", tune)):
+    modules = {"demo": demo, "info": info, "run": run, "compile": compile_command, "bench": bench, "tune": tune}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         if hasattr(module, "add_arguments"):

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import replace
 
-from ..ops.families import load_family
+from ..ops.backends import load_backend
 from ..runtime import tables
 from ..runtime.device import Device, describe
 from ..runtime.files import config_folder
@@ -27,7 +27,7 @@ def _first_rule(case: Case, device: Device) -> str:
         if rule.tiles is None:
             if case.direction == "forward":
                 return f"PyTorch ({rule.origin})"
-        elif (family := load_family(rule.tiles.family, device)) and family.accepts(params, query, rule.tiles):
+        elif (family := load_backend(rule.tiles.family, device)) and family.accepts(params, query.spec, rule.tiles):
             return f"{rule.tiles.family} ({rule.origin})"
     return "no rule"
 
@@ -36,7 +36,7 @@ def device_lines(label: str, device: Device) -> list[str]:
     limits = f", {device.multiprocessors} multiprocessors, {device.shared_memory // 1024} KiB of shared memory"
     lines = [
         f"{label:10}{device.name}" + (f" ({device.arch}{limits})" if device.target else ""),
-        f"{'kernels':10}{', '.join(family for family in FAMILIES if load_family(family, device))}",
+        f"{'kernels':10}{', '.join(family for family in FAMILIES if load_backend(family, device))}",
     ]
     in_force, shelf = tables.in_force(device).tables, tables.shelf()
     for table in in_force:

@@ -10,11 +10,11 @@ import sys
 import types
 from pathlib import Path
 
-from ..core.params import FwdParams
+from ..core.params import FwdRefs
 from ..ops.plan import watchers
 from ..patch.counters import stats
 from ..patch.switch import enable
-from ..runtime.rules import Query
+from ..runtime.query import Query
 from .environment import UsageError, check_writable
 from .tune import workload
 
@@ -45,7 +45,7 @@ class _Recording:
     def __init__(self, path: Path) -> None:
         self._path, self._recorder, self._process = path, workload.Recorder(), os.getpid()
 
-    def __call__(self, params: FwdParams, query: Query) -> None:
+    def __call__(self, params: FwdRefs, query: Query) -> None:
         known = len(self._recorder)
         self._recorder(params, query)
         if len(self._recorder) > known and os.getpid() == self._process:

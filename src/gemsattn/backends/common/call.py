@@ -23,6 +23,7 @@ class Call(NamedTuple):
     sinks: PerHead | None
     descales: Descales
     lists: Lists | None
+    reads_whole_mask: int | None  # 1 for a mask or a bias without lists, of which every block is read
     segments: Segments | None
     bits: Bits | None
     false_value: float | None  # a bias that stands for False

@@ -2,7 +2,7 @@
 
 A pre-pass lists, for each tile, the blocks in which anything is visible. Only a partial block reads the mask: bits
 if it was bool, 32 keys to an int32, or else the bias itself. Rows and columns count from the start of a sequence.
-Segment ids use the same lists.
+Segment ids use the same lists. A short call does without them, and reads every block of its mask.
 """
 
 from typing import NamedTuple
@@ -57,10 +57,9 @@ def plan_route(span: Span, lists: Lists, batch: tl.tensor, head: tl.tensor, tile
 
 
 @triton.jit
-def visit_at(step: tl.tensor, route: Route, lists: Lists, scaling: Scaling) -> Visit:
-    """A bias without lists is read in every block."""
+def visit_at(step: tl.tensor, route: Route, lists: Lists, reads_whole_mask: tl.tensor) -> Visit:
     if lists is None:
-        visit = Visit(step, step < 0 if scaling.unit is None else step >= 0)
+        visit = Visit(step, step < 0 if reads_whole_mask is None else step >= 0)
     else:
         entry = tl.load(route.entries + step)
         visit = Visit(entry >> 1, entry & 1 != 0)

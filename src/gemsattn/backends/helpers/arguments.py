@@ -4,13 +4,11 @@ import functools
 import math
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from ...core.dropout import rescale, threshold
-from ...core.layout import leading_strides
-from ...core.params import MAX_LENGTH, FwdParams, Sequences
+from ...core.layout import TensorRef, leading_strides
+from ...core.params import MAX_LENGTH, FwdRefs, Sequences
+from ...core.spec import is_positive
 from ...runtime.device import Device
-from ...runtime.query import is_positive
 from ...runtime.rules import Tiles
 from ..common.call import Call
 from ..common.dense_masks import Bits, Lists
@@ -23,31 +21,35 @@ from ..common.sequences import Extents, Pages, Sizes
 from ..common.softmax import Scaling
 from .tiles import Rows
 
-_DENSE, _ALL_ROWS = Extents(), Sequences()
+_DENSE, _NO_BAND, _NO_DESCALES = Extents(), Band(None, None, None), Descales()
+_ALL_ROWS: Sequences[TensorRef] = Sequences()
 
 
-def rows(tensor: Tensor) -> Rows:
+def rows(tensor: TensorRef) -> Rows:
     return Rows(tensor, *leading_strides(tensor))
 
 
-def value_slices(tensor: Tensor, tiles: Tiles) -> Sequence[Tensor]:
+def value_slices(tensor: TensorRef, tiles: Tiles) -> Sequence[TensorRef]:
     """Equal parts of a row are as well aligned as dense rows of their own width."""
-    return (tensor,) if tiles.value_slices == 1 else tensor.chunk(tiles.value_slices, 3)
+    if tiles.value_slices == 1:
+        return (tensor,)
+    width = tensor.shape[3] // tiles.value_slices
+    return [tensor.narrow(3, start, width) for start in range(0, tensor.shape[3], width)]
 
 
-def sizes(params: FwdParams) -> Sizes:
+def sizes(params: FwdRefs) -> Sizes:
     _, heads, len_q, _ = params.q.shape
     return Sizes(heads, heads // params.k.shape[1], len_q, min(params.key_room, MAX_LENGTH))
 
 
-def describe_pages(table: Tensor, pool: Tensor) -> Pages:
+def describe_pages(table: TensorRef, pool: TensorRef) -> Pages:
     """The reciprocal fits an int32, and is exact for positions below 2 ** 30."""
     count, _, size, _ = pool.shape
     shift = 30 + (size - 1).bit_length()
-    return Pages(table, table.stride(0), count, size, -(-(2**shift) // size), shift)
+    return Pages(table, table.strides[0], count, size, -(-(2**shift) // size), shift)
 
 
-def extents(params: FwdParams, bounded: bool = False) -> Extents:
+def extents(params: FwdRefs, bounded: bool = False) -> Extents:
     """A launch that is `bounded` has no room for more queries than the caller said there would be."""
     if not params.has_sequences:
         return _DENSE
@@ -69,12 +71,14 @@ def extents(params: FwdParams, bounded: bool = False) -> Extents:
     )
 
 
-def band(params: FwdParams) -> Band:
+def band(params: FwdRefs) -> Band:
     """Clamped to the lengths, so that a huge window cannot wrap."""
-    left, right, top_left = params.masking[:3]
+    left, right, top_left = params.masking.left, params.masking.right, params.masking.top_left
     if params.has_sequences:
         lowest, highest = (None if width is None else min(width, MAX_LENGTH) for width in (left, right))
         return Band(lowest and -lowest, highest, int(not top_left))
+    if left is None and right is None:
+        return _NO_BAND
     len_q, len_k = params.q.shape[2], params.k.shape[2]
     diagonal = 0 if top_left else len_k - len_q
     return Band(
@@ -93,20 +97,23 @@ def _scaling(scale: float, cap: float | None, has_alibi: bool, has_bias: bool) -
     return Scaling(scale, prescale, cap, rate, 2.0 ** math.ceil(math.log2(rate)), unit if has_bias else None)
 
 
-def _per_head(values: Tensor | None) -> PerHead | None:
+def _per_head(values: TensorRef | None) -> PerHead | None:
     if values is None:
         return None
-    return PerHead(values, values.stride(0) if values.dim() == 2 and len(values) > 1 else 0, values.stride(-1))
+    return PerHead(
+        values, values.strides[0] if len(values.shape) == 2 and values.shape[0] > 1 else 0, values.strides[-1]
+    )
 
 
-def descales(params: FwdParams) -> Descales:
-    return Descales(*map(_per_head, params.scoring.descales or ()))
+def descales(params: FwdRefs) -> Descales:
+    given = params.scoring.descales
+    return _NO_DESCALES if given is None else Descales(*map(_per_head, given))
 
 
-def segments(params: FwdParams) -> Segments | None:
+def segments(params: FwdRefs) -> Segments | None:
     if (ids := params.masking.segment_ids) is None:
         return None
-    return Segments(*ids, *(each.stride(0) * (len(each) > 1) for each in ids))
+    return Segments(*ids, *(each.strides[0] * (each.shape[0] > 1) for each in ids))
 
 
 def schedule(batch: int, heads: int, ranks: int, tiles: Tiles, device: Device) -> Schedule:
@@ -115,25 +122,25 @@ def schedule(batch: int, heads: int, ranks: int, tiles: Tiles, device: Device) -
 
 
 def _blocks_in_order(
-    params: FwdParams, heads: int, length: int, packed: bool, block: int, tiles: Tiles, device: Device
+    params: FwdRefs, heads: int, length: int, packed: bool, block: int, tiles: Tiles, device: Device
 ) -> Schedule:
     if packed:
         return schedule(1, heads, length // block + params.batch, tiles, device)
     return schedule(params.batch, heads, -(-length // block), tiles, device)
 
 
-def query_schedule(params: FwdParams, block: int, tiles: Tiles, device: Device) -> Schedule:
+def query_schedule(params: FwdRefs, block: int, tiles: Tiles, device: Device) -> Schedule:
     _, heads, len_q, _ = params.q.shape
     return _blocks_in_order(params, heads, len_q, params.query_offsets is not None, block, tiles, device)
 
 
-def key_schedule(params: FwdParams, dk: Tensor, block: int, tiles: Tiles, device: Device) -> Schedule:
+def key_schedule(params: FwdRefs, dk: TensorRef, block: int, tiles: Tiles, device: Device) -> Schedule:
     _, heads, len_k, _ = dk.shape
     return _blocks_in_order(params, heads, len_k, params.key_offsets is not None, block, tiles, device)
 
 
 def describe_call(
-    params: FwdParams,
+    params: FwdRefs,
     order: Schedule,
     lists: Lists | None = None,
     packing: Packing | None = None,
@@ -152,6 +159,7 @@ def describe_call(
         _per_head(scoring.sinks),
         descales(params),
         lists,
+        1 if lists is None and (has_bias or bits is not None) else None,
         segments(params),
         Bits(*rows(bits)) if has_bias and bits is not None else None,
         params.masking.false_value if has_bias else None,
@@ -159,6 +167,6 @@ def describe_call(
     )
 
 
-def precision(params: FwdParams, tiles: Tiles, device: Device) -> str:
+def precision(params: FwdRefs, tiles: Tiles, device: Device) -> str:
     """The interpreter knows one precision, and 16-bit products have no other."""
-    return tiles.precision if params.q.element_size() == 4 and device.target is not None else "ieee"
+    return tiles.precision if params.q.dtype.itemsize == 4 and device.target is not None else "ieee"

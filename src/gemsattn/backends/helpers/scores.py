@@ -62,6 +62,15 @@ def _apply_bits(scores: tl.tensor, rows: Rows, corner: Corner, queries: tl.tenso
 
 
 @triton.jit
+def _apply_bytes(scores: tl.tensor, rows: Rows, corner: Corner, queries: tl.tensor) -> tl.tensor:
+    """Applies a bool mask as the caller gave it, at any alignment. That spares a short forward the packing."""
+    seq, head, _, col = corner
+    rows = select_head(rows, seq.batch, head)
+    pointers, inside = address_columns(rows, queries, col, seq.len_q, seq.len_k, scores.shape[1], 1)
+    return tl.where(tl.load(pointers, inside, 0) != 0, scores, -float("inf"))
+
+
+@triton.jit
 def apply_extra_masks(
     scores: tl.tensor, corner: Corner, queries: tl.tensor, call: Call, BY_KEY: tl.constexpr
 ) -> tl.tensor:
@@ -105,6 +114,8 @@ def finish_scores(
         if partial:
             if mask_rows.base.dtype.element_ty == tl.int32:
                 scores = _apply_bits(scores, mask_rows, corner, corner.row + offsets, BY_KEY)
+            elif mask_rows.base.dtype.element_ty == tl.uint8:
+                scores = _apply_bytes(scores, mask_rows, corner, corner.row + offsets)
             else:
                 bias = load_bias(mask_rows, corner, corner.row + offsets, BLOCK_N)
                 scores = apply_mask(scores, bias.T if BY_KEY else bias, None, call.scaling, call.false_value)

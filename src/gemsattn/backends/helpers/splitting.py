@@ -3,9 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from torch import Tensor
-
-from ...core.params import FwdParams
+from ...core.params import FwdRefs
 from ...runtime.device import Device
 from ...runtime.rules import Tiles
 
@@ -25,7 +23,7 @@ def _query_parts(programs: int, len_q: int, multiprocessors: int) -> int:
     return min(range(1, min(len_q // _PROGRAM_COST, _MOST_QUERY_PARTS) + 1), key=cost, default=1)
 
 
-def gradient_parts(params: FwdParams, tiles: Tiles, device: Device) -> int:
+def gradient_parts(params: FwdRefs, tiles: Tiles, device: Device) -> int:
     """For each head of dk and dv. `backends.common.sharing` says which queries a part takes."""
     (batch, key_heads, len_k, _), (_, heads, len_q, _) = params.k.shape, params.q.shape
     group, programs = heads // key_heads, batch * key_heads * -(-len_k // tiles.block_n)
@@ -36,13 +34,13 @@ def gradient_parts(params: FwdParams, tiles: Tiles, device: Device) -> int:
     return next((n for n in range(1, group) if group % n == 0 and programs * n >= wanted), group)
 
 
-def bias_parts(params: FwdParams, bias: Tensor, tiles: Tiles, device: Device) -> int:
+def bias_parts(params: FwdRefs, bias_shape: Sequence[int], tiles: Tiles, device: Device) -> int:
     """A program sums over all that share a block of the bias."""
 
     def blocks(shape: Sequence[int]) -> int:
         return shape[0] * shape[1] * -(-shape[2] // tiles.block_m)
 
     len_q, len_k = params.longest
-    programs = blocks(bias.shape) * -(-len_k // tiles.block_n)
+    programs = blocks(bias_shape) * -(-len_k // tiles.block_n)
     wanted = tiles.split_below * device.multiprocessors
-    return max(1, min(wanted // programs, blocks((params.batch, params.q.shape[1], len_q)) // blocks(bias.shape)))
+    return max(1, min(wanted // programs, blocks((params.batch, params.q.shape[1], len_q)) // blocks(bias_shape)))

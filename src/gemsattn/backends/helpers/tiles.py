@@ -6,6 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..common.padding import ROW_PADDING
 from ..common.sequences import Sequence
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -38,6 +39,11 @@ def row_alignment(dim: int, bits: int) -> int:
 def padded(dim: int) -> int:
     """Tile sides are powers of two, and a matrix product needs 16."""
     return max(16, 1 << (dim - 1).bit_length())
+
+
+def rows_a_program(dim: int) -> int:
+    """Sizes the block of a memory-bound kernel: 4096 elements, which is 32 for each of its threads."""
+    return min(ROW_PADDING, 4096 >> (dim - 1).bit_length())
 
 
 @triton.jit

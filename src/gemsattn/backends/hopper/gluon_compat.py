@@ -16,13 +16,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as Descriptor
-from triton.experimental.gluon.nvidia import hopper
 from triton.language.semantic import TritonSemantic
 
 __all__ = [
     "Descriptor",
     "Shared",
-    "TensorDescriptor",
     "async_copy",
     "async_load",
     "fence_async_shared",
@@ -50,11 +48,6 @@ async_load = _either(async_copy, "async_load", "async_copy_global_to_shared")
 tma_load = _either(tma, "async_load", "async_copy_global_to_shared")
 tma_store = _either(tma, "async_store", "async_copy_shared_to_global")
 tma_store_wait = tma.store_wait
-
-
-class TensorDescriptor(hopper.TensorDescriptor):  # type: ignore[misc]
-    def __post_init__(self) -> None:
-        """Skips checks that cost 5 µs a descriptor: `core.layout` has made them, and the driver makes them again."""
 
 
 @builtin

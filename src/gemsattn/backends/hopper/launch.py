@@ -1,19 +1,23 @@
 """The launches of the Hopper kernels."""
 
+import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ...core.params import FLOAT8, BwdParams, FwdParams, Gradients, Outputs
+from ...core.layout import TensorRef
+from ...core.params import FLOAT8, BwdRefs, FwdRefs, Gradients
+from ...core.spec import Spec
 from ...runtime.device import Device
-from ...runtime.launch import Launch, scratch
-from ...runtime.rules import Query, Tiles
+from ...runtime.launch import Launch, TensorMap
+from ...runtime.passes import PassBuilder
+from ...runtime.rules import Tiles
+from ..common.dense_masks import Lists
 from ..common.schedule import Schedule
 from ..helpers.arguments import describe_call, key_schedule, query_schedule, rows, value_slices
-from ..helpers.block_masks import Prepass
-from ..helpers.clearing import zero_counter
-from ..helpers.launch import finish, prepare
+from ..helpers.block_masks import Prepass, makes_lists
+from ..helpers.clearing import clear_outside, zero_counter
+from ..helpers.row_statistics import finish, prepare
 from ..helpers.statistics import Statistics
 from ..helpers.transposition import transpose_values
 from .adding import PARTS
@@ -32,14 +36,14 @@ _WIDEST_SUM = 256  # an accumulator's columns: half of a warpgroup's registers
 _WITH_FLOAT8 = {"float8_keys", "causal", "window", "grouped"}
 
 
-def _panel(params: FwdParams, is_forward: bool) -> int:
+def _panel(params: FwdRefs, is_forward: bool) -> int:
     """Wider panels make wider products, which are faster. But TMA is slow on a half that lies outside the tensor, and
     beyond head dim 128 only the forward has room for them."""
     narrower, wider = sorted((params.q.shape[3], params.v.shape[3]))
     return 128 if 64 < wider <= 128 or (is_forward and narrower > 192 and wider <= 256) else 64
 
 
-def _multiplied_dims(q: Tensor, v: Tensor, panel: int) -> Dims:
+def _multiplied_dims(q: TensorRef, v: TensorRef, panel: int) -> Dims:
     """Rounded up to 16. But a last piece of 16 columns beside one of 32 costs as much as it saves."""
     if q.dtype == FLOAT8:
         return Dims(panel, panel)
@@ -47,14 +51,14 @@ def _multiplied_dims(q: Tensor, v: Tensor, panel: int) -> Dims:
     return Dims(dim + 16 * (dim % 64 == 48), dim_v + 16 * (dim_v % 64 == 48))
 
 
-def _accepts_forward(query: Query, tiles: Tiles) -> bool:
-    features = query.features
+def _accepts_forward(spec: Spec, tiles: Tiles) -> bool:
+    features = spec.features
     if "split" in features or tiles.stages < 2:
         return False
-    if query.head_dim > 128 and (tiles.block_m != 2 * _ROWS or not tiles.out_buffers or "cache" in features):
+    if spec.head_dim > 128 and (tiles.block_m != 2 * _ROWS or not tiles.out_buffers or "cache" in features):
         return False
     if "float8_keys" in features:
-        plain = query.dtype == "float8" and _WITH_FLOAT8.issuperset(features) and query.head_dim <= 128
+        plain = spec.dtype == "float8" and _WITH_FLOAT8.issuperset(features) and spec.head_dim <= 128
         return plain and tiles.out_buffers and tiles.block_m in (2 * _ROWS, 3 * _ROWS) and tiles.block_n in (64, 128)
     heights = (2 * _ROWS,) if "cache" in features else (2 * _ROWS, 3 * _ROWS)  # its producer needs registers
     fewest_keys = 128 if "mask" in features else 32 if "cache" in features else 16  # TMA moves 16 bytes or more
@@ -62,48 +66,61 @@ def _accepts_forward(query: Query, tiles: Tiles) -> bool:
     return tiles.block_m in heights and fewest_keys <= tiles.block_n <= most_keys
 
 
-def _accepts_backward(params: FwdParams, query: Query, tiles: Tiles) -> bool:
-    if "cache" in query.features or tiles.block_m != _QUERIES:  # TMA cannot find the ends of the sequences in a cache
+def _accepts_backward(params: FwdRefs, spec: Spec, tiles: Tiles) -> bool:
+    if "cache" in spec.features or tiles.block_m != _QUERIES:  # TMA cannot find the ends of the sequences in a cache
         return False
     if tiles.block_n == _KEYS:  # it holds both dk and dv in a warpgroup's registers
         # Malformed offsets could make a tile wait for its turn for ever.
-        return query.head_dim <= 128 and not ("deterministic" in query.features and params.has_sequences)
-    has_dense_mask = "mask" in query.features or "bias" in query.features
-    return tiles.block_n == _ROWS and not has_dense_mask and query.head_dim <= _WIDEST_SUM
+        return spec.head_dim <= 128 and not ("deterministic" in spec.features and params.has_sequences)
+    has_dense_mask = "mask" in spec.features or "bias" in spec.features
+    return tiles.block_n == _ROWS and not has_dense_mask and spec.head_dim <= _WIDEST_SUM
 
 
-def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
-    dim, dim_v, vector = params.q.shape[3], params.v.shape[3], 16 // params.k.element_size()
-    slices = tiles.value_slices if query.direction == "forward" and dim_v > _WIDEST_SUM else 1
-    if query.dtype == "float32" or dim % vector or dim_v % (vector * slices) or dim_v > _WIDEST_SUM * slices:
+def accepts(params: FwdRefs, spec: Spec, tiles: Tiles) -> bool:
+    dim, dim_v, vector = params.q.shape[3], params.v.shape[3], 16 // params.k.dtype.itemsize
+    slices = tiles.value_slices if spec.direction == "forward" and dim_v > _WIDEST_SUM else 1
+    if spec.dtype == "float32" or dim % vector or dim_v % (vector * slices) or dim_v > _WIDEST_SUM * slices:
         return False
-    if min(dim, dim_v) <= 64 < query.head_dim <= 128:
+    if min(dim, dim_v) <= 64 < spec.head_dim <= 128:
         return False
     has_bias = params.scoring.bias is not None
     if has_bias and params.masking.mask is not None:  # there is one channel for either
         return False
-    if query.direction == "forward":
-        return slices == tiles.value_slices and _accepts_forward(query, tiles)
+    if spec.direction == "forward":
+        return slices == tiles.value_slices and _accepts_forward(spec, tiles)
     if has_bias and params.has_sequences:  # TMA would bring the rows behind a sequence's last, which may hold NaN
         return False
-    return query.direction == "backward" and _accepts_backward(params, query, tiles)
+    return spec.direction == "backward" and _accepts_backward(params, spec, tiles)
 
 
-def _persistent(kernel: Any, order: Schedule, args: tuple[Any, ...], device: Device, groups: int = 2) -> Launch:
+def reads_bool_mask(params: FwdRefs, tiles: Tiles) -> bool:
+    """TMA needs aligned rows, which the bits have."""
+    return False
+
+
+def _persistent(
+    builder: PassBuilder,
+    kernel: Any,
+    order: Schedule,
+    args: tuple[Any, ...],
+    constants: tuple[Any, ...],
+    groups: int = 2,
+) -> None:
     """Registers are handed out evenly at launch, the producer's warpgroup included."""
-    options = {"num_warps": 4, "maxnreg": _REGISTER_FILE // (128 * (groups + 1)) // 8 * 8}
-    return Launch(kernel, min(order.tiles, device.multiprocessors), args, options)
+    programs, registers = min(order.tiles, builder.device.multiprocessors), _REGISTER_FILE // (128 * (groups + 1))
+    builder.add(Launch(kernel, programs, args, constants, (("num_warps", 4), ("maxnreg", registers // 8 * 8))))
 
 
-def _transposing(v: Tensor, block: int, tile_counter: Tensor) -> tuple[Launch, Tensor]:
+def _transposed(builder: PassBuilder, v: TensorRef, block: int, tile_counter: TensorRef) -> TensorRef:
     batch, heads, len_k, dim = v.shape
     blocks = -(-len_k // block)
-    copy = scratch(v.new_empty((batch, heads, dim, blocks * block)))
-    args = (rows(v), copy, tile_counter, heads, len_k, dim, block)
-    return Launch(transpose_values, batch * heads * blocks, args, {}), copy
+    copy = builder.scratch((batch, heads, dim, blocks * block), v.dtype)
+    args = (rows(v), copy, tile_counter, heads, len_k)
+    builder.add(Launch(transpose_values, batch * heads * blocks, args, (dim, block)))
+    return copy
 
 
-def _is_dealt(params: FwdParams, order: Schedule, device: Device) -> bool:
+def _is_dealt(params: FwdRefs, order: Schedule, device: Device) -> bool:
     """Whether the work is so little, or so even, that a launch to zero a counter costs more than the balance gains."""
     if params.has_sequences:
         return False
@@ -112,95 +129,94 @@ def _is_dealt(params: FwdParams, order: Schedule, device: Device) -> bool:
     return waves <= 2 or (is_even and waves <= 12 and waves * params.k.shape[2] <= 4096)
 
 
-def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]:
+def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, tiles: Tiles) -> None:
+    """Whichever launch comes before the main one also zeroes its tile counter."""
+    device, groups = builder.device, tiles.block_m // _ROWS
     order, blocks = query_schedule(params, tiles.block_m, tiles, device), Blocks(params, _panel(params, True))
-    groups, prepass = tiles.block_m // _ROWS, Prepass(params, survey=tiles.survey)
-    tile_counter = scratch(params.q.new_empty(1, dtype=torch.int32))  # whichever launch comes first zeroes it
-    lists = prepass.lists(tiles.block_m, tiles.block_n, by_key=False, tile_counter=tile_counter)
+    tile_counter, is_zeroed = builder.scratch((1,), torch.int32), False
+    lse = lse or builder.scratch(params.q.shape[:3], torch.float32)
+    lists: Lists | None = None
+    if (offsets := params.offsets_to_clear_by) is not None:
+        clear_outside(builder, [(out, offsets)], lse, params.empty_lse, tile_counter)
+        is_zeroed = True
+    if makes_lists(params, tiles):
+        lists = Prepass(builder, params).lists(tiles.block_m, tiles.block_n, by_key=False, tile_counter=tile_counter)
+        is_zeroed = True
     is_dealt = lists is None and _is_dealt(params, order, device)
-    launches: list[Launch] = []
-    for v, out in zip(value_slices(params.v, tiles), value_slices(outputs.out, tiles), strict=True):
+    for v, written in zip(value_slices(params.v, tiles), value_slices(out, tiles), strict=True):
         if v.dtype == FLOAT8:
-            first, transposed = _transposing(v, tiles.block_n, tile_counter)
-            values = blocks.of_transposed(transposed, tiles.block_n)
+            values = blocks.of_transposed(_transposed(builder, v, tiles.block_n, tile_counter), tiles.block_n)
         else:
-            first = Launch(zero_counter, int(not is_dealt), (tile_counter,), {"num_warps": 1})
             values = blocks.of_keys(v, tiles.block_n)
+            if not is_zeroed:
+                builder.add(Launch(zero_counter, int(not is_dealt), (tile_counter,), (), (("num_warps", 1),)))
         args = (
             blocks.of_queries(params.q),
             blocks.of_keys(params.k, tiles.block_n),
             values,
             blocks.of_mask(tiles.block_n),
-            blocks.of_queries(out),
+            blocks.of_queries(written),
             *((params.k, v) if params.has_cache else (None, None)),
-            outputs.lse,
+            lse,
             params.empty_lse,
             tile_counter,
             int(is_dealt),
             describe_call(params, order, lists),
-            _multiplied_dims(params.q, v, blocks.panel),
-            groups,
-            tiles.stages,
-            tiles.mask_stages,
-            tiles.out_buffers,
         )
-        launches += [first] if launches else prepass.launches or [first]
-        launches.append(_persistent(hopper_forward, order, args, device, groups))
-    return launches
+        dims = _multiplied_dims(params.q, v, blocks.panel)
+        constants = (dims, groups, tiles.stages, tiles.mask_stages, tiles.out_buffers)
+        _persistent(builder, hopper_forward, order, args, constants, groups)
+        is_zeroed = False
 
 
-def _backward_sources(params: BwdParams, blocks: Blocks, keys: int) -> tuple[Any, ...]:
-    q, k, v = params.forward[:3]
-    return blocks.of_queries(q), blocks.of_keys(k, keys), blocks.of_keys(v, keys), blocks.of_queries(params.dout)
+def _backward_sources(params: BwdRefs, blocks: Blocks, keys: int) -> tuple[TensorMap, ...]:
+    call = params.forward
+    k, v = blocks.of_keys(call.k, keys), blocks.of_keys(call.v, keys)
+    return blocks.of_queries(call.q), k, v, blocks.of_queries(params.dout)
 
 
-def _one_pass(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
+def _one_pass(
+    builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, tiles: Tiles
+) -> None:
     call, width = params.forward, _panel(params.forward, False)
     blocks, dims = Blocks(call, width), _multiplied_dims(call.q, call.v, width)
-    order, prepass = key_schedule(call, grads.dk, _KEYS, tiles, device), Prepass(call, survey=tiles.survey)
-    lists = prepass.lists(_QUERIES, _KEYS, by_key=True)
+    order = key_schedule(call, grads.dk, _KEYS, tiles, builder.device)
+    lists = Prepass(builder, call).lists(_QUERIES, _KEYS, by_key=True) if makes_lists(call, tiles) else None
     adding = Order(params.deterministic, tiles.first_stores and lists is None and call.band_holds_first_key)
-    dq_sum = stats.delta.new_empty((stats.delta.numel(), width))
-    counters = stats.delta.new_empty((order.tiles + 1) * PARTS.value if adding.waits else 1, dtype=torch.int32)
+    dq_sum = builder.scratch((math.prod(stats.delta.shape), width), torch.float32)
+    counters = builder.scratch(((order.tiles + 1) * PARTS.value if adding.waits else 1,), torch.int32)
     args = (
         *_backward_sources(params, blocks, _KEYS),
         *map(statistic_blocks, (stats.shift, stats.delta, stats.origin)),
         blocks.of_mask(_KEYS),
-        sum_blocks(dq_sum, dims.keys, [_QUERIES // 2, width] if width == HELD_DIM.value else [_QUERIES, width // 2]),
+        sum_blocks(dq_sum, dims.keys, (_QUERIES // 2, width) if width == HELD_DIM.value else (_QUERIES, width // 2)),
         blocks.of_keys(grads.dk),
         blocks.of_keys(grads.dv),
         counters,
         stats.padded_len,
         describe_call(call, order, lists),
-        dims,
-        tiles.stages,
-        tiles.mask_stages,
-        adding,
     )
-    return [
-        *prepass.launches,
-        *prepare(params, stats, tiles, device, None if adding.first_stores else dq_sum, counters),
-        _persistent(hopper_backward, order, args, device),
-        finish(call, dq_sum, grads.dq, stats, is_interleaved=width != HELD_DIM.value),
-    ]
+    prepare(builder, params, stats, tiles, None if adding.first_stores else dq_sum, counters)
+    _persistent(builder, hopper_backward, order, args, (dims, tiles.stages, tiles.mask_stages, adding))
+    finish(builder, call, dq_sum, grads.dq, stats, is_interleaved=width != HELD_DIM.value)
 
 
-def _two_passes(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
-    call, counters = params.forward, stats.delta.new_empty(2, dtype=torch.int32)
+def _two_passes(
+    builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, tiles: Tiles
+) -> None:
+    call, counters = params.forward, builder.scratch((2,), torch.int32)
     blocks = Blocks(call, _panel(call, False))
     sources, dims = _backward_sources(params, blocks, _ROWS), _multiplied_dims(call.q, call.v, blocks.panel)
-    by_query = query_schedule(call, 2 * _ROWS, tiles, device)
-    by_key = key_schedule(call, grads.dk, _ROWS, tiles, device)
+    by_query = query_schedule(call, 2 * _ROWS, tiles, builder.device)
+    by_key = key_schedule(call, grads.dk, _ROWS, tiles, builder.device)
     for_dq = (
         *sources,
         blocks.of_queries(grads.dq),
         stats.shift,
         stats.delta,
-        counters[1:],
+        counters.narrow(0, 1, 1),
         stats.padded_len,
         describe_call(call, by_query),
-        dims,
-        tiles.dq_stages or tiles.stages,
     )
     for_keys = (
         *sources,
@@ -210,15 +226,13 @@ def _two_passes(params: BwdParams, grads: Gradients, stats: Statistics, tiles: T
         counters,
         stats.padded_len,
         describe_call(call, by_key),
-        dims,
-        tiles.stages,
     )
-    return [
-        *prepare(params, stats, tiles, device, counters=counters),
-        _persistent(hopper_backward_queries, by_query, for_dq, device),
-        _persistent(hopper_backward_keys, by_key, for_keys, device),
-    ]
+    prepare(builder, params, stats, tiles, counters=counters)
+    _persistent(builder, hopper_backward_queries, by_query, for_dq, (dims, tiles.dq_stages or tiles.stages))
+    _persistent(builder, hopper_backward_keys, by_key, for_keys, (dims, tiles.stages))
 
 
-def backward(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
-    return (_one_pass if tiles.block_n == _KEYS else _two_passes)(params, grads, stats, tiles, device)
+def backward(
+    builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, tiles: Tiles
+) -> None:
+    (_one_pass if tiles.block_n == _KEYS else _two_passes)(builder, params, grads, stats, tiles)

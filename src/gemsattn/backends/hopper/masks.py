@@ -27,7 +27,7 @@ def plan_uniform_route(span: Span, call: Call, batch: gl.tensor, head: gl.tensor
 
 @gluon.jit
 def uniform_visit(step: gl.tensor, route: Route, call: Call) -> Visit:
-    visit = visit_at(step, route, call.lists, call.scaling)
+    visit = visit_at(step, route, call.lists, call.reads_whole_mask)
     if call.lists is not None:
         entry = warp_uniform(2 * visit.block + visit.partial.to(gl.int32))
         visit = Visit(entry >> 1, entry & 1 != 0)

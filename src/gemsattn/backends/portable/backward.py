@@ -52,7 +52,7 @@ def portable_backward_queries(
     dq = tl.zeros(q.shape, tl.float32)
     route = plan_route(key_span(row, call.band, seq, BLOCK_M, BLOCK_N), call.lists, seq.batch, head, tile)
     for step in steps(route.span.first, route.span.stop):
-        block, partial = visit_at(step, route, call.lists, call.scaling)
+        block, partial = visit_at(step, route, call.lists, call.reads_whole_mask)
         corner = Corner(seq, head, row, block * BLOCK_N)
         k = load_keys(k_rows, seq, key_head, corner.col, call, BLOCK_N, DIM)
         v = load_keys(v_rows, seq, key_head, corner.col, call, BLOCK_N, DIM_V)
@@ -99,7 +99,7 @@ def portable_backward_keys(
         head = first_head + member
         head_q, head_dout = select_queries(q_rows, seq, head), select_queries(dout_rows, seq, head)
         for step in steps(route.span.first, route.span.stop):
-            block, partial = visit_at(step, route, call.lists, call.scaling)
+            block, partial = visit_at(step, route, call.lists, call.reads_whole_mask)
             corner = Corner(seq, head, block * BLOCK_M, col)
             q = load_tile(head_q, corner.row, seq.len_q, BLOCK_M, DIM)
             dout = load_tile(head_dout, corner.row, seq.len_q, BLOCK_M, DIM_V)

@@ -132,7 +132,7 @@ def portable_forward(
     shift = tl.full([BLOCK_M], NO_SHIFT, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
     for step in steps(first, stop):
-        block, partial = visit_at(step, route, call.lists, call.scaling)
+        block, partial = visit_at(step, route, call.lists, call.reads_whole_mask)
         corner = Corner(seq, head, row, block * BLOCK_N)
         k = load_keys(k_rows, seq, key_head, corner.col, call, BLOCK_N, FIRST)
         product = dot(q, k.T, None, PRECISION)

@@ -1,59 +1,71 @@
 """The launches of the portable kernels."""
 
-from torch import Tensor
+import torch
 
-from ...core.params import DECODING, BwdParams, FwdParams, Gradients, Outputs
+from ...core.layout import TensorRef
+from ...core.params import DECODING, BwdRefs, FwdRefs, Gradients
+from ...core.spec import Spec
 from ...runtime.device import Device
-from ...runtime.launch import Launch, scratch
-from ...runtime.rules import AMD_OPTIONS, Query, Tiles
+from ...runtime.launch import Launch
+from ...runtime.passes import PassBuilder
+from ...runtime.rules import AMD_OPTIONS, Tiles
 from ..common.padding import ROW_PADDING
 from ..common.schedule import Packing, Schedule
 from ..helpers.arguments import describe_call, key_schedule, precision, query_schedule, rows, schedule, value_slices
 from ..helpers.bias import Terms, bias_gradient
-from ..helpers.block_masks import Prepass
-from ..helpers.launch import prepare, streaming_block
+from ..helpers.block_masks import Prepass, makes_lists
+from ..helpers.clearing import clear_outside
+from ..helpers.row_statistics import prepare
 from ..helpers.statistics import Statistics
-from ..helpers.tiles import Rows, padded
+from ..helpers.tiles import Rows, rows_a_program
 from .backward import portable_backward_keys, portable_backward_queries
 from .forward import OVERLAPPING, PART_TAIL, Output, Parts, combine_parts, portable_forward
 
+_PART_TAIL, _OVERLAPPING = PART_TAIL.value, OVERLAPPING.value
 
-def accepts(params: FwdParams, query: Query, tiles: Tiles) -> bool:
+
+def accepts(params: FwdRefs, spec: Spec, tiles: Tiles) -> bool:
     if tiles.block_m.bit_count() != 1:
         return False
-    if query.direction == "forward":
+    if spec.direction == "forward":
         # Dropout draws for blocks of one head.
-        return params.v.shape[3] % tiles.value_slices == 0 and not (tiles.pack_heads and "dropout" in query.features)
+        return spec.value_dim % tiles.value_slices == 0 and not (tiles.pack_heads and "dropout" in spec.features)
     return max(tiles.block_m, tiles.dq_block_m or 0) <= ROW_PADDING
 
 
-def _constants(params: FwdParams, block_m: int, block_n: int, tiles: Tiles, device: Device) -> tuple[int | str, ...]:
+def reads_bool_mask(params: FwdRefs, tiles: Tiles) -> bool:
+    """Without lists nothing else needs the bits."""
+    return not makes_lists(params, tiles)
+
+
+def _constants(params: FwdRefs, block_m: int, block_n: int, tiles: Tiles, device: Device) -> tuple[int | str, ...]:
     return params.q.shape[3], params.v.shape[3], block_m, block_n, precision(params, tiles, device)
 
 
-def _options(tiles: Tiles, stages: int | None = None) -> dict[str, int]:
-    """Other vendors' compilers ignore AMD's."""
-    amd = {name: value for name in AMD_OPTIONS if (value := getattr(tiles, name)) is not None}
-    return {"num_warps": tiles.warps, "num_stages": stages or tiles.stages, **amd}
+def _options(tiles: Tiles, device: Device, stages: int | None = None) -> tuple[tuple[str, int], ...]:
+    options = ("num_warps", tiles.warps), ("num_stages", stages or tiles.stages)
+    if device.vendor == "nvidia":
+        return options
+    return *options, *((name, value) for name in AMD_OPTIONS if (value := getattr(tiles, name)) is not None)
 
 
-def _mask_rows(params: FwdParams) -> Rows | None:
+def _mask_rows(params: FwdRefs) -> Rows | None:
     return None if (mask := params.dense_mask) is None else rows(mask)
 
 
-def _sources(params: BwdParams) -> tuple[Rows | None, ...]:
+def _sources(params: BwdRefs) -> tuple[Rows | None, ...]:
     call = params.forward
     return *map(rows, (call.q, call.k, call.v, params.dout)), _mask_rows(call)
 
 
-def _packing(params: FwdParams, block_m: int) -> Packing:
+def _packing(params: FwdRefs, block_m: int) -> Packing:
     """As many heads of a group as divide it and fit a tile."""
     group = params.q.shape[1] // params.k.shape[1]
-    heads = next(n for n in range(min(group, block_m), 0, -1) if group % n == 0)
+    heads = group if group <= block_m else next(n for n in range(block_m, 0, -1) if group % n == 0)
     return Packing(heads, block_m // heads)
 
 
-def _splits(params: FwdParams, order: Schedule, tiles: Tiles, device: Device) -> int:
+def _splits(params: FwdRefs, order: Schedule, tiles: Tiles, device: Device) -> int:
     (len_q, len_k), left = params.longest, params.masking.left
     if left is not None and not params.masking.top_left:
         len_k = min(len_k, left + len_q)
@@ -70,19 +82,23 @@ def _splits(params: FwdParams, order: Schedule, tiles: Tiles, device: Device) ->
 
 def _best_splits(programs: int, wave: int, most: int) -> int:
     """None, or enough to fill one wave or two. A program's start costs as much as a shortest part: `most` would fit."""
+    if most <= 1:
+        return 1
     counts = (max(1, min(waves * wave // programs, most)) for waves in range(3))
     return min(counts, key=lambda splits: -(-programs * splits // wave) * (most / splits + 1))
 
 
-def _parts(params: FwdParams, count: int, dim: int, stand_in: Tensor) -> Parts:
+def _parts(builder: PassBuilder, params: FwdRefs, count: int, dim: int) -> Parts:
     height = params.longest[0]
-    shape = (params.batch, params.q.shape[1], height, count, padded(dim) + PART_TAIL.value)
-    return Parts(stand_in if count == 1 else scratch(stand_in.new_empty(shape)), height, count)
+    if count == 1:
+        return Parts(builder.unwanted((1,), torch.float32), height, count)
+    width = max(16, 1 << (dim - 1).bit_length()) + _PART_TAIL
+    return Parts(builder.scratch((params.batch, params.q.shape[1], height, count, width), torch.float32), height, count)
 
 
-def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -> list[Launch]:
+def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, tiles: Tiles) -> None:
     """Each slice of the value's columns computes the scores again, but leaves registers for more queries."""
-    heads, dim, packing = params.q.shape[1], params.q.shape[3], None
+    device, (_, heads, _, dim), packing, lists = builder.device, params.q.shape, None, None
     if tiles.pack_heads:
         packing = _packing(params, tiles.block_m)
         ranks = max(1, -(-params.longest[0] // packing.queries))
@@ -91,58 +107,60 @@ def forward(params: FwdParams, outputs: Outputs, tiles: Tiles, device: Device) -
         order = query_schedule(params, tiles.block_m, tiles, device)
     may_split = tiles.split_below > 0 or params.num_splits > 1
     splits = _splits(params, order, tiles, device) if may_split else 1
-    prepass = Prepass(params, few_rows=tiles.pack_heads, survey=tiles.survey)
-    lists = prepass.lists(tiles.block_m, tiles.block_n, by_key=False, packing=packing)
-    meaning = describe_call(params, order, lists, packing, bounded=tiles.pack_heads or splits > 1)
-    launches, capability = prepass.launches, device.capability
-    for v, out in zip(value_slices(params.v, tiles), value_slices(outputs.out, tiles), strict=True):
-        dim_v, output = v.shape[3], Output(rows(out), outputs.lse, params.empty_lse)
-        parts = _parts(params, splits, dim_v, outputs.lse) if may_split else None
-        tensors = (rows(params.q), rows(params.k), rows(v), _mask_rows(params), output, parts)
+    lse, capability = lse or builder.unwanted(params.q.shape[:3], torch.float32), device.capability
+    if (offsets := params.offsets_to_clear_by) is not None:
+        clear_outside(builder, [(out, offsets)], lse, params.empty_lse)
+    if makes_lists(params, tiles):
+        prepass = Prepass(builder, params, few_rows=tiles.pack_heads)
+        lists = prepass.lists(tiles.block_m, tiles.block_n, by_key=False, packing=packing)
+    call = describe_call(params, order, lists, packing, bounded=tiles.pack_heads or splits > 1)
+    for v, written in zip(value_slices(params.v, tiles), value_slices(out, tiles), strict=True):
+        dim_v, output = v.shape[3], Output(rows(written), lse, params.empty_lse)
+        parts = _parts(builder, params, splits, dim_v) if may_split else None
+        args = (rows(params.q), rows(params.k), rows(v), _mask_rows(params), output, parts, call)
         constants = (dim, dim_v, tiles.block_m, tiles.block_n, precision(params, tiles, device), capability)
-        launches.append(
-            Launch(portable_forward, order.tiles * splits, (*tensors, meaning, *constants), _options(tiles))
-        )
+        builder.add(Launch(portable_forward, order.tiles * splits, args, constants, _options(tiles, device)))
         if parts is not None:
             programs = params.batch * heads * parts.height if splits > 1 else 0
-            args = (parts, output, meaning, dim_v, streaming_block(dim_v), capability)
-            launches.append(
-                Launch(combine_parts, programs, args, {"launch_pdl": True} if capability >= OVERLAPPING.value else {})
-            )
-    return launches
+            early = (("launch_pdl", True),) if capability >= _OVERLAPPING else ()
+            constants_of_join = (dim_v, rows_a_program(dim_v), capability)
+            builder.add(Launch(combine_parts, programs, (parts, output, call), constants_of_join, early))
 
 
-def _dq_pass(
-    params: BwdParams, dq: Tensor, stats: Statistics, prepass: Prepass, tiles: Tiles, device: Device
-) -> Launch:
-    call, block_m, block_n = params.forward, tiles.dq_block_m or tiles.block_m, tiles.dq_block_n or tiles.block_n
+def backward(
+    builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, tiles: Tiles
+) -> None:
+    call, device, sources = params.forward, builder.device, _sources(params)
+    block_m, block_n = tiles.dq_block_m or tiles.block_m, tiles.dq_block_n or tiles.block_n
+    by_query = by_key = None
+    if makes_lists(call, tiles):
+        prepass = Prepass(builder, call)
+        by_query = prepass.lists(block_m, block_n, by_key=False)
+        by_key = prepass.lists(tiles.block_m, tiles.block_n, by_key=True)
+    prepare(builder, params, stats, tiles)
+
     order = query_schedule(call, block_m, tiles, device)
-    meaning = describe_call(call, order, prepass.lists(block_m, block_n, by_key=False))
-    args = (*_sources(params), rows(dq), stats, meaning, *_constants(call, block_m, block_n, tiles, device))
-    return Launch(portable_backward_queries, order.tiles, args, _options(tiles, tiles.dq_stages))
+    args = (*sources, rows(grads.dq), stats, describe_call(call, order, by_query))
+    constants, options = _constants(call, block_m, block_n, tiles, device), _options(tiles, device, tiles.dq_stages)
+    builder.add(Launch(portable_backward_queries, order.tiles, args, constants, options))
 
-
-def backward(params: BwdParams, grads: Gradients, stats: Statistics, tiles: Tiles, device: Device) -> list[Launch]:
-    call, prepass = params.forward, Prepass(params.forward, survey=tiles.survey)
-    launches = [*prepare(params, stats, tiles, device), _dq_pass(params, grads.dq, stats, prepass, tiles, device)]
     order = key_schedule(call, grads.dk, tiles.block_n, tiles, device)
-    meaning = describe_call(call, order, prepass.lists(tiles.block_m, tiles.block_n, by_key=True))
-    constants = _constants(call, tiles.block_m, tiles.block_n, tiles, device)
-    args = (*_sources(params), rows(grads.dk), rows(grads.dv), stats, meaning, *constants)
-    return [*prepass.launches, *launches, Launch(portable_backward_keys, order.tiles, args, _options(tiles))]
+    args = (*sources, rows(grads.dk), rows(grads.dv), stats, describe_call(call, order, by_key))
+    constants, options = _constants(call, tiles.block_m, tiles.block_n, tiles, device), _options(tiles, device)
+    builder.add(Launch(portable_backward_keys, order.tiles, args, constants, options))
 
 
 def bias_backward(
-    params: BwdParams, dbias: Tensor, parts: int, stats: Statistics, tiles: Tiles, device: Device
-) -> list[Launch]:
-    """`dbias` has `parts` entries in a row for each batch entry of the bias."""
-    call = params.forward
+    builder: PassBuilder, params: BwdRefs, dbias: TensorRef, parts: int, stats: Statistics, tiles: Tiles
+) -> None:
+    """`dbias` has `parts` entries in a row for each batch entry of the bias. `stats` must have been filled in."""
+    call, device = params.forward, builder.device
     batch, heads, len_q = call.batch, call.q.shape[1], call.longest[0]
     sums_rows = dbias.shape[2] < len_q
     row_blocks = -(-len_q // tiles.block_m) if sums_rows else 1
     terms = Terms(batch * parts // dbias.shape[0], heads // dbias.shape[1], row_blocks, parts, int(sums_rows))
     order = schedule(dbias.shape[0], dbias.shape[1], -(-dbias.shape[2] // tiles.block_m), tiles, device)
+    args = (*_sources(params), rows(dbias), stats, terms, describe_call(call, order))
     constants = _constants(call, tiles.block_m, tiles.block_n, tiles, device)
-    args = (*_sources(params), rows(dbias), stats, terms, describe_call(call, order), *constants)
     programs = order.tiles * -(-dbias.shape[3] // tiles.block_n)
-    return [*prepare(params, stats, tiles, device), Launch(bias_gradient, programs, args, _options(tiles))]
+    builder.add(Launch(bias_gradient, programs, args, constants, _options(tiles, device)))

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from ...core.params import FLOAT8, BwdParams, Gradients, Outputs
 from ...runtime import tables
-from ...runtime.launch import passes_run, reset_passes_run
+from ...runtime.device import Device
+from ...runtime.passes import passes_run, reset_passes_run
 from ...runtime.rules import Table
-from ..backward import backward
 from ..forward import forward
+from ..gradients import backward
 from ..plan import required_device
-from ..support import Names, backward_objections
+from ..support import Names, Objection, backward_objections
+from ..unrun import Compiled, compile_pass
 from .calls import TrialCall
 
 # These tell a wrong kernel from a right one; the tests hold the kernels to the accuracy that we promise.
@@ -33,6 +35,16 @@ class TrialError(Exception):
 def rules_of(family: str, shipped: tables.Tables) -> tables.Tables:
     rules = [rule for table in shipped.tables for rule in table.rules if rule.tiles and rule.tiles.family == family]
     return tables.Tables([Table(f"the {family} rules", None, tuple(rules))])
+
+
+def passes_of(trial_call: TrialCall) -> tuple[str, ...]:
+    return ("forward",) if backward_objections(trial_call.params, Names()) else ("forward", "backward")
+
+
+def compile_on(family: str, trial_call: TrialCall, direction: str, device: Device) -> Compiled | Objection:
+    with tables.override(rules_of(family, tables.shipped(device))):
+        deterministic = trial_call.deterministic and direction == "backward"
+        return compile_pass(trial_call.params, direction, deterministic, device=device)
 
 
 def _rows_agree(got: Tensor, expected: Tensor, tolerance: float) -> Tensor:
@@ -74,6 +86,6 @@ def compare_families(trial_call: TrialCall, announce: Announce) -> None:
         return expected
 
     outputs = on_both("forward", functools.partial(forward, params))
-    if not backward_objections(params, Names()):
+    if "backward" in passes_of(trial_call):
         call = BwdParams(params, outputs, torch.randn_like(outputs.out), deterministic)
         on_both("backward", lambda: backward(call)[0])

@@ -15,10 +15,26 @@ import torch
 
 from ...runtime import tables
 from ...runtime.files import cache_folder, write_whole
+from ...runtime.triton_compat import hopper_ptxas_version
 from .process import Verdict, run_trial
 
 LOCK_SECONDS = 600.0  # the holder may have been suspended
 _PACKAGE = Path(__file__).parents[2]
+
+
+# The versions of Triton, each with its own ptxas, on which the GPU suite has passed. Gluon changes between versions and
+# ptxas has miscompiled it, so under any other pair the Hopper kernels must first pass a trial.
+trusted = {("3.6", "12.8")}
+
+
+def compilers() -> tuple[str, str]:
+    import triton
+
+    return ".".join(triton.__version__.split(".")[:2]), hopper_ptxas_version()
+
+
+def is_trusted() -> bool:
+    return compilers() in trusted
 
 
 def _sources() -> list[Path]:
@@ -31,7 +47,9 @@ def fingerprint(gpu_name: str) -> str:
     """Of all that could change the verdict."""
     import triton
 
-    digest = hashlib.sha256(repr((triton.__version__, str(torch.__version__), gpu_name)).encode())
+    digest = hashlib.sha256(
+        repr((triton.__version__, hopper_ptxas_version(), str(torch.__version__), gpu_name)).encode()
+    )
     for path in _sources():
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
@@ -81,7 +99,7 @@ def _verdict(gpu_name: str) -> tuple[Verdict, Path | None]:
         if verdict := _recall(path):
             return verdict, path
         notice = f"gemsattn: running a one-time check of its Hopper kernels on Triton {triton.__version__}"
-        print(f"{notice}; this takes a minute or two", file=sys.stderr, flush=True)
+        print(f"{notice} with ptxas {hopper_ptxas_version()}", file=sys.stderr, flush=True)
         verdict = run_trial(gpu_index(gpu_name), key)
         if verdict.conclusive:
             with contextlib.suppress(OSError):

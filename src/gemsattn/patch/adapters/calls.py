@@ -6,18 +6,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...api import sdpa
 from ...core.params import BwdParams, FwdParams
 
+NAMES = sdpa.NAMES._replace(query_offsets="cum_seq_q", key_offsets="cum_seq_k", max_queries="max_q", max_keys="max_k")
 Allocator = Callable[[Tensor, Tensor], Tensor]
 OUR_OFFSET = -1  # no generator of PyTorch's has it
+
+
+class Examples(NamedTuple):
+    """A forward op's results, uninitialised. Every call of the same layout gets tensors like these."""
+
+    values: tuple[Any, ...]  # the output and the log-sum-exp come first
+    out: Tensor  # the kernels' views of those two
+    lse: Tensor | None
+    rng: int = 2  # where the two values of the random state begin
 
 
 class ForwardCall(NamedTuple):
     params: FwdParams
     unsupported: Collection[str]
-    allocate_out: Allocator
-    package: Callable[[Tensor, Tensor, Tensor | None], tuple[Any, ...]]  # from out, lse and seed to the op's results
-    has_extras: bool = False  # ALiBi slopes or used lengths, which the backward op does not receive
+    results: Callable[[], Examples]
+    expects_backward: bool
 
 
 class BackwardCall(NamedTuple):
@@ -37,18 +47,17 @@ class Leaf(NamedTuple):
     backward: Callable[..., BackwardCall]
 
 
-def rng_results(
-    q: Tensor, seed: Tensor | None, shape: tuple[int, ...] = (), dtype: torch.dtype = torch.int64
-) -> tuple[Tensor, Tensor]:
-    """The seed and the offset: in a scalar each, or together in the first result."""
-    if seed is None:
-        return q.new_empty(shape, dtype=dtype), q.new_empty((), dtype=dtype)
-    offset = torch.full_like(seed, OUR_OFFSET)
-    return torch.stack((seed, offset)).view(dtype) if shape else seed, offset.view(dtype)
+def empty_lse(q: Tensor, rows: int | None = None) -> Tensor:
+    return q.new_empty((*q.shape[:2], q.shape[2] if rows is None else rows), dtype=torch.float32)
 
 
-def flash_rng_results(q: Tensor, seed: Tensor | None) -> tuple[Tensor, Tensor]:
-    return rng_results(q, seed) if torch.version.hip else rng_results(q, seed, (2,), torch.uint64)
+def empty_rng(q: Tensor, shape: tuple[int, ...] = (), dtype: torch.dtype = torch.int64) -> tuple[Tensor, Tensor]:
+    """Makes room for the seed and the offset: in a scalar each, or together in the first result."""
+    return q.new_empty(shape, dtype=dtype), q.new_empty((), dtype=dtype)
+
+
+def empty_flash_rng(q: Tensor) -> tuple[Tensor, Tensor]:
+    return empty_rng(q) if torch.version.hip else empty_rng(q, (2,), torch.uint64)
 
 
 def seed_and_offset(first: Tensor, second: Tensor) -> tuple[Tensor, ...]:

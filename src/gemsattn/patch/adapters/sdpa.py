@@ -1,6 +1,5 @@
 """The fused ops into which SDPA decomposes. Their tensors are `(B, H, L, D)`."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from ...api.broadcast import with_rank
 from ...core.layout import empty_like_rows
 from ...core.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
-from .calls import BackwardCall, ForwardCall, Leaf, flash_rng_results, rng_results, seed_and_offset
+from .calls import BackwardCall, Examples, ForwardCall, Leaf, empty_flash_rng, empty_lse, empty_rng, seed_and_offset
 
 # PyTorch spells False as -65504 for cuDNN. In bfloat16 that rounds to a number which nobody else fills with; in
 # float16 it is `finfo.min`, and keeps its meaning as a finite fill.
@@ -59,11 +58,14 @@ def _flash_forward(
     scale: float | None = None,
     **unknown: Any,
 ) -> ForwardCall:
-    def package(out: Tensor, lse: Tensor, seed: Tensor | None) -> tuple[Any, ...]:
-        return out, lse, None, None, q.shape[2], k.shape[2], *flash_rng_results(q, seed), q.new_empty(0)
+    def results() -> Examples:
+        out, lse = _in_order_of(q, v), empty_lse(q)
+        return Examples(
+            (out, lse, None, None, q.shape[2], k.shape[2], *empty_flash_rng(q), q.new_empty(0)), out, lse, 6
+        )
 
     params = _params((q, k, v), None, dropout_p, is_causal, scale, top_left=False)
-    return ForwardCall(params, [*unknown, *["return_debug_mask"] * return_debug_mask], _in_order_of, package)
+    return ForwardCall(params, [*unknown, *["return_debug_mask"] * return_debug_mask], results, q.requires_grad)
 
 
 def _flash_backward(
@@ -100,14 +102,12 @@ def _efficient_forward(
     scale: float | None = None,
     **unknown: Any,
 ) -> ForwardCall:
-    def package(out: Tensor, lse: Tensor, seed: Tensor | None) -> tuple[Any, ...]:
-        if not compute_log_sumexp:
-            lse = lse.new_empty((*q.shape[:2], 0))
-        elif q.shape[2] % 32 and not torch.version.hip:
-            lse = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=math.inf)
-        return out, lse, *rng_results(q, seed)
+    def results() -> Examples:
+        out, rows = _token_major(q, v), q.shape[2]
+        lse = empty_lse(q, 0 if not compute_log_sumexp else rows if torch.version.hip else rows + -rows % 32)
+        return Examples((out, lse, *empty_rng(q)), out, lse[..., :rows] if compute_log_sumexp else None)
 
-    return ForwardCall(_params((q, k, v), bias, dropout_p, is_causal, scale), unknown, _token_major, package)
+    return ForwardCall(_params((q, k, v), bias, dropout_p, is_causal, scale), unknown, results, compute_log_sumexp)
 
 
 def _efficient_backward(
@@ -137,7 +137,7 @@ def _cudnn_forward(
     k: Tensor,
     v: Tensor,
     bias: Tensor | None,
-    _compute_log_sumexp: bool,
+    compute_log_sumexp: bool,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     return_debug_mask: bool = False,
@@ -145,11 +145,12 @@ def _cudnn_forward(
     scale: float | None = None,
     **unknown: Any,
 ) -> ForwardCall:
-    def package(out: Tensor, lse: Tensor, seed: Tensor | None) -> tuple[Any, ...]:
-        return out, lse[..., None], None, None, q.shape[2], k.shape[2], *rng_results(q, seed), None
+    def results() -> Examples:
+        out, lse = _in_order_of(q, v), empty_lse(q)
+        return Examples((out, lse[..., None], None, None, q.shape[2], k.shape[2], *empty_rng(q), None), out, lse, 6)
 
     params = _params((q, k, v), bias, dropout_p, is_causal, scale, false_value=_CUDNN_FALSE.get(q.dtype))
-    return ForwardCall(params, [*unknown, *["return_debug_mask"] * return_debug_mask], _in_order_of, package)
+    return ForwardCall(params, [*unknown, *["return_debug_mask"] * return_debug_mask], results, compute_log_sumexp)
 
 
 def _cudnn_backward(
@@ -189,11 +190,15 @@ def _cpu_forward(
     scale: float | None = None,
     **unknown: Any,
 ) -> ForwardCall:
-    def package(out: Tensor, lse: Tensor, _seed: Tensor | None) -> tuple[Any, ...]:
-        return out, torch.empty_permuted(lse.shape, (0, 2, 1), dtype=lse.dtype, device=lse.device).copy_(lse)
+    def results() -> Examples:
+        out, lse = (
+            _in_order_of(q, v),
+            torch.empty_permuted(q.shape[:3], (0, 2, 1), dtype=torch.float32, device=q.device),
+        )
+        return Examples((out, lse), out, lse)
 
     params = _params((q, k, v), attn_mask, dropout_p, is_causal, scale)
-    return ForwardCall(params, [*unknown, *["dropout_p"] * bool(dropout_p)], _in_order_of, package)  # it has no seed
+    return ForwardCall(params, [*unknown, *["dropout_p"] * bool(dropout_p)], results, q.requires_grad)  # it has no seed
 
 
 def _cpu_backward(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...core.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
-from .calls import BackwardCall, ForwardCall, Leaf, flash_rng_results, seed_and_offset
+from .calls import BackwardCall, Examples, ForwardCall, Leaf, empty_flash_rng, empty_lse, seed_and_offset
 
 
 class _Packing(NamedTuple):
@@ -80,8 +80,10 @@ def _forward(
 ) -> ForwardCall:
     packing = _Packing(cum_seq_q, cum_seq_k, max_q, max_k)
 
-    def package(out: Tensor, lse: Tensor, seed: Tensor | None) -> tuple[Any, ...]:
-        return packing.theirs(out), lse[0] if packing.is_packed else lse, *flash_rng_results(q, seed), q.new_empty(0)
+    def results() -> Examples:
+        out, lse = torch.empty_like(q), empty_lse(packing.ours(q))
+        values = out, lse[0] if packing.is_packed else lse, *empty_flash_rng(q), q.new_empty(0)
+        return Examples(values, packing.ours(out), lse)
 
     scoring = Scoring(scale_or_default(scale, q), alibi_slopes=alibi_slopes)
     masking, dropout = _band(is_causal, window_size_left, window_size_right), Dropout(dropout_p) if dropout_p else None
@@ -89,8 +91,7 @@ def _forward(
     unsupported = _unsupported(q, v, packing, unknown) + ["return_debug_mask"] * return_debug_mask
     if seqused_k is not None and not packing.is_packed:
         unsupported.append("seqused_k without cum_seq_q")  # PyTorch gives it no meaning
-    has_extras = seqused_k is not None or alibi_slopes is not None
-    return ForwardCall(params, unsupported, packing.allocate, package, has_extras)
+    return ForwardCall(params, unsupported, results, q.requires_grad)
 
 
 def _backward(

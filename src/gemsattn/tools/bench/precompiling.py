@@ -1,19 +1,16 @@
 """Filling Triton's cache on disk with the rows' kernels, in many processes, before anything is timed."""
 
-import contextlib
-import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from ...api.sdpa import translate
 from ...core.params import FwdParams
-from ...ops.plan import Plan, choose
+from ...ops.unrun import Compiled, compile_pass
 from ...runtime.device import Device
-from ...runtime.query import classify
-from ..tune.workers import Worker, finished
+from ..tune.workers import in_workers, spare_cores
 from .calls import make_inputs
 from .deterministic import DeterministicRow
 from .rows import CallRow
@@ -21,7 +18,6 @@ from .selection import Row
 from .sweep import SweepRow
 
 PATIENCE = 180  # seconds
-_MOST_WORKERS = 16
 _JOBS_A_WORKER = 5  # for fewer, starting it costs more than it saves
 
 
@@ -53,15 +49,13 @@ class Compiler:
 
     def compile(self, job: Job) -> bool:
         """Whether a kernel takes the call."""
-        params = job.params()
-        query = classify(params, job.direction, job.deterministic, self.device)
-        return isinstance(choose(params, query, self.device, may_hand_back=False), Plan)
+        return isinstance(compile_pass(job.params(), job.direction, job.deterministic, device=self.device), Compiled)
 
 
 def worker_count(jobs: int, asked: int | None) -> int:
     if asked is not None:
         return min(asked, jobs)
-    count = min(len(os.sched_getaffinity(0)) - 1, _MOST_WORKERS, jobs // _JOBS_A_WORKER)
+    count = min(spare_cores(), jobs // _JOBS_A_WORKER)
     return count if count > 1 else 0
 
 
@@ -69,15 +63,6 @@ def precompile(rows: Sequence[Row], device: Device | None, processes: int | None
     """Yields its progress. What fails here is compiled again by its row, which reports the error."""
     if device is None or device.target is None:
         return
-    waiting = jobs_for(rows)
-    workers = [Worker(Compiler(device), PATIENCE) for _ in range(worker_count(len(waiting), processes))]
-    total, done = len(waiting), 0
-    with contextlib.ExitStack() as stack:
-        for worker in workers:
-            stack.callback(worker.stop)
-        while workers and done < total:
-            for worker in workers:
-                if worker.job is None and waiting:
-                    worker.submit("compile", waiting.pop(0))
-            done += len(finished(workers, 1))
-            yield f"compiling, {done} of {total} passes"
+    jobs, compiler = jobs_for(rows), Compiler(replace(device, cuda_index=None))
+    for done, _ in enumerate(in_workers(compiler, "compile", jobs, worker_count(len(jobs), processes), PATIENCE), 1):
+        yield f"compiling, {done} of {len(jobs)} passes"

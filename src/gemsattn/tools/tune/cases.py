@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...core.params import DECODING, FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences
+from ...core.params import DECODING, FLOAT8, Dropout, FwdParams, FwdRefs, Masking, Scoring, Sequences
 from ...runtime.device import Device
-from ...runtime.query import classify
-from ...runtime.rules import Query
+from ...runtime.query import Query, classify
 from ..bench.rows import unpadded_lengths
 
 MASK_AXES = ("batch", "heads", "queries")
 META = torch.device("meta")
+_CUDNN_FALSE = -65536.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,17 @@ class Case:
     key_rows: int = 0  # of all packed sequences, or of all pages
     page_size: int = 0
     num_splits: int = 0
+    # No rule asks for the rest, but each changes a binary.
+    cudnn_mask: bool = False  # the bias is a bool mask, in the form that PyTorch gives it for cuDNN
+    sinks: str = ""  # their dtype
+    segment_ids: str = ""  # likewise
+    only_segment_ids: bool = False  # the feature "mask" stands for them alone
+    seqused: bool = False  # packed keys have used lengths too
+    whole_cache: bool = False  # a cache has none
+    leftpad: bool = False
+    batch_index: bool = False
+    appends: bool = False
+    without_descales: tuple[str, ...] = ()
 
     @property
     def is_decoding(self) -> bool:
@@ -71,31 +82,72 @@ class Case:
             key_rows=self.key_rows and batch * (keys + self.page_size),
         )
 
+    def without_sizes(self) -> "Case":
+        """Returns what is equal for the passes that the same binaries can run."""
+        sizes = (
+            "batch",
+            "heads",
+            "key_heads",
+            "queries",
+            "keys",
+            "left",
+            "right",
+            "query_rows",
+            "key_rows",
+            "page_size",
+        )
+        return replace(self, **dict.fromkeys(sizes, 0), mask_axes=(), num_splits=0)  # type: ignore[arg-type]
+
     def query(self, device: Device) -> Query:
         return classify(build(self, META), self.direction, self.is_deterministic, device)
 
 
-def case_of(params: FwdParams, query: Query) -> Case:
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _with_details(case: Case, params: FwdRefs) -> Case:
+    scoring, masking, keys = params.scoring, params.masking, params.key_sequences or Sequences()
+    usual_descales = "qkv" if case.dtype == "float8" else "kv"
+    descales = dict(zip("qkv", scoring.descales or (), strict=False))
+    return replace(
+        case,
+        cudnn_mask=scoring.bias is not None and masking.false_value is not None,
+        sinks="" if scoring.sinks is None else _dtype_name(scoring.sinks.dtype),
+        segment_ids="" if masking.segment_ids is None else _dtype_name(masking.segment_ids[0].dtype),
+        only_segment_ids=masking.segment_ids is not None and masking.mask is None,
+        seqused=keys.used is not None and not params.has_cache,
+        whole_cache=keys.used is None and params.has_cache,
+        leftpad=keys.leftpad is not None,
+        batch_index=keys.batch_index is not None,
+        appends=keys.appended > 0,
+        without_descales=tuple(name for name, given in descales.items() if given is None and name in usual_descales),
+    )
+
+
+def case_of(params: FwdRefs, query: Query) -> Case:
+    spec = query.spec
     (_, heads, query_rows, dim), (entries, key_heads, key_rows, _) = params.q.shape, params.k.shape
     mask, bias, axes = params.dense_mask, params.scoring.bias, []
     if mask is not None:
         axes = [
-            axis for axis, size, step in zip(MASK_AXES, mask.shape, mask.stride(), strict=False) if size > 1 and step
+            axis for axis, size, step in zip(MASK_AXES, mask.shape, mask.strides, strict=False) if size > 1 and step
         ]
     has_packed_keys = params.has_sequences and not params.has_cache
-    return Case(
-        *(query.direction, query.dtype, params.batch, heads, key_heads),
-        *(max(query.queries, 1), max(query.keys, 1), dim, params.v.shape[3], query.features),
+    case = Case(
+        *(spec.direction, spec.dtype, params.batch, heads, key_heads),
+        *(max(query.queries, 1), max(query.keys, 1), dim, params.v.shape[3], spec.features),
         left=min(params.masking.left or 0, query.keys),
         right=min(params.masking.right or 0, query.keys),
-        top_left=params.masking.top_left and not {"causal", "window"}.isdisjoint(query.features),
+        top_left=params.masking.top_left and not {"causal", "window"}.isdisjoint(spec.features),
         mask_axes=tuple(axes),
         float32_bias=bias is not None and bias.dtype != params.q.dtype,
-        query_rows=query_rows * ("packed" in query.features),
+        query_rows=query_rows * ("packed" in spec.features),
         key_rows=entries * key_rows * (params.is_paged or has_packed_keys),
         page_size=key_rows * params.is_paged,
-        num_splits=params.num_splits if query.direction != "backward" else 0,
+        num_splits=params.num_splits if spec.direction != "backward" else 0,
     )
+    return _with_details(case, params)
 
 
 def _ints(values: Sequence[int], where: torch.device) -> Tensor:
@@ -125,6 +177,24 @@ def _key_layout(case: Case, where: torch.device) -> tuple[Sequences | None, int,
     if where != META:
         table.copy_(torch.randperm(table.numel()).view_as(table) % pages)
     return Sequences(max_length=case.keys, used=used, block_table=table), pages, case.page_size
+
+
+def _with_key_details(case: Case, keys: Sequences, where: torch.device) -> Sequences:
+    if case.seqused and keys.offsets is not None:
+        keys = keys._replace(used=keys.offsets.diff())
+    if case.whole_cache:
+        has_offsets = case.page_size and "packed" in case.features
+        offsets = _ints(range(0, case.keys * case.batch + 1, case.keys), where) if has_offsets else None
+        keys = keys._replace(used=None, offsets=offsets)
+    leftpad = _ints([0] * case.batch, where) if case.leftpad else None
+    return keys._replace(leftpad=leftpad, batch_index=_ints(range(case.batch), where) if case.batch_index else None)
+
+
+def _segment_ids(case: Case, params: FwdParams, where: torch.device) -> tuple[Tensor, Tensor]:
+    """Four documents of equal length."""
+    rows = params.q.shape[2], params.key_room
+    of_queries, of_keys = (torch.arange(n, device=where)[None] * 4 // n for n in rows)
+    return of_queries.to(getattr(torch, case.segment_ids)), of_keys.to(getattr(torch, case.segment_ids))
 
 
 def _random(shape: Sequence[int], dtype: torch.dtype, where: torch.device) -> Tensor:
@@ -159,12 +229,14 @@ def _scoring(case: Case, where: torch.device) -> Scoring:
     features, descales = case.features, None
     if "float8_keys" in features:
         descale = factors(case.batch, case.key_heads)
-        descales = (descale if case.dtype == "float8" else None, descale, descale)
+        absent = (*case.without_descales, *"q" * (case.dtype != "float8"))
+        descales = tuple(None if name in absent else descale for name in "qkv")
     return Scoring(
         case.head_dim**-0.5 * (-1 if "nonpositive_scale" in features else 1),
         descales,
         softcap=30.0 if "softcap" in features else None,
         alibi_slopes=factors(case.heads) / 64 if "alibi" in features else None,
+        sinks=factors(case.heads).to(getattr(torch, case.sinks)) if case.sinks else None,
     )
 
 
@@ -182,13 +254,15 @@ def build(case: Case, where: torch.device, with_holes: bool = False) -> FwdParam
     params = FwdParams(
         *(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)),
         _scoring(case, where),
-        Masking(left, right, case.top_left),
+        Masking(left, right, case.top_left, false_value=_CUDNN_FALSE if case.cudnn_mask else None),
         Dropout(0.1, torch.tensor(0x0123_4567_89AB_CDEF, device=where)) if "dropout" in features else None,
         queries,
-        keys,
+        keys and _with_key_details(case, keys, where),
         num_splits=case.num_splits,
     )
-    for kind in ("mask", "bias"):  # a mask stands in for segment ids
+    if case.segment_ids:
+        params = params._replace(masking=params.masking._replace(segment_ids=_segment_ids(case, params, where)))
+    for kind in ("bias",) if case.only_segment_ids else ("mask", "bias"):
         if kind in features:
             params = params.with_dense_mask(_dense_mask(case, kind == "bias", dtype, where, with_holes))
     return params

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...core.params import DECODING
+from ...core.spec import FEATURES
 from ...runtime.device import Device
-from ...runtime.rules import FEATURES, PASSES, Rule
+from ...runtime.rules import PASSES, Rule
 from .cases import Case
 
 # These change the work so much that tiles found without them say little.

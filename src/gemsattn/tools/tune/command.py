@@ -4,17 +4,17 @@ import argparse
 import contextlib
 import functools
 import math
-import os
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ...ops.families import load_family
+from ...ops.backends import load_backend
 from ...ops.plan import required_device
 from ...ops.support import MAX_HEAD_DIM
 from ...runtime import tables
@@ -31,10 +31,9 @@ from .schedule import COMPILE_PATIENCE, RUN_PATIENCE, Schedule
 from .search import Search
 from .trials import Compiler, Stopwatch
 from .verdicts import Result, judge
-from .workers import Worker
+from .workers import Worker, spare_cores
 
 USUAL_DTYPES, USUAL_DIMS = ("bfloat16", "float16"), (64, 128)
-_MOST_JOBS = 16  # one stopwatch cannot keep up with more
 
 
 def _dtype(spelling: str) -> str:
@@ -101,7 +100,9 @@ def _measure(
     searches: Sequence[Search], journal: Journal, where: torch.device, jobs: int, began: float, budget: float
 ) -> tuple[dict[Search, Result | str], bool]:
     """Each search's result or why it has none, and whether all of them came to their end."""
-    compilers = [Worker(Compiler(required_device(where)), COMPILE_PATIENCE) for _ in range(jobs)]
+    compilers = [
+        Worker(Compiler(replace(required_device(where), cuda_index=None)), COMPILE_PATIENCE) for _ in range(jobs)
+    ]
     stopwatch = Worker(Stopwatch(where), RUN_PATIENCE)
     columns = (BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
     with contextlib.ExitStack() as stack:
@@ -146,7 +147,7 @@ def _tune(arguments: argparse.Namespace) -> int:
     if (device := describe(where)) is None:
         raise UsageError("tune needs a GPU that Triton drives; with TRITON_INTERPRET=1 it can be tried without one")
     wanted, path = _classes(arguments, device), _destination(arguments, device)
-    families = [family for family in FAMILIES if load_family(family, device)]
+    families = [family for family in FAMILIES if load_backend(family, device)]
     with tables.override(_to_beat(arguments.output, device)):
         searches = [Search(calls, device, families) for calls in wanted]
     journal = Journal(cache_folder() / "tuning" / f"{device.model}-{digest(device.name, versions(), families)}.jsonl")
@@ -154,7 +155,7 @@ def _tune(arguments: argparse.Namespace) -> int:
         journal.forget(wanted)
     for search in searches:
         search.outcomes.update(journal.outcomes(search.calls))
-    jobs = arguments.jobs or max(1, min(len(os.sched_getaffinity(0)) - 1, _MOST_JOBS))
+    jobs = arguments.jobs or spare_cores()
     print(f"Tuning {device.name} for up to {arguments.minutes:g} minutes. Classes of call: {len(wanted)}.")
     if earlier := sum(len(search.outcomes) for search in searches):
         print(f"Going on from an earlier run. Candidates that it tried: {earlier}.")

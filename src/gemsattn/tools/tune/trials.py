@@ -11,9 +11,10 @@ import torch
 
 from ...core.params import BwdParams, FwdParams
 from ...ops import reference
-from ...ops.backward import backward, bias_gradient
-from ...ops.forward import forward, with_packed_mask
-from ...ops.plan import Plan, choose, find_plan, required_device, try_rule
+from ...ops.forward import forward
+from ...ops.gradients import backward, bias_gradient
+from ...ops.plan import required_device
+from ...ops.unrun import Compiled, compile_pass
 from ...runtime import tables
 from ...runtime.device import Device
 from ...runtime.rules import PASSES, Rule, Table, Tiles
@@ -59,7 +60,7 @@ def _our_call(case: Case, params: FwdParams) -> Call:
     outputs = forward(params)
     later: Callable[[BwdParams], object] = backward if case.direction == "backward" else bias_gradient
     dout = torch.randn_like(outputs.out)
-    return functools.partial(later, BwdParams(with_packed_mask(params), outputs, dout, case.is_deterministic))
+    return functools.partial(later, BwdParams(params, outputs, dout, case.is_deterministic))
 
 
 def _stock_call(case: Case, params: FwdParams) -> Call | None:
@@ -123,7 +124,10 @@ class Compiler:
         rule, device = replace(calls.region, tiles=tiles), self.device
         try:
             for case in calls.probes:
-                if try_rule(rule, build(case, META), case.query(device), device) is None:
+                compiled = compile_pass(
+                    build(case, META), case.direction, case.is_deterministic, device=device, rule=rule
+                )
+                if not isinstance(compiled, Compiled):
                     return Outcome(UNFIT)
                 beat()
         except Exception as error:  # a compiler fails in many ways
@@ -138,7 +142,7 @@ class Compiler:
 @functools.cache
 def _compile_as_tabled(case: Case, device: Device) -> None:
     """For the passes that must run before the one that is tuned."""
-    choose(build(case, META), case.query(device), device, may_hand_back=False)
+    compile_pass(build(case, META), case.direction, device=device)
 
 
 class _Forced:
@@ -151,8 +155,8 @@ class _Forced:
     @contextlib.contextmanager
     def serving(self, case: Case, params: FwdParams) -> Iterator[None]:
         with tables.override(self._tables):
-            plan = find_plan(params, case.direction, case.is_deterministic)
-            if not isinstance(plan, Plan) or plan.rule is not self._rule:
+            compiled = compile_pass(params, case.direction, case.is_deterministic)
+            if not isinstance(compiled, Compiled) or compiled.plan is None or compiled.plan.rule is not self._rule:
                 raise RuntimeError(f"the candidate does not serve {case}")
             yield
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...runtime.files import write_whole
-from ...runtime.rules import Query, Rule, Table
+from ...runtime.query import Query
+from ...runtime.rules import Rule, Table
 from ...runtime.table_reader import parse_table, read_table
 from ...runtime.table_writer import table_text
 

@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from ...runtime.failures import gist, is_circumstantial, root_cause
 
 CRASHES, HANGS, HINDERED = "crashes", "hangs", "could not be tried"
+_MOST_WORKERS = 16
 _START_SECONDS = 300  # many processes import PyTorch at once, perhaps from a network drive
 
 _parent: Connection | None = None
@@ -132,3 +133,22 @@ def finished(workers: Iterable[Worker], seconds: float) -> list[tuple[Worker, tu
         ended = [(worker, job, answer[0]) for worker, job in busy.items() if (answer := worker.poll()) is not None]
         if ended or time.monotonic() >= until:
             return ended
+
+
+def spare_cores() -> int:
+    return max(1, min(len(os.sched_getaffinity(0)) - 1, _MOST_WORKERS))
+
+
+def in_workers(
+    servant: Any, method: str, jobs: Sequence[Any], processes: int, patience: float
+) -> Iterator[tuple[Any, Any]]:
+    """Calls a method with each job, in that many processes. Yields each job with its result or its `Failure`."""
+    waiting, workers = list(jobs), [Worker(servant, patience) for _ in range(min(processes, len(jobs)))]
+    with contextlib.ExitStack() as stack:
+        for worker in workers:
+            stack.callback(worker.stop)
+        while (workers and waiting) or any(worker.job is not None for worker in workers):
+            for worker in workers:
+                if worker.job is None and waiting:
+                    worker.submit(method, waiting.pop(0))
+            yield from ((job, result) for _, (job,), result in finished(workers, 1))

@@ -3,22 +3,25 @@
 import dataclasses
 import json
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...core.params import MAX_LENGTH, FwdParams
+from ...core.params import MAX_LENGTH, FwdRefs
+from ...core.spec import FEATURES
 from ...ops.support import Names, backward_objections, objections
 from ...runtime.device import INTERPRETER
 from ...runtime.files import write_whole
-from ...runtime.rules import DTYPES, FEATURES, PASSES, Query
+from ...runtime.query import Query
+from ...runtime.rules import DTYPES, PASSES
 from ..environment import UsageError
 from .cases import MASK_AXES, META, Case, build, case_of
 
 FORMAT = 1
 _LARGEST_FILE = 2**26
 _LARGEST_BATCH = 2**20
-_NAMES = {"direction": PASSES, "dtype": DTYPES, "features": FEATURES, "mask_axes": MASK_AXES}
+_NAMES: dict[str, Sequence[str]] = {"direction": PASSES, "dtype": DTYPES, "features": FEATURES, "mask_axes": MASK_AXES}
+_NAMES |= {"sinks": ("", *DTYPES[:3]), "segment_ids": ("", "int32", "int64"), "without_descales": ("q", "k", "v")}
 _FIELDS = {field.name: field for field in dataclasses.fields(Case)}
 _SIZES = ("batch", "queries", "keys", "left", "right", "query_rows", "key_rows")
 
@@ -34,7 +37,7 @@ class Recorder:
         self._cases: dict[Hashable, Case] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, params: FwdParams, query: Query) -> None:
+    def __call__(self, params: FwdRefs, query: Query) -> None:
         case = case_of(params, query)
         kind = tuple(value.bit_length() if name in _SIZES else value for name, value in vars(case).items())
         with self._lock:
@@ -59,7 +62,7 @@ def _setting(name: str, value: Any) -> Any:
         low, high = int(default is dataclasses.MISSING), _LARGEST_BATCH if name == "batch" else 4 * MAX_LENGTH
         expected, is_right = f"a count from {low} to {high}", type(value) is int and low <= value <= high
     elif kind is str:
-        expected, is_right = f"one of {', '.join(_NAMES[name])}", value in _NAMES[name]
+        expected, is_right = f"one of {', '.join(filter(None, _NAMES[name]))}", value in _NAMES[name]
     else:
         expected = f"a list of {', '.join(_NAMES[name])}"
         if isinstance(value, list) and all(each in _NAMES[name] for each in value):
@@ -86,7 +89,7 @@ def _case(entry: Any) -> Case:
         raise ValueError("a bias gradient needs the feature bias")
     if case.is_deterministic and case.direction != "backward":
         raise ValueError("only a backward has the feature deterministic")
-    if (implied := case.query(INTERPRETER).features) != case.features:
+    if (implied := case.query(INTERPRETER).spec.features) != case.features:
         raise ValueError(f"its other keys imply the features {json.dumps(implied)}")
     return case
 

@@ -1,18 +1,23 @@
-"""A repeated eager call replays its launches. It must give what the first one would, on whatever tensors."""
+"""A call is prepared once for its layout. Each later one must give what a first one would, on whatever tensors."""
 
 import gc
+import resource
+import tracemalloc
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
 import gemsattn
+from gemsattn.api import attention as attention_module
 from gemsattn.api import flash_args, sdpa
 from gemsattn.core.params import FLOAT8
-from gemsattn.runtime import replay
+from gemsattn.ops import plan, prepared
 from tests import helpers
 from tests.helpers import HALF, assert_counts, assert_right, in_form, make_qkv, randn, size, with_rules
 from tests.sequences import ints
+from tests.watching import around_launches
 
 LENGTH = size(20, 300)
 
@@ -21,7 +26,7 @@ LENGTH = size(20, 300)
 def checked(monkeypatch):
     """The calls that went the long way."""
     calls = []
-    for module in (sdpa, flash_args):
+    for module in (sdpa, flash_args, attention_module):
         monkeypatch.setattr(module, "objections", lambda *a, real=module.objections: calls.append(1) or real(*a))
     return calls
 
@@ -59,7 +64,8 @@ CALLS = {
     "mask": (hooked, lambda: with_mask("bool"), {}),
     "bias": (gemsattn.scaled_dot_product_attention, lambda: with_mask("bias"), {}),
     "split decoding": (hooked, lambda: qkv(1, size(520, 5000), heads=size(1, 2)), {}),
-    "other ranks": (hooked, lambda: [tensor[0].contiguous() for tensor in qkv()], {}),
+    "stacked": (gemsattn.flash_attn_qkvpacked_func, lambda: [torch.stack(by_token(), 2)], {}),
+    "attention": (gemsattn.attention, by_token, {"causal": True, "return_lse": True}),
     "window": (gemsattn.flash_attn_func, by_token, {"window_size": (5, 0)}),
     "float8": (gemsattn.flash_attn_func, lambda: by_token(dtype=FLOAT8, dim=128), {}),
     "packed": (gemsattn.flash_attn_varlen_func, packed, {"causal": True}),
@@ -84,22 +90,22 @@ def tensors_of(result, args):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_replay_gives_the_same_bits(family, checked, name):
+def test_a_repeated_call_gives_the_same_bits(family, checked, name):
     function, make_args, kwargs = CALLS[name]
     earlier = function(*make_args(), **kwargs)
     kept, counts = [tensor.clone() for tensor in tensors_of(earlier, ())], gemsattn.stats()
     gemsattn.reset_stats()
     args = make_args()
     same = copies(args)
-    replayed = function(*args, **kwargs)
+    repeated = function(*args, **kwargs)
     assert (len(checked), gemsattn.stats()) == (1, counts)
     assert f"{family} forward" in counts.kernels
 
-    replay.forget()
+    prepared.forget()
     expected = function(*same, **kwargs)
     assert len(checked) == 2
     torch.testing.assert_close(
-        tensors_of(replayed, args), tensors_of(expected, same), atol=0, rtol=0, check_stride=True
+        tensors_of(repeated, args), tensors_of(expected, same), atol=0, rtol=0, check_stride=True
     )
     torch.testing.assert_close(tensors_of(earlier, ()), kept, atol=0, rtol=0)
 
@@ -180,7 +186,7 @@ def test_no_tensor_is_kept_alive(family):
 
 
 def test_only_so_many_calls_are_remembered(monkeypatch, checked):
-    monkeypatch.setattr(replay, "_REMEMBERED", 2)
+    monkeypatch.setattr(prepared, "REMEMBERED", 2)
     for len_k in (1, 2, 3, 1):
         hooked(*qkv(1, len_k, heads=1))
     assert len(checked) == 4
@@ -195,7 +201,7 @@ def test_a_number_in_a_tensor_is_read_every_time(family):
         gemsattn.scaled_dot_product_attention(*inputs, is_causal=torch.tensor([True]))
 
 
-def test_a_common_length_is_replayed(checked):
+def test_a_common_length_is_part_of_the_layout(checked):
     q, k, v = by_token(1)
     for length in (7, 7, 9):
         out = gemsattn.flash_attn_with_kvcache(q, k, v, cache_seqlens=length, window_size=[-1, -1])
@@ -203,7 +209,7 @@ def test_a_common_length_is_replayed(checked):
     assert len(checked) == 2
 
 
-def test_a_result_may_be_changed_in_place_whether_replayed_or_not():
+def test_a_result_may_be_changed_in_place_on_a_first_and_on_a_later_call():
     q, k, v = by_token(1)
     for function in (gemsattn.flash_attn_with_kvcache, gemsattn.flash_attn_with_kvcache, gemsattn.mha_fwd):
         result = function(q, k, v)
@@ -211,12 +217,76 @@ def test_a_result_may_be_changed_in_place_whether_replayed_or_not():
         assert out.add_(q.clone().requires_grad_()).requires_grad
 
 
+@pytest.mark.parametrize("form", [None, "bool", "bias"])
+def test_training_is_prepared_once_for_both_passes(family, monkeypatch, form):
+    planned = []
+    monkeypatch.setattr(plan, "watchers", [lambda _, query: planned.append(query.spec.direction)])
+    for _ in range(2):
+        inputs = make_qkv(LENGTH)
+        mask = form and in_form(form, torch.ones(LENGTH, LENGTH, device=helpers.DEVICE).tril()[None, None] > 0)
+        dropout = helpers.next_dropout(0.2)
+        assert_right(hooked(*inputs, mask, 0.2), inputs, mask=mask, dropout=dropout)
+    assert planned == ["forward", "backward"]
+    assert_counts(family, forward=2, backward=2, handled=2)
+
+
+def test_a_saved_tensor_whose_layout_has_changed_is_read_as_it_now_lies(family):
+    inputs = make_qkv(LENGTH)
+    for is_changed in (False, True):
+        out = hooked(*inputs)
+        if is_changed:
+            inputs[1].data = inputs[1].data.contiguous()
+        assert_right(out, inputs)
+    assert_counts(family, forward=2, backward=2, handled=2)
+
+
+def test_an_option_of_the_wrong_type_is_refused_although_it_equals_a_right_one():
+    gemsattn.flash_attn_func(*by_token(), window_size=(5, 0))
+    with pytest.raises(TypeError, match="window_size must be an integer"):
+        gemsattn.flash_attn_func(*by_token(), window_size=(5.0, 0))
+
+
+def test_a_decision_to_fall_back_is_cached(checked):
+    inputs = qkv(dtype=torch.float64)
+    with gemsattn.enable():
+        for _ in range(3):
+            helpers.sdpa(*inputs)
+    assert len(checked) == 1
+    assert_counts(None, reasons={"dtype float64": 3})
+
+
+def decode_on_layouts(q, pool, first, count):
+    for layout in range(first, first + count):
+        k = pool.as_strided((1, 2, 1 + layout % 400, 64), (0, 64 * (400 + layout // 400), 64, 1))
+        gemsattn.scaled_dot_product_attention(q, k, k)
+
+
+@pytest.mark.no_gpu
+def test_what_is_remembered_stops_growing(monkeypatch):
+    monkeypatch.setattr(prepared, "REMEMBERED", 100)
+    q, pool, sizes = randn(1, 2, 1, 64), randn(2000, 64), []
+    with around_launches(lambda *_: None):
+        tracemalloc.start()
+        for first in (0, 500, 1000):
+            decode_on_layouts(q, pool, first, 500)
+            gc.collect()
+            sizes.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    assert sizes[2] - sizes[1] < 20_000
+    assert_counts("portable", forward=1500)
+
+
 @pytest.mark.gpu
-def test_planning_leaves_nothing_to_allocate():
-    inputs, peaks = qkv(1, 20000), []
-    with with_rules("{use: {family: portable, block_m: 16, block_n: 64, stages: 2, pack_heads: true, split_below: 1}}"):
-        for _ in range(2):
-            torch.cuda.reset_peak_memory_stats()
-            hooked(*inputs)
-            peaks.append(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
-    assert peaks[1] <= peaks[0]
+def test_memory_stays_flat_over_100_000_layouts():
+    def in_use():
+        torch.cuda.synchronize()
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        return resident, torch.cuda.memory_reserved()
+
+    q, pool = randn(1, 2, 1, 64), randn(2000, 64)
+    decode_on_layouts(q, pool, 0, 10_000)
+    host, gpu = in_use()
+    decode_on_layouts(q, pool, 10_000, 90_000)
+    assert in_use()[0] - host < 8 * 2**20
+    assert in_use()[1] == gpu
+    assert_counts("portable", forward=100_000)

@@ -1,0 +1,102 @@
+"""Copies of the rare tensors that the kernels cannot read or write where they lie."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..core.layout import TensorRef, as_stored, has_aligned_rows, is_addressable, padded_shape
+from ..core.params import FwdRefs, Sequences
+from ..runtime.passes import PassBuilder
+
+_WORDS = {4: torch.int32, 8: torch.int64}
+
+
+def _copied(builder: PassBuilder, tensor: TensorRef) -> TensorRef:
+    copy = builder.scratch(tensor.shape, tensor.dtype)
+    builder.call(Tensor.copy_, copy, tensor)
+    return copy
+
+
+def readable(builder: PassBuilder, tensor: TensorRef) -> TensorRef:
+    return tensor if is_addressable(tensor) else _copied(builder, tensor)
+
+
+def without_negation(builder: PassBuilder, tensor: TensorRef) -> TensorRef:
+    """For a tensor that the kernels read with any strides."""
+    return _copied(builder, tensor) if tensor.is_neg else tensor
+
+
+def writable(builder: PassBuilder, tensor: TensorRef) -> TensorRef:
+    """Returns the tensor itself, or a stand-in for `deliver` to copy from."""
+    return tensor if is_addressable(tensor) else builder.scratch(tensor.shape, tensor.dtype)
+
+
+def deliver(builder: PassBuilder, written: TensorRef, destination: TensorRef) -> None:
+    if written is not destination:
+        builder.call(Tensor.copy_, destination, written)
+
+
+def padded_scratch(builder: PassBuilder, shape: tuple[int, ...], dtype: torch.dtype) -> TensorRef:
+    """Reserves a bias, or its gradient, whose rows can be read in whole vectors."""
+    matrix = builder.scratch(padded_shape(shape), dtype).narrow(3, 0, shape[3])
+    matrix.ends_in_padding = True
+    return matrix
+
+
+def _copy_in_words(destination: Tensor, source: Tensor) -> None:
+    """PyTorch's strided copy works out an address for each element, so wider elements make it faster."""
+    word = None
+    if source.stride(3) == 1 and not source.is_neg():
+        elements = math.gcd(source.shape[3], source.storage_offset(), *source.stride()[:3])
+        word = _WORDS.get(math.gcd(elements * source.itemsize, source.data_ptr(), 8))
+    if word is None:
+        destination.copy_(source)
+    else:
+        destination.view(word).copy_(source.view(word))
+
+
+def readable_bias(builder: PassBuilder, bias: TensorRef, len_k: int) -> TensorRef:
+    bias = as_stored(bias, len_k)
+    if has_aligned_rows(bias):
+        return bias
+    aligned = padded_scratch(builder, bias.shape, bias.dtype)
+    builder.call(_copy_in_words, aligned, bias)
+    return aligned
+
+
+def _adjacent(builder: PassBuilder, indices: TensorRef) -> TensorRef:
+    return indices if indices.strides[-1] == 1 and not indices.is_neg else _copied(builder, indices)
+
+
+def _readable_indices(builder: PassBuilder, sequences: Sequences[TensorRef] | None) -> Sequences[TensorRef] | None:
+    if sequences is None:
+        return None
+    return Sequences._make([_adjacent(builder, f) if isinstance(f, TensorRef) else f for f in sequences])
+
+
+def with_readable_sequences(builder: PassBuilder, params: FwdRefs) -> FwdRefs:
+    queries, keys = _readable_indices(builder, params.query_sequences), _readable_indices(builder, params.key_sequences)
+    return params._replace(query_sequences=queries, key_sequences=keys)
+
+
+def with_readable_inputs(builder: PassBuilder, params: FwdRefs) -> FwdRefs:
+    """A bool mask is left as it is, since its form depends on the rule."""
+    if not (is_addressable(params.q) and is_addressable(params.k) and is_addressable(params.v)):
+        q, k, v = (readable(builder, tensor) for tensor in (params.q, params.k, params.v))
+        params = params._replace(q=q, k=k, v=v)
+    if params.has_sequences:
+        params = with_readable_sequences(builder, params)
+    scoring = params.scoring
+    if scoring.has_tensors:
+        scoring = scoring._replace(
+            bias=scoring.bias and readable_bias(builder, scoring.bias, params.longest[1]),
+            alibi_slopes=scoring.alibi_slopes and without_negation(builder, scoring.alibi_slopes),
+            sinks=scoring.sinks and without_negation(builder, scoring.sinks),
+            descales=scoring.descales and tuple(each and without_negation(builder, each) for each in scoring.descales),
+        )
+        params = params._replace(scoring=scoring)
+    if (ids := params.masking.segment_ids) is not None:
+        ids = _adjacent(builder, ids[0]), _adjacent(builder, ids[1])
+        params = params._replace(masking=params.masking._replace(segment_ids=ids))
+    return params

@@ -1,0 +1,204 @@
+"""A plain eager call with autograd, prepared for its layout. Autograd keeps it, and asks it for the backward."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.params import FwdParams, NewTokens, Outputs, needs_gradient
+from ..core.torch_compat import (
+    bare_apply,
+    has_saved_tensor_hooks,
+    hide_from_dynamo,
+    in_forward_ad,
+    is_batched,
+    is_observed,
+)
+from ..runtime.passes import PreparedPass
+from .autograd import attend_as_op, gradients
+from .backward import expect_backward
+from .binding import Binding, bind, binding_of, new_lse, new_result
+from .cache import NEW_NAMES, bind_new_tokens, state_append, turns_per_token
+from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, TENSOR_NAMES, FlatCall, flatten
+from .forward import empty_output, has_bool_mask, mask_bits, state_forward, with_new_seed
+from .gradients import prepare_gradients
+from .plan import new_planner
+from .prepared import Tensors, prepared
+from .support import Names, backward_objections
+from .torch_ops import needs_op
+from .validation import is_checking, validate
+
+# Takes a call's tensors and their addresses. Returns the output, or the output and the log-sum-exp.
+PreparedCall = Callable[[Tensors, list[int]], Any]
+
+
+class Request(NamedTuple):
+    """What an entry point makes of its arguments."""
+
+    params: FwdParams
+    names: Names = DEFAULT_NAMES
+    deterministic: bool = False
+    returns_lse: bool = False
+    stack: Tensor | None = None  # of which q, k and v, or the last two, are the slices; it gets one gradient
+    is_differentiable: bool = True
+    new: NewTokens | None = None  # to append to the cache first
+
+    def flat(self) -> FlatCall:
+        return flatten(self.params, self.deterministic, self.names, self.stack)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Returns those that are present, by name."""
+        new = () if self.new is None else (self.new.k, self.new.v, self.new.cos, self.new.sin)
+        named = zip((*TENSOR_NAMES, *NEW_NAMES), (*self.flat().tensors, *new), strict=False)
+        return {name: tensor for name, tensor in named if isinstance(tensor, Tensor)}
+
+
+class _DifferentiableCall:
+    """It saves the tensors of the forward's slots, in their order, up to the workspace."""
+
+    def __init__(self, forward: PreparedPass, binding: Binding, request: Request, unsaved: int | None) -> None:
+        self._forward, self._unsaved, self._returns_lse = forward, unsaved, request.returns_lse
+        self._out, self._lse, self._saved = binding.slots["out"], binding.slots["lse"], max(binding.slots.values()) + 1
+        self._binding = binding.with_slots(dout=self._saved, dlse=self._saved + 1)
+        self._options, self._has_sequences = request.flat().options, request.params.has_sequences
+
+    def __call__(self, tensors: Tensors, addresses: list[int]) -> Any:
+        return _apply(self, addresses, *tensors)
+
+    def forward(self, ctx: Any, tensors: Tensors, addresses: list[int]) -> Any:
+        results = self._forward.run(tensors, addresses)
+        if self._unsaved is not None:
+            results[self._unsaved] = None
+        ctx.save_for_backward(*results[: self._saved])
+        ctx.call = self
+        if not self._returns_lse:
+            return results[self._out]
+        ctx.set_materialize_grads(False)
+        return results[self._out], results[self._lse]
+
+    def _wanted(self, needs_grad: Sequence[bool]) -> dict[str, int]:
+        slots = self._binding.slots
+        return {name: slots[name] for name in DIFFERENTIABLE_NAMES if name in slots and needs_grad[slots[name]]}
+
+    def _prepare_backward(self, tensors: Tensors, needs_grad: Sequence[bool]) -> tuple[PreparedPass, list[int]]:
+        """Returns the pass, and for each of the forward's arguments the slot of its gradient."""
+        wanted, call = self._wanted(needs_grad), self._binding.flat_call(tensors, self._options)
+        backward = prepare_gradients(tensors, self._binding, call, wanted)
+        places = {slot: backward.slots[name] for name, slot in wanted.items()}
+        return backward.backward, [places.get(slot, -1) for slot in range(len(needs_grad))]  # the last holds None
+
+    def _gradients_by_ops(self, tensors: Tensors, needs_grad: Sequence[bool]) -> list[Tensor | None]:
+        """Serves a backward that is itself differentiated, traced, batched or checked."""
+        binding, wanted = self._binding, self._wanted(needs_grad)
+        out, lse, dout, dlse = (binding.view_of(name, tensors) for name in ("out", "lse", "dout", "dlse"))
+        found = gradients(binding.flat_call(tensors, self._options), Outputs(out, lse), dout, dlse, wanted)
+        grads: list[Tensor | None] = [None] * len(needs_grad)
+        for name, grad in found.items():
+            source = tensors[slot := wanted[name]]
+            assert source is not None
+            grads[slot] = grad.reshape(source.shape) if name in ("bias", "sinks") else binding.caller_view(name, grad)
+        return grads
+
+    def backward(self, ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> list[Tensor | None]:
+        tensors, needs_grad = (*ctx.saved_tensors, dout, dlse), ctx.needs_input_grad[2:]
+        if (
+            dout is None
+            or torch.is_grad_enabled()
+            or is_observed(*tensors)
+            or is_batched(dout)
+            or (dlse is not None and is_batched(dlse))
+            or (self._has_sequences and is_checking())
+        ):
+            return self._gradients_by_ops(tensors, needs_grad)
+        options = needs_grad, torch.are_deterministic_algorithms_enabled()
+        (backward, places), addresses = prepared(self._prepare_backward, tensors, options, needs_grad)
+        results = backward.run(tensors, addresses)
+        return [results[place] for place in places]
+
+
+class GemsAttention(torch.autograd.Function):
+    """Takes a prepared call, the addresses of its tensors, and the tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _DifferentiableCall, addresses: list[int], *tensors: Tensor | None) -> Any:
+        return call.forward(ctx, tensors, addresses)
+
+    @staticmethod
+    @hide_from_dynamo
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
+        return None, None, *ctx.call.backward(ctx, dout, dlse)
+
+
+_apply = bare_apply(GemsAttention)
+
+
+def _without_autograd(forward: PreparedPass, out: int, lse: int | None) -> PreparedCall:
+    if lse is None:
+        return lambda tensors, addresses: forward.run(tensors, addresses)[out]
+
+    def call(tensors: Tensors, addresses: list[int]) -> tuple[Tensor, Tensor]:
+        results = forward.run(tensors, addresses)
+        return results[out], results[lse]
+
+    return call
+
+
+def prepare_call(tensors: Tensors, binding: Binding, request: Request, may_hand_back: bool = False) -> PreparedCall:
+    """The request's tensors must be views of those in the binding's slots. The key must cover who needs a gradient."""
+    params = request.params
+    planner = new_planner(tensors, params.q.device, may_hand_back)
+    builder = planner.builder
+    refs = with_new_seed(builder, bind(builder, params, binding))
+    if request.new is not None:
+        refs = state_append(builder, refs, bind_new_tokens(builder, request.new, binding), turns_per_token(refs))
+    out = new_result(builder, binding, "out", empty_output(params.q, params.v))
+    if not (request.is_differentiable and needs_gradient(params)):
+        lse = new_lse(builder, binding, refs) if request.returns_lse else None
+        state_forward(planner, refs, out, lse)
+        return _without_autograd(builder.build(), out.slot, None if lse is None else lse.slot)
+
+    lse, bits, unsaved = new_lse(builder, binding, refs), None, None
+    saved = {"out": out.slot, "lse": lse.slot}
+    if refs.dropout is not None and refs.dropout.seed is not None:
+        saved["seed"] = refs.dropout.seed.slot
+    if has_bool_mask(refs) and not refs.is_empty:
+        # The bits are saved, not the mask: the backward reads an eighth, and the caller may reuse the tensor.
+        bits = mask_bits(builder, refs, is_result=True)
+        saved["mask"], unsaved = bits.slot, binding.slots["mask"]
+    if not backward_objections(params, request.names):
+        bias = params.scoring.bias
+        expect_backward(planner, refs, bias is not None and bias.requires_grad, request.deterministic)
+    state_forward(planner, refs, out, lse, bits)
+    return _DifferentiableCall(builder.build(), binding.with_slots(**saved), request, unsaved)
+
+
+def _prepare_flat(tensors: Tensors, request: Request) -> PreparedCall:
+    return prepare_call(tensors, binding_of(TENSOR_NAMES, tensors), request)
+
+
+def gradient_key(tensors: Tensors) -> object:
+    """Says, for the key of a prepared call, which of its tensors need a gradient."""
+    return torch.is_grad_enabled() and tuple([tensor is not None and tensor.requires_grad for tensor in tensors])
+
+
+@hide_from_dynamo
+def _attend_eagerly(request: Request) -> Outputs:
+    """Serves a call whose tensors its entry point had to compute, and so could not name."""
+    validate(request.params, request.names)
+    flat = request.flat()
+    tensors = flat.tensors
+    options = flat.options, gradient_key(tensors)
+    call, addresses = prepared(_prepare_flat, tensors, options, request)
+    return Outputs(*call(tensors, addresses))
+
+
+def attend(
+    params: FwdParams, deterministic: bool = False, names: Names = DEFAULT_NAMES, stack: Tensor | None = None
+) -> Outputs:
+    """Runs a differentiable call by the cheapest route that whoever is watching allows."""
+    if in_forward_ad():  # a tangent would be dropped without a word
+        raise NotImplementedError("gemsattn has no forward-mode derivative (jvp, jacfwd, dual tensors)")
+    if needs_op(params) or has_saved_tensor_hooks():
+        return attend_as_op(params, deterministic, names, stack)
+    return _attend_eagerly(Request(params, names, deterministic, True, stack))

@@ -1,0 +1,148 @@
+"""Compiling the kernels of a pass: once for each key, side by side, and into Triton's cache on disk."""
+
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..core.layout import TensorRef
+from . import triton_compat
+from .cuda_launch import CudaKernel
+from .device import Device
+from .failures import is_circumstantial
+from .launch import FlatLaunch, Launch
+from .wgmma import ARCH_WITHOUT_WGMMA, mixes_layouts
+
+NOTICE_SECONDS = 2.0  # a longer wait for the compiler is explained on standard error
+_TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+class Binary(NamedTuple):
+    compiled: Any  # Triton's CompiledKernel
+    fits: bool  # one that needs more memory than the device has still compiles
+    loaded: CudaKernel | None  # on an NVIDIA GPU that is there
+
+
+def _signature(value: Any, name: str) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*map(_signature, value, value._fields))  # type: ignore[attr-defined]
+    if isinstance(value, int):
+        return "i64" if name.endswith("_stride") else "i32"
+    if value is None:
+        return "constexpr"
+    return triton_compat.type_name(value.dtype if isinstance(value, TensorRef) else value)
+
+
+def _absent(value: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    if value is None:
+        yield path
+    elif isinstance(value, tuple):
+        for index, field in enumerate(value):
+            yield from _absent(field, (*path, index))
+
+
+def _source(launch: Launch) -> Any:
+    triton_compat.hash_callees_first(launch.kernel)
+    names = launch.kernel.arg_names
+    signature = dict.fromkeys(names, "constexpr") | dict(zip(names, map(_signature, launch.args, names), strict=False))
+    constants: dict[tuple[int, ...], Any] = dict.fromkeys(_absent(launch.args, ()))
+    constants |= {(place,): value for place, value in enumerate(launch.constants, len(launch.args))}
+    return triton_compat.kernel_source(launch.kernel, signature, constants)
+
+
+def _compile(launch: Launch, source: Any, device: Device) -> Any:
+    import triton
+
+    options = {**dict(launch.options), "enable_fp_fusion": True}  # newer Tritons fuse multiplies and adds only if asked
+    compiled = triton.compile(source, device.target, options)
+    if device.capability == 90 and not launch.kernel.is_gluon() and mixes_layouts(compiled.asm["ptx"]):
+        return triton.compile(source, device.target, {**options, "arch": ARCH_WITHOUT_WGMMA})
+    return compiled
+
+
+def _load(launch: Launch, compiled: Any, device: Device) -> Binary:
+    columns = getattr(compiled.metadata, "tmem_size", None) or 0
+    fits = compiled.metadata.shared <= device.shared_memory and columns <= _TENSOR_MEMORY_COLUMNS
+    index = device.cuda_index
+    return Binary(compiled, fits, CudaKernel(compiled, launch, index) if fits and index is not None else None)
+
+
+def _announce(kernels: int) -> None:
+    from triton import knobs
+
+    what = f"{kernels} kernel{'s' * (kernels > 1)} for a new kind of attention call"
+    print(f"gemsattn: compiling {what}; later runs will load them from {knobs.cache.dir}", file=sys.stderr, flush=True)
+
+
+def _side_by_side(jobs: Sequence[Callable[[], None]], began: float) -> None:
+    """The compiler's passes and ptxas leave Python's lock free. An executor would refuse work once the main thread
+    has ended, though other threads may go on training."""
+    threads = []
+    for job in jobs:
+        try:
+            (thread := threading.Thread(target=job, name="gemsattn-compile")).start()
+            threads.append(thread)
+        except RuntimeError:  # the process is exiting, or may have no more threads
+            job()
+    for thread in threads:
+        thread.join(max(0.0, began + NOTICE_SECONDS - time.monotonic()))
+    if any(thread.is_alive() for thread in threads):
+        _announce(len(jobs))
+    for thread in threads:
+        thread.join()
+
+
+_lock = threading.RLock()
+_binaries: dict[tuple[Device, Hashable], Binary | Exception] = {}
+
+
+def compile_missing(launches: Iterable[Launch], device: Device) -> None:
+    """Compiles the launches that have no binary yet. A failure is kept for whoever needs that binary."""
+    with _lock, triton_compat.without_inductors_ptxas():
+        began = time.monotonic()
+        keyed = {FlatLaunch(launch).key: launch for launch in launches}
+        missing = {key: launch for key, launch in keyed.items() if (device, key) not in _binaries}
+        results: dict[Hashable, Any] = {}
+
+        def compile_one(key: Hashable, launch: Launch, source: Any) -> None:
+            try:
+                results[key] = _compile(launch, source, device)
+            except Exception as error:  # a compiler fails in many ways, on GPUs and versions that we have not met
+                results[key] = error
+
+        jobs = [functools.partial(compile_one, key, launch, _source(launch)) for key, launch in missing.items()]
+        if jobs and device.compiles_in_threads:
+            triton_compat.hash_triton()  # or each thread would
+            _side_by_side(jobs, began)
+        else:
+            for job in jobs:
+                job()
+        for key, result in results.items():
+            try:
+                _binaries[device, key] = (
+                    result if isinstance(result, Exception) else _load(missing[key], result, device)
+                )
+            except RuntimeError as error:  # the driver is too old for the binary, for example
+                if is_circumstantial(error):
+                    raise
+                _binaries[device, key] = error
+
+
+def find_binaries(
+    launches: Sequence[FlatLaunch], device: Device, needed_later: Callable[[], Iterable[Launch]] = tuple
+) -> list[Binary]:
+    """Returns a binary for each launch. If any has to be compiled, those `needed_later` are compiled beside it."""
+    found = [_binaries.get((device, flat.key)) for flat in launches]
+    if None in found:
+        compile_missing([*(flat.launch for flat in launches), *needed_later()], device)
+        found = [_binaries[device, flat.key] for flat in launches]
+    for binary in found:
+        if isinstance(binary, Exception):
+            raise CompileError(f"{type(binary).__name__}: {binary}") from binary
+    return found  # type: ignore[return-value]
