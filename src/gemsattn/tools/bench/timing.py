@@ -10,6 +10,8 @@ import torch
 
 OURS, STOCK = "gemsattn", "pytorch"
 PLAIN = "enable()"  # ours without `strict`, which may hand a call back
+NO_CUDNN = "no cuDNN"  # stock PyTorch with its other backends alone
+JOBS, HOST, COLD, CALLS = "jobs", "host", "cold", "calls"  # the sections of a report
 ROUNDS = 5
 CALLS_A_ROUND = 4
 HEAD_STARTS = (8_000_000, 24_000_000, 72_000_000)  # GPU cycles: 4 ms, or longer if the host needs that to queue a round
@@ -32,6 +34,8 @@ class Result:
     masked: bool = False  # by a mask or a bias, not by `is_causal`
     handed_back: bool = False  # by plain `enable()`
     compilations: dict[str, int] = field(default_factory=dict)  # for a row that times a first call
+    longest_stall: float | None = None  # in seconds, of a cold start's steps after the first
+    section: str = CALLS
 
     def mark_wrong(self, name: str, faults: Iterable[str]) -> None:
         self.notes[name], self.wrong = "WRONG: " + "; ".join(faults), True
