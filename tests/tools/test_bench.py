@@ -41,20 +41,20 @@ def names(*patterns):
 def test_row_filters(capsys):
     assert names("fp32") == ["fp32"]
     assert names("decode") == ["decode-1", "decode-64", "decode-static", "decode-64-paged", "decode-64-fp8"]
-    assert names("dit", "*-train") == ["llama-train", "gpt2-train", "dit", "packed-train"]
+    assert names("dit", "[gl]*-train") == ["llama-train", "gpt2-train", "dit"]
     assert len(names("grid-64")) == 6
     assert main(["bench", "--list"]) == 0
-    assert len(capsys.readouterr().out.split()) == len({row.name for row in selection.FIXED_ROWS}) == 89
+    assert len(capsys.readouterr().out.split()) == len({row.name for row in selection.FIXED_ROWS}) == 112
 
 
 def test_table_json_and_plot(tmp_path, capsys):
     files = ["--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png")]
-    assert main(["bench", "--smoke", "--rivals", "--rows", "host", "grid-64-1k", "llama-train", *files]) == 0
+    assert main(["bench", "--smoke", "--rivals", "--rows", "grid-64-1k", "llama-train", *files]) == 0
     assert "grid-64 mean" in capsys.readouterr().out
     document = json.loads((tmp_path / "out.json").read_text())
-    assert [row["pass"] for row in document["rows"]] == ["call", "forward", "backward", "forward", "train"]
+    assert [row["pass"] for row in document["rows"]] == ["forward", "backward", "forward", "train"]
     for row in document["rows"]:
-        assert row["baseline"] == "pytorch"
+        assert (row["baseline"], row["clock"]) == ("pytorch", "gpu")
         assert row["speedup"] == {"gemsattn": row["seconds"]["pytorch"] / row["seconds"]["gemsattn"]}
     assert document["versions"]["torch"] == torch.__version__
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
@@ -66,9 +66,7 @@ def test_the_plot_draws_means_of_those_who_ran_the_whole_group():
     seconds = [{"pytorch": 4, "gemsattn": 1, "fa3": 2}, {"pytorch": 4, "gemsattn": 4}]
     results = [Result(f"row-{i}", "forward", "rows", seconds=each) for i, each in enumerate(seconds)]
     results.append(Result("alone", "train", seconds={"ours": 3, "gemsattn": 2}, baseline="ours"))
-    results.append(Result("model", "step", seconds={"pytorch": 3, "gemsattn": 1}))
     assert plotting.lines(results) == {
-        ("model", "backward, or forward and backward"): {"gemsattn": pytest.approx(3)},
         ("rows (mean)", "forward"): {"gemsattn": pytest.approx(2)},
         ("alone, over ours", "backward, or forward and backward"): {"gemsattn": pytest.approx(1.5)},
     }
@@ -168,14 +166,9 @@ def test_causal_flops_count_the_scores_below_the_bottom_right_diagonal():
 
 def test_a_row_that_we_refuse_is_timed_for_the_others_only(capsys):
     with tables.override(tables.Tables([])):
-        results = smoke(capsys, "--rows", "dit", "llama-step", "--rivals")
-    assert [list(row["seconds"]) for row in results.values()] == [["pytorch"]] * 3
+        results = smoke(capsys, "--rows", "dit", "--rivals")
+    assert [list(row["seconds"]) for row in results.values()] == [["pytorch"]] * 2
     assert all("no rule" in row["notes"]["gemsattn"] for row in results.values())
-
-
-def test_whole_models(capsys):
-    results = smoke(capsys, "--rows", "llama-step", "llama-step-ragged", "mistral-step", "llama-generate")
-    assert [len(row["seconds"]) for row in results.values()] == [2] * 4, results
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch, capsys):

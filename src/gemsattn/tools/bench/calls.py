@@ -11,9 +11,9 @@ from ...api.sdpa import translate
 from ...core.dropout import seeded
 from ...ops import reference
 from ...patch.counters import stats
-from .contenders import CONTENDERS, SWITCHES, Attention, mask_function
-from .rows import CallRow, HostRow, Pass
-from .timing import OURS, PLAIN, STOCK, Call, Result, gpu_seconds, race, wall_seconds
+from .contenders import CONTENDERS, Attention, mask_function
+from .rows import CallRow, Pass
+from .timing import OURS, PLAIN, STOCK, Call, Result, gpu_seconds, race
 
 
 class Inputs(NamedTuple):
@@ -147,23 +147,3 @@ def measure_call(row: CallRow, rivals: Sequence[str], device: torch.device, roun
     for result, entrants in zip(results, calls, strict=True):
         result.seconds = race(entrants, gpu_seconds, device, rounds)
     return results
-
-
-def measure_host(row: HostRow, device: torch.device, rounds: int) -> Result:
-    """No turns here: PyTorch goes first, before `enable()` has registered anything."""
-    tiny = CallRow(row.name, 1, 4, 4, 16, 16, 64)
-    inputs = make_inputs(tiny, device)
-    attend: Callable[..., Tensor] = torch.nn.functional.scaled_dot_product_attention
-
-    def burst() -> None:
-        for _ in range(row.calls):
-            attend(*inputs.qkv)
-
-    result = Result(row.name, "call")
-    for name, switch in SWITCHES.items():
-        with switch():
-            if found := faults(attend, tiny, inputs, with_gradients=False):
-                result.mark_wrong(name, found)
-            else:
-                result.seconds[name] = race({name: burst}, wall_seconds, device, rounds)[name] / row.calls
-    return result

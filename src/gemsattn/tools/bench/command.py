@@ -10,20 +10,23 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from ...runtime.device import describe
 from ..environment import UsageError, gpu_or_interpreter, versions
-from .calls import measure_call, measure_host
+from .calls import measure_call
+from .cold import ColdRow, measure_cold
 from .contenders import RIVALS
 from .deterministic import DeterministicRow, measure_deterministic
 from .first_call import FirstCallRow, measure_first_call
+from .host import HostRow
+from .jobs import JobRow
 from .layers import measure_jagged, measure_layer
-from .models import measure_model
 from .packed import measure_packed
 from .precompiling import precompile
 from .publishing import STDOUT, Publisher, check_destinations
-from .rows import CallRow, JaggedRow, LayerRow, ModelRow, PackedRow, ServingRow
+from .rows import CallRow, JaggedRow, LayerRow, PackedRow
 from .selection import Row, select
 from .serving import measure_serving
 from .sweep import SweepRow, measure_sweep
 from .timing import ROUNDS, Result
+from .wall_clock import WallClock
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=["*"],
         metavar="ROW",
-        help="names, their first words (grid-128), or wildcards; the 100 random calls run only if `sweep` is named",
+        help="names, their first words (grid-128), or wildcards; `cold` starts and the `sweep` run only if named",
     )
     add("--list", action="store_true", help="print the names of the rows and stop")
     add("--seed", type=int, default=0, help="draw another sweep; tune on one of those, never on the default (0)")
@@ -44,7 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--smoke", action="store_true", help="tiny sizes and one round, with or without a GPU; the times mean nothing")
 
 
-def _measure(row: Row, rivals: Sequence[str] | None, device: torch.device, rounds: int) -> list[Result]:
+def _measure(
+    row: Row, rivals: Sequence[str] | None, device: torch.device, rounds: int, wall_clock: WallClock
+) -> list[Result]:
+    if isinstance(row, JobRow | HostRow):
+        return wall_clock.measure(row, rounds)
+    if isinstance(row, ColdRow):
+        return [measure_cold(row, device)]
     if isinstance(row, CallRow):
         return measure_call(row, RIVALS if rivals is None else rivals, device, rounds)
     if isinstance(row, SweepRow):
@@ -59,9 +68,7 @@ def _measure(row: Row, rivals: Sequence[str] | None, device: torch.device, round
         return measure_layer(row, device, rounds)
     if isinstance(row, JaggedRow):
         return measure_jagged(row, device, rounds)
-    if isinstance(row, ServingRow):
-        return [measure_serving(row, device, rounds)]
-    return [measure_model(row, device, rounds) if isinstance(row, ModelRow) else measure_host(row, device, rounds)]
+    return [measure_serving(row, device, rounds)]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -84,6 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
     environment = {"device": name, "smoke": arguments.smoke, "seed": arguments.seed, "versions": versions()}
     publisher = Publisher(arguments.json, arguments.plot, environment, [row.name for row in rows])
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    rounds, wall_clock = 1 if arguments.smoke else ROUNDS, WallClock(device)
     try:
         # No refresh thread: it would compete with the host-bound rows.
         with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
@@ -92,7 +100,8 @@ def run(arguments: argparse.Namespace) -> int:
                 progress.update(task, description=news, refresh=True)
             for done, row in enumerate(rows):
                 progress.update(task, description=row.name, completed=done, refresh=True)
-                publisher.add(row.name, _measure(row, arguments.rivals, device, 1 if arguments.smoke else ROUNDS))
+                publisher.add(row.name, _measure(row, arguments.rivals, device, rounds, wall_clock))
     finally:
+        wall_clock.close()
         is_written = publisher.finish()  # also after Ctrl-C or a failure
     return 1 if any(result.wrong for result in publisher.results) else 0 if is_written else 2

@@ -13,9 +13,14 @@ from rich.table import Table
 from .contenders import RIVALS
 from .first_call import SECOND
 from .sweep_summary import summarise, summary_lines
-from .timing import OURS, PLAIN, STOCK, Result
+from .timing import CALLS, COLD, HOST, JOBS, OURS, PLAIN, STOCK, Result
 
 FORMAT = 1
+_HEADINGS = {
+    JOBS: "A step of a whole job, by the wall clock",
+    HOST: "Host time of one call, by the wall clock",
+    CALLS: "Attention calls, by GPU time",
+}
 
 
 def contenders(results: Sequence[Result]) -> list[str]:
@@ -50,15 +55,23 @@ def _table(title: str) -> Table:
     return Table(title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
 
 
-def races(results: Sequence[Result]) -> list[Result]:
-    return [result for result in results if not result.compilations]
+def races(results: Sequence[Result]) -> dict[str, list[Result]]:
+    """Returns the results that have a baseline, under the heading of each section that has any. Jobs come first."""
+    raced = [result for result in results if not result.compilations]
+    sections = {heading: [each for each in raced if each.section == section] for section, heading in _HEADINGS.items()}
+    return {heading: members for heading, members in sections.items() if members}
+
+
+def _clock(result: Result) -> str:
+    return "gpu" if result.section == CALLS and not result.compilations else "wall"
 
 
 def _speed_table(results: Sequence[Result], title: str) -> Table:
     names, table = contenders(results), _table(title)
     for heading in ("row", "pass", "baseline"):
         table.add_column(heading, no_wrap=True)
-    for heading in ("its time", OURS, "TFLOP/s", "speed-up", *names[1:]):
+    has_rates = any(result.flops for result in results)
+    for heading in ("its time", OURS, *["TFLOP/s"] * has_rates, "speed-up", *names[1:]):
         table.add_column(heading, justify="right", no_wrap=True)
     if has_calls := any(result.call for result in results):
         table.add_column("call", no_wrap=True)
@@ -68,16 +81,20 @@ def _speed_table(results: Sequence[Result], title: str) -> Table:
         times = duration(result.seconds.get(result.baseline)), duration(ours)
         ratios = [ratio(result.speedup(name)) for name in names]
         call = (result.call or "") + "; handed back" * result.handed_back
-        table.add_row(result.row, result.timed, result.baseline, *times, rate, *ratios, *[call] * has_calls)
+        table.add_row(
+            result.row, result.timed, result.baseline, *times, *[rate] * has_rates, *ratios, *[call] * has_calls
+        )
     table.add_section()
     for label, means in group_means(results).items():
         group, timed = label.split()
-        table.add_row(f"{group} mean", timed, STOCK, "", "", "", *(ratio(means.get(name)) for name in names))
+        count = sum((result.group, result.timed) == (group, timed) for result in results)
+        ratios = [ratio(means.get(name)) for name in names]
+        table.add_row(f"{group} mean of {count}", timed, STOCK, "", "", *[""] * has_rates, *ratios)
     return table
 
 
 def _first_call_table(results: Sequence[Result]) -> Table:
-    table = _table("First calls, from an empty cache")
+    table = _table("First calls, from an empty cache, by the wall clock")
     for heading in ("row", "pass"):
         table.add_column(heading, no_wrap=True)
     for heading in ("first process", "compilations", SECOND, "compilations"):
@@ -88,12 +105,29 @@ def _first_call_table(results: Sequence[Result]) -> Table:
     return table
 
 
+def _cold_table(results: Sequence[Result]) -> Table:
+    table = _table("Cold starts, from an empty cache, by the wall clock")
+    table.add_column("row", no_wrap=True)
+    for heading in ("beyond steady", "kernels compiled", "longest later stall"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for result in results:
+        if OURS in result.seconds:
+            costs = f"{result.seconds[OURS]:.2f} s", str(result.compilations[OURS]), f"{result.longest_stall:.2f} s"
+        else:
+            costs = "-", "-", "-"
+        table.add_row(result.row, *costs)
+    return table
+
+
 def print_table(results: Sequence[Result], title: str, console: Console) -> None:
     # A narrow terminal wraps the lines; it must not cut the figures.
     console.width = max(console.width, 240 if any(result.call for result in results) else 120)
-    if timed := races(results):
-        console.print(_speed_table(timed, title))
-    if first_calls := [result for result in results if result.compilations]:
+    console.print(title, markup=False, highlight=False, soft_wrap=True)
+    for heading, members in races(results).items():
+        console.print(_speed_table(members, heading))
+    if cold_starts := [result for result in results if result.section == COLD]:
+        console.print(_cold_table(cold_starts))
+    if first_calls := [result for result in results if result.compilations and result.section == CALLS]:
         console.print(_first_call_table(first_calls))
     notes = dict.fromkeys(f"{r.row}, {name}: {note}" for r in results for name, note in r.notes.items())
     summary = summarise(results)
@@ -106,6 +140,7 @@ def to_json(results: Sequence[Result], environment: dict[str, Any]) -> str:
         {
             "row": result.row,
             "pass": result.timed,
+            "clock": _clock(result),
             "flops": result.flops,
             "seconds": result.seconds,
             "baseline": result.baseline,
@@ -115,6 +150,7 @@ def to_json(results: Sequence[Result], environment: dict[str, Any]) -> str:
                 {"call": result.call, "masked": result.masked, "handed_back": result.handed_back} if result.call else {}
             ),
             **({"compilations": result.compilations} if result.compilations else {}),
+            **({} if result.longest_stall is None else {"longest_stall": result.longest_stall}),
         }
         for result in results
     ]

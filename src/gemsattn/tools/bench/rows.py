@@ -1,4 +1,4 @@
-"""What is measured."""
+"""The rows that are timed on the GPU."""
 
 import random
 from dataclasses import dataclass, replace
@@ -136,41 +136,7 @@ class JaggedRow:
         return replace(self, batch=2, longest=24)
 
 
-@dataclass(frozen=True)
-class ModelRow:
-    """A step of a transformers model, timed by the wall clock."""
-
-    name: str
-    batch: int
-    length: int
-    padded: bool = False
-    fresh_lengths: bool = False  # no length comes twice
-    window: int | None = None
-    new_tokens: int = 0  # generate instead of training
-    layers: int = 8
-    width: int = 2048
-    mlp: int = 5632
-    heads: int = 16
-    key_heads: int = 4
-    vocabulary: int = 8000
-
-    def shrunk(self) -> "ModelRow":
-        small = replace(self, batch=min(self.batch, 2), length=24, layers=1, width=32, mlp=32, heads=2, key_heads=1)
-        return replace(small, vocabulary=32, new_tokens=min(self.new_tokens, 2), window=self.window and 8)
-
-
-@dataclass(frozen=True)
-class HostRow:
-    """The wall time of one tiny eager call."""
-
-    name: str
-    calls: int = 2000
-
-    def shrunk(self) -> "HostRow":
-        return replace(self, calls=1)
-
-
-RegularRow = CallRow | PackedRow | ServingRow | LayerRow | JaggedRow | ModelRow | HostRow
+RegularRow = CallRow | PackedRow | ServingRow | LayerRow | JaggedRow
 
 
 def grid_row(dim: int, length: int, causal: bool) -> CallRow:
@@ -189,7 +155,6 @@ _MASK_ROWS = (
 _DECODE_64 = CallRow("decode-64", 64, 32, 8, 1, 4096, 128, passes=("forward",))
 _GPT_OSS = CallRow("gpt-oss", 1, 64, 8, 8192, 8192, 64, causal=True)
 ROWS: tuple[RegularRow, ...] = (
-    HostRow("host"),  # first, while no hook exists that PyTorch's own call would have to pass
     *(grid_row(dim, n, causal) for dim in (64, 128, 256) for causal in (False, True) for n in (1024, 4096, 16384)),
     CallRow("llama-train", 4, 32, 8, 4096, 4096, 128, causal=True),
     CallRow("gpt2-train", 16, 12, 12, 1024, 1024, 64, causal=True),
@@ -223,11 +188,6 @@ ROWS: tuple[RegularRow, ...] = (
     LayerRow(replace(_GPT_OSS, name="gpt-oss-window"), sinks=True, window=128),
     LayerRow(CallRow("gemma2", 1, 16, 8, 8192, 8192, 256, causal=True), softcap=50.0),
     JaggedRow("jagged", 1024, 1000, 32, 128),
-    ModelRow("llama-step", 2, 8192),
-    ModelRow("llama-step-padded", 4, 4096, padded=True),
-    ModelRow("llama-step-ragged", 4, 2000, padded=True, fresh_lengths=True),
-    ModelRow("mistral-step", 2, 8192, window=1024),
-    ModelRow("llama-generate", 1, 512, fresh_lengths=True, new_tokens=32),
 )
 
 

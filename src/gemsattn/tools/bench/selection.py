@@ -4,28 +4,43 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from ..environment import UsageError
+from .cold import COLD_ROWS, ColdRow
 from .deterministic import DETERMINISTIC_ROWS, DeterministicRow
 from .first_call import FIRST_CALL_ROWS, FirstCallRow
+from .host import HostRow
+from .host_rows import HOST_ROWS
+from .job_rows import JOB_ROWS, LLAMA_ROWS
+from .jobs import JobRow
 from .rows import ROWS, RegularRow
 from .shapes import AWKWARD_ROWS, DIM_ROWS
 from .sweep import SWEEP, SweepRow, draw_sweep
+from .timing import COLD
 
-Row = RegularRow | DeterministicRow | FirstCallRow | SweepRow
-FIXED_ROWS: tuple[Row, ...] = (*ROWS, *DIM_ROWS, *AWKWARD_ROWS, *DETERMINISTIC_ROWS, *FIRST_CALL_ROWS)
+Row = JobRow | HostRow | RegularRow | DeterministicRow | FirstCallRow | ColdRow | SweepRow
+_WALL_CLOCK_ROWS: tuple[Row, ...] = (*JOB_ROWS, *LLAMA_ROWS, *HOST_ROWS)
+FIXED_ROWS: tuple[Row, ...] = (
+    *_WALL_CLOCK_ROWS,
+    *ROWS,
+    *DIM_ROWS,
+    *AWKWARD_ROWS,
+    *DETERMINISTIC_ROWS,
+    *FIRST_CALL_ROWS,
+)
+# These compile many kernels, so only a pattern that begins with their first word brings them in.
+_ONLY_BY_NAME = (COLD, SWEEP)
 
 
 def _matches(pattern: str, rows: Sequence[Row]) -> set[str]:
-    # The sweep compiles many kernels, so no wildcard brings it in by accident.
-    names = {row.name for row in rows if pattern.startswith(SWEEP) or not isinstance(row, SweepRow)}
+    names = {row.name for row in rows if pattern.startswith(_ONLY_BY_NAME) or not row.name.startswith(_ONLY_BY_NAME)}
     if pattern in names:
         return {pattern}
     if found := {name for name in names if fnmatchcase(name, pattern) or name.startswith(f"{pattern}-")}:
         return found
-    raise UsageError(f"no row matches {pattern!r}; `gemsattn bench --list --rows '*' {SWEEP}` shows them")
+    raise UsageError(f"no row matches {pattern!r}; `gemsattn bench --list --rows '*' {COLD} {SWEEP}` shows them")
 
 
 def select(patterns: Sequence[str], seed: int = 0) -> list[Row]:
     """A pattern is a row's name, the first words of several names, or a wildcard."""
-    rows = [*FIXED_ROWS, *draw_sweep(seed)]
+    rows = [*FIXED_ROWS, *COLD_ROWS, *draw_sweep(seed)]
     names = {name for pattern in patterns for name in _matches(pattern, rows)}
     return [row for row in rows if row.name in names]
