@@ -69,6 +69,14 @@ CALLS = {
     "window": (gemsattn.flash_attn_func, by_token, {"window_size": (5, 0)}),
     "float8": (gemsattn.flash_attn_func, lambda: by_token(dtype=FLOAT8, dim=128), {}),
     "packed": (gemsattn.flash_attn_varlen_func, packed, {"causal": True}),
+    "C++": (gemsattn.mha_fwd, by_token, {"is_causal": True}),
+    "C++ packed": (
+        lambda q, k, v, *offsets: gemsattn.mha_varlen_fwd(
+            q, k, v, None, *offsets, max_seqlen_q=LENGTH, max_seqlen_k=LENGTH
+        ),
+        lambda: packed()[:5],
+        {},
+    ),
     "cache": (gemsattn.flash_attn_with_kvcache, appending, {"causal": True, "return_softmax_lse": True}),
 }
 

@@ -19,7 +19,8 @@ from gemsattn.ops import plan, prepared, support
 from gemsattn.runtime import cuda_driver, cuda_launch
 from gemsattn.runtime.launch import TensorMap
 from gemsattn.runtime.passes import NULL, PassBuilder
-from gemsattn.tools.compile import absent_gpu
+from gemsattn.tools.compile import Compiler, absent_gpu
+from gemsattn.tools.tune import workload
 
 GPU = dataclasses.replace(absent_gpu("sm90"), cuda_index=1)
 
@@ -182,6 +183,30 @@ def test_an_error_of_the_driver_is_raised_with_its_message(driver):
     message = r"launching portable_forward: an illegal memory access was encountered \(CUDA_ERROR_ILLEGAL_ADDRESS\)"
     with pytest.raises(RuntimeError, match=message):
         gemsattn.scaled_dot_product_attention(*qkv(1, 100))
+
+
+def train_and_decode(batch, length):
+    inputs, mask = qkv(length, length, batch, grad=True), torch.ones(batch, 1, 1, length, dtype=torch.bool)
+    out = gemsattn.scaled_dot_product_attention(*inputs, mask, dropout_p=0.1)
+    torch.autograd.grad(out, inputs, out)
+    q, k, v = (tensor.transpose(1, 2) for tensor in qkv(1, 8 * length, batch))
+    angles = torch.empty(8 * length, 32, dtype=q.dtype)
+    gemsattn.flash_attn_with_kvcache(q, k, v, q, q, angles, angles, torch.zeros(batch, dtype=torch.int32))
+
+
+def test_a_compiled_workload_has_the_binaries_for_other_lengths_and_batches(driver, monkeypatch, tmp_path):
+    monkeypatch.setattr(plan, "watchers", [recorder := workload.Recorder()])
+    train_and_decode(2, 50)
+    recorder.save(tmp_path / "calls.json")
+    monkeypatch.setattr(sys.modules["gemsattn.runtime.compile"], "_binaries", binaries := {})
+    for case in workload.load(tmp_path / "calls.json"):
+        Compiler(GPU).compile(case)
+    compiled = set(binaries)
+    prepared.forget()
+    for batch, length in [(2, 50), (1, 17), (64, 40), (3, 700), (40, 300), (2, 2500)]:
+        train_and_decode(batch, length)
+    assert [key[1][0] for key in binaries if key not in compiled] == []
+    assert {"hopper_forward", "portable_forward", "combine_parts"} <= {launch.name for launch in driver.launches}
 
 
 def test_a_triton_that_passes_parameters_otherwise_is_not_launched(driver, monkeypatch):

@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import yaml
 
 from gemsattn.core.spec import Spec
 from gemsattn.runtime.query import Query
@@ -215,6 +216,14 @@ def test_format_1_is_read_for_good():
         ),
     )
     assert read_table(STORED, "t") == Table("t", "NVIDIA H200", rules)
+
+
+def test_a_copy_of_an_earlier_releases_table_for_sm90_is_read_whole():
+    path = STORED.with_name("table-format-1-sm90.yaml")
+    rules, entries = read_table(path).rules, yaml.safe_load(path.read_text())["rules"]
+    assert len(rules) == len(entries) == 211
+    for rule, entry in zip(rules, entries, strict=True):
+        assert rule.tiles == (None if entry["use"] == "pytorch" else Tiles(**entry["use"]))
 
 
 @pytest.mark.parametrize("field", dataclasses.fields(Tiles), ids=lambda field: field.name)

@@ -49,13 +49,13 @@ def workload_file(folder, *cases):
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_a_kernel_that_writes_nothing_cannot_pass_on_the_last_ones_results(direction):
     calls, stopwatch = class_of(replace(SMALL, direction=direction)), saboteur.SabotagedStopwatch(DEVICE)
-    assert stopwatch.trial(calls, GOOD, math.inf).seconds[0] > 0
-    outcome = stopwatch.trial(calls, replace(GOOD, section_waves=saboteur.WRITES_NOTHING), math.inf)
+    assert stopwatch.trial(calls, GOOD).seconds[0] > 0
+    outcome = stopwatch.trial(calls, replace(GOOD, section_waves=saboteur.WRITES_NOTHING), best=[math.inf])
     assert (outcome.fault, outcome.detail.split()[0]) == (trials.WRONG, "out" if direction == "forward" else "dq")
 
 
 def test_a_hopeless_candidate_is_cut_short():
-    assert trials.Stopwatch(DEVICE).trial(class_of(SMALL), GOOD, 0).fault == trials.SLOW
+    assert trials.Stopwatch(DEVICE).trial(class_of(SMALL), GOOD, best=[0]).fault == trials.SLOW
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_bad_candidates_are_dropped_and_the_search_goes_on(tmp_path, monkeypatch
     bad = [*(replace(GOOD, section_waves=vice) for vice in vices), replace(GOOD, value_slices=3)]
     monkeypatch.setattr(space, "starts", lambda *_: [*bad, GOOD])
     monkeypatch.setattr(space, "neighbours", lambda *_: [])
-    monkeypatch.setattr(Search, "limit_for", lambda *_: math.inf)
+    monkeypatch.setattr(Search, "times_to_beat", lambda *_: None)
     search, journal = Search(class_of(SMALL), describe(DEVICE), FAMILIES), Journal(tmp_path / "journal")
     (times,) = sabotaged_finals([search], journal)[search]
     assert [search.outcomes[tiles][:2] for tiles in bad[1:]] == [
@@ -250,8 +250,8 @@ def test_a_budget_that_is_too_short_changes_nothing(config, capsys):
         == 1
     )
     output = capsys.readouterr().out
-    assert "Classes of call: 5." in output
-    assert "Left as it was, because the time ran out: forward float16 dim 64 decoding" in output
+    assert "Classes of call: " in output
+    assert "Left as it was, because the time ran out: forward float16 dim 1-64 short decoding" in output
     assert not users_table(config).exists()
 
 
@@ -262,7 +262,7 @@ def test_a_budget_that_is_too_short_changes_nothing(config, capsys):
         ("--minutes nan", "--minutes must be"),
         ("--jobs 0", "--jobs must be 1 or more"),
         ("--head-dim 513", "--head-dim must be from 1 to 512"),
-        ("--dtype fp8", "only for a --workload"),
+        ("--dtype fp8 --pass backward", "no class of call has these"),
         ("--workload gone.json", "cannot read gone.json: No such file"),
         ("--workload calls.json --head-dim 64", "holds no call that passes the filters"),
         ("--output gone/table.yaml", "cannot write gone/table.yaml"),

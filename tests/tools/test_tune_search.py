@@ -11,14 +11,15 @@ from triton.backends.compiler import GPUTarget
 from gemsattn.ops.backends import load_backend
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import INTERPRETER, from_target
-from gemsattn.runtime.rules import FAMILIES, PASSES, TableError, Tiles
+from gemsattn.runtime.rules import DTYPES, FAMILIES, PASSES, TableError, Tiles
 from gemsattn.runtime.table_reader import parse_table
-from gemsattn.runtime.table_writer import table_text
+from gemsattn.runtime.table_writer import table_text, when_text
 from gemsattn.tools.tune import classes, space, update
 from gemsattn.tools.tune.cases import META, Case, build
-from gemsattn.tools.tune.search import Search
+from gemsattn.tools.tune.search import Search, searches_of
+from gemsattn.tools.tune.standard import OUTLINES
 from gemsattn.tools.tune.trials import SLOW, UNFIT, WRONG, Outcome
-from gemsattn.tools.tune.verdicts import Result, judge
+from gemsattn.tools.tune.verdicts import Result, in_order, judge
 from tests.helpers import DEVICE
 
 H200 = from_target("NVIDIA H200", GPUTarget("cuda", 90, 32), 132, 232448)
@@ -27,18 +28,45 @@ MI300 = from_target("AMD Instinct MI300X", GPUTarget("hip", "gfx942", 64), 304, 
 A, B, C = (Tiles("portable", 64, block_n, 2) for block_n in (32, 64, 128))
 
 
-def call_class(direction="forward", kind="causal", dtype="bfloat16", dim=128, device=H200):
-    return next(calls for calls in classes.standard([direction], [dtype], [dim], device) if calls.kind == kind)
+EVERY_DIM = (64, 128, 256, 512)
+
+
+def standard(direction="forward", name="any", device=H200):
+    found = classes.standard([direction], ["bfloat16"], [128], device, FAMILIES)
+    return next(calls for calls in found if calls.name == name)
+
+
+def call_class(direction="forward", features=("causal",), dtype="bfloat16", lengths=(1024, 4096, 16384), queries=0):
+    """As a workload gives it."""
+    cases = [Case(direction, dtype, 1, 16, 16, queries or keys, keys, 128, 128, features) for keys in lengths]
+    return classes.of_workload(cases)[0]
 
 
 @pytest.mark.parametrize("device", [H200, T4, MI300, INTERPRETER], ids=lambda device: device.arch)
-def test_each_probe_lies_in_its_own_class_and_in_no_other(device):
-    found = classes.standard(PASSES, ["bfloat16", "float32"], [32, 96, 128, 512], device)
+def test_each_probe_lies_in_its_own_class_and_in_no_earlier_one(device):
+    found = classes.standard(PASSES, ["bfloat16", "float32"], [32, 96, 128, 512], device, ["portable"])
     assert {calls.region.ranges["head_dim"] for calls in found} == {(1, 32), (65, 96), (97, 128), (257, 512)}
     for calls in found:
-        assert len(calls.probes) >= 2
         for query in (case.query(device) for case in calls.probes):
-            assert [other for other in found if other.region.matches(query)] == [calls]
+            assert next(other for other in found if other.region.matches(query)) is calls
+
+
+def test_a_large_gpu_has_every_class_and_each_dtype_of_a_class_is_checked():
+    found = classes.standard(PASSES, DTYPES, EVERY_DIM, H200, FAMILIES)
+    assert len(found) == sum(len(outline.head_dims) for each in OUTLINES.values() for outline in each)
+    for calls in found:
+        assert len(calls.probes) >= 2, calls
+        assert {case.dtype for case in calls.probes} == set(calls.region.dtypes), calls
+
+
+def test_the_shipped_table_is_short_and_has_the_classes_of_the_tuner_in_their_order():
+    def whens(rules):
+        return [when_text(rule) for rule in rules]
+
+    rules = tables.shipped(H200).tables[0].rules
+    regions = iter(whens(calls.region for calls in classes.standard(PASSES, DTYPES, EVERY_DIM, H200, FAMILIES)))
+    assert len(rules) <= 80
+    assert [when for when in whens(rule for rule in rules if rule.tiles) if when not in regions] == []
 
 
 @pytest.mark.parametrize(("kind", "visible"), [("mask", {"triangle", "padding"}), ("bias", {"triangle", "all"})])
@@ -50,7 +78,7 @@ def test_masks_are_timed_both_sparse_and_dense(kind, visible):
         seen = mask.isfinite() if mask.is_floating_point() else mask
         return "all" if seen.all() else "padding" if (seen == seen[:, :, :1]).all() else "triangle"
 
-    assert set(map(pattern, call_class(kind=kind).probes)) == visible
+    assert set(map(pattern, standard(name=kind).probes)) == visible
 
 
 def steps_between(tiles, best):
@@ -79,13 +107,18 @@ def run_search(calls, seconds_of, device=H200):
 def test_the_shipped_hopper_tiles_can_be_reached_from_the_default_table(monkeypatch, dim):
     monkeypatch.setenv("GEMSATTN_VENDOR", "generic")
     tables.refresh()
-    for calls in classes.standard(PASSES, ["bfloat16"], [dim], H200):
-        best = next(tables.shipped(H200).matching(calls.probes[-1].query(H200))).tiles
-        search = run_search(calls, lambda tiles, best=best: 1.2 ** steps_between(tiles, best))
+    for calls in classes.standard(PASSES, ["bfloat16"], [dim], H200, FAMILIES):
+        shipped = tables.shipped(H200).tables[0].rules
+        own = [
+            rule.tiles for rule in shipped if when_text(replace(rule, dtypes=["bfloat16"])) == when_text(calls.region)
+        ]
+        if len(own) != 1 or own[0] is None or own[0].family != "hopper":
+            continue
+        search = run_search(calls, lambda tiles, best=own[0]: 1.2 ** steps_between(tiles, best))
         found = search.leaders()[0]
-        if calls.direction == "backward" and calls.kind != "causal":  # no probe has groups to split
-            found = replace(found, split_below=best.split_below)
-        assert found == best, calls
+        if calls.direction == "backward" and not any("grouped" in case.features for case in calls.probes):
+            found = replace(found, split_below=own[0].split_below)  # there are no groups to split
+        assert found == own[0], str(calls)
         assert len(search.outcomes) <= 70
 
 
@@ -133,7 +166,7 @@ def test_there_is_no_final_until_the_tiles_in_force_have_been_tried():
     assert search.next_candidate() == C
     search.outcomes |= {C: Outcome(UNFIT), B: Outcome(seconds=(1, 1, 1))}
     assert (search.next_candidate(), search.finalists()) == (A, [])
-    assert (search.limit_for(A), search.limit_for(C)) == (math.inf, 2)
+    assert (search.times_to_beat(A), search.times_to_beat(C)) == (None, (1, 1, 1))
     search.outcomes[A] = Outcome(SLOW)
     assert search.finalists() == [A, B]
     assert search.entrants_in_force([{A: 5, B: 1, None: 2}] * 3) == [A] * 3
@@ -148,47 +181,83 @@ def test_wrong_tiles_in_force_are_no_finalist():
 
 def rules_for(times, calls=None, incumbent=None):
     calls = calls or call_class()
-    positions = Search(calls, H200, FAMILIES).positions
-    rules = [rule for verdict in judge(calls, positions, times, [incumbent]) for rule in verdict.rules]
+    search = Search(calls, H200, FAMILIES)
+    result = Result(search, times, judge(calls, search.positions, times, [incumbent]))
+    rules = [rule for verdict in result.verdicts for rule in result.rules(verdict)]
     return [(rule.ranges.get(calls.axis), rule.tiles) for rule in rules]
 
 
 def test_one_rule_unless_a_second_pays():
-    assert rules_for([{A: 1, B: 1.03}, {A: 1.1, B: 1}, {A: 1.1, B: 1}]) == [((512, None), B)]
-    assert rules_for([{A: 1, B: 1.2}, {A: 1.1, B: 1}, {A: 1.1, B: 1}]) == [((512, 2047), A), ((2048, None), B)]
+    assert rules_for([{A: 1, B: 1.03}, {A: 1.1, B: 1}, {A: 1.1, B: 1}]) == [((1024, 32767), B)]
+    assert rules_for([{A: 1, B: 1.2}, {A: 1.1, B: 1}, {A: 1.1, B: 1}]) == [((1024, 2047), A), ((2048, 32767), B)]
 
 
 def test_the_tiles_in_force_stay_unless_they_are_beaten():
-    assert rules_for([{A: 0.995, B: 1}] * 3, incumbent=B) == [((512, None), B)]
-    assert rules_for([{A: 0.98, B: 1}] * 3, incumbent=B) == [((512, None), A)]
+    assert rules_for([{A: 0.995, B: 1}] * 3, incumbent=B) == [((1024, 32767), B)]
+    assert rules_for([{A: 0.98, B: 1}] * 3, incumbent=B) == [((1024, 32767), A)]
 
 
 def test_of_two_that_tie_the_one_found_first_wins():
-    assert rules_for([{A: 2, B: 1, C: 0.995}] * 3, incumbent=A) == [((512, None), B)]
+    assert rules_for([{A: 2, B: 1, C: 0.995}] * 3, incumbent=A) == [((1024, 32767), B)]
 
 
-def test_decoding_is_cut_by_its_work():
-    calls = call_class(kind="decoding")
-    times = [{A: 1, B: 1.5} if case.batch == 1 else {A: 1.1, B: 1} for case in calls.probes]
-    assert rules_for(times, calls) == [((0, 0), A), ((1, None), B)]
+def test_a_standard_class_is_never_cut():
+    calls = standard(name="decoding")
+    times = [{A: 1, B: 1.5}, *[{A: 1.3, B: 1}] * (len(calls.probes) - 1)]
+    assert rules_for(times, calls) == [(None, B)]
+
+
+def table_for(times_of):
+    """`times_of` has the times of some classes by their names; the first is the narrowest. `None` has no result."""
+    wanted = [standard(name=name) for name in times_of]
+    found = {}
+    for search, times in zip(searches_of(wanted, H200, FAMILIES), times_of.values(), strict=True):
+        each = [times] * len(search.queries)
+        found[search] = Result(search, each, judge(search.calls, search.positions, each, [])) if times else "no time"
+    names = {when_text(calls.region): calls.name for calls in wanted}
+    return [(names.get(when_text(rule), rule.excluded), rule.tiles) for rule in in_order(found)[1]]
+
+
+def test_a_narrow_class_gets_a_rule_only_if_it_beats_the_tiles_of_the_wider_one():
+    assert table_for({"mask": {A: 1, B: 1.015}, "any": {A: 2, B: 1}}) == [("any", B)]
+    assert table_for({"mask": {A: 1, B: 1.05}, "any": {A: 2, B: 1}}) == [("mask", A), ("any", B)]
+    assert table_for({"mask": {A: 1}, "any": {A: 2, B: 1}}) == [("mask", A), ("any", B)]
+
+
+def test_a_narrow_class_tries_the_tiles_of_the_wider_one():
+    narrow, wide = searches_of([standard(name="mask"), standard()], H200, FAMILIES)
+    wide.outcomes[odd := replace(A, section_waves=7)] = Outcome(seconds=(1,) * len(wide.queries))
+    while tiles := narrow.next_candidate():
+        narrow.outcomes[tiles] = Outcome(seconds=(1 + (tiles == odd),) * len(narrow.queries))
+    assert odd in narrow.finalists()
+
+
+def test_a_class_that_was_not_finished_is_not_lost_to_a_wider_rule():
+    in_force = next(tables.shipped(H200).matching(standard(name="mask").probes[-1].query(H200))).tiles
+    assert table_for({"mask": None, "any": {B: 1}}) == [("mask", in_force), ("any", B)]
+    assert table_for({"mask": {A: 1}, "any": None}) == [("mask", A)]
+
+
+def test_calls_with_a_mask_are_not_handed_back_on_the_times_of_those_without():
+    assert table_for({"any": {A: 1, None: 0.5}}) == [(("mask", "bias", "packed"), None), ("any", A)]
 
 
 @pytest.mark.parametrize("device", [H200, T4, MI300], ids=lambda device: device.arch)
 def test_groups_are_timed_where_their_tiles_just_overflow_the_gpu(device):
-    (case,) = (case for case in call_class("backward", device=device).probes if "grouped" in case.features)
+    (case,) = (case for case in standard("backward", device=device).probes if "grouped" in case.features)
     assert 0 < case.batch * case.key_heads * case.keys // 128 - device.multiprocessors <= 32
 
 
 def test_a_forward_is_handed_back_where_pytorch_clearly_wins():
-    assert rules_for([{A: 1, None: 0.97}] * 3) == [((512, None), A)]
+    assert rules_for([{A: 1, None: 0.97}] * 3) == [((1024, 32767), A)]
     times = [{A: 1, B: 2, None: 1.5}, {A: 1, B: 2, None: 1.5}, {A: 1, B: 2, None: 0.8}]
-    assert rules_for(times) == [((512, 8191), A), ((8192, None), None), ((8192, None), A)]
+    assert rules_for(times) == [((1024, 8191), A), ((8192, 32767), None), ((8192, 32767), A)]
 
 
 def test_a_backward_is_never_handed_back_and_decoding_only_if_far_behind():
-    assert rules_for([{A: 1, None: 0.1}] * 3, call_class("backward", "plain")) == [((512, None), A)]
-    assert rules_for([{A: 1, None: 0.8}] * 7, call_class(kind="decoding")) == [(None, A)]
-    assert rules_for([{A: 1, None: 0.5}] * 7, call_class(kind="decoding")) == [(None, None), (None, A)]
+    assert rules_for([{A: 1, None: 0.1}] * 3, call_class("backward", ())) == [((1024, 32767), A)]
+    assert rules_for([{A: 1, None: 0.8}] * 3, call_class(queries=1)) == [((1024, 32767), A)]
+    assert rules_for([{A: 1, None: 0.5}] * 3, call_class(queries=1)) == [((1024, 32767), t) for t in (None, A)]
 
 
 @pytest.mark.parametrize(
@@ -224,7 +293,7 @@ def retuned(old, choices):
     """`choices` maps each class to the tiles of its rules."""
     new = [replace(calls.region, tiles=tiles) for calls, each in choices.items() for tiles in each]
     probes = [case.query(H200) for calls in choices for case in calls.probes]
-    return stored(update.updated(old, new, [calls.region for calls in choices], probes))
+    return stored(update.updated(old, update.widened(new), probes))
 
 
 def first_tiles(rules, calls):
@@ -232,8 +301,8 @@ def first_tiles(rules, calls):
 
 
 FOUR = [
-    call_class(kind=kind, dtype=dtype)
-    for kind, dtype in itertools.product(("plain", "causal"), ("float16", "bfloat16"))
+    call_class(features=features, dtype=dtype)
+    for features, dtype in itertools.product(((), ("causal",)), ("float16", "bfloat16"))
 ]
 
 
@@ -257,3 +326,12 @@ def test_rules_that_were_not_retuned_keep_their_effect():
     rules = retuned(old, {FOUR[0]: [A]})
     assert [rule.tiles for rule in rules] == [C, C, A, C]
     assert stored([rule for rule in rules if rule.tiles == C]) == old
+
+
+def test_new_rules_keep_their_order_and_a_workloads_rule_its_effect():
+    mine = replace(call_class(features=("dropout",)).region, tiles=C)
+    wanted = [standard(name=name) for name in ("mask", "any")]
+    probes = [case.query(H200) for calls in wanted for case in calls.probes]
+    first = update.updated([mine], [replace(calls.region, tiles=A) for calls in wanted], probes)
+    second = [replace(calls.region, tiles=B) for calls in wanted]
+    assert update.updated(first, second, probes) == [mine, *second]

@@ -1,6 +1,6 @@
 """The C++ API of FlashAttention 2: its argument order and its return tuples. Autograd does not see these calls."""
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -8,10 +8,13 @@ from torch import Tensor
 from ..backends.common.padding import ROW_PADDING
 from ..core.dropout import draw_seed
 from ..core.params import Dropout, FwdParams
+from ..ops.eager import Request
+from ..ops.prepared import Tensors
 from ..ops.support import Names
 from . import checks
 from .destinations import backward_into, forward_into
-from .flash_args import ROUNDING, Options, packed, probabilities, translate
+from .entry import EntryPoint, slots_of
+from .flash_args import DENSE, ROUNDING, Options, Placement, packed, probabilities, translate
 
 NAMES = Names(dropout="p_dropout", causal="is_causal")
 FourTensors = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -22,7 +25,49 @@ def _check_generator(gen: torch.Generator | None) -> None:
         raise TypeError(f"gen must be a torch.Generator or None, got {type(gen).__name__}")
 
 
-def _forward(params: FwdParams, out: Tensor | None, return_softmax: bool, gen: torch.Generator | None) -> FourTensors:
+def _request(tensors: tuple[Any, ...], placement: Placement, options: tuple[Any, ...]) -> Request:
+    q, k, v, slopes, *descales = tensors
+    p_dropout, softmax_scale, is_causal, window_size, softcap, num_splits = options
+    scoring = Options(p_dropout, softmax_scale, is_causal, window_size, softcap, slopes, tuple(descales), num_splits)
+    return Request(translate(q, k, v, NAMES, scoring, placement), NAMES, returns_lse=True, is_differentiable=False)
+
+
+def _dense(*arguments: Any) -> Request:
+    return _request(arguments[:-1], DENSE, arguments[-1])
+
+
+def _varlen(*arguments: Any) -> Request:
+    *tensors, of_queries, of_keys, used, leftpad, table, max_q, max_k, options = arguments
+    return _request(tuple(tensors), packed(NAMES, of_queries, of_keys, max_q, max_k, used, leftpad, table), options)
+
+
+_FIRST = ("q", "k", "v", "alibi_slopes", "q_descale", "k_descale", "v_descale")
+_DENSE = EntryPoint(_dense, slots_of(*_FIRST))
+_VARLEN = EntryPoint(_varlen, slots_of(*_FIRST, "query_offsets", "key_offsets", "used", "leftpad", "block_table"))
+
+
+def _forward(
+    entry: EntryPoint,
+    tensors: Tensors,
+    options: tuple[Any, ...],
+    out: Tensor | None,
+    return_softmax: bool,
+    gen: torch.Generator | None,
+) -> FourTensors:
+    p_dropout = options[-1][0]
+    is_plain = out is None and return_softmax is False and gen is None and type(p_dropout) in (int, float)
+    if is_plain and not p_dropout and (results := entry.attend(tensors, options)) is not None:
+        out, lse = results
+        return out, lse, out.new_empty(0), out.new_zeros(2, dtype=torch.int64)
+    with torch.no_grad():
+        request = entry.translate(*tensors, *options)
+        assert request is not None
+        return _forward_into(request.params, out, return_softmax, gen)
+
+
+def _forward_into(
+    params: FwdParams, out: Tensor | None, return_softmax: bool, gen: torch.Generator | None
+) -> FourTensors:
     q, return_softmax = params.q, checks.flag("return_softmax", return_softmax)
     if return_softmax and params.dropout is None:
         raise ValueError("return_softmax=True needs p_dropout > 0")
@@ -90,10 +135,9 @@ def mha_fwd(
     `p` is empty, or with `return_softmax` that function's `S_dmask`. `rng_state` holds dropout's seed, for `mha_bwd`;
     without dropout it is zeros and nothing is drawn. `num_splits` is as in `flash_attn_with_kvcache`.
     """
-    window_size, descales = (window_size_left, window_size_right), (q_descale, k_descale, v_descale)
-    options = Options(p_dropout, softmax_scale, is_causal, window_size, softcap, alibi_slopes, descales, num_splits)
-    with torch.no_grad():
-        return _forward(translate(q, k, v, NAMES, options), out, return_softmax, gen)
+    options = p_dropout, softmax_scale, is_causal, (window_size_left, window_size_right), softcap, num_splits
+    tensors = q, k, v, alibi_slopes, q_descale, k_descale, v_descale
+    return _forward(_DENSE, tensors, (options,), out, return_softmax, gen)
 
 
 def mha_varlen_fwd(
@@ -129,11 +173,10 @@ def mha_varlen_fwd(
     Rows outside every sequence get zeros, which is what `zero_tensors` asks for, with or without it.
     """
     checks.flag("zero_tensors", zero_tensors)
-    placement = packed(NAMES, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k, leftpad_k, block_table)
-    window_size, descales = (window_size_left, window_size_right), (q_descale, k_descale, v_descale)
-    options = Options(p_dropout, softmax_scale, is_causal, window_size, softcap, alibi_slopes, descales, num_splits)
-    with torch.no_grad():
-        return _forward(translate(q, k, v, NAMES, options, placement), out, return_softmax, gen)
+    options = p_dropout, softmax_scale, is_causal, (window_size_left, window_size_right), softcap, num_splits
+    places = cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table
+    tensors = q, k, v, alibi_slopes, q_descale, k_descale, v_descale, *places
+    return _forward(_VARLEN, tensors, (max_seqlen_q, max_seqlen_k, options), out, return_softmax, gen)
 
 
 def mha_bwd(

@@ -1,8 +1,11 @@
 """Every Gluon name that the Hopper kernels use. Gluon is experimental, and this file absorbs its changes."""
 
+import gc
+import sys
+import weakref
 from typing import Any
 
-from triton._C.libtriton import ir
+from triton._C.libtriton import gluon_ir, ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import shared_memory_descriptor as Shared
@@ -62,3 +65,18 @@ def reinterpret(buffer: Shared, desc: Descriptor, _semantic: TritonSemantic = No
     """The start of `buffer` as one block of `desc`."""
     view = _either(buffer, "reinterpret", "_reinterpret")
     return view(desc.dtype, desc.block_shape, desc.layout, _semantic=_semantic)
+
+
+def _release_default_arguments(_module: object) -> None:
+    """Once Triton 3.9 has compiled any Gluon kernel, its library keeps the builder's class alive to the end, and
+    nanobind reports the default arguments of some methods as leaked. This lets go of those methods."""
+    for name in _METHODS_WITH_DEFAULTS:
+        delattr(_BUILDER, name)
+
+
+_BUILDER = gluon_ir.GluonOpBuilder
+_METHODS_WITH_DEFAULTS = [
+    name for name, method in vars(_BUILDER).items() if ir.attribute in map(type, gc.get_referents(method))
+]
+# Python unloads its modules after the handlers of `atexit`, which may still compile.
+_ON_UNLOADING = weakref.ref(sys.modules[__name__], _release_default_arguments)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...core.params import DECODING
@@ -10,23 +10,19 @@ from ...core.spec import FEATURES
 from ...runtime.device import Device
 from ...runtime.rules import PASSES, Rule
 from .cases import Case
+from .standard import OCTAVES, OUTLINES, Outline, Span
 
-# These change the work so much that tiles found without them say little.
-_DISTINCT = ("mask", "bias", "dropout", "packed", "cache", "float8_keys", "split", "deterministic")
-_TOKENS = 16384
-_LENGTHS = {"plain": (1024, 4096, 16384), "causal": (1024, 4096, 16384), "mask": (1024, 4096), "bias": (512, 2048)}
-_MASK_AXES = {"mask": ("batch", "queries"), "bias": ("heads", "queries")}
-# Batch and keys. The first two are bound by latency. Powers of two alone would fill most GPUs evenly, however split.
-_DECODING_SHAPES = ((1, 2048), (8, 512), (1, 32768), (5, 4096), (20, 4096), (40, 2048), (64, 1024))
 _GROUP = 4
 _MOST_PROBES = 4
 
 
 @dataclass(frozen=True, eq=False)
 class CallClass:
-    kind: str  # "causal"
+    name: str  # "decoding in pages"
     region: Rule  # without tiles
     probes: tuple[Case, ...]  # from the least work
+    is_recorded: bool = False  # it overlaps no other class, and may be cut into several rules
+    is_portable: bool = False
 
     @property
     def direction(self) -> str:
@@ -34,83 +30,95 @@ class CallClass:
 
     @property
     def axis(self) -> str:
-        """The range along which the class may be cut into several rules. Recorded decoding differs in its keys."""
-        if not self.probes[0].is_decoding:
-            return "queries"
-        return "keys" if "keys" in self.region.ranges else "tiles_per_sm"
+        """Names the length in which the probes differ."""
+        return "keys" if self.probes[0].is_decoding else "queries"
 
     def __str__(self) -> str:
-        first = self.probes[0]
-        dims = f"{first.head_dim}" + f"/{first.value_dim}" * (first.value_dim != first.head_dim)
-        return f"{first.direction} {first.dtype} dim {dims} {self.kind}".replace("_", " ")
+        least, most = self.region.ranges["head_dim"]
+        dims, dim_v = f"{most}" if least == most else f"{least}-{most}", self.probes[0].value_dim
+        dims += f"/{dim_v}" * (self.is_recorded and dim_v != most)
+        return f"{self.direction} {'/'.join(self.region.dtypes)} dim {dims} {self.name}".replace("_", " ")
 
 
-def _call_class(
-    kind: str, probes: Sequence[Case], required: Sequence[str], decided: Sequence[str], **ranges: tuple[int, int | None]
-) -> CallClass:
-    """Those of the `decided` features that are not required are excluded."""
-    excluded = tuple(name for name in FEATURES if name in decided and name not in required)
-    region = Rule("tuned", None, (probes[0].direction,), (probes[0].dtype,), tuple(required), excluded, ranges)
-    return CallClass(kind, region, tuple(sorted(probes, key=lambda case: case.scores)))
+def _by_work(probes: Sequence[Case]) -> tuple[Case, ...]:
+    return tuple(sorted(probes, key=lambda case: case.scores))
+
+
+def _spans(dims: Sequence[int]) -> list[Span]:
+    """A head dim stands for the smaller ones that are padded to the same width, down to the next one in `dims`."""
+    spans = []
+    for dim in sorted(set(dims)):
+        narrower = [0 if dim <= 64 else 1 << (dim - 1).bit_length() - 1, *(other for other in dims if other < dim)]
+        spans.append((max(narrower) + 1, dim))
+    return spans
+
+
+def _within(outer: Span, spans: Sequence[Span]) -> list[Span]:
+    clipped = [(max(least, outer[0]), min(most, outer[1])) for least, most in spans]
+    return [(least, most) for least, most in clipped if least <= most]
 
 
 def _sized_for(device: Device, case: Case) -> Case:
-    """The interpreter gets the least work that still falls into the class."""
+    """A call without heads gets 2,048 features a token, or fewer on a small GPU. The interpreter gets little work."""
+    width = max(512, min(2048, 16 << round(math.log2(device.multiprocessors))))
+    if not case.heads and "grouped" in case.features:
+        # Just over one wave of 128-key tiles, the worst case, shows how far groups should be split.
+        key_heads = device.multiprocessors // (case.keys // 128) + 1
+        case = replace(case, heads=key_heads * _GROUP, key_heads=key_heads)
+    elif not case.heads:
+        heads = max(1, width // max(case.head_dim, 64))
+        case = replace(case, heads=heads, key_heads=heads)
     if device.target is not None:
         return case
     length = 65 + case.keys // 512
     return case.resized(1, 1, 1 if case.is_decoding else length, length)
 
 
-def _variations(kind: str, case: Case, device: Device) -> Iterator[Case]:
-    """Calls of the same class that want other tiles."""
-    if (kind, case.direction, case.keys) == ("causal", "backward", 4096):
-        # Just over one wave of 128-key tiles, the worst case, shows how far groups should be split.
-        heads = device.multiprocessors // (case.keys // 128) + 1
-        yield replace(case, batch=1, heads=heads * _GROUP, key_heads=heads, features=("causal", "grouped"))
-    if (kind, case.keys) == ("mask", 4096):
-        yield replace(case, mask_axes=("batch",))  # padding alone leaves most tiles full
-    if (kind, case.keys) == ("bias", 2048) and case.direction != "bias_gradient":
-        yield replace(case, mask_axes=_MASK_AXES["mask"])  # a mask, as `torch.compile` passes it
+def _probes(outline: Outline, region: Rule, dims: Collection[int], device: Device) -> Iterator[Case]:
+    """The dtypes take turns, so that each is checked. Calls with the same features share one, and so a binary."""
+    (direction,), dtypes = region.directions, list(region.dtypes)
+    variants = list(dict.fromkeys(case.features for case in outline.calls))
+    for shift, dim in enumerate(sorted(dims)):
+        dim_v = int(min(dim, region.bounds("value_dim").most))
+        for number, call in enumerate(outline.calls):
+            turn = variants.index(call.features) if len(variants) >= len(dtypes) else number
+            dtype = dtypes[(turn + shift) % len(dtypes)]
+            present = (*call.features, *["float8_keys"] * (dtype == "float8"))
+            features = tuple(name for name in FEATURES if name in present)
+            case = replace(call, direction=direction, dtype=dtype, head_dim=dim, value_dim=dim_v, features=features)
+            yield _sized_for(device, case)
 
 
-def _long_probes(kind: str, model: Case, device: Device) -> Iterator[Case]:
-    model = replace(model, features=() if kind == "plain" else (kind,), mask_axes=_MASK_AXES.get(kind, ()))
-    for length in _LENGTHS[kind]:
-        if length < _TOKENS or model.dtype != "float32":
-            yield (case := replace(model, batch=_TOKENS // length, queries=length, keys=length))
-            yield from _variations(kind, case, device)
+def _regions(
+    outline: Outline, direction: str, dtypes: Collection[str], spans: Sequence[Span]
+) -> Iterator[tuple[Rule, set[int]]]:
+    """Yields each `when` of an outline that has some of these dtypes and head dims, with the dims to time."""
+    if not (own_dtypes := tuple(dtype for dtype in outline.dtypes if dtype in dtypes)):
+        return
+    for whole in outline.head_dims:
+        pieces = _within(whole, spans)
+        for group in [pieces] if pieces == _within(whole, OCTAVES) else [[piece] for piece in pieces]:
+            ranges = {"head_dim": (group[0][0], group[-1][1]), **outline.ranges}
+            region = Rule("tuned", None, (direction,), own_dtypes, outline.required, outline.excluded, ranges)
+            yield region, {most for _, most in group if most <= outline.widest} or {group[0][1]}
 
 
-def _classes_for(model: Case, dims: tuple[int, int], device: Device) -> Iterator[CallClass]:
-    for kind in ("bias",) if model.direction == "bias_gradient" else _LENGTHS:
-        probes = [_sized_for(device, case) for case in _long_probes(kind, model, device)]
-        probes = [case for case in probes if case.query(device).tiles_per_sm]
-        decided = _DISTINCT if kind in _DISTINCT else ("causal", *_DISTINCT)
-        # Calls that cannot fill the device, or are far shorter than any that is timed, are left to other rules.
-        shortest = min(case.queries for case in probes) // 2
-        ranges = {"head_dim": dims, "queries": (shortest, None), "tiles_per_sm": (1, None)}
-        yield _call_class(kind, probes, () if kind == "plain" else (kind,), decided, **ranges)
-    if model.direction == "forward":
-        key_heads = max(1, model.heads // 2)
-        grouped = replace(model, heads=key_heads * _GROUP, key_heads=key_heads, queries=1, features=("grouped",))
-        probes = [_sized_for(device, replace(grouped, batch=batch, keys=keys)) for batch, keys in _DECODING_SHAPES]
-        few = (1, DECODING)
-        yield _call_class("decoding", probes, (), _DISTINCT, head_dim=dims, queries=few, group_rows=few)
-
-
-def standard(directions: Sequence[str], dtypes: Sequence[str], dims: Sequence[int], device: Device) -> list[CallClass]:
-    """A head dim stands for the smaller ones that are padded to the same width, down to the next one in `dims`."""
-    # The benchmark's 2,048 features a token, or fewer on a smaller GPU.
-    width = max(512, min(2048, 16 << round(math.log2(device.multiprocessors))))
+def standard(
+    directions: Collection[str], dtypes: Collection[str], dims: Sequence[int], device: Device, families: Sequence[str]
+) -> list[CallClass]:
+    """Returns the classes that cover every call of these passes, dtypes and head dims, in the order of their rules."""
     found: list[CallClass] = []
-    for dtype in dtypes:
-        for dim in sorted(set(dims)):
-            narrower = [0 if dim <= 64 else 1 << (dim - 1).bit_length() - 1, *(other for other in dims if other < dim)]
-            heads = max(1, width // max(dim, 64))
-            for direction in (direction for direction in PASSES if direction in directions):
-                model = Case(direction, dtype, 1, heads, heads, 1, 1, dim, dim)
-                found += _classes_for(model, (max(narrower) + 1, dim), device)
+    for direction in (direction for direction in PASSES if direction in directions):
+        for outline in (each for each in OUTLINES[direction] if "hopper" in families or not each.is_second_choice):
+            for region, timed_dims in _regions(outline, direction, dtypes, _spans(dims)):
+                earlier = [] if outline.is_second_choice else [calls.region for calls in found]
+                queries = {case: case.query(device) for case in _probes(outline, region, timed_dims, device)}
+                if probes := [
+                    case
+                    for case, query in queries.items()
+                    if region.matches(query) and not any(other.matches(query) for other in earlier)
+                ]:
+                    found.append(CallClass(outline.name, region, _by_work(probes), is_portable=outline.is_portable))
     return found
 
 
@@ -132,11 +140,13 @@ def of_workload(cases: Sequence[Case]) -> list[CallClass]:
         dim = max(case.head_dim, case.value_dim)
         groups[case.direction, case.dtype, dim, case.value_dim, case.features, case.is_decoding].append(case)
     found = []
-    for (direction, _, dim, dim_v, features, is_decoding), members in groups.items():
+    for (direction, dtype, dim, dim_v, features, is_decoding), members in groups.items():
         (low, high), keys = _octaves([case.queries for case in members]), _octaves([case.keys for case in members])
         if direction == "forward":
             low, high = (low, min(high, DECODING)) if is_decoding else (max(low, DECODING + 1), high)
-        kind = " ".join([*["decoding"] * is_decoding, *features]) or "plain"
+        name = " ".join([*["decoding"] * is_decoding, *features]) or "plain"
         ranges = {"head_dim": (dim, dim), "value_dim": (dim_v, dim_v), "queries": (low, high), "keys": keys}
-        found.append(_call_class(kind, _spread(members), features, FEATURES, **ranges))
+        excluded = tuple(feature for feature in FEATURES if feature not in features)
+        region = Rule("tuned", None, (direction,), (dtype,), features, excluded, ranges)
+        found.append(CallClass(name, region, _by_work(_spread(members)), is_recorded=True))
     return sorted(found, key=lambda found: -found.probes[-1].scores)

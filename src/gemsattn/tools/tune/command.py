@@ -6,7 +6,7 @@ import functools
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from ...ops.support import MAX_HEAD_DIM
 from ...runtime import tables
 from ...runtime.device import Device, describe
 from ...runtime.files import cache_folder, config_folder
-from ...runtime.rules import FAMILIES, PASSES
+from ...runtime.rules import FAMILIES, PASSES, Rule
 from ...runtime.table_reader import canonical_dtype, read_table
 from ...runtime.table_writer import table_text
 from ..environment import UsageError, check_writable, devices_at_hand, versions
@@ -28,12 +28,13 @@ from . import classes, report, update, workload
 from .classes import CallClass
 from .journal import Journal, digest
 from .schedule import COMPILE_PATIENCE, RUN_PATIENCE, Schedule
-from .search import Search
+from .search import Search, searches_of
+from .standard import HALF
 from .trials import Compiler, Stopwatch
-from .verdicts import Result, judge
+from .verdicts import Result, in_order, judge
 from .workers import Worker, spare_cores
 
-USUAL_DTYPES, USUAL_DIMS = ("bfloat16", "float16"), (64, 128)
+USUAL_DIMS = (64, 128)
 
 
 def _dtype(spelling: str) -> str:
@@ -65,12 +66,12 @@ def _check_numbers(arguments: argparse.Namespace) -> None:
             raise UsageError(f"--head-dim must be from 1 to {MAX_HEAD_DIM}, got {dim}")
 
 
-def _classes(arguments: argparse.Namespace, device: Device) -> list[CallClass]:
+def _classes(arguments: argparse.Namespace, device: Device, families: Sequence[str]) -> list[CallClass]:
     passes, dtypes, dims = arguments.passes or PASSES, arguments.dtype, arguments.head_dim
     if arguments.workload is None:
-        if "float8" in (dtypes or ()):
-            raise UsageError("float8 is tuned only for a --workload that has such calls")
-        return classes.standard(passes, list(dict.fromkeys(dtypes or USUAL_DTYPES)), dims or USUAL_DIMS, device)
+        if wanted := classes.standard(passes, dtypes or HALF, dims or USUAL_DIMS, device, families):
+            return wanted
+        raise UsageError("no class of call has these passes, dtypes and head dims")
     recorded = workload.load(arguments.workload)
     cases = [case for case in recorded if case.direction in passes and case.dtype in (dtypes or [case.dtype])]
     if cases := [case for case in cases if not dims or case.head_dim in dims or case.value_dim in dims]:
@@ -125,14 +126,23 @@ def _measure(
     }, is_complete
 
 
-def _write(results: Sequence[Result], path: Path, device: Device) -> None:
+def _conclude(found: Mapping[Search, Result | str]) -> tuple[list[Result], list[Rule]]:
+    """Returns the results, and the rules to write: none where they would only repeat the tables in force."""
+    if not next(iter(found)).calls.is_recorded:
+        results, rules = in_order(found)
+        return results, rules * any(result.is_news(result.verdicts[0]) for result in results)
+    results = [result for result in found.values() if isinstance(result, Result)]
     news = [(result, verdict) for result in results for verdict in filter(result.is_news, result.verdicts)]
-    if not news:
+    return results, update.widened([rule for result, verdict in news for rule in result.rules(verdict)])
+
+
+def _write(new: Sequence[Rule], results: Sequence[Result], path: Path, device: Device) -> None:
+    if not new:
         print("The rules in force are the best that were found, so no table was changed.")
         return
-    old, new = update.existing(path), [rule for _, verdict in news for rule in verdict.rules]
-    probes = [result.search.queries[probe] for result, verdict in news for probe in verdict.probes]
-    rules = update.updated(old.rules, new, [verdict.region for _, verdict in news], probes)
+    old, queries = update.existing(path), [query for result in results for query in result.search.queries]
+    probes = [query for query in queries if any(rule.matches(query) for rule in new)]
+    rules = update.updated(old.rules, new, probes)
     backup, kept = update.save(path, old, rules, device.name), sum(rule in old.rules for rule in rules)
     print(f"Wrote {path}. Rules: {len(rules) - kept} new, {kept} kept.")
     if backup is not None:
@@ -146,10 +156,10 @@ def _tune(arguments: argparse.Namespace) -> int:
     where = devices_at_hand()[0]
     if (device := describe(where)) is None:
         raise UsageError("tune needs a GPU that Triton drives; with TRITON_INTERPRET=1 it can be tried without one")
-    wanted, path = _classes(arguments, device), _destination(arguments, device)
     families = [family for family in FAMILIES if load_backend(family, device)]
+    wanted, path = _classes(arguments, device, families), _destination(arguments, device)
     with tables.override(_to_beat(arguments.output, device)):
-        searches = [Search(calls, device, families) for calls in wanted]
+        searches = searches_of(wanted, device, families)
     journal = Journal(cache_folder() / "tuning" / f"{device.model}-{digest(device.name, versions(), families)}.jsonl")
     if arguments.restart:
         journal.forget(wanted)
@@ -166,14 +176,15 @@ def _tune(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print("Interrupted. No table was changed; the same command goes on from here.", file=sys.stderr)
         raise
-    if results := [result for result in found.values() if isinstance(result, Result)]:
+    results, rules = _conclude(found)
+    if results:
         report.print_results(results, device.name + ": the times mean nothing" * (device.target is None))
     report.print_dropped(searches)
     for search, reason in found.items():
         if isinstance(reason, str):
             print(f"Left as it was, because {reason}: {search.calls}")
     if results:
-        _write(results, path, device)
+        _write(rules, results, path, device)
     if is_complete:
         journal.forget(wanted)
     else:

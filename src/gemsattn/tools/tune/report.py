@@ -28,7 +28,7 @@ def _row(result: Result, verdict: Verdict) -> list[str]:
     positions = sorted(result.search.positions[i] for i in probes)
     gains = (ratio(other / after if other and after else None) for other in (before, stock))
     span = f"{calls.axis} " + "-".join(map(str, dict.fromkeys((positions[0], positions[-1]))))
-    runs = "PyTorch" if verdict.hands_back else verdict.tiles.family
+    runs = "PyTorch" if verdict.hands_back else "a wider rule" if verdict.is_covered else verdict.tiles.family
     return [str(calls), span, *map(duration, (before, after)), *gains, runs]
 
 
@@ -40,7 +40,7 @@ def print_results(results: Sequence[Result], title: str) -> None:
     for result in results:
         for verdict in result.verdicts:
             table.add_row(*_row(result, verdict))
-    Console(width=None if sys.stdout.isatty() else 120).print(table)
+    Console(width=None if sys.stdout.isatty() else 160).print(table)
 
 
 def print_dropped(searches: Sequence[Search]) -> None:

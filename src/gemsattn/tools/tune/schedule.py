@@ -3,8 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
 
 from ...runtime.rules import Tiles
 from ..bench.timing import CALLS_A_ROUND, ROUNDS
@@ -16,12 +14,6 @@ from .workers import HINDERED, Failure, Worker, finished
 COMPILE_PATIENCE, RUN_PATIENCE = 180, 45  # seconds
 _TICK = 0.25
 _FINAL_OVERHEAD = 0.3  # seconds for each finalist: its check, and the GPU's sleeps
-
-
-def _twin_key(search: Search) -> tuple[Any, ...]:
-    """Equal for classes that differ only in their 16-bit dtype."""
-    probes = search.calls.probes
-    return tuple(replace(case, dtype="float16") if case.dtype == "bfloat16" else case for case in probes)
 
 
 def _final_seconds(search: Search) -> float:
@@ -44,18 +36,13 @@ class Schedule:
         self._compilers, self._stopwatch = compilers, stopwatch
         self._compiled: deque[tuple[Search, Tiles]] = deque()
         self._forgiven: set[tuple[Search, Tiles]] = set()
-        keys = {search: _twin_key(search) for search in searches}
-        self._twins = {one: [other for other in keys if other is not one and keys[other] == keys[one]] for one in keys}
-
-    def _next_of(self, search: Search) -> Tiles | None:
-        return search.next_candidate([best for twin in self._twins[search] for best in twin.leaders()[:1]])
 
     def _feed_compilers(self) -> None:
         """The class that has had the fewest turns goes first. Candidates that wait long are no longer promising."""
         for worker in self._compilers:
             if worker.job is None and len(self._compiled) <= len(self._compilers):
                 turns = sorted(self._searches, key=lambda search: search.effort)
-                if (turn := next(((s, tiles) for s in turns if (tiles := self._next_of(s))), None)) is None:
+                if (turn := next(((s, tiles) for s in turns if (tiles := s.next_candidate())), None)) is None:
                     return
                 search, tiles = turn
                 search.pending.add(tiles)
@@ -64,7 +51,7 @@ class Schedule:
     def _feed_stopwatch(self) -> None:
         if self._stopwatch.job is None and self._compiled:
             search, tiles = self._compiled.popleft()
-            self._stopwatch.submit("trial", search.calls, tiles, search.limit_for(tiles))
+            self._stopwatch.submit("trial", search.calls, tiles, search.times_to_beat(tiles))
 
     def _collect(self, workers: Sequence[Worker]) -> None:
         for worker, (calls, tiles, *_), result in finished(workers, _TICK):
@@ -98,14 +85,14 @@ class Schedule:
             worker.stop()
         while self._stopwatch.job is not None:
             self._collect([self._stopwatch])
-        return not any(search.pending or self._next_of(search) for search in self._searches)
+        return not any(search.pending or search.next_candidate() for search in self._searches)
 
     def _final(self, search: Search, rounds: int) -> list[Times] | str:
         """The times on each probe, or why there are none."""
         if hindrance := search.hindrance():
             return f"the tiles in force {HINDERED} ({hindrance})"
         if not (finalists := search.finalists()):
-            return "the time ran out" if search.pending or self._next_of(search) else "no candidate works"
+            return "the time ran out" if search.pending or search.next_candidate() else "no candidate works"
         self._stopwatch.submit("final", search.calls, finalists, rounds)
         while not (done := finished([self._stopwatch], _TICK)):
             self._on_tick(f"final of {search.calls}")

@@ -1,7 +1,5 @@
 """The search within one class: from the tiles in force and a few starting points, downhill one step at a time."""
 
-import itertools
-import math
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -10,18 +8,18 @@ from ...runtime.device import Device
 from ...runtime.rules import Tiles
 from . import space
 from .classes import CallClass
-from .trials import SLOW, UNCOMPILED, UNFIT, Outcome, Times
+from .trials import NOISE, SLOW, UNCOMPILED, UNFIT, Outcome, Times
 from .workers import HINDERED
 
-NOISE = 1.01  # a smaller gain is none
 _WORTH_EXPLORING = 1.35  # a family that starts further behind does not catch up
-_HOPELESS = 2
 _RUNNERS_UP = 2
 
 
 class Search:
     def __init__(self, calls: CallClass, device: Device, families: Sequence[str]) -> None:
         self.calls, self._device = calls, device
+        families = ["portable"] if calls.is_portable else families
+        self.wider: list[Search] = []  # those whose rules would serve the probes if this class had none
         self.queries = [case.query(device) for case in calls.probes]
         self.positions: list[int] = [getattr(query, calls.axis) for query in self.queries]
         # For each probe, what the tables in force would try. `None` hands back.
@@ -49,6 +47,11 @@ class Search:
         """For each probe, the tiles that the tables give it, as far as is known. `None` if there are none."""
         return [next((t for t in tabled if t and self._planner_would_take(t)), None) for tabled in self._tabled]
 
+    def rules_in_force(self) -> list[Tiles | None]:
+        """Returns what the tables try on the probe with the most work, up to its tiles. `None` hands back."""
+        tabled, incumbent = self._tabled[-1], self.incumbents()[-1]
+        return [] if incumbent is None else [*[None] * (None in tabled[: tabled.index(incumbent)]), incumbent]
+
     def hindrance(self) -> str | None:
         """What kept the incumbents from being tried, through no fault of theirs."""
         outcomes = (self.outcomes[tiles] for tiles in self.incumbents() if tiles in self.outcomes)
@@ -70,31 +73,38 @@ class Search:
         return statistics.geometric_mean(self.outcomes[tiles].seconds)
 
     def leaders(self) -> list[Tiles]:
-        """The best, then the best on each probe, then the best of another family if that is close."""
+        """The best; the best on each probe, if the class may be cut; the best of another family, if that is close."""
         if not (timed := self._timed()):
             return []
         best = _fastest({tiles: self._mean(tiles) for tiles in timed})
-        on_probes = [_fastest({t: timed[t][i] for t in (best, *timed)}) for i in range(len(self.calls.probes))]
+        probes = range(len(self.calls.probes) * self.calls.is_recorded)
+        on_probes = [_fastest({t: timed[t][i] for t in (best, *timed)}) for i in probes]
         rivals = {t: self._mean(t) for t in timed if t.family != best.family}
         close = [_fastest(rivals)] if rivals and min(rivals.values()) < _WORTH_EXPLORING * self._mean(best) else []
         return list(dict.fromkeys([best, *on_probes, *close]))
 
-    def _candidates(self, hints: Sequence[Tiles]) -> Iterator[Tiles]:
+    def _wider_tiles(self) -> list[Tiles]:
+        found = [tiles for wider in self.wider for tiles in (*wider.leaders()[:1], *wider.incumbents()) if tiles]
+        return [tiles for tiles in found if tiles.family == "portable" or not self.calls.is_portable]
+
+    def _candidates(self) -> Iterator[Tiles]:
         yield from filter(None, self.incumbents())
-        yield from (*self._starts, *hints)
+        yield from self._wider_tiles()
+        families_timed = {tiles.family for tiles in self._timed()}
+        yield from (tiles for tiles in self._starts if tiles.family not in families_timed)
         for leader in self.leaders():
             if leader not in self._neighbours:
                 self._neighbours[leader] = list(space.neighbours(leader, self.calls, self._device))
             yield from self._neighbours[leader]
+        yield from self._starts
 
-    def next_candidate(self, hints: Sequence[Tiles] = ()) -> Tiles | None:
-        return next((t for t in self._candidates(hints) if t not in self.outcomes and t not in self.pending), None)
+    def next_candidate(self) -> Tiles | None:
+        return next((t for t in self._candidates() if t not in self.outcomes and t not in self.pending), None)
 
-    def limit_for(self, tiles: Tiles) -> float:
-        """The time on the first probe beyond which a trial is cut short."""
-        if tiles in self.incumbents():
-            return math.inf
-        return _HOPELESS * min((seconds[0] for seconds in self._timed().values()), default=math.inf)
+    def times_to_beat(self, tiles: Tiles) -> tuple[float, ...] | None:
+        """Returns the leader's times, or `None` for a candidate that must have a whole trial in any case."""
+        leaders = self.leaders()
+        return self.outcomes[leaders[0]].seconds if leaders and tiles not in self.incumbents() else None
 
     def finalists(self) -> list[Tiles]:
         """None until the incumbents have been tried: a rule must not replace what it has not beaten."""
@@ -102,7 +112,17 @@ class Search:
         if any(tiles not in self.outcomes for tiles in incumbents):
             return []
         alive = [tiles for tiles in incumbents if self.outcomes[tiles].fault in (None, SLOW)]
-        return list(dict.fromkeys(itertools.chain(alive, self.leaders(), sorted(timed, key=self._mean)[:_RUNNERS_UP])))
+        wider = [tiles for tiles in self._wider_tiles() if tiles in timed]
+        return list(dict.fromkeys([*alive, *wider, *self.leaders(), *sorted(timed, key=self._mean)[:_RUNNERS_UP]]))
+
+
+def searches_of(classes: Sequence[CallClass], device: Device, families: Sequence[str]) -> list[Search]:
+    """Returns a search for each class, which also tries the tiles of the next classes that match its probes."""
+    searches = [Search(calls, device, families) for calls in classes]
+    for place, search in enumerate(searches, 1):
+        nexts = (next((s for s in searches[place:] if s.calls.region.matches(query)), None) for query in search.queries)
+        search.wider = list(dict.fromkeys(filter(None, nexts)))
+    return searches
 
 
 def _fastest(seconds: dict[Tiles, float]) -> Tiles:

@@ -12,9 +12,11 @@ Ladders = Mapping[str, Sequence[Any]]
 
 _SIDES = (16, 32, 64, 128, 256)
 _STAGES = (1, 2, 3, 4)
+_HOPPER_STAGES = (2, 3, 4, 8, 16)  # small blocks of keys need many in flight
 _WARPS = (1, 2, 4, 8, 16)
-_SECTIONS = (0, 2, 4, 8, 16)
+_SECTIONS = (0, 1, 2, 4, 8, 16)
 _SPLITS = (0, 1, 2, 3, 4, 8)
+_SHORT = 2048  # keys; on more, the blocks that a mask may hide are worth finding
 _AMD: Ladders = {"waves_per_eu": (None, 1, 2, 3, 4), "matrix_instr_nonkdim": (16, None, 32), "kpack": (None, 2)}
 
 
@@ -25,7 +27,7 @@ def _has(calls: CallClass, *features: str) -> bool:
 def _hopper_starts(calls: CallClass) -> list[Tiles]:
     """Each next one needs less shared memory, or is for calls that the others refuse."""
     first, has_mask = calls.probes[0], _has(calls, "mask", "bias")
-    dim = max(first.head_dim, first.value_dim)
+    dim = max(max(case.head_dim, case.value_dim) for case in calls.probes)
     sections = 4 if _has(calls, "deterministic") else 2 * _has(calls, "causal", "mask", "bias")
     square = Tiles("hopper", 128, 128, 2, section_waves=sections, mask_stages=1 if has_mask else 2)
     if calls.direction != "forward":
@@ -68,22 +70,27 @@ def _ladders(calls: CallClass, family: str, device: Device) -> Ladders:
     first, direction = calls.probes[0], calls.direction
     is_forward, is_hopper = direction == "forward", family == "hopper"
     is_small = any(case.query(device).tiles_per_sm == 0 for case in calls.probes)
+    is_short = calls.region.bounds("keys").most <= _SHORT
     may_split = {"forward": first.is_decoding, "backward": _has(calls, "grouped")}.get(direction, True) or is_small
-    may_store = max(first.head_dim, first.value_dim) <= 128 and not _has(calls, "window", "mask", "bias", "packed")
+    may_store = max(first.head_dim, first.value_dim) <= 128 and not _has(calls, "window", "packed")
+    may_store = may_store and (is_short or not _has(calls, "mask", "bias"))
     ladders: list[tuple[bool, Ladders]] = [
-        (is_hopper and is_forward, {"block_m": (128, 192), "block_n": (32, 64, 128, 256)}),
+        (is_hopper and is_forward, {"block_m": (128, 192), "block_n": _SIDES}),
         (not is_hopper, {"block_n": _SIDES, "block_m": _SIDES, "warps": _WARPS}),
-        (True, {"stages": _STAGES}),
+        (True, {"stages": _HOPPER_STAGES if is_hopper and is_forward else _STAGES}),
         (not is_hopper and direction == "backward", {"dq_block_m": _SIDES, "dq_block_n": _SIDES, "dq_stages": _STAGES}),
         (not is_hopper and first.dtype == "float32", {"precision": ("ieee", "bf16x6")}),
         (not is_hopper and is_forward and first.value_dim > 128, {"value_slices": (1, 2, 4)}),
-        (not is_hopper and is_forward and is_small and _has(calls, "grouped"), {"pack_heads": (False, True)}),
+        (
+            not is_hopper and is_forward and first.queries <= 64 and _has(calls, "grouped"),
+            {"pack_heads": (False, True)},
+        ),
         (may_split and not (is_hopper and is_forward), {"split_below": _SPLITS}),
         (first.is_decoding and not is_hopper, {"split_keys": (128, 256, 512, 1024)}),
         (not first.is_decoding, {"section_waves": _SECTIONS}),
         (is_hopper and _has(calls, "mask", "bias"), {"mask_stages": (1, 2)}),
         (is_hopper and is_forward, {"out_buffers": (False, True)}),
-        (direction != "bias_gradient" and is_small and _has(calls, "bias"), {"survey": (False, True)}),
+        (direction != "bias_gradient" and is_short and _has(calls, "mask", "bias"), {"survey": (False, True)}),
         (is_hopper and not is_forward and may_store, {"first_stores": (False, True)}),
         (device.vendor == "amd", _AMD),
     ]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -25,7 +25,12 @@ from .workers import beat, failure_of
 
 UNFIT, UNCOMPILED, WRONG, SLOW = "does not fit", "fails to compile", "is wrong", "is far slower"
 TRIAL_ROUNDS = 3
+NOISE = 1.01  # a smaller gain is none
+_HOPELESS = 2
 _LSE_TOLERANCE = 0.03  # fp8 sums have about 11 bits; a missing block of keys shows far more
+# The host's time for a launch counts too, so that a short call is judged as the wall clock would judge it.
+LAUNCH_SECONDS = 4e-6
+_HAND_BACK_LAUNCHES = 3  # the way through the hook and PyTorch's own choice of kernel costs about as much
 _AS_SDPA = frozenset(("causal", "grouped", "mask", "bias", "dropout", "nonpositive_scale"))
 
 Times = dict[Tiles | None, float]  # of one call; `None` is PyTorch
@@ -108,10 +113,20 @@ def _faults(case: Case, params: FwdParams) -> list[str]:
     return found
 
 
+class _Entrant(NamedTuple):
+    call: Call
+    launches: int
+
+
 def _timer(call: Call, where: torch.device) -> float:
     seconds = gpu_seconds(call, where)
     beat()
     return seconds
+
+
+def _race(entrants: Mapping[Tiles | None, _Entrant], where: torch.device, rounds: int) -> Times:
+    on_gpu = race({tiles: entrant.call for tiles, entrant in entrants.items()}, _timer, where, rounds)
+    return {tiles: on_gpu[tiles] + entrant.launches * LAUNCH_SECONDS for tiles, entrant in entrants.items()}
 
 
 @dataclass(frozen=True)
@@ -153,15 +168,16 @@ class _Forced:
         self._tables = tables.Tables([Table("tuned", None, (rule,)), *tables.in_force(required_device(where)).tables])
 
     @contextlib.contextmanager
-    def serving(self, case: Case, params: FwdParams) -> Iterator[None]:
+    def serving(self, case: Case, params: FwdParams) -> Iterator[int]:
+        """Yields the number of launches."""
         with tables.override(self._tables):
             compiled = compile_pass(params, case.direction, case.is_deterministic)
             if not isinstance(compiled, Compiled) or compiled.plan is None or compiled.plan.rule is not self._rule:
                 raise RuntimeError(f"the candidate does not serve {case}")
-            yield
+            yield sum(launch.programs > 0 for launch in compiled.launches)
 
-    def call(self, case: Case, params: FwdParams) -> Call:
-        with self.serving(case, params):
+    def entrant(self, case: Case, params: FwdParams) -> _Entrant:
+        with self.serving(case, params) as launches:
             inner = _our_call(case, params)
             inner()
 
@@ -170,7 +186,7 @@ class _Forced:
                 return inner()
 
         beat()
-        return call
+        return _Entrant(call, launches)
 
 
 @dataclass(frozen=True)
@@ -190,16 +206,20 @@ class Stopwatch:
             beat()
         return []
 
-    def trial(self, calls: CallClass, tiles: Tiles, limit: float) -> Outcome:
-        """Gives up on a candidate that needs more than `limit` seconds for the first probe."""
-        if found := self.faults(calls, tiles):
-            return Outcome(WRONG, "; ".join(found))
+    def trial(self, calls: CallClass, tiles: Tiles, best: Sequence[float] | None = None) -> Outcome:
+        """`best` has the leader's time on each probe. A candidate far behind that is not timed to the end.
+
+        Only one that beats it somewhere is checked, since no other can steer the search. The final checks again.
+        """
         forced, seconds = _Forced(replace(calls.region, tiles=tiles), self.where), []
         for case in calls.probes:
-            call = forced.call(case, build(case, self.where))
-            seconds.append(race({tiles: call}, _timer, self.where, TRIAL_ROUNDS)[tiles])
-            if seconds[0] > limit:
+            entrant = forced.entrant(case, build(case, self.where))
+            seconds.append(_race({tiles: entrant}, self.where, TRIAL_ROUNDS)[tiles])
+            if best is not None and seconds[0] > _HOPELESS * best[0]:
                 return Outcome(SLOW)
+        may_lead = best is None or any(its < least / NOISE for its, least in zip(seconds, best, strict=True))
+        if may_lead and (found := self.faults(calls, tiles)):
+            return Outcome(WRONG, "; ".join(found))
         return Outcome(seconds=tuple(seconds))
 
     def final(self, calls: CallClass, finalists: Sequence[Tiles], rounds: int) -> list[Times]:
@@ -209,8 +229,8 @@ class Stopwatch:
         found = []
         for case in calls.probes:
             params = build(case, self.where)
-            entrants: dict[Tiles | None, Call] = {tiles: its.call(case, params) for tiles, its in forced.items()}
+            entrants: dict[Tiles | None, _Entrant] = {t: its.entrant(case, params) for t, its in forced.items()}
             if (stock := _stock_call(case, params)) is not None:
-                entrants[None] = stock
-            found.append(race(entrants, _timer, self.where, rounds))
+                entrants[None] = _Entrant(stock, _HAND_BACK_LAUNCHES)
+            found.append(_race(entrants, self.where, rounds))
         return found

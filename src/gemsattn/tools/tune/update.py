@@ -24,11 +24,11 @@ def _union(one: Rule, other: Rule) -> Rule | None:
 
 
 def widened(rules: Sequence[Rule]) -> list[Rule]:
-    """Fewer rules that say the same."""
+    """Returns fewer rules that say the same as these, of which only a hand-back and its tiles may overlap."""
     for one, other in itertools.permutations(rules, 2):
         if union := _union(one, other):
             return widened([union if rule is one else rule for rule in rules if rule is not other])
-    return list(rules)
+    return sorted(rules, key=lambda rule: rule.tiles is not None)
 
 
 def _lies_in(piece: Rule, region: Rule) -> bool:
@@ -59,17 +59,19 @@ def _is_covered(rule: Rule, regions: Sequence[Rule]) -> bool:
     )
 
 
-def updated(old: Sequence[Rule], new: Sequence[Rule], regions: Sequence[Rule], probes: Sequence[Query]) -> list[Rule]:
-    """An old rule goes only if it matched a probe and lies wholly in the `regions` that were tuned.
+def updated(old: Sequence[Rule], new: Sequence[Rule], probes: Sequence[Query]) -> list[Rule]:
+    """An old rule goes only if it matched a probe and the new rules cover all of it.
 
-    A new rule stands just before the first that it was timed against, so an old one for other calls keeps its place.
+    The new rules keep their order. Each stands just before the first that it was timed against, so that an old one for
+    other calls keeps its effect.
     """
-    rules = list(old)
-    for rule in sorted(widened(new), key=lambda rule: rule.tiles is None):
+    rules = [rule for rule in old if not (any(map(rule.matches, probes)) and _is_covered(rule, new))]
+    place = len(rules)
+    for rule in reversed(new):
         own = list(filter(rule.matches, probes))
-        rules.insert(next((i for i, other in enumerate(rules) if any(map(other.matches, own))), len(rules)), rule)
-    gone = [rule for rule in old if any(map(rule.matches, probes)) and _is_covered(rule, regions)]
-    return [rule for rule in rules if rule not in gone]
+        place = next((i for i, other in enumerate(rules[:place]) if any(map(other.matches, own))), place)
+        rules.insert(place, rule)
+    return rules
 
 
 def existing(path: Path) -> Table:

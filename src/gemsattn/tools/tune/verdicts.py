@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+import statistics
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...runtime.rules import Rule, Tiles
 from .classes import CallClass
-from .search import NOISE, Search
-from .trials import Times
+from .search import Search
+from .trials import NOISE, Times
 
 # A forward that is handed back takes its backward along, which may well be faster with us.
 HAND_BACK_MARGIN = 1.05
 # Decoding meets a new length at each step, for which cuDNN stalls. A repeated probe does not show that.
 DECODING_MARGIN = 1.5
 _COST_OF_A_RULE = math.log(1.02)  # on each probe of its class; cheaper rules fit the probes' accidents
+# PyTorch is far slower with these, or is reached by another door, so a time without them says nothing.
+_NOT_HANDED_BACK_UNTIMED = ("mask", "bias", "packed")
 
 
 class Verdict(NamedTuple):
@@ -26,15 +29,11 @@ class Verdict(NamedTuple):
     tiles: Tiles
     hands_back: bool
     cost: float
+    is_covered: bool = False  # a later, wider rule has the same tiles
 
     @property
     def entrant(self) -> Tiles | None:
         return None if self.hands_back else self.tiles
-
-    @property
-    def rules(self) -> list[Rule]:
-        """Strict and direct calls pass over a hand-back rule, so the best tiles follow it."""
-        return [*[self.region] * self.hands_back, replace(self.region, tiles=self.tiles)]
 
 
 def _verdict(
@@ -55,7 +54,7 @@ def _partitions(calls: CallClass, positions: Sequence[int]) -> Iterator[list[tup
     """Each way to cut the class's range between its probes."""
     low, high = calls.region.ranges.get(calls.axis, (0, None))
     starts = [max(less + 1, math.isqrt(less * more)) for less, more in itertools.pairwise(sorted(set(positions)))]
-    for count in range(len(starts) + 1):
+    for count in range(len(starts) + 1 if calls.is_recorded else 1):
         for chosen in itertools.combinations(starts, count):
             yield list(zip((low, *chosen), (*(start - 1 for start in chosen), high), strict=True))
 
@@ -84,6 +83,40 @@ class Result(NamedTuple):
     verdicts: list[Verdict]
 
     def is_news(self, verdict: Verdict) -> bool:
-        """A rule that repeats the tables in force would only hide their finer rules, for calls that were not timed."""
+        """Says whether the verdict differs from the tables in force on any of its probes."""
         now = list(zip(self.search.entrants_in_force(self.times), self.search.incumbents(), strict=True))
         return any(now[probe] != (verdict.entrant, verdict.tiles) for probe in verdict.probes)
+
+    def rules(self, verdict: Verdict) -> list[Rule]:
+        """Strict and direct calls pass over a hand-back rule, so the best tiles follow it."""
+        region, timed = verdict.region, {name for case in self.search.calls.probes for name in case.features}
+        untimed = [name for name in _NOT_HANDED_BACK_UNTIMED if name not in (*timed, *region.excluded)]
+        hand_back = replace(region, excluded=(*region.excluded, *untimed))
+        return [hand_back] * verdict.hands_back + [replace(region, tiles=verdict.tiles)] * (not verdict.is_covered)
+
+    def before(self, later: Sequence[Rule]) -> "Result":
+        """Takes the tiles that the `later` rules would give, unless a rule of the class's own pays."""
+        (verdict,) = self.verdicts
+        given = {next((rule.tiles for rule in later if rule.matches(query)), None) for query in self.search.queries}
+        if len(given) > 1 or (tiles := given.pop()) is None or tiles not in self.times[0]:
+            return self
+        loss = statistics.fmean(math.log(times[tiles] / times[verdict.tiles]) for times in self.times)
+        if loss > _COST_OF_A_RULE:
+            return self
+        return self._replace(verdicts=[verdict._replace(tiles=tiles, is_covered=True)])
+
+
+def in_order(found: Mapping[Search, Result | str]) -> tuple[list[Result], list[Rule]]:
+    """Returns the results of overlapping classes, and their rules.
+
+    A class without a result keeps its tiles, by a rule that stands before the wider ones.
+    """
+    results: list[Result] = []
+    rules: list[Rule] = []
+    for search, result in reversed(list(found.items())):
+        if isinstance(result, Result):
+            results.insert(0, result := result.before(rules))
+            rules[:0] = result.rules(result.verdicts[0])
+        elif any(rule.matches(query) for rule in rules for query in search.queries):
+            rules[:0] = [replace(search.calls.region, tiles=tiles) for tiles in search.rules_in_force()]
+    return results, rules
