@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 from gemsattn.ops import prepared
+from gemsattn.runtime.device import INTERPRETER
 from gemsattn.runtime.passes import PassBuilder
 
 
@@ -44,3 +45,8 @@ def names(launches):
 def separate_scratch():
     """Gives each piece of the workspace an allocation of its own, whose bounds can be watched."""
     return mock.patch.object(PassBuilder, "scratch", PassBuilder.result)
+
+
+def named(tensor):
+    """The tensor as a backend sees it."""
+    return PassBuilder([tensor], tensor.device, INTERPRETER).ref(0)

@@ -43,9 +43,9 @@ rules:
     use: {family: portable, block_m: 128, block_n: 128, stages: 3, warps: 8, section_waves: 2}
   - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [1, 128], band: [4096, null], fill: [0, 33], without: [packed, cache]}  # rule 21
     use: {family: portable, block_m: 64, block_n: 64, stages: 3, split_below: 2}
-  - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [1, 128], keys: [1, 1024], tiles_per_sm: [0, 3], with: mask}  # rule 22
+  - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [1, 128], keys: [1, 512], tiles_per_sm: [0, 3], with: mask}  # rule 22
     use: {family: portable, block_m: 64, block_n: 64, stages: 3, section_waves: 4, survey: false}
-  - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [129, 256], keys: [1, 1024], tiles_per_sm: [0, 3], with: mask}  # rule 23
+  - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [129, 256], keys: [1, 512], tiles_per_sm: [0, 3], with: mask}  # rule 23
     use: {family: portable, block_m: 64, block_n: 64, stages: 2, section_waves: 2, survey: false}
   - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [1, 256], queries: [1, 64], keys: [1, 128], tiles_per_sm: [4, null]}  # rule 24
     use: {family: portable, block_m: 64, block_n: 32, stages: 2, section_waves: 2, survey: false}
@@ -55,7 +55,7 @@ rules:
     use: {family: portable, block_m: 64, block_n: 64, stages: 3, section_waves: 4, survey: false}
   - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [1, 64], keys: [1, 1024], fill: [0, 1000], with: bias}  # rule 27
     use: {family: hopper, block_m: 128, block_n: 128, stages: 3, section_waves: 2, survey: false}
-  - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [65, 128], keys: [1, 1024], fill: [0, 1000], with: bias}  # rule 28
+  - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [65, 128], keys: [1, 1024], tiles_per_sm: [0, 3], with: bias}  # rule 28
     use: {family: hopper, block_m: 128, block_n: 128, stages: 2, section_waves: 4, mask_stages: 1, out_buffers: false, survey: false}
   - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [1, 64], queries: [1024, null], keys: [1, 64], without: [mask, bias, dropout, packed, cache]}  # rule 29
     use: {family: hopper, block_m: 192, block_n: 64, stages: 4}

@@ -16,6 +16,7 @@ from gemsattn.ops import reference
 from gemsattn.runtime.device import Device
 from gemsattn.runtime.rules import Tiles
 from tests.helpers import DEVICE, describe_call
+from tests.watching import named
 
 BLOCKS = 16
 
@@ -70,11 +71,11 @@ def test_packed_tiles_take_one_slot_each_and_no_more_for_the_longest(rows):
 @pytest.mark.parametrize("size", [1, 3, 7, 16, 17, 255, 2**16 + 1, 2**28 + 1, 2**29])
 def test_positions_split_exactly_into_pages(size):
     table = torch.empty(1, 1, dtype=torch.int32)
-    pages = arguments.describe_pages(table, torch.empty(1, 1, size, 1, device="meta"))
+    pages = arguments.describe_pages(named(table), named(torch.empty(1, 1, size, 1, device="meta")))
     assert pages.reciprocal < 2**31
     multiples = torch.linspace(0, 2**29 // size, 32, dtype=torch.float64).long() * size
     positions, out = torch.cat([multiples, (multiples - 1).abs()]).int(), torch.empty(2, 64, dtype=torch.int32)
-    positions_kernel[1,](out, positions, pages)
+    positions_kernel[1,](out, positions, pages._replace(table=table))
     assert torch.equal(out, torch.stack([positions // size, positions % size]))
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gemsattn.backends.helpers.arguments import rows
+from gemsattn.backends.helpers.tiles import Rows
 from gemsattn.backends.helpers.transposition import transpose_values
 from gemsattn.core.params import FLOAT8, Masking
 from gemsattn.ops import reference
@@ -149,7 +149,7 @@ def test_every_finite_value_is_read_exactly(portable):
 def test_transposed_values_are_in_the_order_of_a_threads_weights():
     v = randn(2, 20, 3, 48, dtype=FLOAT8).transpose(1, 2)
     copy, counter = torch.full((2, 3, 48, 32), 255, dtype=torch.uint8).view(FLOAT8), torch.ones(1, dtype=torch.int32)
-    transpose_values[2 * 3,](rows(v), copy, counter, 3, 20, 48, 32)
+    transpose_values[2 * 3,](Rows(v, *v.stride()[:3]), copy, counter, 3, 20, 48, 32)
     order = [start + 2 * thread + column for start in (0, 16) for thread in range(4) for column in (0, 1, 8, 9)]
     assert torch.equal(copy.float(), torch.nn.functional.pad(v.float().mT, (0, 12))[..., order])
     assert counter.item() == 0

@@ -27,6 +27,7 @@ from tests.helpers import (
     size,
 )
 from tests.kernels.checks import binaries_of_forwards
+from tests.watching import named
 
 LENGTH = size(33, 333)
 SHAPE = (2, 2, LENGTH, 64)
@@ -44,14 +45,14 @@ def fenced(*shape):
 
 def test_each_tensor_has_its_own_layout(family):
     qkv = [stored_as(order) for order in ((2, 0, 1, 3), (0, 2, 1, 3), (1, 0, 2, 3))]
-    assert all(layout.readable(tensor) is tensor for tensor in qkv)
+    assert all(layout.is_addressable(named(tensor)) for tensor in qkv)
     out, *grads = check_kernels(family, qkv, CAUSAL)
     assert [tensor.stride() for tensor in (out, *grads)] == [tensor.stride() for tensor in (qkv[0], *qkv)]
 
 
 def test_slices_of_one_projection(family):
     qkv = randn(2, LENGTH, 3, 2, 64).permute(2, 0, 3, 1, 4).unbind()
-    assert all(layout.readable(tensor) is tensor for tensor in qkv)
+    assert all(layout.is_addressable(named(tensor)) for tensor in qkv)
     assert check_kernels(family, qkv, CAUSAL)[0].transpose(1, 2).is_contiguous()
 
 
@@ -59,7 +60,7 @@ def test_slices_of_one_projection(family):
 def test_expanded_inputs_are_read_in_place(family, axis):
     q, k, v = (randn(*SHAPE) for _ in range(3))
     expanded = k.narrow(axis, 0, 1).expand(SHAPE)
-    assert layout.readable(expanded) is expanded
+    assert layout.is_addressable(named(expanded))
     check_kernels(family, [q, k, expanded] if axis == 2 else [expanded, expanded, v])
 
 
@@ -75,7 +76,7 @@ def test_misaligned_views_after_an_aligned_call(family):
 
 def test_dimensions_of_size_one_may_have_any_stride(family):
     qkv = [randn(64).as_strided((1, 1, 1, 64), (3, 5, 7, 1)), *make_qkv(LENGTH, batch=1, heads=1)[1:]]
-    assert layout.readable(qkv[0]) is qkv[0]
+    assert layout.is_addressable(named(qkv[0]))
     check_kernels(family, qkv)
 
 

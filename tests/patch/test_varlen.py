@@ -176,8 +176,23 @@ def test_varlen_attn(family, compiled):
     args = inputs(key_heads=2)
     with gemsattn.enable(strict=True):
         out = (compile_whole(call) if compiled else call)(*args)
-    assert_right(out, args, CAUSAL)  # the mark survives its custom op
+    assert_right(out, args, CAUSAL)
     assert_counts(family, forward=1, backward=1, handled=1)
+
+
+@pytest.mark.parametrize("through_the_leaf", [False, True])
+def test_varlen_attn_ignores_the_gradient_of_its_log_sum_exp_as_pytorch_does(portable, through_the_leaf):
+    args, options = inputs(key_heads=2), {"return_aux": AuxRequest(lse=True), "window_size": (9, 4), "scale": 0.2}
+    gemsattn.enable(strict=True)
+    with offloading() if through_the_leaf else contextlib.nullcontext():
+        for _ in range(2):
+            out, lse = varlen_attn(*args, **options)
+    assert (out.grad_fn.name() == "GemsAttentionBackward") != through_the_leaf
+    assert lse.shape == args[0].shape[1::-1]
+    dout = torch.randn_like(out)
+    expected = torch.autograd.grad(out, args[:3], dout, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad((out, lse), args[:3], (dout, torch.ones_like(lse))), expected)
+    torch.testing.assert_close(out, gemsattn.flash_attn_varlen_func(*args, softmax_scale=0.2, window_size=(9, 4)))
 
 
 def test_varlen_attn_in_a_checkpoint(family):

@@ -30,7 +30,7 @@ class Driver:
 
     def __init__(self):
         self.thread, self.launches, self.status, self.before_launch = threading.local(), [], 0, lambda: None
-        self.cuTensorMapReplaceAddress = lambda place, address: self._write(place, struct.pack("Q", address))
+        self.cuTensorMapReplaceAddress = lambda into, address: self._write(ctypes.addressof(into), bytes(address))
         self.cuModuleLoadData = self.cuFuncSetCacheConfig = self.cuFuncSetAttribute = lambda *_: 0
         self.cuDeviceGet = self.cuDevicePrimaryCtxRetain = self.cuModuleGetFunction = lambda *_: 0
 

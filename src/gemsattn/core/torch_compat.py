@@ -1,13 +1,15 @@
 """The private names of PyTorch that we rely on. The hook tests exercise each one."""
 
 import functools
+import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _C: Any = torch._C
@@ -20,6 +22,7 @@ _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _PLAIN_KEYS = 0
 for _key in (*DEVICE_KEYS, *(f"Autograd{key}" for key in DEVICE_KEYS), "ADInplaceOrView", "BackendSelect"):
     _PLAIN_KEYS |= _C.DispatchKeySet(getattr(_C.DispatchKey, _key)).raw_repr()
+_OTHER_KEYS = ~_PLAIN_KEYS
 _TRACING_MODES = tuple(getattr(_C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
 
 
@@ -49,8 +52,14 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Returns Dynamo's check that other tensors, no two of them the same, have the shapes, strides, dtypes, devices
+    and dispatch keys of these. It keeps no tensor, and takes a quarter of the time that Python would."""
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def in_forward_ad() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
 
 
 def may_autocast(tensor: Tensor) -> bool:
@@ -103,7 +112,18 @@ def is_transformed() -> bool:
 
 def has_plain_keys(keyset: Any) -> bool:
     """Says whether a dispatched call is dense and eager, with no subclass, mode or transform in play."""
-    return not keyset.raw_repr() & ~_PLAIN_KEYS and not is_transformed()
+    return not keyset.raw_repr() & _OTHER_KEYS and not is_transformed()
+
+
+def is_plain_fused_call(keyset: Any) -> bool:
+    """Asks `has_plain_keys`, `fused_backends_allowed` and not `has_saved_tensor_hooks` at once, for the hook."""
+    return not (
+        keyset.raw_repr() & _OTHER_KEYS
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._autograd._top_saved_tensors_default_hooks(True) is not None
+        or not (_C._get_flash_sdp_enabled() or fused_backends_allowed())
+    )
 
 
 def is_observed(*tensors: Tensor | None) -> bool:
@@ -155,6 +175,12 @@ def pytorch_chooses_math(*args: Any, **kwargs: Any) -> bool:
 def current_kernel(op: Any, key: str) -> Any:
     """What `op` runs at a backend key, an earlier override included; `None` if it has no kernel there."""
     return torch.library.get_kernel(op, key) if op.has_kernel_for_dispatch_key(getattr(_C.DispatchKey, key)) else None
+
+
+def varlen_op() -> Any:
+    """Returns the op that `varlen_attn` calls, which its module defines."""
+    importlib.import_module("torch.nn.attention.varlen")
+    return torch.ops.torch_attn._varlen_attn.default
 
 
 def schema_arguments(op: Any) -> list[tuple[str, bool, bool]]:

@@ -1,6 +1,5 @@
 """The backward pass of a call that `support` has accepted."""
 
-import functools
 import math
 from collections.abc import Collection
 from typing import TYPE_CHECKING, NamedTuple
@@ -58,9 +57,9 @@ def _clear_unused(builder: PassBuilder, params: FwdRefs, grads: Gradients[Tensor
         backend_module("helpers.clearing").clear_outside(builder, packed)
 
 
-def _sum_parts(axis: int, total: Tensor, parts: Tensor) -> None:
-    """The parts of each entry lie side by side along the axis."""
-    torch.sum(parts.unflatten(axis, (total.shape[axis], -1)), axis + 1, out=total)
+def _sum_parts(total: Tensor, parts: Tensor) -> None:
+    """The parts of each batch entry lie side by side."""
+    torch.sum(parts.unflatten(0, (total.shape[0], -1)), 1, out=total)
 
 
 def _vanish(grad: Tensor) -> None:
@@ -72,21 +71,18 @@ def _state_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorR
 
     def state_by(backend: Backend, tiles: Tiles) -> None:
         parts = backend_module("helpers.splitting").gradient_parts(call, tiles, builder.device)
-        dq = writable(builder, grads.dq)
+        dq, *totals = (writable(builder, grad) for grad in grads)
         dk, dv = (
-            writable(builder, grad)
+            total
             if parts == 1
-            else builder.scratch((grad.shape[0], grad.shape[1] * parts, *grad.shape[2:]), grad.dtype)
-            for grad in (grads.dk, grads.dv)
+            else builder.scratch((total.shape[0], total.shape[1] * parts, *total.shape[2:]), total.dtype)
+            for total in totals
         )
         _clear_unused(builder, call, Gradients(dq, dk, dv))
         backend.backward(builder, params, Gradients(dq, dk, dv), stats, tiles)
-        deliver(builder, dq, grads.dq)
-        for written, grad in ((dk, grads.dk), (dv, grads.dv)):
-            if parts == 1:
-                deliver(builder, written, grad)
-            else:
-                builder.call(functools.partial(_sum_parts, 1), grad, written)
+        backend_module("helpers.copying").add_parts(builder, (dk, dv), totals)
+        for written, grad in zip((dq, *totals), grads, strict=True):
+            deliver(builder, written, grad)
 
     plan = planner.state(call, "backward", state_by, params.deterministic)
     if call.k.shape[2] == 1 and params.ignores_shared_scores:
@@ -127,7 +123,7 @@ def _state_bias_gradient(
             backend_module("helpers.row_statistics").prepare(builder, params, stats, tiles)
         backend_module("portable.launch").bias_backward(builder, params, written, parts, stats, tiles)
         if parts > 1:
-            builder.call(functools.partial(_sum_parts, 0), by_key, written)
+            builder.call(_sum_parts, by_key, written)
 
     plan = planner.state(call, "bias_gradient", state_by)
     if by_key is not dbias:

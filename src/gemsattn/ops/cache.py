@@ -5,7 +5,7 @@ from typing import cast
 from torch import Tensor
 
 from ..core.layout import TensorRef, empty_like_rows
-from ..core.params import FwdParams, FwdRefs, NewTokens, Sequences, T
+from ..core.params import FwdParams, FwdRefs, NewTokens, T
 from ..runtime.passes import PassBuilder, PreparedPass
 from .backends import backend_module
 from .binding import Binding, bind, binding_of, new_result
@@ -18,7 +18,8 @@ NEW_NAMES = ("new_k", "new_v", "cos", "sin")
 
 
 def with_appended(params: FwdParams[T], new: NewTokens[T]) -> FwdParams[T]:
-    return params._replace(key_sequences=cast(Sequences[T], params.key_sequences)._replace(appended=new.k.shape[2]))
+    assert params.key_sequences is not None
+    return params._replace(key_sequences=params.key_sequences._replace(appended=new.k.shape[2]))
 
 
 def turns_per_token(params: FwdParams[T]) -> bool:

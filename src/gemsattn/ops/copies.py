@@ -1,15 +1,12 @@
 """Copies of the rare tensors that the kernels cannot read or write where they lie."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from ..core.layout import TensorRef, as_stored, has_aligned_rows, is_addressable, padded_shape
 from ..core.params import FwdRefs, Sequences
 from ..runtime.passes import PassBuilder
-
-_WORDS = {4: torch.int32, 8: torch.int64}
+from .backends import backend_module
 
 
 def _copied(builder: PassBuilder, tensor: TensorRef) -> TensorRef:
@@ -44,24 +41,13 @@ def padded_scratch(builder: PassBuilder, shape: tuple[int, ...], dtype: torch.dt
     return matrix
 
 
-def _copy_in_words(destination: Tensor, source: Tensor) -> None:
-    """PyTorch's strided copy works out an address for each element, so wider elements make it faster."""
-    word = None
-    if source.stride(3) == 1 and not source.is_neg():
-        elements = math.gcd(source.shape[3], source.storage_offset(), *source.stride()[:3])
-        word = _WORDS.get(math.gcd(elements * source.itemsize, source.data_ptr(), 8))
-    if word is None:
-        destination.copy_(source)
-    else:
-        destination.view(word).copy_(source.view(word))
-
-
 def readable_bias(builder: PassBuilder, bias: TensorRef, len_k: int) -> TensorRef:
     bias = as_stored(bias, len_k)
-    if has_aligned_rows(bias):
-        return bias
-    aligned = padded_scratch(builder, bias.shape, bias.dtype)
-    builder.call(_copy_in_words, aligned, bias)
+    aligned = bias if has_aligned_rows(bias) else padded_scratch(builder, bias.shape, bias.dtype)
+    if aligned is bias or (bias.strides[3] == 1 and not bias.is_neg):
+        backend_module("helpers.copying").align_bias(builder, bias, aligned)
+    else:
+        builder.call(Tensor.copy_, aligned, bias)
     return aligned
 
 

@@ -1,6 +1,7 @@
 """A plain eager call with autograd, prepared for its layout. Autograd keeps it, and asks it for the backward."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from ..core.torch_compat import (
     is_batched,
     is_observed,
 )
-from ..runtime.passes import PreparedPass
+from ..runtime.passes import NULL, PreparedPass
 from .autograd import attend_as_op, gradients
 from .backward import expect_backward
 from .binding import Binding, bind, binding_of, new_lse, new_result
@@ -31,6 +32,7 @@ from .validation import is_checking, validate
 
 # Takes a call's tensors and their addresses. Returns the output, or the output and the log-sum-exp.
 PreparedCall = Callable[[Tensors, list[int]], Any]
+_Pick = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 
 class Request(NamedTuple):
@@ -43,6 +45,7 @@ class Request(NamedTuple):
     stack: Tensor | None = None  # of which q, k and v, or the last two, are the slices; it gets one gradient
     is_differentiable: bool = True
     new: NewTokens | None = None  # to append to the cache first
+    ignores_dlse: bool = False  # as PyTorch's `varlen_attn` does
 
     def flat(self) -> FlatCall:
         return flatten(self.params, self.deterministic, self.names, self.stack)
@@ -62,6 +65,7 @@ class _DifferentiableCall:
         self._out, self._lse, self._saved = binding.slots["out"], binding.slots["lse"], max(binding.slots.values()) + 1
         self._binding = binding.with_slots(dout=self._saved, dlse=self._saved + 1)
         self._options, self._has_sequences = request.flat().options, request.params.has_sequences
+        self._ignores_dlse = request.ignores_dlse
 
     def __call__(self, tensors: Tensors, addresses: list[int]) -> Any:
         return _apply(self, addresses, *tensors)
@@ -81,12 +85,12 @@ class _DifferentiableCall:
         slots = self._binding.slots
         return {name: slots[name] for name in DIFFERENTIABLE_NAMES if name in slots and needs_grad[slots[name]]}
 
-    def _prepare_backward(self, tensors: Tensors, needs_grad: Sequence[bool]) -> tuple[PreparedPass, list[int]]:
-        """Returns the pass, and for each of the forward's arguments the slot of its gradient."""
-        wanted, call = self._wanted(needs_grad), self._binding.flat_call(tensors, self._options)
+    def _prepare_backward(self, tensors: Tensors, needs_grad: Sequence[bool]) -> tuple[PreparedPass, _Pick]:
+        """Returns the pass, and what picks the gradient of each argument of `GemsAttention` from its tensors."""
+        wanted, call = self._wanted(needs_grad[2:]), self._binding.flat_call(tensors, self._options)
         backward = prepare_gradients(tensors, self._binding, call, wanted)
         places = {slot: backward.slots[name] for name, slot in wanted.items()}
-        return backward.backward, [places.get(slot, -1) for slot in range(len(needs_grad))]  # the last holds None
+        return backward.backward, itemgetter(*[places.get(slot, NULL) for slot in range(-2, len(needs_grad) - 2)])
 
     def _gradients_by_ops(self, tensors: Tensors, needs_grad: Sequence[bool]) -> list[Tensor | None]:
         """Serves a backward that is itself differentiated, traced, batched or checked."""
@@ -100,21 +104,22 @@ class _DifferentiableCall:
             grads[slot] = grad.reshape(source.shape) if name in ("bias", "sinks") else binding.caller_view(name, grad)
         return grads
 
-    def backward(self, ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> list[Tensor | None]:
-        tensors, needs_grad = (*ctx.saved_tensors, dout, dlse), ctx.needs_input_grad[2:]
+    def backward(self, ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
+        if self._ignores_dlse:
+            dlse = None
+        tensors, needs_grad = (*ctx.saved_tensors, dout, dlse), ctx.needs_input_grad
         if (
             dout is None
             or torch.is_grad_enabled()
-            or is_observed(*tensors)
+            or is_observed(dout, dlse)
             or is_batched(dout)
             or (dlse is not None and is_batched(dlse))
             or (self._has_sequences and is_checking())
         ):
-            return self._gradients_by_ops(tensors, needs_grad)
+            return None, None, *self._gradients_by_ops(tensors, needs_grad[2:])
         options = needs_grad, torch.are_deterministic_algorithms_enabled()
-        (backward, places), addresses = prepared(self._prepare_backward, tensors, options, needs_grad)
-        results = backward.run(tensors, addresses)
-        return [results[place] for place in places]
+        (backward, pick), addresses = prepared(self._prepare_backward, tensors, options, needs_grad)
+        return pick(backward.run(tensors, addresses))
 
 
 class GemsAttention(torch.autograd.Function):
@@ -127,7 +132,7 @@ class GemsAttention(torch.autograd.Function):
     @staticmethod
     @hide_from_dynamo
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
-        return None, None, *ctx.call.backward(ctx, dout, dlse)
+        return ctx.call.backward(ctx, dout, dlse)
 
 
 _apply = bare_apply(GemsAttention)

@@ -4,13 +4,15 @@ A model makes the same call in every layer. Checking it, choosing its rule and p
 on nothing but this key, so they happen once, and every later call only brings its addresses.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..core.layout import ends_in_padding
+from ..core.layout import VECTOR, ends_in_padding
+from ..core.torch_compat import layout_guard
 from ..runtime import tables
 
 Tensors = Sequence[Tensor | None]
@@ -19,6 +21,8 @@ _Prepared = TypeVar("_Prepared")
 # Preparing takes some tens of µs, so forgetting the oldest costs little. Each takes a few KB.
 REMEMBERED = 2048
 _prepared: OrderedDict[Hashable, Any] = OrderedDict()
+# A shortcut to it: by the tensors' sizes alone, what was last found, and a check of all else about their layouts.
+_recent: dict[Hashable, tuple[Callable[..., bool], Any]] = {}
 
 
 class NoLayoutError(RuntimeError):
@@ -27,6 +31,19 @@ class NoLayoutError(RuntimeError):
 
 def forget() -> None:
     _prepared.clear()
+    _recent.clear()
+
+
+def _layouts(tensors: Sequence[Tensor]) -> tuple[list[Any], bool]:
+    """Returns their traits, and whether any depends on how a storage ends, which the shortcut cannot see."""
+    traits: list[Any] = []
+    has_padding = False
+    for tensor in tensors:
+        shape, misalignment = tensor.shape, tensor.data_ptr() % VECTOR
+        if is_padded := shape and shape[-1] % VECTOR and ends_in_padding(tensor):
+            has_padding = True
+        traits += shape, tensor.stride(), tensor.dtype, tensor.device, misalignment, tensor.is_neg(), is_padded
+    return traits, has_padding
 
 
 def prepared(
@@ -36,23 +53,33 @@ def prepared(
 
     `options` must cover all that `prepare` reads besides the tensors' layouts. What it returns must keep no tensor.
     """
-    traits: list[Any] = [prepare, tables.version, options]
-    addresses = []
+    sizes: list[Any] = [prepare, tables.version, options]
+    addresses, distinct, last = [], [], None
     try:
         for tensor in tensors:
             if tensor is None:
-                traits.append(None)
+                sizes.append(None)
                 addresses.append(0)
                 continue
-            shape, address = tensor.shape, tensor.data_ptr()
-            is_padded = shape and shape[-1] & 15 and ends_in_padding(tensor)
-            traits += shape, tensor.stride(), tensor.dtype, tensor.device, address & 15, tensor.is_neg(), is_padded
-            addresses.append(address)
+            addresses.append(tensor.data_ptr())
+            if tensor is last:
+                sizes.append(-1)
+            else:
+                sizes.append(tensor.numel())
+                distinct.append(last := tensor)
+        is_aligned, recent = math.gcd(VECTOR, *addresses) == VECTOR, _recent.get(key := tuple(sizes))
+        if recent is not None and is_aligned and recent[0](*distinct):
+            return recent[1], addresses
+        traits, has_padding = _layouts(distinct)
     except RuntimeError as error:
         raise NoLayoutError(str(error)) from None
-    found = _prepared.get(key := tuple(traits))
+    found = _prepared.get(whole_key := (*sizes, *traits))
     if found is None:
-        found = _prepared[key] = prepare(tensors, *details)
+        found = _prepared[whole_key] = prepare(tensors, *details)
         if len(_prepared) > REMEMBERED:
             _prepared.popitem(last=False)
+    if is_aligned and not has_padding:
+        if len(_recent) >= REMEMBERED:
+            _recent.clear()
+        _recent[key] = layout_guard(distinct), found
     return found, addresses

@@ -4,7 +4,7 @@ from ..core.params import FwdParams
 from ..ops.plan import Plan
 from ..ops.support import Objection
 from ..ops.unrun import compile_pass
-from .counters import count
+from .counters import fallbacks
 
 MATH_ONLY = Objection("sdpa_kernel(MATH)", "sdpa_kernel allows only the math backend")
 MATH_UNDER_MODE = Objection(
@@ -41,4 +41,4 @@ def report(found: list[Objection], strict: bool) -> None:
     if strict:
         messages = "; ".join(objection.message for objection in found)
         raise NotImplementedError(f"gemsattn is strict, and this call falls back to PyTorch: {messages}")
-    count(found[0].reason)
+    fallbacks.of(found[0].reason).count += 1

@@ -15,7 +15,7 @@ from ..ops.support import Objection
 from ..ops.validation import is_checking, validate
 from . import fallback, state
 from .adapters.calls import NAMES, BackwardCall, ForwardCall
-from .counters import count
+from .counters import handled
 from .leaf_passes import LeafPass, prepare_backward, prepare_forward
 from .pairing import Mark, guess_mark, leave_mark, read_mark
 from .recomputation import state_for
@@ -65,7 +65,7 @@ def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> 
                     validate(adapter(*args, **kwargs).params, NAMES)
                 results = found.run(tensors, addresses)
                 leave_mark(results[1], True, bool(dropout_p), slopes, used)
-                count()
+                handled.count += 1
                 return results
         results = with_stock_leaves(run_stock, keyset, args, kwargs)
         leave_mark(results[1], False, bool(dropout_p), slopes, used)

@@ -14,16 +14,16 @@ from torch import Tensor
 
 from ..api.sdpa import MASK_AND_CAUSAL, translate
 from ..core import torch_compat
-from ..core.torch_compat import fused_backends_allowed, has_plain_keys, has_saved_tensor_hooks
+from ..core.torch_compat import fused_backends_allowed, has_plain_keys, has_saved_tensor_hooks, is_plain_fused_call
 from ..ops.autograd import attend_as_op
 from ..ops.binding import Binding
-from ..ops.eager import PreparedCall, Request, attend, prepare_call
+from ..ops.eager import PreparedCall, Request, attend, gradient_key, prepare_call
 from ..ops.plan import NoPlanError
 from ..ops.prepared import Tensors, prepared
 from ..ops.support import Objection
 from ..runtime.device import interpreting
 from . import fallback, state
-from .counters import count
+from .counters import handled
 from .recomputation import state_for
 from .stock import this_thread, with_stock_leaves
 
@@ -87,14 +87,35 @@ def _unseen_by_leaves(
     return [Objection(name, f"{name} is not supported") for name in unknown] or [fallback.MODE_WITHOUT_LEAVES]
 
 
-def _prepare(tensors: Tensors, options: tuple[Any, ...], strict: bool) -> PreparedCall | list[Objection]:
-    """Prepares a plain eager call, or says why it falls back."""
-    call = translate(*tensors, *options)  # type: ignore[arg-type]
+def _arguments(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    **unknown: Any,
+) -> tuple[tuple[Any, ...], float | None, bool, dict[str, Any]]:
+    """Fills in the defaults, which the dispatcher drops."""
+    return (query, key, value, attn_mask, dropout_p, is_causal), scale, enable_gqa, unknown
+
+
+def _prepare(
+    tensors: Tensors, given: tuple[Any, ...], keywords: dict[str, Any], strict: bool
+) -> PreparedCall | list[Objection]:
+    """Prepares a plain eager call, or says why it falls back. With no reason, a leaf may still take it."""
+    args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
+    call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
+    if unknown or MASK_AND_CAUSAL in call.objections:
+        return []
     if call.objections:
         return call.objections
     if call.leading is not None:
-        return fallback.decide(call.params, [], strict)[1] or _broadcasting(options)
-    mask = tensors[3]
+        return fallback.decide(call.params, [], strict)[1] or _broadcasting((*args[4:], scale, enable_gqa))
+    mask = args[3]
     binding = _UNMASKED if mask is None else _BIASED if mask.is_floating_point() else _MASKED
     try:
         return prepare_call(tensors, binding, Request(call.params), may_hand_back=not strict)
@@ -106,7 +127,7 @@ def _broadcasting(options: tuple[Any, ...]) -> PreparedCall:
     """Autograd must see each call's tensors being broadcast, so that it sums their gradients."""
 
     def call(tensors: Tensors, _addresses: list[int]) -> Tensor:
-        batched = translate(*tensors, *options)  # type: ignore[arg-type]
+        batched = translate(*(*tensors, None)[:4], *options)  # type: ignore[arg-type]
         return batched.shaped(attend(batched.params).out)
 
     return call
@@ -115,45 +136,15 @@ def _broadcasting(options: tuple[Any, ...]) -> PreparedCall:
 def router_kernel(composite: Any) -> Callable[..., Tensor]:
     pass_on = composite.call_boxed
 
-    def route(
-        keyset: Any,
-        given: tuple[Any, ...],
-        keywords: dict[str, Any],
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        *,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-        **unknown: Any,
-    ) -> Tensor:
-        enabled, strict = state_for(query, dropout_p) if dropout_p else state.current
-        if not enabled:
-            return pass_on(keyset, *given, **keywords)
+    def route(keyset: Any, given: tuple[Any, ...], keywords: dict[str, Any], strict: bool) -> Tensor:
+        """Serves the calls that are not plain and eager."""
+        args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
+        query, dropout_p = args[0], args[4]
         is_plain, may_take = has_plain_keys(keyset), not unknown and fused_backends_allowed()
-        if may_take and is_plain and not has_saved_tensor_hooks():
-            tensors, options = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
-            learned = torch.is_grad_enabled() and (
-                query.requires_grad or key.requires_grad or value.requires_grad,
-                attn_mask is not None and attn_mask.requires_grad,
-            )
-            call, addresses = prepared(_prepare, tensors, (options, strict, learned), options, strict)
-            if not isinstance(call, list):
-                out: Tensor = call(tensors, addresses)
-                count()
-                return out
-            if MASK_AND_CAUSAL not in call:  # which a leaf does take
-                out = with_stock_leaves(pass_on, keyset, given, keywords)
-                fallback.report(call, strict)
-                return out
-        args = (query, key, value, attn_mask, dropout_p, is_causal)
         if may_take and _is_checkpointed_past_leaves(is_plain, args, scale, enable_gqa):
-            batched = translate(*args, scale, enable_gqa)
+            batched = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
             if not fallback.decide(batched.params, batched.objections, strict)[1]:
-                count()  # first: a checkpoint ends its recomputation by an exception
+                handled.count += 1  # first: a checkpoint ends its recomputation by an exception
                 return batched.shaped(attend_as_op(batched.params).out)
         elif may_take and dropout_p and torch_compat.in_vmap_of_grad() and _has_leaves(query):
             out = _math(args, scale, enable_gqa)
@@ -170,8 +161,23 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
     @torch_compat.hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
         # The dispatcher drops trailing defaults, so a call without dropout or `is_causal` has four arguments at most.
-        if state.current.enabled or (len(args) > 4 and args[4]):
-            return route(keyset, args, kwargs, *args, **kwargs)
-        return pass_on(keyset, *args, **kwargs)
+        switch = state_for(args[0], args[4]) if len(args) > 4 and args[4] else state.current
+        if not switch.enabled:
+            return pass_on(keyset, *args, **kwargs)
+        if not is_plain_fused_call(keyset):
+            return route(keyset, args, kwargs, switch.strict)
+        tensors, strict = args[:4], switch.strict
+        keywords = (kwargs.get("scale"), kwargs.get("enable_gqa"), len(kwargs)) if kwargs else None
+        options = args[4:], keywords, strict, gradient_key(tensors)
+        call, addresses = prepared(_prepare, tensors, options, args, kwargs, strict)
+        if type(call) is not list:
+            out: Tensor = call(tensors, addresses)  # type: ignore[operator]
+            handled.count += 1
+            return out
+        if not call:
+            return route(keyset, args, kwargs, strict)
+        out = with_stock_leaves(pass_on, keyset, args, kwargs)
+        fallback.report(call, strict)
+        return out
 
     return kernel

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from ..core.torch_compat import current_kernel, forget_dispatch
+from ..core.torch_compat import current_kernel, forget_dispatch, varlen_op
 from ..runtime import tables
 from ..runtime.device import interpreting
 from . import state
@@ -14,12 +14,13 @@ from .adapters import CPU_LEAVES, GPU_LEAVES
 from .leaves import backward_kernel, forward_kernel, stock_kernel
 from .router import SDPA, router_kernel
 from .state import State
+from .varlen_router import varlen_kernel
 
 _lock = threading.Lock()
-_library: torch.library.Library | None = None
+_libraries: list[torch.library.Library] = []
 
 
-def _register() -> torch.library.Library:
+def _hook_aten() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     override = functools.partial(library.impl, with_keyset=True, allow_override=True)
     leaves = [(leaf, "CUDA") for leaf in GPU_LEAVES]
@@ -42,6 +43,15 @@ def _register() -> torch.library.Library:
     return library
 
 
+def _hook_varlen_attn() -> torch.library.Library:
+    op = varlen_op()
+    library = torch.library.Library(op.namespace, "IMPL")
+    for key in ("AutogradCUDA", *["AutogradCPU"] * interpreting()):
+        library.impl(op, varlen_kernel(torch.library.get_kernel(op, key)), key, with_keyset=True, allow_override=True)
+    forget_dispatch(op)
+    return library
+
+
 class Scope:
     """Use it in `with` to restore the state from before the call that returned it."""
 
@@ -59,11 +69,10 @@ class Scope:
 
 
 def _switch(new: State) -> Scope:
-    global _library
     with _lock:
         # The hooks stay for good: removing one crashes any thread that is inside it.
-        if new.enabled and _library is None:
-            _library = _register()
+        if new.enabled and not _libraries:
+            _libraries.extend((_hook_aten(), _hook_varlen_attn()))
         before, state.current = state.current, new
     return Scope(before)
 

@@ -31,10 +31,7 @@ class DriverError(RuntimeError):
 @functools.cache
 def driver() -> Any:
     """Its functions release Python's lock, which a launch must: it blocks while its stream's queue is full."""
-    library = ctypes.CDLL(LIBRARY)
-    if hasattr(library, "cuTensorMapReplaceAddress"):  # from CUDA 12
-        library.cuTensorMapReplaceAddress.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
-    return library
+    return ctypes.CDLL(LIBRARY)
 
 
 def check(status: int, action: str) -> None:
@@ -97,3 +94,15 @@ def encode_tensor_map(
     if status:
         check(status, f"encoding a tensor map of shape {tuple(shape)} and strides {tuple(strides)}")
     return into.raw
+
+
+def check_tensor_map_layout() -> None:
+    """A launch writes each tensor map's address into its first word, since asking the driver would take a µs a map.
+
+    The layout is not documented, so this makes sure that the driver itself does just that.
+    """
+    tensor_map, address = aligned_buffer(TENSOR_MAP_BYTES), 0x7ABC_DEF0_1230
+    before = encode_tensor_map(tensor_map, torch.float16, (64, 64), (64, 1), (64, 64), 128)
+    check(driver().cuTensorMapReplaceAddress(tensor_map, ctypes.c_void_p(address)), "changing a tensor map")
+    if tensor_map.raw != struct.pack("Q", address) + before[8:]:
+        raise DriverError("this CUDA driver lays out tensor maps in a way that gemsattn does not know")

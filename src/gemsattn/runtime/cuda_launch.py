@@ -1,7 +1,8 @@
 """Launching a cubin through the CUDA driver, with neither a C compiler nor Triton's launcher.
 
-All that a layout fixes is packed into bytes once. A call copies those bytes and its addresses into a block of memory,
-and hands that to `cuLaunchKernelEx`, which has read it by the time it returns. A block holds, in this order:
+All that a layout fixes is packed into bytes once. A call copies those bytes into a block of memory, writes its stream
+and its addresses there, and hands the block to `cuLaunchKernelEx`, which has read it by the time it returns. A block
+holds, in this order:
 
     tensor maps | CUlaunchConfig, with the stream | numbers | a null pointer | pointers
 """
@@ -11,7 +12,7 @@ import re
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -21,6 +22,7 @@ from .cuda_driver import (
     TENSOR_MAP_BYTES,
     aligned_buffer,
     check,
+    check_tensor_map_layout,
     driver,
     encode_tensor_map,
     ensure_context,
@@ -33,8 +35,10 @@ Step = Callable[[Sequence[Any], Sequence[int], int], None]  # takes a call's ten
 _POINTER, _TENSOR_MAP = "P", "M"  # the other kinds of parameter are `struct`'s codes
 _SIZES = {"i": 4, "f": 4, "q": 8, _POINTER: 8, _TENSOR_MAP: TENSOR_MAP_BYTES}
 _SCRATCH_POINTERS = 2  # Triton appends them to every kernel, for memory that ours do not use
-_GRID = struct.Struct("8I")  # CUlaunchConfig before its stream: grid, block, shared memory and padding
-_CONFIG_BYTES = _GRID.size + 24  # then the stream, the attributes and their count
+_WORD = 8  # bytes
+_MAP_WORDS = TENSOR_MAP_BYTES // _WORD
+_CONFIG = "7IQQQ"  # CUlaunchConfig: grid, block, shared memory, stream, attributes and their count
+_STREAM_OFFSET = 32
 _ENTRY = re.compile(r"\.entry \w+\((.*?)\)", re.DOTALL)
 _PARAMETER = re.compile(r"\.param\b[^,]*?\.[a-z](\d+)\b[^,\[]*(?:\[(\d+)\])?")
 
@@ -59,24 +63,17 @@ def _check_convention(compiled: Any, kinds: Sequence[str]) -> None:
         raise RuntimeError(f"this version of Triton launches {compiled.name} in a way that gemsattn does not know")
 
 
-class _Block(NamedTuple):
-    memory: Any
-    config: ctypes.c_void_p
-    parameters: Any  # the address of each within `memory`
-    tensor_maps: list[int]
-    spare_map: Any  # where the driver encodes one
-
-
 class _ThreadBlocks(threading.local):
     """Gives each thread a block of its own, so that none can write between another's packing and launch."""
 
     def __init__(self, size: int, offsets: Sequence[int], maps: int, index: int) -> None:
         ensure_context(index)
         memory = aligned_buffer(size)
-        start = ctypes.addressof(memory)
+        start, as_bytes = ctypes.addressof(memory), memoryview(memory).cast("B")
         parameters = (ctypes.c_void_p * len(offsets))(*[start + offset for offset in offsets])
-        *tensor_maps, config = range(start, start + maps * TENSOR_MAP_BYTES + 1, TENSOR_MAP_BYTES)
-        self.block = _Block(memory, ctypes.c_void_p(config), parameters, tensor_maps, aligned_buffer(TENSOR_MAP_BYTES))
+        config = ctypes.c_void_p(start + maps * TENSOR_MAP_BYTES)
+        self.block = as_bytes, as_bytes.cast("Q"), config, parameters
+        self.spare_map = aligned_buffer(TENSOR_MAP_BYTES)  # where the driver encodes one
 
 
 def _offsets(kinds: Sequence[str], numbers_start: int, pointers_start: int) -> list[int]:
@@ -105,20 +102,25 @@ class CudaKernel:
         _check_convention(compiled, kinds)
         self._action = f"launching {compiled.name}"
         self._function = load_function(compiled.kernel, compiled.name, metadata.shared, index)
-        self._geometry = (1, 1, 32 * metadata.num_warps, 1, 1, metadata.shared, 0)
-        self._attributes = (ctypes.addressof(DEPENDENT_LAUNCH), int(metadata.launch_pdl))
+        attributes = ctypes.addressof(DEPENDENT_LAUNCH), int(metadata.launch_pdl)
+        self._config = (1, 1, 32 * metadata.num_warps, 1, 1, metadata.shared, 0, *attributes)  # after the programs
         self._boxes = [each["block_size"] for each in metadata.tensordesc_meta or ()]
-        self._tail = struct.Struct(f"QQ{_number_codes(kinds)}Q")
 
         maps, pointers = kinds.count(_TENSOR_MAP), kinds.count(_POINTER)
-        head = maps * TENSOR_MAP_BYTES + _GRID.size
-        self._whole = struct.Struct(f"{head}sQ{self._tail.size}s{pointers}Q")
-        offsets = _offsets(kinds, head - _GRID.size + _CONFIG_BYTES, self._whole.size - 8 * pointers)
+        config = maps * TENSOR_MAP_BYTES
+        self._template = struct.Struct(f"{config}s{_CONFIG}{_number_codes(kinds)}Q{pointers * _WORD}x")
+        size, first_pointer = self._template.size, self._template.size - pointers * _WORD
+        # Where a call writes, in words
+        self._stream = (config + _STREAM_OFFSET) // _WORD
+        self._places = [*range(first_pointer // _WORD, size // _WORD), *range(0, config // _WORD, _MAP_WORDS)]
+        offsets = _offsets(kinds, config + struct.calcsize(_CONFIG), first_pointer)
         with torch.cuda.device(index):
-            self._blocks = _ThreadBlocks(self._whole.size, offsets, maps, index)
+            self._blocks = _ThreadBlocks(size, offsets, maps, index)
+            if maps:
+                check_tensor_map_layout()
 
     def _encode(self, tensor_maps: Sequence[TensorMap]) -> bytes:
-        into = self._blocks.block.spare_map
+        into = self._blocks.spare_map
         return b"".join(
             encode_tensor_map(into, each.base.dtype, each.shape, each.strides, box, each.swizzle)
             for each, box in zip(tensor_maps, self._boxes, strict=True)
@@ -126,24 +128,20 @@ class CudaKernel:
 
     def prepare(self, flat: FlatLaunch) -> Step:
         """Packs all that does not depend on addresses. The step must run while the kernel's GPU is the current one."""
-        head = _GRID.pack(flat.launch.programs, *self._geometry)
-        tail = self._tail.pack(*self._attributes, *flat.numbers, 0)
-        pointers, map_bases = flat.pointers, []
-        if flat.tensor_maps:
-            head = self._encode(flat.tensor_maps) + head
-            map_bases = [(each.base.slot, each.base.offset) for each in flat.tensor_maps]
-        blocks, pack, function, action = self._blocks, self._whole.pack_into, self._function, self._action
-        library = driver()
+        maps = self._encode(flat.tensor_maps) if flat.tensor_maps else b""
+        template = self._template.pack(maps, flat.launch.programs, *self._config, *flat.numbers, 0)
+        refs = (*flat.pointers, *[each.base for each in flat.tensor_maps])
+        patches = [(word, ref.slot, ref.offset) for word, ref in zip(self._places, refs, strict=True)]
+        blocks, stream_word, function, action = self._blocks, self._stream, self._function, self._action
+        launch = driver().cuLaunchKernelEx
 
         def step(_tensors: Sequence[Any], addresses: Sequence[int], stream: int) -> None:
-            memory, config, parameters, maps, _ = blocks.block
-            pack(memory, 0, head, stream, tail, *[addresses[slot] + offset for slot, offset in pointers])
-            if maps:
-                replace_address = library.cuTensorMapReplaceAddress
-                for place, (slot, offset) in zip(maps, map_bases, strict=False):
-                    if status := replace_address(place, addresses[slot] + offset):
-                        check(status, action)
-            if status := library.cuLaunchKernelEx(config, function, parameters, None):
+            memory, words, config, parameters = blocks.block
+            memory[:] = template
+            words[stream_word] = stream
+            for word, slot, offset in patches:
+                words[word] = addresses[slot] + offset
+            if status := launch(config, function, parameters, None):
                 check(status, action)
 
         return step

@@ -39,7 +39,7 @@ class FlatLaunch:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.numbers: list[float] = []
-        self.pointers: list[tuple[int, int]] = []  # slots and offsets
+        self.pointers: list[TensorRef] = []
         self.tensor_maps: list[TensorMap] = []
         types: list[Hashable] = [launch.kernel.fn, launch.constants, launch.options]
         self._flatten(launch.args, self.numbers, types)
@@ -56,7 +56,7 @@ class FlatLaunch:
                 self._flatten(arg, numbers, types)
             elif kind is TensorRef:
                 kind = arg.dtype
-                self.pointers.append((arg.slot, arg.offset))
+                self.pointers.append(arg)
             elif kind is TensorMap:
                 kind = arg.base.dtype, arg.block, arg.swizzle
                 self.tensor_maps.append(arg)

@@ -5,8 +5,6 @@ A pass's tensors have slots: first its arguments, then its results, and last one
 
 import contextlib
 import math
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,40 +18,26 @@ from .compile import Binary, find_binaries
 from .cuda_launch import Step
 from .device import Device, selected
 from .launch import FlatLaunch, Launch
+from .tally import Tallies
 from .triton_launch import compiled_step, interpreted_step
 
 WORKSPACE, NULL = -2, -1  # slots
 _SCRATCH_ALIGNMENT = 256  # bytes, as cudaMalloc gives
 _Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape and strides
 
-_counter_lock = threading.Lock()
-_passes_run: Counter[str] = Counter()
-
-
-def passes_run() -> dict[str, int]:
-    with _counter_lock:
-        return dict(_passes_run)
-
-
-def reset_passes_run() -> None:
-    with _counter_lock:
-        _passes_run.clear()
+passes_run = Tallies()  # as in "hopper backward"
 
 
 class PreparedPass:
     """It keeps no tensor."""
 
-    __slots__ = ("_allocations", "_names", "_steps", "_where")
+    __slots__ = ("_allocations", "_steps", "_tallies", "_where")
 
     def __init__(
         self, allocations: list[_Allocation], steps: list[Step], names: list[str], where: torch.device
     ) -> None:
-        self._allocations, self._steps, self._names, self._where = allocations, steps, names, where
-
-    def _count(self) -> None:
-        with _counter_lock:
-            for name in self._names:
-                _passes_run[name] += 1
+        self._allocations, self._steps, self._where = allocations, steps, where
+        self._tallies = [passes_run.of(name) for name in names]
 
     def run(self, arguments: Sequence[Tensor | None], addresses: list[int]) -> list[Any]:
         """Returns the tensors of all slots. `addresses` are those of the arguments, and are not to be used again."""
@@ -63,36 +47,38 @@ class PreparedPass:
             tensors = [*arguments, *results, None]
             for step in self._steps:
                 step(tensors, addresses, 0)
-        self._count()
+        for tally in self._tallies:
+            tally.count += 1
         return tensors
 
 
 class CudaPass(PreparedPass):
     """A pass that allocates without the dispatcher, and launches through the driver on the current stream."""
 
-    __slots__ = ("_cuda", "_index")
+    __slots__ = ("_cuda",)
 
     def __init__(
         self, allocations: list[_Allocation], steps: list[Step], names: list[str], where: torch.device, index: int
     ) -> None:
         super().__init__(allocations, steps, names, where)
-        self._cuda, self._index = torch_compat.cuda(), index
+        self._cuda = (*torch_compat.cuda(), index)
 
     def run(self, arguments: Sequence[Tensor | None], addresses: list[int]) -> list[Any]:
-        (empty_strided, current_device, current_stream), index = self._cuda, self._index
+        empty_strided, current_device, current_stream, index = self._cuda
         if current_device() != index:
             with torch.cuda.device(index):
                 return self.run(arguments, addresses)
         tensors = [*arguments]
-        for shape, strides, dtype in self._allocations:
-            tensors.append(result := empty_strided(shape, strides, dtype))
+        for allocation in self._allocations:
+            tensors.append(result := empty_strided(*allocation))
             addresses.append(result.data_ptr())
         tensors.append(None)
         addresses.append(0)
         stream = current_stream(index)
         for step in self._steps:
             step(tensors, addresses, stream)
-        self._count()
+        for tally in self._tallies:
+            tally.count += 1
         return tensors
 
 

@@ -28,7 +28,7 @@ class Extent(NamedTuple):
 
 
 @triton.jit
-def _own_rows(index: tl.tensor, extent: Extent, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def own_rows(index: tl.tensor, extent: Extent, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     blocks = tl.cdiv(extent.rows, ROWS)
     return index // blocks // extent.heads, index // blocks % extent.heads, index % blocks * ROWS
 
@@ -61,7 +61,7 @@ def pack_mask(
     mask_rows: Rows, bit_rows: Rows, extent: Extent, vectorised: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr
 ) -> None:
     chunks = tl.cdiv(extent.keys, KEYS)
-    batch, head, row = _own_rows(tl.program_id(0) // chunks, extent, ROWS)
+    batch, head, row = own_rows(tl.program_id(0) // chunks, extent, ROWS)
     col = tl.program_id(0) % chunks * KEYS
     mask_rows, bit_rows = select_head(mask_rows, batch, head), select_head(bit_rows, batch, head)
     if vectorised:
@@ -118,7 +118,7 @@ def survey_bias(
     KEYS: tl.constexpr,
 ) -> None:
     # From the end: a bias has often just been written, and that part is still in L2.
-    batch, head, row = _own_rows(tl.num_programs(0) - 1 - tl.program_id(0), extent, ROWS)
+    batch, head, row = own_rows(tl.num_programs(0) - 1 - tl.program_id(0), extent, ROWS)
     bias_rows, cell_rows = select_head(bias_rows, batch, head), select_head(cell_rows, batch, head)
     top = _survey(bias_rows, cell_rows, row, extent, false_value, floor, CLEAR, tl.full([ROWS], 1, tl.int1), KEYS)
     # A row of nothing but fills may skip none. One with a far bias needs its origin in all blocks of the backward.

@@ -39,7 +39,7 @@ from .weighing import Softmax, Work, by_row, finish_scores, weigh, weigh_hopeful
 class Output(NamedTuple):
     desc: Descriptor
     buffers: Shared | None  # without them a tile leaves through its Q buffer, which makes room for the mask
-    lse: gl.tensor
+    lse: gl.tensor  # may be null
     empty_lse: gl.tensor
 
 
@@ -155,7 +155,7 @@ def _write(
     write_pieces(out, DIM, buffer, output.desc, query_block(output.desc, seq, head, row))
     queries = row + gl.arange(0, ROWS, lse.type.layout)
     first = flat_head(seq, head, call.sizes, call.extents).to(gl.int64) * call.sizes.len_q + seq.q_start
-    gl.store(output.lse + first + queries, lse, queries < seq.len_q)
+    gl.store(output.lse + first + queries, lse, (queries < seq.len_q) & (output.lse.to(gl.int64) != 0))
 
 
 @gluon.jit

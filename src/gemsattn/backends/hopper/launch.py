@@ -12,7 +12,6 @@ from ...runtime.device import Device
 from ...runtime.launch import Launch, TensorMap
 from ...runtime.passes import PassBuilder
 from ...runtime.rules import Tiles
-from ..common.dense_masks import Lists
 from ..common.schedule import Schedule
 from ..helpers.arguments import describe_call, key_schedule, query_schedule, rows, value_slices
 from ..helpers.block_masks import Prepass, makes_lists
@@ -133,16 +132,17 @@ def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRe
     """Whichever launch comes before the main one also zeroes its tile counter."""
     device, groups = builder.device, tiles.block_m // _ROWS
     order, blocks = query_schedule(params, tiles.block_m, tiles, device), Blocks(params, _panel(params, True))
-    tile_counter, is_zeroed = builder.scratch((1,), torch.int32), False
-    lse = lse or builder.scratch(params.q.shape[:3], torch.float32)
-    lists: Lists | None = None
+    has_lists, lists = makes_lists(params, tiles), None
+    is_dealt = not has_lists and _is_dealt(params, order, device)
+    is_counted = not is_dealt or params.v.dtype == FLOAT8  # the transposition zeroes it in any case
+    tile_counter, is_zeroed = (builder.scratch if is_counted else builder.unwanted)((1,), torch.int32), False
+    lse = lse or builder.unwanted(params.q.shape[:3], torch.float32)
     if (offsets := params.offsets_to_clear_by) is not None:
         clear_outside(builder, [(out, offsets)], lse, params.empty_lse, tile_counter)
         is_zeroed = True
-    if makes_lists(params, tiles):
+    if has_lists:
         lists = Prepass(builder, params).lists(tiles.block_m, tiles.block_n, by_key=False, tile_counter=tile_counter)
         is_zeroed = True
-    is_dealt = lists is None and _is_dealt(params, order, device)
     for v, written in zip(value_slices(params.v, tiles), value_slices(out, tiles), strict=True):
         if v.dtype == FLOAT8:
             values = blocks.of_transposed(_transposed(builder, v, tiles.block_n, tile_counter), tiles.block_n)

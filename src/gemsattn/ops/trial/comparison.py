@@ -10,7 +10,7 @@ from torch import Tensor
 from ...core.params import FLOAT8, BwdParams, Gradients, Outputs
 from ...runtime import tables
 from ...runtime.device import Device
-from ...runtime.passes import passes_run, reset_passes_run
+from ...runtime.passes import passes_run
 from ...runtime.rules import Table
 from ..forward import forward
 from ..gradients import backward
@@ -64,13 +64,13 @@ def require_agreement(got: _Results, expected: _Results, is_float8: bool) -> Non
 
 
 def _run_on(family: str, direction: str, run: Callable[[], _Results], where: torch.device) -> _Results:
-    reset_passes_run()
+    passes_run.reset()
     with tables.override(rules_of(family, tables.shipped(required_device(where)))):
         results = run()
     if where.type == "cuda":
         torch.cuda.synchronize(where)  # a fault or a hang belongs to this step
-    if passes_run() != {f"{family} {direction}": 1}:
-        raise TrialError(f"the passes that ran were {passes_run()}")
+    if passes_run.counts() != {f"{family} {direction}": 1}:
+        raise TrialError(f"the passes that ran were {passes_run.counts()}")
     return results
 
 

@@ -14,7 +14,7 @@ _PREFILL = CallRow("host-prefill", 2, 12, 12, 512, 512, 64, causal=True, passes=
 _DECODE = replace(_PREFILL, name="host-decode", len_q=1, causal=False)
 _TRAIN = replace(_PREFILL, name="host-train", passes=("train",))
 # With 512 keys these dtypes would wait for the GPU, which would hide what the hook costs.
-_SHORT = replace(_PREFILL, len_q=16, len_k=16)
+_SHORT = replace(_PREFILL, len_q=32, len_k=32)
 
 
 def _masked(call: CallRow) -> CallRow:
@@ -28,13 +28,13 @@ def _left_to_pytorch(name: str, call: CallRow, disabled: bool = False) -> list[H
 
 
 HOST_ROWS = (
-    HostRow(_DECODE),
+    HostRow(_DECODE, (STOCK,)),
     HostRow(_masked(_DECODE)),
     # cuDNN would stall for about 50 ms on each new length.
     HostRow(replace(_DECODE, name="host-decode-fresh"), (NO_CUDNN,), fresh_lengths=True, chains=3, rounds=20),
-    HostRow(_PREFILL),
+    HostRow(_PREFILL, (STOCK,)),
     HostRow(_masked(_PREFILL)),
-    HostRow(_TRAIN),
+    HostRow(_TRAIN, (STOCK,)),
     HostRow(_masked(_TRAIN)),
     HostRow(replace(_masked(_TRAIN), name="host-train-dropout", dropout=0.1)),
     HostRow(replace(_TRAIN, name="host-train-varlen"), (STOCK,), varlen=True),  # which does not ask `sdpa_kernel`

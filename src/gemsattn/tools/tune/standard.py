@@ -64,7 +64,8 @@ _DENSE_FLOAT32 = (_call(8, 1024), _call(4, 2048, "causal"))
 _MASKED = (_padded(24, 640), _call(8, 2048, "mask"), _padded(4, 4096))
 _BIASED = (_call(32, 512, "bias"), _call(8, 2048, "bias"), _compiled_mask(8, 2048))
 _FLOAT32_BIAS = tuple(replace(case, float32_bias=True) for case in _BIASED[1:])
-_LITTLE_MASKED = (_padded(2, 512), _padded(12, 100), _call(2, 768, "mask"))
+_LITTLE_MASKED = (_padded(2, 512), _padded(12, 100), _call(4, 400, "mask"))
+_LITTLE_BIASED = (_call(4, 200, "bias"), _call(8, 512, "bias"), _call(2, 1024, "bias"), _compiled_mask(4, 700))
 _MANY_SHORT = (_call(400, 49), _call(200, 64, "causal"), _call(600, 25))
 _FEW_TILES = (_call(1, 128, keys=32768, heads=4, key_heads=4), _call(2, 256, keys=8192, heads=8, key_heads=8))
 _FEW_QUERIES = (_call(24, 40, keys=1500), _call(48, 64, keys=600))
@@ -164,7 +165,7 @@ _FORWARD_OUTLINES = (
         "little work with a mask",
         ((1, 128), _TO_256),
         _LITTLE_MASKED,
-        {"keys": (1, 1024), "tiles_per_sm": (0, 3)},
+        {"keys": (1, 512), "tiles_per_sm": (0, 3)},
         ("mask",),
     ),
     Outline(
@@ -176,12 +177,9 @@ _FORWARD_OUTLINES = (
     ),
     Outline("few queries", (_TO_64,), _FEW_QUERIES, {"queries": (1, 64), "tiles_per_sm": (4, None)}, (), _NOT_PLAIN),
     Outline("short with a mask", (_TO_64,), (_padded(96, 128), _padded(48, 280)), {"keys": (1, 320)}, ("mask",)),
+    Outline("short with a bias", (_TO_64,), _LITTLE_BIASED, {"keys": (1, 1024), "fill": (0, 1000)}, ("bias",)),
     Outline(
-        "short with a bias",
-        _BOTH,
-        (_call(4, 200, "bias"), _call(8, 512, "bias"), _call(2, 1024, "bias")),
-        {"keys": (1, 1024), "fill": (0, 1000)},
-        ("bias",),
+        "little work with a bias", (_TO_128,), _LITTLE_BIASED, {"keys": (1, 1024), "tiles_per_sm": (0, 3)}, ("bias",)
     ),
     # Cross attention to a prompt wastes least in small blocks of keys.
     *(
