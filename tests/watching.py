@@ -4,6 +4,8 @@ import contextlib
 from unittest import mock
 
 from gemsattn.ops import prepared
+from gemsattn.ops.binding import bind, binding_of
+from gemsattn.ops.flat_call import TENSOR_NAMES, flatten
 from gemsattn.runtime.device import INTERPRETER
 from gemsattn.runtime.passes import PassBuilder
 
@@ -50,3 +52,9 @@ def separate_scratch():
 def named(tensor):
     """The tensor as a backend sees it."""
     return PassBuilder([tensor], tensor.device, INTERPRETER).ref(0)
+
+
+def with_names(params):
+    """The call as a backend sees it."""
+    tensors = flatten(params).tensors
+    return bind(PassBuilder(tensors, params.q.device, INTERPRETER), params, binding_of(TENSOR_NAMES, tensors))

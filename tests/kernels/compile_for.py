@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import sys
 import warnings
 
@@ -19,7 +20,7 @@ GPUS["small"] = dataclasses.replace(GPUS["sm80"], name="small", multiprocessors=
 
 
 def describe_call(dtype, dim, left, right, scale, *extras):
-    k = torch.empty(4, 16, 4096, dim, dtype=getattr(torch, dtype), device="meta")
+    k = torch.empty(4, 16, 200 if "short" in extras else 4096, dim, dtype=getattr(torch, dtype), device="meta")
     q, numbers, floats = k[:, :, : 1 if "decoding" in extras else None], k.new_empty(5).int(), k[:, :, 0, 0].float()
     scoring, queries, keys = Scoring(scale), None, None
     if "float8" in extras:
@@ -38,7 +39,7 @@ def describe_call(dtype, dim, left, right, scale, *extras):
     params = FwdParams(q, k, v, scoring, masking, dropout, queries, keys)
     for kind, kind_dtype in (("mask", torch.bool), ("bias", None)):
         if kind in extras:
-            params = params.with_dense_mask(q.new_empty(1, 1, 1, 1, dtype=kind_dtype))
+            params = params.with_dense_mask(q.new_empty(1, 1, 1, params.longest[1], dtype=kind_dtype))
     return params
 
 
@@ -47,6 +48,7 @@ def report(binary, rule):
     facts = {"kernel": compiled.name, "rule": rule, "hash": compiled.hash}
     facts |= {"bytes": len(compiled.kernel), "fits": binary.fits}
     facts |= {"wgmma": "wgmma.mma_async" in compiled.asm.get("ptx", "")}
+    facts |= {"moves_scores": bool(re.search(r"convert_layout .*xf32, #mma> -> .*#blocked", compiled.asm["ttgir"]))}
     print(json.dumps(facts | (ptxas_report(compiled) if "hopper" in compiled.name else {})))
 
 
@@ -54,7 +56,7 @@ def main(gpu, calls):
     device = GPUS[gpu]
     for call in calls:
         params, directions = describe_call(*call), ["forward"]
-        if not {"paged", "decoding", "float8"} & set(call):
+        if not {"paged", "decoding", "float8", "short"} & set(call):
             directions += ["backward", *["bias_gradient"] * ("bias" in call)]
         q = params.q
         new = NewTokens(q, q, q[0, 0, :, :8], q[0, 0, :, :8]) if "appending" in call else None

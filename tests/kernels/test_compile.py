@@ -10,7 +10,9 @@ from tests.kernels.machine_code import VOTE, overwrites_held_operands, synchroni
 pytestmark = pytest.mark.no_gpu
 
 PORTABLE = ["portable_forward", "prepare_backward", "portable_backward_queries", "portable_backward_keys"]
+PORTABLE += ["add_gradient_parts"]
 HOPPER = ["zero_counter", "hopper_forward", "prepare_backward", "hopper_backward", "finish_backward"]
+HOPPER += ["add_gradient_parts"]
 
 
 def compile_for(gpu, calls):
@@ -43,7 +45,7 @@ def test_masks_biases_and_dropout_compile(gpu):
     calls = [("bfloat16", 128, None, None, 0.1, "mask"), ("bfloat16", 64, None, None, 0.1, "bias", "dropout")]
     binaries = compile_for(gpu, calls)
     main = HOPPER[1:] if gpu == "sm90" else PORTABLE
-    helpers = ["pack_mask", "survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient"]
+    helpers = ["pack_mask", "survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient", "align_rows"]
     assert {binary["kernel"] for binary in binaries} == {*main, *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
 
@@ -54,6 +56,7 @@ def test_segments_and_sinks_compile_with_the_other_features(gpu):
     calls += [("bfloat16", 128, None, 0, 0.1, "segments", "sinks")] * (gpu == "sm90")
     binaries = compile_for(gpu, calls)
     helpers = ["pack_mask", "survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient", "clear_spare_rows"]
+    helpers += ["align_rows"]
     assert {binary["kernel"] for binary in binaries} == {*PORTABLE, *HOPPER[1:] * (gpu == "sm90"), *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
 
@@ -125,6 +128,12 @@ def test_sequences_and_decoding_compile(gpu):
     assert not any(binary.get("serialised") for binary in binaries)
 
 
+def test_a_short_calls_mask_leaves_the_softmax_in_the_layout_of_the_tensor_cores():
+    """Triton would otherwise move the scores through shared memory, and spill."""
+    for binary in compile_for("sm90", [("bfloat16", dim, None, None, 0.1, "short", "mask") for dim in (64, 128)]):
+        assert (binary["kernel"], binary["moves_scores"]) == ("portable_forward", False)
+
+
 def test_the_float8_forward_compiles_to_fast_code():
     transposing, main = compile_for("sm90", [("float8_e4m3fn", 128, None, 0, 0.1, "float8")])
     assert (transposing["kernel"], main["kernel"]) == ("transpose_values", "hopper_forward")
@@ -134,7 +143,7 @@ def test_the_float8_forward_compiles_to_fast_code():
 def test_only_tiles_that_mix_layouts_go_without_wgmma():
     call = ("float32", 64, None, None, 0.1)
     plain, mixed = (compile_for("sm90", [each]) for each in (call, (*call, "narrow values")))
-    assert [binary["kernel"] for binary in plain if binary["wgmma"]] == [PORTABLE[0], *PORTABLE[2:]]
+    assert [binary["kernel"] for binary in plain if binary["wgmma"]] == [PORTABLE[0], *PORTABLE[2:4]]
     assert (mixed[0]["kernel"], mixed[0]["wgmma"]) == ("portable_forward", False)
 
 
@@ -148,5 +157,5 @@ def test_tiles_beyond_the_tensor_memory_fall_through(config):
     config.mkdir()
     use = "{family: portable, block_m: 256, block_n: 64, warps: 8, stages: 1}"
     (config / "tall.yaml").write_text(f"{{format: 1, rules: [{{when: {{pass: forward}}, use: {use}}}]}}")
-    narrow, wide = compile_for("sm100", [("bfloat16", dim, None, None, 0.1, "paged") for dim in (64, 256)])[::2]
+    narrow, wide = compile_for("sm100", [("bfloat16", dim, None, None, 0.1, "paged") for dim in (64, 256)])
     assert (narrow["rule"], wide["rule"].split()[0]) == (f"{config}/tall.yaml rule 1", "nvidia/sm100.yaml")

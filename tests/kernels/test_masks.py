@@ -189,6 +189,24 @@ def test_a_bias_without_the_survey(family, fill, masking):
     assert not {"survey_bias", "list_blocks"} & kernels
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize(
+    ("len_q", "stored", "masking"),
+    [(size(70, 333), "BHQK", FULL), (size(70, 333), "B__K", CAUSAL), (1, "B__K", FULL), (3, "_HQK", FULL)],
+)
+def test_a_bool_mask_without_the_survey(family, len_q, stored, masking):
+    """Its rows start at any byte. It hides the first block, and the whole of one query's row."""
+    qkv = make_qkv(len_q, len_k := size(141, 401), batch=2, heads=4, key_heads=2)
+    shape = [1 if axis == "_" else n for axis, n in zip(stored, (2, 4, len_q, len_k), strict=True)]
+    visible = (randn(math.prod(shape) + 1) > 0)[1:].view(shape)
+    visible[..., :128], visible[0, 0, -1] = False, False
+    rules = family_tables(family).tables[0].rules
+    with in_force(Table("unsurveyed", None, tuple(with_tiles(rule, survey=False) for rule in rules))):
+        with launched() as launches:
+            check_kernels(family, qkv, masking, mask=visible)
+        assert "list_blocks" not in names(launches)
+
+
 def test_a_row_of_finfo_min_averages_the_values_in_float32(portable):
     check_finfo_min_rows(portable, torch.float32, torch.float32)
 

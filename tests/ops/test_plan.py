@@ -15,6 +15,7 @@ from gemsattn.runtime.device import Device
 from gemsattn.runtime.passes import PassBuilder
 from gemsattn.runtime.query import classify
 from gemsattn.runtime.rules import Rule, Tiles
+from gemsattn.tools.tune.cases import Case
 from tests.helpers import CAUSAL, HALF, describe_call, make_qkv, with_rules
 from tests.watching import names
 
@@ -78,8 +79,8 @@ def test_a_rule_that_fails_to_compile_is_passed_over_with_a_warning(monkeypatch)
         assert plan_for(5).rule.origin == "test.yaml rule 2"
 
 
-def test_few_queries_do_not_get_the_hopper_backwards_padding():
-    device, params = fake_sm90(), describe_call(make_qkv(16))
+def test_many_short_sequences_do_not_get_the_hopper_backwards_padding():
+    device, params = fake_sm90(), describe_call(make_qkv(16, batch=300))
     rules = tables.shipped(device).matching(classify(params, "backward", False, device))
     assert next(rules).tiles.family == "portable"
 
@@ -104,8 +105,8 @@ def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(dims, acc
 )
 def test_keys_are_split_until_the_gpu_is_full(batch, len_k, num_splits, splits):
     q, k = (torch.empty(batch, *shape, 128, dtype=torch.bfloat16, device="meta") for shape in ((32, 1), (8, len_k)))
-    device, params = fake_sm90(), describe_call([q, k, k])._replace(num_splits=num_splits)
-    rule = next(tables.shipped(device).matching(classify(params, "forward", False, device)))
+    params = describe_call([q, k, k])._replace(num_splits=num_splits)
+    rule = Rule("", Tiles("portable", 16, 64, 3, pack_heads=True, split_below=1, split_keys=64))
     main, combine = compile_pass(params, device=uncompiled_sm90(), rule=rule).launches
     assert (main.programs, combine.programs) == (batch * 8 * splits, batch * 32 * (splits > 1))
 
@@ -124,6 +125,23 @@ def test_a_skewed_packed_batch_is_not_padded_for_splitting(total, is_split):
 def test_a_pass_is_planned_without_a_look_at_any_memory(dtype, first):
     rule = Rule("", Tiles("portable", 16, 16, 1))
     with FakeTensorMode():
-        params = describe_call([torch.empty(1, 1, 4, 64, dtype=HALF)] * 3, mask=torch.empty(1, 1, 4, 4, dtype=dtype))
+        params = describe_call([torch.empty(1, 1, 8, 64, dtype=HALF)] * 3, mask=torch.empty(1, 1, 8, 8, dtype=dtype))
         launches = compile_pass(params, device=uncompiled_sm90(), rule=rule).launches
-    assert names(launches) == [first, "list_blocks", "portable_forward"]
+    assert names(launch for launch in launches if launch.programs) == [first, "list_blocks", "portable_forward"]
+
+
+JOBS = {  # features, head dim, batches, lengths
+    "BERT": (("mask", "dropout"), 64, (8, 32), range(32, 129, 8)),
+    "GPT": (("causal", "dropout"), 64, (4, 16, 64), range(64, 1025, 48)),
+    "LoRA": (("bias",), 128, (1, 4, 16), range(128, 2049, 96)),
+    "Llama": (("causal", "grouped"), 128, (1, 4, 16), range(64, 8193, 400)),
+}
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("job", JOBS)
+def test_a_job_meets_few_rules_whatever_its_lengths_and_batches(job, direction):
+    (features, dim, batches, lengths), device = JOBS[job], fake_sm90()
+    heads = (16, 4 if "grouped" in features else 16)
+    cases = [Case(direction, "bfloat16", batch, *heads, n, n, dim, dim, features) for batch in batches for n in lengths]
+    assert len({next(tables.shipped(device).matching(case.query(device))).origin for case in cases}) <= 4

@@ -38,6 +38,6 @@ def _sabotaged(planner, *args, state=Planner.state):
 
 
 class SabotagedStopwatch(Stopwatch):
-    def trial(self, *args):
+    def trial(self, *args, **kwargs):
         with preparing_anew(mock.patch.object(Planner, "state", _sabotaged)):
-            return super().trial(*args)
+            return super().trial(*args, **kwargs)

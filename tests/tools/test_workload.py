@@ -20,6 +20,7 @@ from gemsattn.tools.tune.trials import Stopwatch
 from tests.helpers import CAUSAL, DEVICE, ROOT, describe_call, make_qkv, randn, sdpa, with_rules
 from tests.kernels.checks import with_dropout
 from tests.sequences import descales, make_call, scored, slopes
+from tests.watching import with_names
 
 STORED = ROOT / "tests/stored/workload-format-1.json"
 
@@ -112,9 +113,9 @@ def test_a_recorded_call_is_made_again_and_passes_the_tuners_check(recorded, nam
     if (out := attend(params, deterministic=name == "window").out).requires_grad:
         out.sum().backward()
     cases, device = recorded(), describe(DEVICE)
-    assert (cases[0].batch, cases[0].queries, cases[0].keys) == (params.batch, *params.longest)
+    assert (params.batch, *params.longest) in [(case.batch, case.queries, case.keys) for case in cases]
     for case in cases:
-        again = case_of(build(case, DEVICE), case.query(device))
+        again = case_of(with_names(build(case, DEVICE)), case.query(device))
         assert replace(again, query_rows=case.query_rows, key_rows=case.key_rows) == case
     for calls in classes.of_workload(cases):
         assert all(calls.region.matches(case.query(device)) for case in calls.probes)

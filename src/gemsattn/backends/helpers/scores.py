@@ -62,12 +62,12 @@ def _apply_bits(scores: tl.tensor, rows: Rows, corner: Corner, queries: tl.tenso
 
 
 @triton.jit
-def _apply_bytes(scores: tl.tensor, rows: Rows, corner: Corner, queries: tl.tensor) -> tl.tensor:
-    """Applies a bool mask as the caller gave it, at any alignment. That spares a short forward the packing."""
+def load_flags(rows: Rows, corner: Corner, queries: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Loads a block of a bool mask as the caller gave it, at any alignment. That spares a short forward the packing."""
     seq, head, _, col = corner
     rows = select_head(rows, seq.batch, head)
-    pointers, inside = address_columns(rows, queries, col, seq.len_q, seq.len_k, scores.shape[1], 1)
-    return tl.where(tl.load(pointers, inside, 0) != 0, scores, -float("inf"))
+    pointers, inside = address_columns(rows, queries, col, seq.len_q, seq.len_k, BLOCK_N, 1)
+    return tl.load(pointers, inside, 0)
 
 
 @triton.jit
@@ -114,9 +114,7 @@ def finish_scores(
         if partial:
             if mask_rows.base.dtype.element_ty == tl.int32:
                 scores = _apply_bits(scores, mask_rows, corner, corner.row + offsets, BY_KEY)
-            elif mask_rows.base.dtype.element_ty == tl.uint8:
-                scores = _apply_bytes(scores, mask_rows, corner, corner.row + offsets)
-            else:
+            elif mask_rows.base.dtype.element_ty != tl.uint8:  # the forward applies bytes by itself
                 bias = load_bias(mask_rows, corner, corner.row + offsets, BLOCK_N)
                 scores = apply_mask(scores, bias.T if BY_KEY else bias, None, call.scaling, call.false_value)
                 if stats is not None:

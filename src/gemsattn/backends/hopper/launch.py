@@ -119,19 +119,32 @@ def _transposed(builder: PassBuilder, v: TensorRef, block: int, tile_counter: Te
     return copy
 
 
+def _is_even(params: FwdRefs) -> bool:
+    """Says whether all tiles take the same time."""
+    masking = params.masking
+    return masking.left is None and masking.right is None and not (params.has_sequences or params.has_lists)
+
+
+def _head_by_head(order: Schedule) -> Schedule:
+    """Sections balance uneven tiles. Even ones would only crowd L2 with more heads, which costs 2 to 7%."""
+    return Schedule(order.tiles, order.ranks, order.heads, 1, 0)
+
+
 def _is_dealt(params: FwdRefs, order: Schedule, device: Device) -> bool:
     """Whether the work is so little, or so even, that a launch to zero a counter costs more than the balance gains."""
     if params.has_sequences:
         return False
     waves = order.tiles / device.multiprocessors
-    is_even = params.masking.left is None and params.masking.right is None
-    return waves <= 2 or (is_even and waves <= 12 and waves * params.k.shape[2] <= 4096)
+    has_no_band = params.masking.left is None and params.masking.right is None
+    return waves <= 2 or (has_no_band and waves <= 12 and waves * params.k.shape[2] <= 4096)
 
 
 def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, tiles: Tiles) -> None:
     """Whichever launch comes before the main one also zeroes its tile counter."""
     device, groups = builder.device, tiles.block_m // _ROWS
     order, blocks = query_schedule(params, tiles.block_m, tiles, device), Blocks(params, _panel(params, True))
+    if _is_even(params):
+        order = _head_by_head(order)
     has_lists, lists = makes_lists(params, tiles), None
     is_dealt = not has_lists and _is_dealt(params, order, device)
     is_counted = not is_dealt or params.v.dtype == FLOAT8  # the transposition zeroes it in any case
@@ -183,6 +196,8 @@ def _one_pass(
     order = key_schedule(call, grads.dk, _KEYS, tiles, builder.device)
     lists = Prepass(builder, call).lists(_QUERIES, _KEYS, by_key=True) if makes_lists(call, tiles) else None
     adding = Order(params.deterministic, tiles.first_stores and lists is None and call.band_holds_first_key)
+    if _is_even(call) and not adding.waits:
+        order = _head_by_head(order)
     dq_sum = builder.scratch((math.prod(stats.delta.shape), width), torch.float32)
     counters = builder.scratch(((order.tiles + 1) * PARTS.value if adding.waits else 1,), torch.int32)
     args = (

@@ -18,7 +18,7 @@ from ..common.scoring import per_head, score_descale
 from ..common.sequences import Corner, Sequence, flat_head, sequence_at
 from ..common.softmax import NO_SHIFT, SLACK, decay_to, softmax_finish, softmax_step
 from ..helpers.keys import as_float16, load_column_pairs, load_keys
-from ..helpers.scores import finish_scores, keeps, query_offsets
+from ..helpers.scores import finish_scores, keeps, load_flags, query_offsets
 from ..helpers.tiles import Rows, address_rows, dot, load_rows, narrow, padded, select_queries, steps
 from .pieces import first_piece, from_column, side_by_side
 
@@ -131,9 +131,13 @@ def portable_forward(
     other_acc = acc if IN_PAIRS else tl.zeros([BLOCK_M, padded(DIM_V - FIRST_V)], tl.float32)
     shift = tl.full([BLOCK_M], NO_SHIFT, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
+    HAS_FLAGS: tl.constexpr = False if mask_rows is None else mask_rows.base.dtype.element_ty == tl.uint8
     for step in steps(first, stop):
         block, partial = visit_at(step, route, call.lists, call.reads_whole_mask)
         corner = Corner(seq, head, row, block * BLOCK_N)
+        if HAS_FLAGS:
+            # Loaded after the product, their layout would spread to the softmax, which then takes five times as long.
+            flags = load_flags(mask_rows, corner, queries, BLOCK_N)
         k = load_keys(k_rows, seq, key_head, corner.col, call, BLOCK_N, FIRST)
         product = dot(q, k.T, None, PRECISION)
         if FIRST < DIM:
@@ -142,6 +146,8 @@ def portable_forward(
         if FLOAT8:
             product *= units[:, None]
         scores = finish_scores(product, mask_rows, None, corner, partial, needs_mask(block, route.span), call, False)
+        if HAS_FLAGS:
+            scores = tl.where(flags != 0, scores, -float("inf"))
         weights, shift, decay = softmax_step(scores, shift, call.scaling, partial, SLACK)
         total = total * decay + tl.sum(weights, 1)
         if call.dropout is not None:

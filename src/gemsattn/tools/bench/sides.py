@@ -3,8 +3,9 @@
 import contextlib
 import gc
 import multiprocessing
+import os
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +19,8 @@ from ..tune.workers import CRASHES, Failure, Worker, failure_of, finished
 from .timing import NO_CUDNN, OURS
 
 PATIENCE = 300  # seconds
+# Cores differ in speed, so both sides are timed on the same ones: enough for Python, autograd and the driver.
+_TIMED_CORES = 3
 _FRAMES, _MESSAGE_LENGTH = 25, 600  # of an error in a note
 
 
@@ -67,6 +70,12 @@ def use_unnamed_locks() -> None:
     multiprocessing.set_start_method("fork", force=True)
 
 
+def _move_threads(cores: Collection[int]) -> None:
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
+
+
 def _backends(contender: str) -> contextlib.AbstractContextManager[object]:
     if contender != NO_CUDNN:
         return contextlib.nullcontext()
@@ -79,7 +88,7 @@ class Side:
     _workload: Workload | None = None
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self._name, self._device = name, device
+        self._name, self._device, self._cores = name, device, sorted(os.sched_getaffinity(0))
 
     def attempt(self, method: str, *args: Any) -> Any:
         """Calls a method, and keeps the process after an exception unless the GPU's context is lost."""
@@ -96,6 +105,7 @@ class Side:
 
     def prepare(self, build: Callable[[torch.device], Workload], baselines: Sequence[str], disabled: bool) -> Prepared:
         use_unnamed_locks()
+        _move_threads(self._cores)
         if self._name == OURS:
             enable()
             if disabled:
@@ -110,6 +120,7 @@ class Side:
             with _backends(contender):
                 workload.warm_up()
         torch.get_device_module(self._device).synchronize()
+        _move_threads(self._cores[-_TIMED_CORES:])
         return Prepared(outputs, stats().handled)
 
     def seconds(self, contender: str, timed: str) -> float:

@@ -93,7 +93,7 @@ _DECODING_OUTLINES = (
     # Joining parts, or finding a mask's blocks, costs as much as several hundred keys.
     Outline(
         "short decoding",
-        (_TO_64, (65, 256)),
+        ((1, 256),),
         (_grouped(1, 600), _grouped(8, 300, "mask"), _grouped(14, 700, "mask")),
         {**_DECODING, "keys": (1, 768), "fill": (0, 400)},
     ),
@@ -127,6 +127,7 @@ _DECODING_OUTLINES = (
         _BOTH,
         (_grouped(40, 2048), _grouped(60, 4096), _grouped(200, 1024)),
         {**_DECODING, "fill": (201, None)},
+        excluded=("mask", "bias"),
     ),
     Outline("decoding", _BOTH, _DECODINGS, _DECODING),
     Outline("decoding", (_TO_256, _TO_512), _DECODINGS, _DECODING, dtypes=_NARROW),
@@ -163,7 +164,7 @@ _FORWARD_OUTLINES = (
     # These take under 100 µs, so that launches count for more than the blocks that a mask hides.
     Outline(
         "little work with a mask",
-        ((1, 128), _TO_256),
+        ((1, 256),),
         _LITTLE_MASKED,
         {"keys": (1, 512), "tiles_per_sm": (0, 3)},
         ("mask",),

@@ -29,7 +29,7 @@ NOISE = 1.01  # a smaller gain is none
 _HOPELESS = 2
 _LSE_TOLERANCE = 0.03  # fp8 sums have about 11 bits; a missing block of keys shows far more
 # The host's time for a launch counts too, so that a short call is judged as the wall clock would judge it.
-LAUNCH_SECONDS = 4e-6
+LAUNCH_SECONDS = 7e-6
 _HAND_BACK_LAUNCHES = 3  # the way through the hook and PyTorch's own choice of kernel costs about as much
 _AS_SDPA = frozenset(("causal", "grouped", "mask", "bias", "dropout", "nonpositive_scale"))
 
