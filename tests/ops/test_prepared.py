@@ -298,3 +298,29 @@ def test_memory_stays_flat_over_100_000_layouts():
     assert in_use()[0] - host < 8 * 2**20
     assert in_use()[1] == gpu
     assert_counts("portable", forward=100_000)
+
+
+def test_no_gradient_for_the_output_is_none_for_the_inputs(portable):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda _, tensor: tensor.clone())
+        backward = staticmethod(lambda *_: None)
+
+    inputs = make_qkv(LENGTH)
+    Stop.apply(hooked(*inputs)).sum().backward()
+    assert [tensor.grad for tensor in inputs] == [None] * 3
+    assert_counts(portable, forward=1, handled=1)
+
+
+def test_a_gradient_of_zeros_that_has_no_memory_is_not_read(portable):
+    inputs = make_qkv(LENGTH)
+    hooked(*inputs).sgn().sum().backward()
+    assert not any(tensor.grad.any() for tensor in inputs)
+
+
+def test_the_graph_behind_the_slopes_is_left_alone(portable):
+    inputs, learned = [t.requires_grad_() for t in by_token()], randn(2, dtype=torch.float32).requires_grad_()
+    slopes = learned.exp()
+    for _ in range(2):
+        gemsattn.flash_attn_func(*inputs, alibi_slopes=slopes).sum().backward()
+    assert learned.grad is None
+    assert_counts(portable, forward=2, backward=2)

@@ -189,3 +189,11 @@ def test_a_declined_call_with_nothing_below_it_raises():
     with gemsattn.enable(), pytest.raises(NotImplementedError, match="has no kernel for cpu"):
         aten._scaled_dot_product_cudnn_attention(*qkv, None, True, return_debug_mask=True)
     assert_counts(None)
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_the_efficient_ops_log_sum_exp_is_padded_with_infinity(portable, heads):
+    with gemsattn.enable(strict=True):
+        efficient = torch.ops.aten._scaled_dot_product_efficient_attention
+        lse = efficient(*make_qkv(20, batch=1, heads=heads, grad=False), None, True)[1]
+    assert lse.isposinf().tolist() == [[[False] * 20 + [True] * 12] * heads]

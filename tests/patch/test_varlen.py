@@ -191,6 +191,7 @@ def test_varlen_attn_ignores_the_gradient_of_its_log_sum_exp_as_pytorch_does(por
     assert lse.shape == args[0].shape[1::-1]
     dout = torch.randn_like(out)
     expected = torch.autograd.grad(out, args[:3], dout, retain_graph=True)
+    assert not torch.autograd.grad(lse.sum(), args[0], retain_graph=True)[0].any()
     torch.testing.assert_close(torch.autograd.grad((out, lse), args[:3], (dout, torch.ones_like(lse))), expected)
     torch.testing.assert_close(out, gemsattn.flash_attn_varlen_func(*args, softmax_scale=0.2, window_size=(9, 4)))
 

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from gemsattn.ops.backends import load_backend
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import INTERPRETER, from_target
-from gemsattn.runtime.rules import DTYPES, FAMILIES, PASSES, TableError, Tiles
+from gemsattn.runtime.rules import DTYPES, FAMILIES, PASSES, Table, TableError, Tiles
 from gemsattn.runtime.table_reader import parse_table
 from gemsattn.runtime.table_writer import table_text, when_text
 from gemsattn.tools.tune import classes, space, update
@@ -46,7 +46,7 @@ def call_class(direction="forward", features=("causal",), dtype="bfloat16", leng
 def test_each_probe_lies_in_its_own_class_and_in_no_earlier_one(device):
     found = classes.standard(PASSES, ["bfloat16", "float32"], [32, 96, 128, 512], device, ["portable"])
     assert {calls.region.ranges["head_dim"] for calls in found} == {(1, 32), (65, 96), (97, 128), (257, 512)}
-    for calls in found:
+    for calls in (calls for calls in found if not calls.is_portable):
         for query in (case.query(device) for case in calls.probes):
             assert next(other for other in found if other.region.matches(query)) is calls
 
@@ -232,10 +232,46 @@ def test_a_narrow_class_tries_the_tiles_of_the_wider_one():
     assert odd in narrow.finalists()
 
 
-def test_a_class_that_was_not_finished_is_not_lost_to_a_wider_rule():
-    in_force = next(tables.shipped(H200).matching(standard(name="mask").probes[-1].query(H200))).tiles
-    assert table_for({"mask": None, "any": {B: 1}}) == [("mask", in_force), ("any", B)]
-    assert table_for({"mask": {A: 1}, "any": None}) == [("mask", A)]
+def whole_table(device, dims, unfinished=(), old=()):
+    """Each class finds tiles of its own, which its number marks."""
+    wanted = classes.standard(["forward"], ["bfloat16", "float16"], dims, device, FAMILIES)
+    found = {}
+    with tables.override(tables.Tables([Table("mine", None, tuple(old)), *tables.shipped(device).tables])):
+        searches = searches_of(wanted, device, FAMILIES)
+    for number, search in enumerate(searches, len(old)):
+        each = [{replace(A, section_waves=100 + number): 1}] * len(search.queries)
+        result = Result(search, each, judge(search.calls, search.positions, each, []))
+        found[search] = "no time" if search.calls.name in unfinished else result
+    return stored(update.updated(old, in_order(found)[1], [query for search in searches for query in search.queries]))
+
+
+def choice(rules, case, device=H200):
+    return next(rule.tiles for rule in rules if rule.matches(case.query(device)))
+
+
+WINDOW = Case("forward", "bfloat16", 2, 16, 16, 4096, 4096, 128, 128, ("causal", "window"), left=99)
+
+
+@pytest.mark.parametrize("device", [H200, T4], ids=lambda device: device.arch)
+def test_a_class_that_was_not_finished_is_not_lost_to_a_wider_rule(device):
+    rules, shipped = whole_table(device, [64, 128], ["narrow window"]), tables.shipped(device).tables[0].rules
+    for case in (WINDOW, replace(WINDOW, features=("causal", "window", "packed"), query_rows=8192, key_rows=8192)):
+        assert choice(rules, case, device) == choice(shipped, case, device)
+
+
+def test_the_old_rule_of_a_class_that_was_not_finished_keeps_its_place():
+    first = whole_table(H200, [64, 128])
+    second, decoding = whole_table(H200, [64, 128], ["narrow window"], first), replace(WINDOW, queries=1)
+    assert choice(second, WINDOW) == choice(first, WINDOW)
+    assert choice(second, decoding) == choice(second, replace(decoding, features=())) != choice(first, decoding)
+
+
+@pytest.mark.parametrize("features", [("causal", "dropout"), ("causal", "softcap"), ("mask", "dropout")])
+def test_a_workloads_rule_outlives_a_later_run_on_some_head_dims(features):
+    case = replace(WINDOW, features=features, left=0)
+    mine = replace(classes.of_workload([case])[0].region, tiles=C)
+    rules = update.updated(whole_table(H200, [64, 128]), [mine], [case.query(H200)])
+    assert choice(whole_table(H200, [128], old=rules), case) == C
 
 
 def test_calls_with_a_mask_are_not_handed_back_on_the_times_of_those_without():

@@ -137,9 +137,12 @@ def is_observed(*tensors: Tensor | None) -> bool:
     )
 
 
-def is_batched(gradient: Tensor) -> bool:
-    """By `is_grads_batched=True`, whose older kind of vmap counts as no transform."""
-    return bool(_C._functorch.is_legacy_batchedtensor(gradient))
+def needs_dispatch(gradient: Tensor | None) -> bool:
+    """Says whether a gradient that looks plain has no memory of its own.
+
+    `is_grads_batched=True` batches it by an older vmap, which counts as no transform. `sgn` gives unstored zeros.
+    """
+    return gradient is not None and (gradient._is_zerotensor() or _C._functorch.is_legacy_batchedtensor(gradient))
 
 
 def has_own_memory(tensor: Tensor) -> bool:

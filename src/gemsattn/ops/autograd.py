@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.dropout import seeded
 from ..core.params import FwdParams, Outputs
-from ..core.torch_compat import has_saved_tensor_hooks, is_batched, is_observed
+from ..core.torch_compat import has_saved_tensor_hooks, is_observed, needs_dispatch
 from . import reference
 from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, TENSORS, FlatCall, flatten, unflatten
 from .gradients import ROW_GRADIENTS, run_backward
@@ -45,7 +45,7 @@ def gradients(
         return _differentiable_gradients(call, dout, dlse, wanted)
     # A tracer or a mode may be watching only this half.
     tensors = call.tensors
-    if not (is_observed(dout, dlse, *tensors) or is_batched(dout) or (dlse is not None and is_batched(dlse))):
+    if not (is_observed(dout, dlse, *tensors) or needs_dispatch(dout) or needs_dispatch(dlse)):
         validate_flat(call)
         return run_backward(call, outputs, dout, dlse, tuple(wanted))
     grads, args = dict[str, Tensor](), (dout, *outputs, dlse, *call)

@@ -35,7 +35,6 @@ class Backend(Protocol):
 
 
 @functools.cache
-@functools.cache
 def backend_module(name: str) -> ModuleType:
     """Imports a module of `backends`, and Triton with it, when it is first needed."""
     return importlib.import_module(f"..backends.{name}", __package__)

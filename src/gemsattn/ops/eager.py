@@ -13,8 +13,8 @@ from ..core.torch_compat import (
     has_saved_tensor_hooks,
     hide_from_dynamo,
     in_forward_ad,
-    is_batched,
     is_observed,
+    needs_dispatch,
 )
 from ..runtime.passes import NULL, PreparedPass
 from .autograd import attend_as_op, gradients
@@ -76,10 +76,8 @@ class _DifferentiableCall:
             results[self._unsaved] = None
         ctx.save_for_backward(*results[: self._saved])
         ctx.call = self
-        if not self._returns_lse:
-            return results[self._out]
         ctx.set_materialize_grads(False)
-        return results[self._out], results[self._lse]
+        return (results[self._out], results[self._lse]) if self._returns_lse else results[self._out]
 
     def _wanted(self, needs_grad: Sequence[bool]) -> dict[str, int]:
         slots = self._binding.slots
@@ -105,15 +103,16 @@ class _DifferentiableCall:
         return grads
 
     def backward(self, ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
+        saved, needs_grad = ctx.saved_tensors, ctx.needs_input_grad
         if self._ignores_dlse:
-            dlse = None
-        tensors, needs_grad = (*ctx.saved_tensors, dout, dlse), ctx.needs_input_grad
+            dout, dlse = torch.zeros_like(saved[self._out]) if dout is None else dout, None
+        tensors = (*saved, dout, dlse)
         if (
             dout is None
             or torch.is_grad_enabled()
             or is_observed(dout, dlse)
-            or is_batched(dout)
-            or (dlse is not None and is_batched(dlse))
+            or needs_dispatch(dout)
+            or needs_dispatch(dlse)
             or (self._has_sequences and is_checking())
         ):
             return None, None, *self._gradients_by_ops(tensors, needs_grad[2:])
@@ -149,6 +148,21 @@ def _without_autograd(forward: PreparedPass, out: int, lse: int | None) -> Prepa
     return call
 
 
+def _with_constants_detached(call: PreparedCall, tensors: Tensors, binding: Binding) -> PreparedCall:
+    """Autograd would walk the graph behind ALiBi's slopes, though they get no gradient, and so free it."""
+    learned = {binding.slots.get(name) for name in DIFFERENTIABLE_NAMES}
+    slots = [
+        slot for slot, each in enumerate(tensors) if each is not None and each.requires_grad and slot not in learned
+    ]
+    if not slots:
+        return call
+
+    def detaching(given: Any, addresses: list[int]) -> Any:
+        return call([each.detach() if slot in slots else each for slot, each in enumerate(given)], addresses)
+
+    return detaching
+
+
 def prepare_call(tensors: Tensors, binding: Binding, request: Request, may_hand_back: bool = False) -> PreparedCall:
     """The request's tensors must be views of those in the binding's slots. The key must cover who needs a gradient."""
     params = request.params
@@ -175,7 +189,8 @@ def prepare_call(tensors: Tensors, binding: Binding, request: Request, may_hand_
         bias = params.scoring.bias
         expect_backward(planner, refs, bias is not None and bias.requires_grad, request.deterministic)
     state_forward(planner, refs, out, lse, bits)
-    return _DifferentiableCall(builder.build(), binding.with_slots(**saved), request, unsaved)
+    call = _DifferentiableCall(builder.build(), binding.with_slots(**saved), request, unsaved)
+    return _with_constants_detached(call, tensors, binding)
 
 
 def _prepare_flat(tensors: Tensors, request: Request) -> PreparedCall:

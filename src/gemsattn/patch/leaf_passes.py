@@ -57,6 +57,10 @@ def _with_seed_in(builder: PassBuilder, params: FwdRefs, slots: Sequence[int]) -
     return params._replace(dropout=Dropout(params.dropout.probability, first))
 
 
+def _fills(view: Tensor, whole: Tensor) -> bool:
+    return view.is_contiguous() and view.numel() == whole.numel()
+
+
 def _copy_padded(whole: Tensor, rows: Tensor, lse: Tensor) -> None:
     if rows.numel() < whole.numel():
         whole.fill_(math.inf)
@@ -72,7 +76,7 @@ def prepare_forward(tensors: Tensors, binding: Binding, call: ForwardCall, stric
     results = [_Slot(builder.add_result(each)) if isinstance(each, Tensor) else each for each in examples.values]
     params = _with_seed_in(builder, bind(builder, call.params, binding), results[examples.rng : examples.rng + 2])
     written = None if examples.lse is None else builder.ref(results[1], examples.lse)
-    if examples.lse is not None and not examples.lse.is_contiguous():
+    if examples.lse is not None and not _fills(examples.lse, examples.values[1]):
         written = builder.scratch(examples.lse.shape, torch.float32)
         builder.finish_with(_copy_padded, builder.ref(results[1]), builder.ref(results[1], examples.lse), written)
     if call.expects_backward:

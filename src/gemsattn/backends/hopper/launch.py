@@ -161,8 +161,9 @@ def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRe
             values = blocks.of_transposed(_transposed(builder, v, tiles.block_n, tile_counter), tiles.block_n)
         else:
             values = blocks.of_keys(v, tiles.block_n)
-            if not is_zeroed:
-                builder.add(Launch(zero_counter, int(not is_dealt), (tile_counter,), (), (("num_warps", 1),)))
+            if not is_zeroed or params.has_sequences:  # the prefill of a mixed batch clears no rows, and then needs it
+                programs = int(not (is_dealt or is_zeroed))
+                builder.add(Launch(zero_counter, programs, (tile_counter,), (), (("num_warps", 1),)))
         args = (
             blocks.of_queries(params.q),
             blocks.of_keys(params.k, tiles.block_n),

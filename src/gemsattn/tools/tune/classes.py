@@ -109,8 +109,11 @@ def standard(
     """Returns the classes that cover every call of these passes, dtypes and head dims, in the order of their rules."""
     found: list[CallClass] = []
     for direction in (direction for direction in PASSES if direction in directions):
-        for outline in (each for each in OUTLINES[direction] if "hopper" in families or not each.is_second_choice):
+        for outline in OUTLINES[direction]:
             for region, timed_dims in _regions(outline, direction, dtypes, _spans(dims)):
+                # Up to head dim 128 the first choices cover every call, unless they are Hopper kernels.
+                if outline.is_second_choice and "hopper" not in families and max(timed_dims) <= 128:
+                    continue
                 earlier = [] if outline.is_second_choice else [calls.region for calls in found]
                 queries = {case: case.query(device) for case in _probes(outline, region, timed_dims, device)}
                 if probes := [

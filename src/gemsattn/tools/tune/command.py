@@ -136,11 +136,11 @@ def _conclude(found: Mapping[Search, Result | str]) -> tuple[list[Result], list[
     return results, update.widened([rule for result, verdict in news for rule in result.rules(verdict)])
 
 
-def _write(new: Sequence[Rule], results: Sequence[Result], path: Path, device: Device) -> None:
+def _write(new: Sequence[Rule], searches: Sequence[Search], path: Path, device: Device) -> None:
     if not new:
         print("The rules in force are the best that were found, so no table was changed.")
         return
-    old, queries = update.existing(path), [query for result in results for query in result.search.queries]
+    old, queries = update.existing(path), [query for search in searches for query in search.queries]
     probes = [query for query in queries if any(rule.matches(query) for rule in new)]
     rules = update.updated(old.rules, new, probes)
     backup, kept = update.save(path, old, rules, device.name), sum(rule in old.rules for rule in rules)
@@ -184,7 +184,7 @@ def _tune(arguments: argparse.Namespace) -> int:
         if isinstance(reason, str):
             print(f"Left as it was, because {reason}: {search.calls}")
     if results:
-        _write(rules, results, path, device)
+        _write(rules, searches, path, device)
     if is_complete:
         journal.forget(wanted)
     else:

@@ -22,6 +22,8 @@ class Search:
         self.wider: list[Search] = []  # those whose rules would serve the probes if this class had none
         self.queries = [case.query(device) for case in calls.probes]
         self.positions: list[int] = [getattr(query, calls.axis) for query in self.queries]
+        in_force = [rule for table in tables.in_force(device).tables for rule in table.rules]
+        self.rules_in_force = [rule for rule in in_force if any(map(rule.matches, self.queries))]
         # For each probe, what the tables in force would try. `None` hands back.
         self._tabled = [
             [
@@ -46,11 +48,6 @@ class Search:
     def incumbents(self) -> list[Tiles | None]:
         """For each probe, the tiles that the tables give it, as far as is known. `None` if there are none."""
         return [next((t for t in tabled if t and self._planner_would_take(t)), None) for tabled in self._tabled]
-
-    def rules_in_force(self) -> list[Tiles | None]:
-        """Returns what the tables try on the probe with the most work, up to its tiles. `None` hands back."""
-        tabled, incumbent = self._tabled[-1], self.incumbents()[-1]
-        return [] if incumbent is None else [*[None] * (None in tabled[: tabled.index(incumbent)]), incumbent]
 
     def hindrance(self) -> str | None:
         """What kept the incumbents from being tried, through no fault of theirs."""

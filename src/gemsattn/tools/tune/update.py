@@ -1,10 +1,12 @@
 """Putting new rules into a table that may hold others."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ...runtime.dead_rules import find_obstacle
 from ...runtime.files import write_whole
 from ...runtime.query import Query
 from ...runtime.rules import Rule, Table
@@ -29,6 +31,19 @@ def widened(rules: Sequence[Rule]) -> list[Rule]:
         if union := _union(one, other):
             return widened([union if rule is one else rule for rule in rules if rule is not other])
     return sorted(rules, key=lambda rule: rule.tiles is not None)
+
+
+def within(rule: Rule, region: Rule) -> Rule | None:
+    """Returns the part of a rule that lies in a region which it overlaps, unless its kernels take no call there."""
+    ranges: dict[str, tuple[int, int | None]] = {}
+    for name in {**rule.ranges, **region.ranges}:
+        own, outer = rule.bounds(name), region.bounds(name)
+        most = min(own.most, outer.most)
+        ranges[name] = max(own.least, outer.least), None if math.isinf(most) else int(most)
+    dtypes = [dtype for dtype in region.dtypes if dtype in rule.dtypes]
+    required, excluded = {*rule.required, *region.required}, {*rule.excluded, *region.excluded}
+    part = Rule(region.origin, rule.tiles, region.directions, dtypes, required, excluded, ranges)
+    return None if find_obstacle(part) else part
 
 
 def _lies_in(piece: Rule, region: Rule) -> bool:
@@ -62,15 +77,21 @@ def _is_covered(rule: Rule, regions: Sequence[Rule]) -> bool:
 def updated(old: Sequence[Rule], new: Sequence[Rule], probes: Sequence[Query]) -> list[Rule]:
     """An old rule goes only if it matched a probe and the new rules cover all of it.
 
-    The new rules keep their order. Each stands just before the first that it was timed against, so that an old one for
-    other calls keeps its effect.
+    The new rules keep their order. Each stands just before the first that it was timed against, and an old one that was
+    not timed stands before a new one that would hide it whole.
     """
-    rules = [rule for rule in old if not (any(map(rule.matches, probes)) and _is_covered(rule, new))]
-    place = len(rules)
-    for rule in reversed(new):
-        own = list(filter(rule.matches, probes))
-        place = next((i for i, other in enumerate(rules[:place]) if any(map(other.matches, own))), place)
+    rules, place = list(old), len(old)
+    for number, rule in reversed(list(enumerate(new))):
+        earlier = [other for other in new[:number] if other.tiles]
+        own = [probe for probe in probes if rule.matches(probe) and not any(each.matches(probe) for each in earlier)]
+        place = next((i for i, other in enumerate(old[:place]) if any(map(other.matches, own))), place)
         rules.insert(place, rule)
+    for number, rule in enumerate(old):
+        if any(map(rule.matches, probes)):
+            rules = [other for other in rules if other is not rule or not _is_covered(rule, new)]
+        elif not any(_lies_in(rule, other) for other in old[:number]):
+            first = next(i for i, other in enumerate(rules) if _lies_in(rule, other))
+            rules = [*rules[:first], rule, *(other for other in rules[first:] if other is not rule)]
     return rules
 
 

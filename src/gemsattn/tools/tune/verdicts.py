@@ -11,6 +11,7 @@ from ...runtime.rules import Rule, Tiles
 from .classes import CallClass
 from .search import Search
 from .trials import NOISE, Times
+from .update import within
 
 # A forward that is handed back takes its backward along, which may well be faster with us.
 HAND_BACK_MARGIN = 1.05
@@ -109,7 +110,7 @@ class Result(NamedTuple):
 def in_order(found: Mapping[Search, Result | str]) -> tuple[list[Result], list[Rule]]:
     """Returns the results of overlapping classes, and their rules.
 
-    A class without a result keeps its tiles, by a rule that stands before the wider ones.
+    A class without a result keeps the rules in force, by copies that stand before the wider ones.
     """
     results: list[Result] = []
     rules: list[Rule] = []
@@ -118,5 +119,5 @@ def in_order(found: Mapping[Search, Result | str]) -> tuple[list[Result], list[R
             results.insert(0, result := result.before(rules))
             rules[:0] = result.rules(result.verdicts[0])
         elif any(rule.matches(query) for rule in rules for query in search.queries):
-            rules[:0] = [replace(search.calls.region, tiles=tiles) for tiles in search.rules_in_force()]
+            rules[:0] = filter(None, (within(rule, search.calls.region) for rule in search.rules_in_force))
     return results, rules
