@@ -17,7 +17,7 @@ class Visibility(NamedTuple):
     kv_segment_ids: Tensor | None = None
 
     def arguments(self) -> dict[str, Any]:
-        """Without the defaults, which a replayed call would have to compare."""
+        """Returns the arguments of `attention` that differ from its defaults."""
         named = zip(self._fields, self, strict=True)
         return {name: value for name, value in named if value is not None and value is not False}
 
