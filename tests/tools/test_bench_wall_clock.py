@@ -175,6 +175,20 @@ def test_every_row_runs_on_both_sides(capsys, monkeypatch):
     assert gemsattn.stats().kernels == {}
 
 
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("name", names("job", "llama-step-padded", "llama-generate"))
+def test_each_job_runs_all_its_attention_on_our_kernels(name):
+    row = row_named(name).shrunk()
+    job = row.build(DEVICE)
+    with gemsattn.enable(strict=True):
+        (ours,) = job.outputs()
+        assert job.seconds("steady") > 0
+    kernels = gemsattn.stats().kernels
+    assert ours.isfinite().all()
+    assert kernels["portable forward"] >= 2
+    assert ("portable backward" in kernels) == (not row.new_tokens and name != "job-embedding")
+
+
 def test_the_two_processes_take_turns_on_the_same_lengths(clock, tmp_path):
     row = job_of(LoggingTask(str(tmp_path / "log")), fresh_steps=3)
     clock.measure(row, 3)
@@ -191,6 +205,7 @@ def test_the_stock_side_never_enables(monkeypatch):
     for name in ("enable", "disable"):
         monkeypatch.setattr(sides, name, pytest.fail)
     monkeypatch.setattr(sides, "use_unnamed_locks", lambda: None)
+    monkeypatch.setattr(sides, "_move_threads", lambda _: None)
     row = row_named("host-disabled-train").shrunk()
     prepared = sides.Side("pytorch", DEVICE).prepare(row.build, row.baselines, row.disabled)
     assert (len(prepared.outputs), prepared.handled) == (4, 0)

@@ -19,7 +19,7 @@ from gemsattn.tools.tune.cases import Case, build, case_of
 from gemsattn.tools.tune.trials import Stopwatch
 from tests.helpers import CAUSAL, DEVICE, ROOT, describe_call, make_qkv, randn, sdpa, with_rules
 from tests.kernels.checks import with_dropout
-from tests.sequences import descales, make_call, scored, slopes
+from tests.sequences import descales, ints, make_call, scored, slopes
 from tests.watching import with_names
 
 STORED = ROOT / "tests/stored/workload-format-1.json"
@@ -100,6 +100,8 @@ CALLS = {
     "cached": lambda: make_call([1, 1], [30, 50], "cached"),
     "paged": lambda: make_call([2, 2], [30, 50], "paged", CAUSAL, page_size=8),
     "mixed": lambda: make_call([40, 1, 1], [50, 30, 9], "paged", CAUSAL),
+    "sinks": lambda: scored(describe_call(make_qkv(20)), sinks=randn(2, dtype=torch.float32)),
+    "segments": lambda: describe_call(make_qkv(20), Masking(segment_ids=(ints([[0] * 9 + [1] * 11]),) * 2)),
     "fp8 keys": lambda: in_float8(torch.bfloat16),
     "all fp8": lambda: in_float8(FLOAT8),
 }

@@ -257,7 +257,7 @@ _FORWARD_OUTLINES = (
         {"keys": (1, 1024), "tiles_per_sm": (0, 3)},
         dtypes=_FLOAT32,
     ),
-    Outline("any", (*_BOTH, (129, 512)), _DENSE_FLOAT32, dtypes=_FLOAT32, widest=256),
+    Outline("any", OCTAVES, _DENSE_FLOAT32, dtypes=_FLOAT32),
 )
 
 _DETERMINISTIC = [replace(case, features=(*case.features, "deterministic")) for case in _DENSE]
