@@ -187,14 +187,13 @@ def test_a_fresh_thread_needs_no_context(family):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("form", "handful"), [(None, 2), ("bool", 5), ("bias", 5)])
-def test_growing_lengths_compile_a_kernel_once_for_each_rule_they_meet(family, form, handful):
+def test_growing_lengths_compile_each_kernel_once(family, form, handful):
     def call(length):
         qkv = make_qkv(1, length, batch=length % 3 + 1, grad=False)
         return describe_call(qkv, scale=1 / length, mask=form and in_form(form, randn(1, 1, 1, length) > 0))
 
-    rules = 3 if (family, form) == ("hopper", None) else 1  # its table has two for few keys
     used = Counter(binaries_of_forwards(map(call, range(1, 300))))
     assert len(used) <= handful
-    assert used.pop(f"{family}_forward") == rules
+    assert used[f"{family}_forward"] == 1
     assert list(used.values()) == [1] * len(used)
     assert_counts(family, forward=299)

@@ -91,13 +91,18 @@ def test_without_a_gpu_or_a_place_to_write_it_says_so(tmp_path):
         ([], "", "holds no call"),
         ([{**DECODING, "heads": 0}], "", "call 1: heads must be a count from 1"),
         ([DECODING], "--jobs 0", "--jobs must be 1 or more"),
-        ([DECODING], "", "compile needs TRITON_INTERPRET unset"),
     ],
 )
-def test_bad_input_is_named_at_once(tmp_path, monkeypatch, capsys, calls, arguments, message):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_bad_input_is_named_at_once(tmp_path, capsys, calls, arguments, message):
     assert main(["compile", "--workload", workload_file(tmp_path, *calls), "--arch", "sm90", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_interpreter_is_refused(tmp_path):
+    command = [sys.executable, "-m", "gemsattn", "compile", "--workload", workload_file(tmp_path, DECODING)]
+    done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "compile needs TRITON_INTERPRET unset" in done.stderr
 
 
 def test_an_unknown_architecture_is_named_and_every_shipped_one_is_known(capsys):
