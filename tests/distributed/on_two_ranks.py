@@ -9,6 +9,7 @@ import functools
 import sys
 from unittest import mock
 
+import pytest
 import torch
 from torch import distributed, multiprocessing
 from torch.distributed.device_mesh import init_device_mesh
@@ -116,6 +117,13 @@ def ring(mesh):
             _check_ring(mesh, leaf, 28, is_causal, is_balanced)
     _check_ring(mesh, efficient, 128, True, True, key_heads=2)  # its log-sum-exp is padded to 32 rows
     _check_ring(mesh, flash, 2 * RANKS, True, True)  # a block of one key, whose weight is not 1
+    tensors = whole_call(28, False, 2, 2)[0][:3]
+    with (
+        gemsattn.enable(),
+        context_parallel(mesh, buffers=tensors, buffer_seq_dims=[ROWS] * 3),
+        pytest.raises(NotImplementedError, match="dropout_p must be 0 in ring attention"),
+    ):
+        torch.nn.functional.scaled_dot_product_attention(*tensors, dropout_p=0.1)
     set_rotate_method("alltoall")
     _check_ring(mesh, flash, 28, True, True)
 

@@ -78,7 +78,7 @@ def test_a_backward_follows_pytorchs_forward(leaf):
 
 @pytest.mark.parametrize("ours_first", [True, False])
 @pytest.mark.parametrize("leaf", NATIVE)
-def test_offloading_may_mix_the_pair(family, leaf, ours_first):
+def test_an_offloaded_backward_is_ours_if_its_forward_or_the_switch_is(family, leaf, ours_first):
     call, masking = LEAVES[leaf]
     qkv = inputs()
     first, second = (gemsattn.enable, gemsattn.disable) if ours_first else (gemsattn.disable, gemsattn.enable)
@@ -86,7 +86,29 @@ def test_offloading_may_mix_the_pair(family, leaf, ours_first):
         out = call(*qkv)[0]
     with second():
         assert_right(out, qkv, masking, 0.2)
-    assert_counts(family, forward=int(ours_first), backward=int(not ours_first), handled=int(ours_first))
+    assert_counts(family, forward=int(ours_first), backward=1, handled=int(ours_first))
+
+
+@pytest.mark.parametrize("leaf", NATIVE)
+def test_an_offloaded_backward_is_pytorchs_if_neither_is_ours(leaf):
+    call, qkv = LEAVES[leaf][0], inputs()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor), gemsattn.enable():
+        call(*qkv)
+        gemsattn.reset_stats()
+        with gemsattn.disable():
+            out = call(*qkv)[0]
+    out.backward(torch.ones_like(out))
+    assert_counts(None)
+
+
+def test_rows_of_a_finite_fill_keep_their_gradient_through_offloading(family):
+    qkv = make_qkv(size(32, 256), dtype=torch.bfloat16)
+    bias = qkv[0].new_zeros((*qkv[0].shape[:3], qkv[1].shape[2]))
+    bias[:, :, :5] = torch.finfo(bias.dtype).min
+    with gemsattn.enable(strict=True), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        out = aten._scaled_dot_product_efficient_attention(*qkv, bias, True)[0]
+    assert_right(out, qkv, mask=bias)
+    assert_counts(family, forward=1, backward=1, handled=1)
 
 
 @pytest.mark.parametrize("contiguous", [False, True])
@@ -102,6 +124,17 @@ def test_results_are_laid_out_as_the_meta_kernels_say(leaf, contiguous):
     with gemsattn.enable(strict=True):
         assert run(qkv) == run([tensor.to("meta") for tensor in qkv])
     assert gemsattn.stats().handled == 1
+
+
+def test_an_expanded_query_gets_the_meta_kernels_layout_at_another_value_dim(family):
+    q, k, v = inputs(dim_v=32, grad=False)
+    qkv, call = [q[:1].expand(q.shape), k, v], LEAVES["cudnn"][0]
+    expected = call(*(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in qkv))[0]
+    with gemsattn.enable(strict=True):
+        out = call(*qkv)[0]
+    assert out.stride() == expected.stride()
+    assert_right(out, qkv, TOP_LEFT, 0.2)
+    assert_counts(family, forward=1, handled=1)
 
 
 def test_the_efficient_leaf_may_omit_the_log_sum_exp(family):

@@ -82,6 +82,28 @@ def test_a_checkpoint_takes_the_math_path_too(family):
     assert_counts(family, forward=2, backward=1, handled=2)
 
 
+@pytest.mark.parametrize("make", [for_the_math_path, make_qkv])
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_a_checkpoint_is_recomputed_as_it_first_ran(portable, make, ours_first):
+    def twice(q, k, v):
+        with gemsattn.disable():
+            zeros = 0 * causal(q, k, v)
+        return causal(q, k, v) + zeros
+
+    qkv = make()
+    first, later = (gemsattn.enable, gemsattn.disable) if ours_first else (gemsattn.disable, gemsattn.enable)
+    with first():
+        out = checkpoint.checkpoint(twice, *qkv, use_reentrant=False)
+        expected = torch.autograd.grad(twice(*qkv).sum(), qkv)
+    gemsattn.reset_stats()
+    with later():
+        for _ in range(2):
+            got = torch.autograd.grad(out.sum(), qkv, retain_graph=True)
+            torch.testing.assert_close(got, expected, atol=0.02, rtol=0.02)  # stock's atomics vary
+    runs = 2 * ours_first
+    assert_counts(portable, forward=runs, backward=runs, handled=runs)
+
+
 def test_the_math_path_under_a_mode_is_counted():
     with FlopCounterMode(display=False):
         with pytest.raises(NotImplementedError, match="chose its math path"):
@@ -118,6 +140,15 @@ def test_a_checkpoint_repeats_the_dropout_whatever_the_switch_says_by_then(famil
             out.backward(out.detach())
         assert_one_pattern(out, qkv[2], qkv[2].grad)
         assert_counts(family, forward=2 * calls, backward=calls, handled=2 * calls)
+
+
+def test_a_checkpoint_keeps_the_zeros_of_rows_without_keys_in_float16(family):
+    qkv = make_qkv(dtype=torch.float16)
+    mask = padded_causal(qkv[0].shape[2])
+    out = checkpoint.checkpoint(sdpa, *qkv, mask, use_reentrant=False)
+    assert not out[:, :, 0].any()
+    assert_right(out, qkv, mask=mask)
+    assert_counts(family, forward=2, backward=1, handled=2)
 
 
 def test_per_sample_gradients_with_dropout_go_to_the_math_path():

@@ -10,6 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import gemsattn
 from gemsattn.ops import reference
 from gemsattn.runtime import tables
+from gemsattn.runtime.compile import CompileError
+from gemsattn.runtime.passes import PassBuilder
 from tests.helpers import (
     DEVICE,
     FULL,
@@ -137,6 +139,41 @@ def test_the_latest_call_wins_and_blocks_restore():
     gemsattn.enable()
     sdpa(*qkv)
     assert_counts(None, reasons={"dtype float64": 2})
+
+
+def test_blocks_in_two_threads_may_overlap():
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def other_block():
+        with gemsattn.enable():
+            entered.set()
+            may_leave.wait(60)
+            return gemsattn.is_enabled()
+
+    with ThreadPoolExecutor(1) as pool:
+        with gemsattn.enable():
+            other = pool.submit(other_block)
+            entered.wait(60)
+        may_leave.set()
+        assert other.result()
+    assert not gemsattn.is_enabled()
+
+
+def test_a_block_restores_past_a_scope_that_was_never_entered():
+    with gemsattn.enable():
+        kept = gemsattn.enable(strict=True)
+    assert repr(kept) == "<gemsattn is disabled>"
+
+
+def test_a_rule_that_fails_to_compile_is_not_called_slower(monkeypatch):
+    def failing(*_):
+        raise CompileError("OSError: No space left on device")
+
+    monkeypatch.setattr(PassBuilder, "compile", failing)
+    rule = "{use: {family: portable, block_m: 16, block_n: 16, stages: 1}}"
+    with with_rules(rule, HAND_BACK), gemsattn.enable(), pytest.warns(UserWarning, match="No space left"):
+        sdpa(*make_qkv(grad=False))
+    assert_counts(None, reasons={"no kernel": 1})
 
 
 def test_disable_restores_stock_bit_for_bit():

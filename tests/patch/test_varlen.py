@@ -144,13 +144,12 @@ def test_the_backward_knows_the_slopes_and_lengths_that_it_is_not_given(portable
 
 
 @pytest.mark.parametrize("dropout_p", [0.0, 0.3])
-def test_a_backward_that_may_have_lost_its_lengths_is_not_ours(portable, dropout_p):
+def test_a_backward_that_has_lost_its_lengths_raises(portable, dropout_p):
     args = inputs()
-    refusal = pytest.raises(NotImplementedError, match="seqused_k" if dropout_p else "has no kernel for cpu")
     with gemsattn.enable(strict=True):
         with offloading():
             out = flash(*args, dropout_p=dropout_p, seqused_k=ints(LENS_K))[0]
-        with refusal if dropout_p or not ON_GPU else contextlib.nullcontext():
+        with pytest.raises(NotImplementedError, match="seqused_k"):
             out.sum().backward()
     assert_counts(portable, forward=1 if dropout_p else MIXED_BATCH_PASSES, handled=1)
 
@@ -214,14 +213,14 @@ def test_varlen_attn_gives_pytorchs_log_sum_exp():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ours_first", [True, False])
-def test_offloading_may_mix_the_pair(family, ours_first):
+def test_an_offloaded_backward_is_ours_if_its_forward_or_the_switch_is(family, ours_first):
     args = inputs(key_heads=2)
     first, second = (gemsattn.enable, gemsattn.disable) if ours_first else (gemsattn.disable, gemsattn.enable)
     with first(), offloading():
         out = varlen_attn(*args)
     with second():
         assert_right(out, args)
-    assert_counts(family, forward=int(ours_first), backward=int(not ours_first), handled=int(ours_first))
+    assert_counts(family, forward=int(ours_first), backward=1, handled=int(ours_first))
 
 
 def jagged(values, cum_seq, lengths):

@@ -11,6 +11,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from gemsattn.core.layout import TensorRef
+from gemsattn.ops.prepared import prepared
 from gemsattn.runtime import compile as compiling
 from gemsattn.runtime import triton_compat
 from gemsattn.runtime.device import from_target
@@ -86,6 +87,28 @@ def test_a_failure_is_raised_only_for_whoever_needs_that_binary(compiler, monkey
     assert binaries(launch_of("fine"), later=[launch_of("broken")])
     with pytest.raises(compiling.CompileError, match="ZeroDivisionError"):
         binaries(launch_of("broken"))
+
+
+@pytest.mark.parametrize(("error", "is_retried"), [(OSError("No space left on device"), True), (ValueError(), False)])
+def test_only_a_failure_of_the_machine_is_tried_again(compiler, monkeypatch, error, is_retried):
+    def fail():
+        raise error
+
+    def prepare(_tensors):
+        try:
+            return binaries(launch_of("kernel"))[0].compiled.name
+        except compiling.CompileError:
+            return "fallback"
+
+    monkeypatch.setattr(compiling, "_retry_times", {})
+    compiler.pause = fail
+    assert prepared(prepare, (), ())[0] == "fallback"
+    compiler.pause = lambda: None
+    assert prepared(prepare, (), ())[0] == "fallback"
+    monkeypatch.setattr(
+        compiling, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + compiling.RETRY_SECONDS)
+    )
+    assert prepared(prepare, (), ())[0] == ("kernel" if is_retried else "fallback")
 
 
 def test_other_back_ends_compile_in_the_callers_thread(compiler):

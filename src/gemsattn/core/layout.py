@@ -110,6 +110,12 @@ def empty_with_padded_rows(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty(padded_shape(shape))[..., : shape[-1]]
 
 
+def stored_copy(tensor: Tensor) -> Tensor:
+    """Copies a tensor without filling in the dimensions along which it is expanded."""
+    stored = tuple(slice(None if stride else 1) for stride in tensor.stride())
+    return tensor[stored].clone().expand(tensor.shape)
+
+
 def empty_like_rows(tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """Allocates rows of `dim` elements in the dimension order of `tensor`: callers `view` the result."""
     if tensor.shape[3] == dim:

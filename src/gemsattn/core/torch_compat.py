@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -23,6 +24,7 @@ _PLAIN_KEYS = 0
 for _key in (*DEVICE_KEYS, *(f"Autograd{key}" for key in DEVICE_KEYS), "ADInplaceOrView", "BackendSelect"):
     _PLAIN_KEYS |= _C.DispatchKeySet(getattr(_C.DispatchKey, _key)).raw_repr()
 _OTHER_KEYS = ~_PLAIN_KEYS
+_FLASH = torch.ops.aten._scaled_dot_product_flash_attention.default
 _TRACING_MODES = tuple(getattr(_C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
 
 
@@ -76,6 +78,38 @@ def has_autocast(device_type: str) -> bool:
 def has_saved_tensor_hooks() -> bool:
     """As in a checkpoint, which must save the same tensors in both passes even if only one runs under a mode."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def checkpoint_run() -> tuple[object, object | None] | None:
+    """Inside a non-reentrant checkpoint, returns its frame and, unless this is its first run, which recomputation.
+
+    Only the closures of its saved-tensor hooks know them.
+    """
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    pack = hooks and inspect.unwrap(hooks[0])
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint" or not inspect.isfunction(pack):
+        return None
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), pack
+    return (cells["frame"].cell_contents, None) if "frame" in cells else None
+
+
+def newest_node_number() -> int:
+    """Returns the sequence number of this thread's newest autograd node. Below autograd, that is the running op's."""
+    return int(_C._autograd._get_sequence_nr()) - 1
+
+
+def running_node_number() -> int | None:
+    """Returns the sequence number of the autograd node whose backward is running."""
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_ring_attention(query: Tensor) -> bool:
+    """Says whether `context_parallel` will split a call on this query into one for each block of keys."""
+    dispatcher = getattr(query, "_op_dispatcher", None)  # of a DTensor
+    return dispatcher is not None and _FLASH in dispatcher._custom_op_handlers and query.device_mesh.size() > 1  # type: ignore[attr-defined]
 
 
 def in_backward() -> bool:
@@ -170,9 +204,22 @@ def fused_backends_allowed() -> bool:
     return bool(_C._get_flash_sdp_enabled() or _C._get_mem_efficient_sdp_enabled() or _C._get_cudnn_sdp_enabled())
 
 
+def backend_switches() -> tuple[bool, ...]:
+    """Returns the global settings on which `pytorch_chooses_math` depends."""
+    fused = _C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled(), _C._get_cudnn_sdp_enabled()
+    return *fused, _C._get_math_sdp_enabled(), _C._get_deterministic_algorithms()
+
+
 def pytorch_chooses_math(*args: Any, **kwargs: Any) -> bool:
+    if not _C._get_math_sdp_enabled():  # asking might raise, as no backend may be left
+        return False
     with _C._DisableTorchDispatch():
         return bool(torch._fused_sdp_choice(*args, **kwargs) == int(_C._SDPBackend.MATH))
+
+
+def empty_as_meta_kernels_do(query: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Allocates an output in the query's order of dimensions. Versions differ on where an expanded one goes."""
+    return torch._meta_registrations.alloc_with_matching_layout(query, shape)
 
 
 def current_kernel(op: Any, key: str) -> Any:
@@ -184,6 +231,11 @@ def varlen_op() -> Any:
     """Returns the op that `varlen_attn` calls, which its module defines."""
     importlib.import_module("torch.nn.attention.varlen")
     return torch.ops.torch_attn._varlen_attn.default
+
+
+def schema_defaults(op: Any) -> dict[str, Any]:
+    """Returns the default of each of an op's arguments by name, and `None` for one that has none."""
+    return {each.name: each.default_value for each in op._schema.arguments}
 
 
 def schema_arguments(op: Any) -> list[tuple[str, bool, bool]]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.dropout import seeded
+from ..core.layout import stored_copy
 from ..core.params import FwdParams, Outputs
 from ..core.torch_compat import has_saved_tensor_hooks, is_observed, needs_dispatch
 from . import reference
@@ -57,7 +58,9 @@ def gradients(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:TENSORS])
+    # Autograd refuses to save a tensor that was made in inference mode, such as a cached mask.
+    saved = [stored_copy(each) if each is not None and each.is_inference() else each for each in inputs[:TENSORS]]
+    ctx.save_for_backward(*output, *saved)
     ctx.options = inputs[TENSORS:]
     ctx.set_materialize_grads(False)
 
@@ -72,17 +75,11 @@ def _op_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[T
 torch.library.register_autograd(forward_op, _op_gradients, setup_context=_save)
 
 
-def _stored_copy(mask: Tensor) -> Tensor:
-    """Copies a mask without expanding the dimensions along which it broadcasts."""
-    batch, heads, rows = (size if stride else 1 for size, stride in zip(mask.shape[:3], mask.stride(), strict=False))
-    return mask[:batch, :heads, :rows].clone()
-
-
 def attend_as_op(
     params: FwdParams, deterministic: bool = False, names: Names = DEFAULT_NAMES, stack: Tensor | None = None
 ) -> Outputs:
     mask = params.masking.mask
     if mask is not None and not torch.compiler.is_compiling() and has_saved_tensor_hooks():
         # Hooks turn off autograd's check that what was saved is unchanged, and the caller may reuse the tensor.
-        params = params.with_dense_mask(_stored_copy(mask))
+        params = params.with_dense_mask(stored_copy(mask))
     return Outputs(*call_op(forward_op, *flatten(seeded(params), deterministic, names, stack)))

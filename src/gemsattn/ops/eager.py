@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..core.layout import stored_copy
 from ..core.params import FwdParams, NewTokens, Outputs, needs_gradient
 from ..core.torch_compat import (
     bare_apply,
@@ -60,7 +61,13 @@ class Request(NamedTuple):
 class _DifferentiableCall:
     """It saves the tensors of the forward's slots, in their order, up to the workspace."""
 
-    def __init__(self, forward: PreparedPass, binding: Binding, request: Request, unsaved: int | None) -> None:
+    def __init__(
+        self, forward: PreparedPass, binding: Binding, request: Request, tensors: Tensors, unsaved: int | None
+    ) -> None:
+        # Autograd refuses to save a tensor that was made in inference mode, such as a cached mask.
+        self._copied = [
+            slot for slot, each in enumerate(tensors) if slot != unsaved and each is not None and each.is_inference()
+        ]
         self._forward, self._unsaved, self._returns_lse = forward, unsaved, request.returns_lse
         self._out, self._lse, self._saved = binding.slots["out"], binding.slots["lse"], max(binding.slots.values()) + 1
         self._binding = binding.with_slots(dout=self._saved, dlse=self._saved + 1)
@@ -74,6 +81,8 @@ class _DifferentiableCall:
         results = self._forward.run(tensors, addresses)
         if self._unsaved is not None:
             results[self._unsaved] = None
+        for slot in self._copied:
+            results[slot] = stored_copy(results[slot])
         ctx.save_for_backward(*results[: self._saved])
         ctx.call = self
         ctx.set_materialize_grads(False)
@@ -189,7 +198,7 @@ def prepare_call(tensors: Tensors, binding: Binding, request: Request, may_hand_
         bias = params.scoring.bias
         expect_backward(planner, refs, bias is not None and bias.requires_grad, request.deterministic)
     state_forward(planner, refs, out, lse, bits)
-    call = _DifferentiableCall(builder.build(), binding.with_slots(**saved), request, unsaved)
+    call = _DifferentiableCall(builder.build(), binding.with_slots(**saved), request, tensors, unsaved)
     return _with_constants_detached(call, tensors, binding)
 
 

@@ -48,6 +48,7 @@ class Planner:
         self.builder, self.may_hand_back = builder, may_hand_back
         # If a pass has to wait for the compiler, these are compiled in the same time.
         self.needed_later: Callable[[], Iterable[Launch]] = tuple
+        self._failure: str | None = None  # of the last rule that did not compile
 
     def rules(self, params: FwdRefs, query: Query) -> Iterable[Rule]:
         for watch in watchers:
@@ -59,7 +60,8 @@ class Planner:
         try:
             return self.builder.compile(self.needed_later)
         except CompileError as error:
-            warnings.warn(f"gemsattn passes over {rule.origin}, which failed to compile: {error}", stacklevel=2)
+            self._failure = f"gemsattn passes over {rule.origin}, which failed to compile: {error}"
+            warnings.warn(self._failure, stacklevel=2)
             return False
 
     def state(
@@ -68,8 +70,11 @@ class Planner:
         """Has `state_by` state the launches under one rule after another, until they work."""
         builder, device = self.builder, self.builder.device
         query = classify(params, direction, deterministic, device)
+        self._failure = None
         for rule in self.rules(params, query):
             if (tiles := rule.tiles) is None:
+                if self.may_hand_back and self._failure is not None:
+                    raise NoPlanError(Objection("no kernel", self._failure))
                 if self.may_hand_back:
                     message = f"{rule.origin} hands this call back to PyTorch, which is faster"
                     raise NoPlanError(Objection("faster in PyTorch", message))

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..core.layout import VECTOR, ends_in_padding
 from ..core.torch_compat import layout_guard
 from ..runtime import tables
+from ..runtime.compile import setbacks
 
 Tensors = Sequence[Tensor | None]
 _Prepared = TypeVar("_Prepared")
@@ -43,6 +44,7 @@ def _layouts(tensors: Sequence[Tensor]) -> tuple[list[Any], bool]:
         if is_padded := shape and shape[-1] % VECTOR and ends_in_padding(tensor):
             has_padding = True
         traits += shape, tensor.stride(), tensor.dtype, tensor.device, misalignment, tensor.is_neg(), is_padded
+        traits.append(tensor.is_inference())
     return traits, has_padding
 
 
@@ -75,7 +77,11 @@ def prepared(
         raise NoLayoutError(str(error)) from None
     found = _prepared.get(whole_key := (*sizes, *traits))
     if found is None:
-        found = _prepared[whole_key] = prepare(tensors, *details)
+        setbacks_before = setbacks.count
+        found = prepare(tensors, *details)
+        if setbacks.count != setbacks_before:  # a better rule may compile later
+            return found, addresses
+        _prepared[whole_key] = found
         if len(_prepared) > REMEMBERED:
             _prepared.popitem(last=False)
     if is_aligned and not has_padding:

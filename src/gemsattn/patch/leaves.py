@@ -54,7 +54,8 @@ def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> 
         if this_thread.in_stock:
             enabled = strict = False
         else:
-            enabled, strict = state_for(args[0], dropout_p) if dropout_p else state.current
+            switch = state_for(args[0], dropout_p) if dropout_p else state.current
+            enabled, strict = this_thread.recomputed_under or switch
         slopes, used = (kwargs.get("alibi_slopes"), kwargs.get("seqused_k")) if kwargs else (None, None)
         if enabled:
             this_thread.leaf_calls += 1

@@ -1,16 +1,18 @@
 """Which forward a backward op belongs to.
 
 A mark on the storage of the log-sum-exp says whose forward ran, and keeps the extras: the arguments that the backward
-op does not receive. If offloading has copied that tensor, or ring attention has merged several, the backward follows
-the switch; but with dropout a mixed pair would be wrong, and it reads the offset.
+op does not receive. Offloading copies that tensor, and ring attention merges several, so we also note the autograd
+node of each forward of ours. A backward under any other node follows the switch, since ours is right after either
+forward. With dropout it is not, and the generator offset that the forward returned decides.
 """
 
+from collections import OrderedDict
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ..core.params import FwdParams
-from ..core.torch_compat import is_capturing
+from ..core.torch_compat import is_capturing, newest_node_number, running_node_number
 from . import state
 from .adapters.calls import OUR_OFFSET, BackwardCall
 
@@ -18,6 +20,8 @@ _MARK = "_gemsattn_forward"
 # For each kind of forward that has run in this process, whether it was ours.
 _dropout_was_ours: set[bool] = set()
 _extras_were_ours: set[bool] = set()
+_REMEMBERED = 2**14
+_our_nodes: OrderedDict[int | None, bool] = OrderedDict()  # by sequence number, whether the forward had extras
 
 
 class Mark(NamedTuple):
@@ -56,6 +60,11 @@ def leave_mark(
             mark = Mark(
                 True, True, *(each if each is None else each.detach().clone() for each in (alibi_slopes, used_keys))
             )
+    if ours:
+        node = newest_node_number()  # of which a compiled graph has one for all its calls
+        _our_nodes[node] = mark is not _OURS or _our_nodes.get(node, False)
+        if len(_our_nodes) > _REMEMBERED:
+            _our_nodes.popitem(last=False)
     if lse is not None:
         setattr(lse.untyped_storage(), _MARK, mark)
 
@@ -78,11 +87,13 @@ def read_mark(lse: Tensor | None) -> Mark | None:
 
 def guess_mark(call: BackwardCall) -> Mark:
     """Serves a log-sum-exp that has no mark."""
-    if call.params.forward.dropout is None:
-        return Mark(state.current.enabled and not (call.may_lack_extras and _extras_were_ours))
-    ours = _drew_the_pattern(call.offset)
-    if ours and call.may_lack_extras and True in _extras_were_ours:
+    had_extras = _our_nodes.get(running_node_number())
+    if call.params.forward.dropout is not None:
+        ours = _drew_the_pattern(call.offset)
+    else:
+        ours = had_extras is not None or (state.current.enabled and not (call.may_lack_extras and _extras_were_ours))
+    if ours and call.may_lack_extras and (True in _extras_were_ours if had_extras is None else had_extras):
         raise NotImplementedError(
-            "the log-sum-exp was copied, so gemsattn cannot tell if this forward had alibi_slopes or seqused_k"
+            "the log-sum-exp was copied, so gemsattn cannot find the alibi_slopes or seqused_k of its forward"
         )
     return Mark(ours)

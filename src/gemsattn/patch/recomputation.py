@@ -1,10 +1,13 @@
-"""A checkpoint must recompute dropout as it first ran, even if the switch has moved: PyTorch's pattern is not ours.
+"""A checkpoint must recompute a call as it first ran, even if the switch has moved since.
 
-It rewinds the generator to do so. The generator's position therefore says which call is being repeated.
+A non-reentrant one would otherwise save other tensors, so the state of each of its calls is kept with its frame. A
+reentrant or compiled one has no frame, and only dropout matters there, since PyTorch's pattern is not ours. It rewinds
+the generator, whose position therefore says which call is being repeated.
 """
 
 import threading
-from collections.abc import Hashable
+import weakref
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor
@@ -17,6 +20,21 @@ _REMEMBERED = 2**14
 _lock = threading.Lock()
 # For each position, the states under which it was reached, and whether that call has been recomputed since.
 _calls: dict[Hashable, dict[state.State, bool]] = {}
+_first_runs: weakref.WeakKeyDictionary[object, list[state.State]] = weakref.WeakKeyDictionary()  # by frame
+_recomputations: weakref.WeakKeyDictionary[object, Iterator[state.State]] = weakref.WeakKeyDictionary()
+
+
+def state_of_first_run(current: state.State) -> state.State | None:
+    """Notes the state of a call in a non-reentrant checkpoint, and returns it when that call is recomputed."""
+    if (run := torch_compat.checkpoint_run()) is None:
+        return None
+    frame, recomputation = run
+    states = _first_runs.setdefault(frame, [])
+    if recomputation is None:
+        states.append(current)
+        return None
+    # A call that was not noted ran before there were hooks.
+    return next(_recomputations.setdefault(recomputation, iter(states)), state.State())
 
 
 def _position(device: torch.device) -> Hashable:

@@ -1,9 +1,9 @@
 """The hook on `aten::scaled_dot_product_attention`.
 
-It takes plain eager calls, those that PyTorch would send to its math path included, and in a checkpoint those alone.
-Every other call decomposes as PyTorch wishes and meets us again at a leaf, so a traced graph is the same with and
-without gemsattn. Only CUDA and ROCm have leaves: on other devices the router takes all of a checkpoint's calls, and
-what it passes on stays with PyTorch.
+It takes plain eager calls, those that PyTorch would send to its math path included, and in a checkpoint only those
+that no leaf would get right. Every other call decomposes as PyTorch wishes and meets us again at a leaf, so a traced
+graph is the same with and without gemsattn. Only CUDA and ROCm have leaves: on other devices the router takes all of a
+checkpoint's calls, and what it passes on stays with PyTorch.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,7 +14,15 @@ from torch import Tensor
 
 from ..api.sdpa import MASK_AND_CAUSAL, translate
 from ..core import torch_compat
-from ..core.torch_compat import fused_backends_allowed, has_plain_keys, has_saved_tensor_hooks, is_plain_fused_call
+from ..core.layout import stored_copy
+from ..core.params import FwdParams, Outputs
+from ..core.torch_compat import (
+    backend_switches,
+    fused_backends_allowed,
+    has_plain_keys,
+    has_saved_tensor_hooks,
+    is_plain_fused_call,
+)
 from ..ops.autograd import attend_as_op
 from ..ops.binding import Binding
 from ..ops.eager import PreparedCall, Request, attend, gradient_key, prepare_call
@@ -24,12 +32,17 @@ from ..ops.support import Objection
 from ..runtime.device import interpreting
 from . import fallback, state
 from .counters import handled
-from .recomputation import state_for
+from .recomputation import state_for, state_of_first_run
+from .state import State
 from .stock import this_thread, with_stock_leaves
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
 
+_RING_DROPOUT = (
+    "dropout_p must be 0 in ring attention: PyTorch keeps only the last block's seed, "
+    "so the gradients would be wrong, on its own kernels as on gemsattn's"
+)
 _UNMASKED = Binding({"q": 0, "k": 1, "v": 2})
 _MASKED, _BIASED = _UNMASKED.with_slots(mask=3), _UNMASKED.with_slots(bias=3)
 
@@ -48,13 +61,39 @@ def _goes_to_a_leaf(args: tuple[Any, ...], scale: float | None, enable_gqa: bool
 
 
 def _is_checkpointed_past_leaves(is_plain: bool, args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
-    """No leaf would see such a call. The answer is the same in both passes, even if one of them runs under a mode."""
+    """Says whether no leaf would see a call, or see its mask as it is meant.
+
+    The answer is the same in both passes, even if one of them runs under a mode.
+    """
     if not has_saved_tensor_hooks():
         return False
     is_dense_and_real = is_plain or (
         not torch_compat.is_transformed() and torch_compat.is_real_call(*args[:4]) and not _is_nested(args)
     )
-    return is_dense_and_real and not _goes_to_a_leaf(args, scale, enable_gqa)
+    # For cuDNN, PyTorch spells False as float16's `finfo.min`, which a leaf must take for a finite fill.
+    loses_false = args[3] is not None and args[3].dtype == torch.bool and args[0].dtype == torch.float16
+    return is_dense_and_real and (loses_false or not _goes_to_a_leaf(args, scale, enable_gqa))
+
+
+def _may_change_in_place(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
+    """The math path lets a program change a call's inputs and output before the backward, which ours reads."""
+    needs_gradient = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in args[:4])
+    return needs_gradient and not _goes_to_a_leaf(args, scale, enable_gqa)
+
+
+def _own_copy(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or tensor.dtype == torch.bool:  # a bool mask is never saved as it is
+        return tensor
+    return tensor.clone() if tensor.requires_grad else stored_copy(tensor)
+
+
+def _attend(run: Callable[[FwdParams], Outputs], tensors: Tensors, options: tuple[Any, ...], on_copies: bool) -> Tensor:
+    """Translates the call anew, so that autograd sees its tensors being copied and broadcast."""
+    if on_copies:
+        tensors = [*map(_own_copy, tensors)]
+    batched = translate(*(*tensors, None)[:4], *options)  # type: ignore[arg-type]
+    out = batched.shaped(run(batched.params).out)
+    return out.clone() if on_copies else out
 
 
 def _math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Tensor:
@@ -113,24 +152,16 @@ def _prepare(
         return []
     if call.objections:
         return call.objections
-    if call.leading is not None:
-        return fallback.decide(call.params, [], strict)[1] or _broadcasting((*args[4:], scale, enable_gqa))
+    if (on_copies := _may_change_in_place(args, scale, enable_gqa)) or call.leading is not None:
+        options = (*args[4:], scale, enable_gqa)
+        found = fallback.decide(call.params, [], strict)[1]
+        return found or (lambda given, _addresses: _attend(attend, given, options, on_copies))
     mask = args[3]
     binding = _UNMASKED if mask is None else _BIASED if mask.is_floating_point() else _MASKED
     try:
         return prepare_call(tensors, binding, Request(call.params), may_hand_back=not strict)
     except NoPlanError as error:
         return [error.objection]
-
-
-def _broadcasting(options: tuple[Any, ...]) -> PreparedCall:
-    """Autograd must see each call's tensors being broadcast, so that it sums their gradients."""
-
-    def call(tensors: Tensors, _addresses: list[int]) -> Tensor:
-        batched = translate(*(*tensors, None)[:4], *options)  # type: ignore[arg-type]
-        return batched.shaped(attend(batched.params).out)
-
-    return call
 
 
 def router_kernel(composite: Any) -> Callable[..., Tensor]:
@@ -145,7 +176,10 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
             batched = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
             if not fallback.decide(batched.params, batched.objections, strict)[1]:
                 handled.count += 1  # first: a checkpoint ends its recomputation by an exception
-                return batched.shaped(attend_as_op(batched.params).out)
+                on_copies = _may_change_in_place(args, scale, enable_gqa)
+                return _attend(attend_as_op, args[:4], (*args[4:], scale, enable_gqa), on_copies)
+        elif dropout_p and torch_compat.is_ring_attention(query):
+            raise NotImplementedError(_RING_DROPOUT)
         elif may_take and dropout_p and torch_compat.in_vmap_of_grad() and _has_leaves(query):
             out = _math(args, scale, enable_gqa)
             fallback.report([fallback.PER_SAMPLE_DROPOUT], strict)
@@ -158,17 +192,28 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
             fallback.report(found, strict)
         return out
 
+    def route_by_first_run(keyset: Any, given: tuple[Any, ...], keywords: dict[str, Any], switch: State) -> Tensor:
+        """Has a checkpoint's recomputation follow the state under which the call first ran."""
+        first = state_of_first_run(switch) if has_saved_tensor_hooks() and torch_compat.is_real_call(given[0]) else None
+        enabled, strict = first or switch
+        before, this_thread.recomputed_under = this_thread.recomputed_under, first
+        try:
+            return route(keyset, given, keywords, strict) if enabled else pass_on(keyset, *given, **keywords)
+        finally:
+            this_thread.recomputed_under = before
+
     @torch_compat.hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
         # The dispatcher drops trailing defaults, so a call without dropout or `is_causal` has four arguments at most.
         switch = state_for(args[0], args[4]) if len(args) > 4 and args[4] else state.current
-        if not switch.enabled:
+        if not switch.enabled and not has_saved_tensor_hooks():
             return pass_on(keyset, *args, **kwargs)
         if not is_plain_fused_call(keyset):
-            return route(keyset, args, kwargs, switch.strict)
+            return route_by_first_run(keyset, args, kwargs, switch)
         tensors, strict = args[:4], switch.strict
         keywords = (kwargs.get("scale"), kwargs.get("enable_gqa"), len(kwargs)) if kwargs else None
-        options = args[4:], keywords, strict, gradient_key(tensors)
+        gradients = gradient_key(tensors)
+        options = args[4:], keywords, strict, gradients, gradients and backend_switches()
         call, addresses = prepared(_prepare, tensors, options, args, kwargs, strict)
         if type(call) is not list:
             out: Tensor = call(tensors, addresses)  # type: ignore[operator]

@@ -4,9 +4,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from .state import State
+
 
 class _Thread(threading.local):
     in_stock = False  # a hook has left a call to PyTorch, so the leaves that it meets on its way must do the same
+    recomputed_under: State | None = None  # binds the leaves while a checkpoint repeats a call
     leaf_calls = 0  # that a leaf has taken or counted as fallbacks
 
 

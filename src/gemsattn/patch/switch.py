@@ -3,6 +3,7 @@
 import functools
 import threading
 import warnings
+import weakref
 
 import torch
 
@@ -12,12 +13,19 @@ from ..runtime.device import interpreting
 from . import state
 from .adapters import CPU_LEAVES, GPU_LEAVES
 from .leaves import backward_kernel, forward_kernel, stock_kernel
+from .multi_head import MULTI_HEAD, multi_head_kernel
 from .router import SDPA, router_kernel
 from .state import State
+from .varlen_backend import hook_backend_choice
 from .varlen_router import varlen_kernel
 
 _lock = threading.Lock()
 _libraries: list[torch.library.Library] = []
+_scopes: "weakref.WeakKeyDictionary[Scope, None]" = weakref.WeakKeyDictionary()  # oldest first, until their blocks end
+
+
+def _backend_keys() -> tuple[str, ...]:
+    return ("CUDA", "CPU") if interpreting() else ("CUDA",)
 
 
 def _hook_aten() -> torch.library.Library:
@@ -36,6 +44,8 @@ def _hook_aten() -> torch.library.Library:
         # Strided nested tensors stay with PyTorch, and the router counts them; this kernel would bring them to a leaf.
         flash, nested = torch.ops.aten._scaled_dot_product_flash_attention.default, "NestedTensorCUDA"
         override(flash, stock_kernel(flash, current_kernel(flash, nested)), nested)
+        for key in _backend_keys():
+            override(MULTI_HEAD, multi_head_kernel(current_kernel(MULTI_HEAD, key)), key)
         # A kernel at a backend key would stop tracers from decomposing SDPA, so the composite itself is replaced.
         # `get_kernel` refuses alias keys, but the Meta slot resolves to the composite.
         override(SDPA, router_kernel(torch.library.get_kernel(SDPA, "Meta")), "CompositeImplicitAutograd")
@@ -46,23 +56,37 @@ def _hook_aten() -> torch.library.Library:
 def _hook_varlen_attn() -> torch.library.Library:
     op = varlen_op()
     library = torch.library.Library(op.namespace, "IMPL")
-    for key in ("AutogradCUDA", *["AutogradCPU"] * interpreting()):
-        library.impl(op, varlen_kernel(torch.library.get_kernel(op, key)), key, with_keyset=True, allow_override=True)
+    for key in _backend_keys():
+        router = varlen_kernel(op, torch.library.get_kernel(op, f"Autograd{key}"))
+        library.impl(op, router, f"Autograd{key}", with_keyset=True, allow_override=True)
+        hook_backend_choice(library, key)
     forget_dispatch(op)
     return library
 
 
 class Scope:
-    """Use it in `with` to restore the state from before the call that returned it."""
+    """Use it in `with` to restore the state from before the call that returned it.
+
+    Blocks in several threads may overlap without nesting. The last one to end restores the state from before the first.
+    """
 
     def __init__(self, before: State) -> None:
-        self._before = before
+        self._before, self._thread, self._is_entered = before, threading.get_ident(), False
+        _scopes[self] = None
 
     def __enter__(self) -> None:
-        pass
+        self._is_entered = True
 
     def __exit__(self, *_: object) -> None:
-        state.current = self._before
+        with _lock:
+            scopes = list(_scopes)
+            later = scopes[scopes.index(self) + 1 :] if self in scopes else []
+            _scopes.pop(self, None)
+            # Another thread may be between its call and its block.
+            if heir := next((each for each in later if each._is_entered or each._thread != self._thread), None):
+                heir._before = self._before
+            else:
+                state.current = self._before
 
     def __repr__(self) -> str:
         return f"<gemsattn is {'enabled' if is_enabled() else 'disabled'}>"
@@ -74,7 +98,7 @@ def _switch(new: State) -> Scope:
         if new.enabled and not _libraries:
             _libraries.extend((_hook_aten(), _hook_varlen_attn()))
         before, state.current = state.current, new
-    return Scope(before)
+        return Scope(before)
 
 
 def enable(*, strict: bool = False) -> Scope:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..core.torch_compat import hide_from_dynamo, is_plain_fused_call
+from ..core.torch_compat import hide_from_dynamo, is_plain_fused_call, schema_defaults
 from ..ops.binding import binding_of
 from ..ops.eager import PreparedCall, Request, gradient_key, prepare_call
 from ..ops.plan import NoPlanError
@@ -17,39 +17,38 @@ from ..ops.prepared import Tensors, prepared
 from ..ops.validation import is_checking
 from . import state
 from .adapters.calls import NAMES
-from .adapters.varlen import FLASH
+from .adapters.varlen import call_of_varlen_attn
 from .counters import handled
 from .leaf_passes import leaf_objections
 
 _TENSORS = ("q", "k", "v", "query_offsets", "key_offsets")
-_ARGUMENTS = 10  # later versions of PyTorch add more, which the dispatcher drops while they have their defaults
+_WINDOW = 9  # its place among the arguments; later versions of PyTorch add more after it
 
 
-def _prepare(tensors: Tensors, options: Sequence[Any], window: Sequence[int], strict: bool) -> PreparedCall | bool:
-    max_q, max_k, is_causal, scale = options
-    if len(window) != 2:
-        return False
-    sides = {"window_size_left": window[0], "window_size_right": window[1]}
-    call = FLASH.forward(*tensors, max_q, max_k, 0.0, is_causal, False, scale=scale, **sides)
+def _prepare(tensors: Tensors, names: Sequence[str], args: Sequence[Any], strict: bool) -> PreparedCall | bool:
+    given = dict(zip(names, args, strict=False))
+    call = call_of_varlen_attn(given)
     if any(tensor is None for tensor in tensors) or leaf_objections(call):
         return False
-    request = Request(call.params, NAMES, returns_lse=True, ignores_dlse=True)
+    # A version of PyTorch without `return_lse` drops the log-sum-exp's gradient.
+    request = Request(call.params, NAMES, returns_lse=True, ignores_dlse=not given.get("return_lse"))
     try:
         return prepare_call(tensors, binding_of(_TENSORS, tensors, tokens_first=True), request, not strict)
     except NoPlanError:
         return False
 
 
-def varlen_kernel(stock: Any) -> Callable[..., Any]:
-    pass_on = stock.call_boxed
+def varlen_kernel(op: Any, stock: Any) -> Callable[..., Any]:
+    pass_on, names = stock.call_boxed, tuple(schema_defaults(op))
 
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         enabled, strict = state.current
-        if enabled and len(args) == _ARGUMENTS and not kwargs and is_plain_fused_call(keyset) and not is_checking():
-            tensors, options, window = args[:5], args[5:9], tuple(args[9])
-            key = options, window, strict, gradient_key(tensors)
-            call, addresses = prepared(_prepare, tensors, key, options, window, strict)
+        is_usual = len(args) > _WINDOW and not kwargs and torch.Tensor not in map(type, later := args[_WINDOW + 1 :])
+        if enabled and is_usual and is_plain_fused_call(keyset) and not is_checking():
+            tensors = args[:5]
+            key = args[5:_WINDOW], tuple(args[_WINDOW] or ()), later, strict, gradient_key(tensors)
+            call, addresses = prepared(_prepare, tensors, key, names, args, strict)
             if not isinstance(call, bool):
                 out, lse = call(tensors, addresses)
                 handled.count += 1

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...api.broadcast import with_rank
-from ...core.layout import empty_like_rows
 from ...core.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
+from ...core.torch_compat import empty_as_meta_kernels_do
 from .calls import BackwardCall, Examples, ForwardCall, Leaf, empty_flash_rng, empty_lse, empty_rng, seed_and_offset
 
 # PyTorch spells False as -65504 for cuDNN. In bfloat16 that rounds to a number which nobody else fills with; in
@@ -17,8 +17,7 @@ _CUDNN_FALSE = {torch.bfloat16: -65536.0}
 
 
 def _in_order_of(rows: Tensor, columns: Tensor) -> Tensor:
-    same = rows.shape[3] == columns.shape[3]
-    return torch.empty_like(rows) if same else empty_like_rows(rows, columns.shape[3])
+    return empty_as_meta_kernels_do(rows, (*rows.shape[:3], columns.shape[3]))
 
 
 def _token_major(rows: Tensor, columns: Tensor) -> Tensor:

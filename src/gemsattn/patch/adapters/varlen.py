@@ -1,5 +1,6 @@
 """The op below jagged tensors and `varlen_attn`. Its tensors are `(B, L, H, D)`, or packed `(total, H, D)`."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,10 @@ from torch import Tensor
 
 from ...core.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
 from .calls import BackwardCall, Examples, ForwardCall, Leaf, empty_flash_rng, empty_lse, seed_and_offset
+
+_POSITIONAL = ("query", "key", "value", "cu_seq_q", "cu_seq_k", "max_q", "max_k")
+# The last four do not change what is computed.
+_NOT_KEYWORDS = (*_POSITIONAL, "is_causal", "window_size", "out", "enable_gqa", "backend", "return_lse")
 
 
 class _Packing(NamedTuple):
@@ -38,10 +43,17 @@ class _Packing(NamedTuple):
         masking: Masking,
         dropout: Dropout | None,
         seqused_k: Tensor | None = None,
+        block_table: Tensor | None = None,
     ) -> FwdParams:
         q, k, v = map(self.ours, qkv)
+        if block_table is not None and qkv[1].dim() == qkv[2].dim() == 4:
+            k, v = (pages.transpose(1, 2) for pages in qkv[1:])
         queries = None if self.cum_seq_q is None else Sequences(self.cum_seq_q, self.max_q)
-        keys = None if self.cum_seq_k is None else Sequences(self.cum_seq_k, self.max_k, seqused_k)
+        keys: Sequences[Tensor] | None = None
+        if block_table is not None and seqused_k is not None:
+            keys = Sequences(used=seqused_k, block_table=block_table)
+        elif self.cum_seq_k is not None:
+            keys = Sequences(self.cum_seq_k, self.max_k, seqused_k, block_table=block_table)
         return FwdParams(q, k, v, scoring, masking, dropout, queries, keys)
 
 
@@ -76,6 +88,8 @@ def _forward(
     window_size_right: int | None = None,
     seqused_k: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
     **unknown: Any,
 ) -> ForwardCall:
     packing = _Packing(cum_seq_q, cum_seq_k, max_q, max_k)
@@ -87,11 +101,14 @@ def _forward(
 
     scoring = Scoring(scale_or_default(scale, q), alibi_slopes=alibi_slopes)
     masking, dropout = _band(is_causal, window_size_left, window_size_right), Dropout(dropout_p) if dropout_p else None
-    params = packing.params((q, k, v), scoring, masking, dropout, seqused_k)
+    params = packing.params((q, k, v), scoring, masking, dropout, seqused_k, block_table)
+    params = params._replace(num_splits=num_splits or 0)
     unsupported = _unsupported(q, v, packing, unknown) + ["return_debug_mask"] * return_debug_mask
     if seqused_k is not None and not packing.is_packed:
         unsupported.append("seqused_k without cum_seq_q")  # PyTorch gives it no meaning
-    return ForwardCall(params, unsupported, results, q.requires_grad)
+    if block_table is not None and (not packing.is_packed or params.key_sequences is None):
+        unsupported.append("block_table without lengths")
+    return ForwardCall(params, unsupported, results, q.requires_grad and block_table is None)
 
 
 def _backward(
@@ -121,6 +138,17 @@ def _backward(
     outputs = Outputs(packing.ours(out), lse[None] if packing.is_packed and lse is not None else lse)
     params, unsupported = BwdParams(forward, outputs, packing.ours(dout)), _unsupported(q, v, packing, unknown)
     return BackwardCall(params, unsupported, packing.allocate, offset, may_lack_extras=True, package=packing.theirs)
+
+
+def call_of_varlen_attn(given: Mapping[str, Any]) -> ForwardCall:
+    """Adapts the arguments of the op behind `varlen_attn`, by name, as PyTorch passes them to its flash backend."""
+    window = given["window_size"] or (-1, -1)
+    options = {name: value for name, value in given.items() if name not in _NOT_KEYWORDS}
+    options |= {"window_size_left": window[0], "window_size_right": window[-1]}
+    if len(window) != 2:
+        options["window_size"] = window  # which makes the call fall back, to PyTorch's own error
+    positional: list[Any] = [*(given[name] for name in _POSITIONAL), 0.0, given["is_causal"], False]
+    return _forward(*positional, **options)
 
 
 FLASH = Leaf("_flash_attention_forward", _forward, "_flash_attention_backward", _backward)

@@ -1,0 +1,103 @@
+"""The hooks that turn `varlen_attn` from cuDNN to PyTorch's flash op, where a leaf of ours waits.
+
+From torch 2.14 its ops take a backend. A hook on cuDNN's own op would serve as well, but every dense call that falls
+back to cuDNN passes through that op, and would pay for the hook.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from ..core.torch_compat import hide_from_dynamo, schema_defaults
+from ..ops.prepared import Tensors, prepared
+from ..ops.support import Objection
+from . import fallback, state
+from .adapters.varlen import call_of_varlen_attn
+from .leaf_passes import leaf_objections
+from .pairing import leave_mark, read_mark
+from .stock import with_stock_leaves
+
+_FLASH = SDPBackend.FLASH_ATTENTION.value
+_Kernel = Callable[..., Any]
+
+
+def _by_name(defaults: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def _decide(_tensors: Tensors, given: dict[str, Any], strict: bool) -> list[Objection]:
+    call = call_of_varlen_attn(given)
+    return fallback.decide(call.params, leaf_objections(call), strict)[1]
+
+
+def _objections(given: dict[str, Any], strict: bool) -> list[Objection]:
+    tensors = [value for value in given.values() if isinstance(value, Tensor)]
+    options = repr([... if isinstance(value, Tensor) else value for value in given.values()])
+    return prepared(_decide, tensors, (options, strict), given, strict)[0]
+
+
+def _forward_kernel(op: Any, stock: Any, run_on_flash: _Kernel) -> _Kernel:
+    defaults = schema_defaults(op)
+
+    @hide_from_dynamo
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        enabled, strict = state.current
+        if not enabled:
+            return stock.call_boxed(keyset, *args, **kwargs)
+        given = _by_name(defaults, args, kwargs)
+        if found := _objections(given, strict):
+            results = with_stock_leaves(stock.call_boxed, keyset, args, kwargs)
+            if isinstance(results, tuple):
+                leave_mark(results[1], ours=False, has_dropout=False)
+            fallback.report(found, strict)
+            return results
+        return run_on_flash(keyset, given | {"backend": _FLASH})
+
+    return kernel
+
+
+def _backward_kernel(op: Any, stock: Any) -> _Kernel:
+    defaults = schema_defaults(op)
+
+    @hide_from_dynamo
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        given = _by_name(defaults, args, kwargs)
+        # Either backend's backward is right after our forward, so a copied log-sum-exp may follow the switch.
+        mark = read_mark(given["lse"])
+        if state.current.enabled if mark is None else mark.ours:
+            given["backend"] = _FLASH
+        return stock.call_boxed(keyset, **given)
+
+    return kernel
+
+
+def hook_backend_choice(library: torch.library.Library, key: str) -> None:
+    """Hooks the ops of `varlen_attn` in the library's namespace, if they take a backend."""
+    ops = getattr(torch.ops, library.ns)
+    forward, backward = ops._varlen_attn.default, ops._varlen_attn_backward.default
+    if "backend" not in schema_defaults(forward):
+        return
+    into = ops._varlen_attn_out.default
+    stock = {op: torch.library.get_kernel(op, key) for op in (forward, backward, into)}
+
+    def run(keyset: Any, given: dict[str, Any]) -> Any:
+        return stock[forward].call_boxed(keyset, **given)
+
+    def run_into(keyset: Any, given: dict[str, Any]) -> Tensor:
+        out = given.pop("out")
+        result, lse, _ = run(keyset, given)
+        if (out.shape, out.dtype) != (result.shape, result.dtype):  # a copy would broadcast and convert
+            raise ValueError(f"out must have shape {tuple(result.shape)} and dtype {result.dtype}")
+        out.copy_(result)
+        return lse
+
+    kernels = {
+        forward: _forward_kernel(forward, stock[forward], run),
+        into: _forward_kernel(into, stock[into], run_into),
+        backward: _backward_kernel(backward, stock[backward]),
+    }
+    for op, kernel in kernels.items():
+        library.impl(op, kernel, key, with_keyset=True, allow_override=True)

@@ -1,0 +1,63 @@
+"""What a program may do to a call's tensors around it: change them in place, or make them in inference mode."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import gemsattn
+from tests.helpers import ON_GPU, assert_counts, assert_right, make_qkv, randn, sdpa
+
+
+def changing(changed, x, bias):
+    tensors = {"q": x * 1, "k": x * 0.5, "v": x + 1, "bias": bias * 1}
+    if x.dim() == 4:
+        tensors["q"] = tensors["q"].mT.contiguous().mT  # no fused backend takes a strided last dimension
+    tensors["out"] = sdpa(*tensors.values())
+    tensors[changed] *= 2
+    return tensors["out"] * tensors["out"] + tensors["q"]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize(("shape", "learned"), [((2, 24, 16), True), ((1, 2, 24, 16), False)])
+@pytest.mark.parametrize("changed", ["q", "k", "bias", "out"])
+def test_what_the_math_path_lets_change_in_place_may(portable, changed, shape, learned, checkpointed):
+    x, bias = randn(*shape, dtype=torch.float32).requires_grad_(), randn(24, 24, dtype=torch.float32)
+    sources = [x, bias.requires_grad_()] if learned else [x]
+    expected = torch.autograd.grad(changing(changed, x, bias).sum(), sources)
+    run = functools.partial(checkpoint, changing, use_reentrant=False) if checkpointed else changing
+    with gemsattn.enable(strict=True):
+        got = torch.autograd.grad(run(changed, x, bias).sum(), sources)
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+    calls = 1 + checkpointed
+    assert_counts(portable, forward=calls, backward=1, handled=calls, bias_gradient=int(learned))
+
+
+def test_only_calls_of_the_math_path_pay_for_copies(portable):
+    qkv = make_qkv()
+    mask = randn(1, 1, 1, qkv[1].shape[2]) > -1
+    takes_no_mask = SDPBackend.FLASH_ATTENTION if ON_GPU else SDPBackend.EFFICIENT_ATTENTION
+    gemsattn.enable(strict=True)
+    assert sdpa(*qkv, mask).grad_fn.name() == "GemsAttentionBackward"
+    with sdpa_kernel([takes_no_mask, SDPBackend.MATH]):
+        out = sdpa(*qkv, mask)
+    assert_right(out.mul_(1), qkv, mask=mask)
+    assert_counts(portable, forward=2, backward=1, handled=2)
+
+
+@pytest.mark.parametrize("as_op", [False, True])
+@pytest.mark.parametrize("form", ["bias", "bool"])
+def test_a_mask_from_inference_mode_serves_in_training(portable, form, as_op):
+    qkv = make_qkv()
+    length = qkv[0].shape[2]
+    mask = (randn(1, 1, 1, length) if form == "bias" else randn(1, 1, 1, length) > -1).expand(-1, 2, length, -1)
+    with torch.inference_mode():
+        cached = mask[:, :1, :1].clone().expand(mask.shape)
+    with torch.autograd.graph.save_on_cpu() if as_op else contextlib.nullcontext():
+        outs = [gemsattn.scaled_dot_product_attention(*qkv, each) for each in (mask, cached)]
+    for out in outs:
+        assert_right(out, qkv, mask=mask)
+    assert_counts(portable, forward=2, backward=2)
