@@ -200,6 +200,37 @@ print(gemsattn.stats().handled, sum(gemsattn.stats().kernels.values()))
     assert run_python("-c", script, TRITON_INTERPRET=size("1", "0")).split() == ["1", "2"]
 
 
+def test_other_flash_implementations_come_and_go():
+    """In a process of its own, so that the other is active before any hook exists."""
+    script = f"""
+import types, torch, gemsattn
+from torch.nn import attention
+op = torch.ops.aten._scaled_dot_product_flash_attention{size("_for_cpu", "")}.default
+def register():
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, lambda *_, **__: 1 / 0, "{DEVICE.type.upper()}")
+    return types.SimpleNamespace(remove=library._destroy)
+attention.register_flash_attention_impl("other", register_fn=register)
+q = torch.randn(1, 2, 40, 64, device="{DEVICE}", dtype=torch.bfloat16)
+def who():
+    gemsattn.reset_stats()
+    try:
+        op(q, q, q)
+    except ZeroDivisionError:
+        return print("other")
+    print("ours" if gemsattn.stats().handled else "stock")
+attention.activate_flash_attention_impl("other")
+with gemsattn.enable(): who()
+who()
+attention.restore_flash_attention_impl(); who()
+attention.activate_flash_attention_impl("gemsattn"); who()
+attention.activate_flash_attention_impl("other"); who()
+attention.restore_flash_attention_impl(); who()
+"""
+    runs = run_python("-c", script, TRITON_INTERPRET=size("1", "0")).split()
+    assert runs == ["ours", "other", "stock", "ours", "other", "stock"]
+
+
 def test_without_the_interpreter_the_cpu_stays_with_pytorch():
     script = """
 import torch, gemsattn

@@ -227,6 +227,17 @@ def current_kernel(op: Any, key: str) -> Any:
     return torch.library.get_kernel(op, key) if op.has_kernel_for_dispatch_key(getattr(_C.DispatchKey, key)) else None
 
 
+def allow_later_overrides(library: torch.library.Library) -> None:
+    """Lets others register on top of a library's kernels without `allow_override`, as FA3 and FA4 do."""
+    torch.library._impls.difference_update(library._op_impls)
+    library._op_impls.clear()
+
+
+def active_flash_impl() -> object:
+    """Returns what stands for the present activation in PyTorch's registry of flash implementations."""
+    return torch.nn.attention._registry._FLASH_ATTENTION_ACTIVE
+
+
 def varlen_op() -> Any:
     """Returns the op that `varlen_attn` calls, which its module defines."""
     importlib.import_module("torch.nn.attention.varlen")

@@ -4,14 +4,18 @@ import functools
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.nn.attention import register_flash_attention_impl
 
-from ..core.torch_compat import current_kernel, forget_dispatch, varlen_op
+from ..core.torch_compat import allow_later_overrides, current_kernel, forget_dispatch, varlen_op
 from ..runtime import tables
 from ..runtime.device import interpreting
 from . import state
 from .adapters import CPU_LEAVES, GPU_LEAVES
+from .flash_registry import NAME, stock_kernels
 from .leaves import backward_kernel, forward_kernel, stock_kernel
 from .multi_head import MULTI_HEAD, multi_head_kernel
 from .router import SDPA, router_kernel
@@ -35,12 +39,15 @@ def _hook_aten() -> torch.library.Library:
     if interpreting():
         # The GPU's ops go on the CPU too, where their adapters can be tested.
         leaves += [(leaf, "CPU") for leaf in (*CPU_LEAVES, *GPU_LEAVES)]
+    hooks: dict[tuple[Any, str], Callable[[Any], Any]] = {}  # each still needs the stock kernel
+    for leaf, key in leaves:
+        forward, backward = (getattr(torch.ops.aten, name).default for name in (leaf.forward_op, leaf.backward_op))
+        hooks[forward, key] = functools.partial(forward_kernel, forward, leaf.forward)
+        hooks[backward, key] = functools.partial(backward_kernel, backward, leaf.backward)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for leaf, key in leaves:
-            forward, backward = (getattr(torch.ops.aten, name).default for name in (leaf.forward_op, leaf.backward_op))
-            override(forward, forward_kernel(forward, leaf.forward, current_kernel(forward, key)), key)
-            override(backward, backward_kernel(backward, leaf.backward, current_kernel(backward, key)), key)
+        for (op, key), stock in stock_kernels(list(hooks)).items():
+            override(op, hooks[op, key](stock), key)
         # Strided nested tensors stay with PyTorch, and the router counts them; this kernel would bring them to a leaf.
         flash, nested = torch.ops.aten._scaled_dot_product_flash_attention.default, "NestedTensorCUDA"
         override(flash, stock_kernel(flash, current_kernel(flash, nested)), nested)
@@ -50,6 +57,7 @@ def _hook_aten() -> torch.library.Library:
         # `get_kernel` refuses alias keys, but the Meta slot resolves to the composite.
         override(SDPA, router_kernel(torch.library.get_kernel(SDPA, "Meta")), "CompositeImplicitAutograd")
     forget_dispatch(SDPA)
+    allow_later_overrides(library)
     return library
 
 
@@ -120,3 +128,16 @@ def disable() -> Scope:
 
 def is_enabled() -> bool:
     return state.current.enabled
+
+
+class _Activation:
+    """The handle by which PyTorch's registry switches us on and back."""
+
+    def __init__(self) -> None:
+        self._scope = enable()
+
+    def remove(self) -> None:
+        self._scope.__exit__()
+
+
+register_flash_attention_impl(NAME, register_fn=_Activation)
