@@ -93,6 +93,7 @@ def test_no_trial_on_the_triton_that_the_kernels_have_run_on_or_on_other_gpus(tr
     trials.will_pass_without_trying()
     assert load_backend("hopper", dataclasses.replace(SM90, arch="sm80")) is None
     monkeypatch.setattr(triton, "__version__", "3.6.0")
+    monkeypatch.setattr(verdicts, "hopper_ptxas_version", lambda: "12.8")
     assert family_in_a_new_process().__name__ == "gemsattn.backends.hopper.launch"
     assert (trials.pids(), trials.cache.exists(), capsys.readouterr().err) == ([], False, "")
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gemsattn
 from gemsattn.core.params import FwdParams, Masking, Scoring, Sequences
+from gemsattn.core.torch_compat import schema_defaults, varlen_op
 from gemsattn.ops import reference
 from gemsattn.patch import leaves, pairing
 from tests.helpers import (
@@ -180,7 +181,8 @@ def test_varlen_attn(family, compiled):
 
 
 @pytest.mark.parametrize("through_the_leaf", [False, True])
-def test_varlen_attn_ignores_the_gradient_of_its_log_sum_exp_as_pytorch_does(portable, through_the_leaf):
+def test_the_gradient_of_varlen_attns_log_sum_exp(portable, through_the_leaf):
+    """An older PyTorch drops it, and so do we. A newer one refuses it, and our router computes it."""
     args, options = inputs(key_heads=2), {"return_aux": AuxRequest(lse=True), "window_size": (9, 4), "scale": 0.2}
     gemsattn.enable(strict=True)
     with offloading() if through_the_leaf else contextlib.nullcontext():
@@ -188,11 +190,20 @@ def test_varlen_attn_ignores_the_gradient_of_its_log_sum_exp_as_pytorch_does(por
             out, lse = varlen_attn(*args, **options)
     assert (out.grad_fn.name() == "GemsAttentionBackward") != through_the_leaf
     assert lse.shape == args[0].shape[1::-1]
-    dout = torch.randn_like(out)
-    expected = torch.autograd.grad(out, args[:3], dout, retain_graph=True)
-    assert not torch.autograd.grad(lse.sum(), args[0], retain_graph=True)[0].any()
-    torch.testing.assert_close(torch.autograd.grad((out, lse), args[:3], (dout, torch.ones_like(lse))), expected)
-    torch.testing.assert_close(out, gemsattn.flash_attn_varlen_func(*args, softmax_scale=0.2, window_size=(9, 4)))
+    direct = gemsattn.flash_attn_varlen_func(*args, softmax_scale=0.2, window_size=(9, 4))
+    torch.testing.assert_close(out, direct)
+    dout, dlse = torch.randn_like(out), torch.ones_like(lse)
+    if "return_lse" not in schema_defaults(varlen_op()):
+        expected = torch.autograd.grad(out, args[:3], dout, retain_graph=True)
+        assert not torch.autograd.grad(lse.sum(), args[0], retain_graph=True)[0].any()
+        torch.testing.assert_close(torch.autograd.grad((out, lse), args[:3], (dout, dlse)), expected)
+    elif through_the_leaf:
+        with pytest.raises(NotImplementedError, match="Backpropagating through the lse"):
+            lse.sum().backward()
+    else:
+        exact = reference.attention(described(args, Masking(9, 4), 0.2)).lse
+        got, expected = (torch.autograd.grad(each.sum(), args[:2]) for each in (lse, exact))
+        torch.testing.assert_close(got, expected, atol=0.02, rtol=0.02)
 
 
 def test_varlen_attn_in_a_checkpoint(family):

@@ -214,7 +214,11 @@ def pytorch_chooses_math(*args: Any, **kwargs: Any) -> bool:
     if not _C._get_math_sdp_enabled():  # asking might raise, as no backend may be left
         return False
     with _C._DisableTorchDispatch():
-        return bool(torch._fused_sdp_choice(*args, **kwargs) == int(_C._SDPBackend.MATH))
+        if torch._fused_sdp_choice(*args, **kwargs) == int(_C._SDPBackend.MATH):
+            return True
+        # Later versions give a call of rank 3 a batch dimension, by views that hide from this op who needs a gradient.
+        batched = [each[None] if isinstance(each, Tensor) and each.dim() == 3 else each for each in args]
+    return args[0].dim() == 3 and pytorch_chooses_math(*batched, **kwargs)
 
 
 def empty_as_meta_kernels_do(query: Tensor, shape: tuple[int, ...]) -> Tensor:
