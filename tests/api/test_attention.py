@@ -77,6 +77,14 @@ def test_bad_input_is_named(change, error, message):
     assert_counts(None)
 
 
+def test_a_float32_query_is_told_the_one_dtype_of_its_bias():
+    q, bias = randn(1, 2, 2, 16, dtype=torch.float32), randn(2, 2, dtype=torch.float16)
+    with pytest.raises(TypeError, match=r"bias has dtype torch\.float16; it must be torch\.float32$"):
+        attention(q, q, q, bias=bias)
+    with pytest.raises(TypeError, match=r"it must be torch\.bool or torch\.float32$"):
+        gemsattn.scaled_dot_product_attention(q, q, q, bias)
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_checking_names_a_bad_page_even_if_pages_are_gathered(backward, monkeypatch):
     monkeypatch.setenv("GEMSATTN_CHECK", "1")

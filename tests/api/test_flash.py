@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 
@@ -48,6 +49,28 @@ def test_flash_attn_func(family, options, masking):
     assert out.is_contiguous()
     assert_right(out.transpose(1, 2), qkv, masking, 0.2)
     assert_counts(family, forward=1, backward=1)
+
+
+@pytest.mark.parametrize("make", [torch.tensor, numpy.array])
+def test_a_window_may_be_an_array_that_changes_between_calls(portable, make):
+    qkv, window = make_qkv(9, 12, grad=False), make([4, 1])
+    for left in (4, 2):
+        window[0] = left
+        for out in (
+            flash_attn_func(*swapped(*qkv), window_size=window),
+            gemsattn.flash_attn_with_kvcache(*swapped(*qkv), window_size=window),
+            gemsattn.attention(*swapped(*qkv), window=window),
+        ):
+            assert_right(out.transpose(1, 2), qkv, Masking(left, 1))
+    assert_counts(portable, forward=6)
+
+
+def test_a_negative_softcap_is_off(portable):
+    qkv = make_qkv(9, 12)
+    assert_right(flash_attn_func(*swapped(*qkv), softcap=-1.0).transpose(1, 2), qkv)
+    for out in (mha_fwd(*swapped(*qkv), softcap=-1)[0], gemsattn.flash_attn_with_kvcache(*swapped(*qkv), softcap=-1)):
+        assert_right(out.transpose(1, 2), qkv)
+    assert_counts(portable, forward=3, backward=1)
 
 
 def test_flash_attn_func_returns_the_log_sum_exp(family):
@@ -256,7 +279,6 @@ SHARED_FAULTS = [
     (lambda t: {"alibi_slopes": [0.5] * 4}, TypeError, "alibi_slopes must be a torch.Tensor"),
     (lambda t: {"softcap": math.nan}, ValueError, "softcap must be 0"),
     (lambda t: {"softcap": math.inf}, ValueError, "softcap must be 0"),
-    (lambda t: {"softcap": -1.0}, ValueError, "softcap must be 0"),
     (lambda t: {"softmax_scale": math.inf}, ValueError, "softmax_scale=inf"),
 ]
 MHA_FAULTS = [
@@ -277,6 +299,8 @@ MHA_FAULTS = [
         (lambda t: {**in_float8(t), "dropout_p": 0.5}, NotImplementedError, "dropout_p must be 0 with fp8"),
         (lambda t: {"deterministic": "no"}, TypeError, "deterministic must be a bool"),
         (lambda t: {"window_size": 3}, TypeError, "window_size must be a pair"),
+        (lambda t: {"window_size": torch.tensor([1, 2, 3])}, TypeError, "window_size must be a pair"),
+        (lambda t: {"window_size": torch.tensor([1.0, 2.0])}, TypeError, "window_size must be an integer"),
     ],
 )
 def test_flash_attn_func_names_bad_input(change, error, message):

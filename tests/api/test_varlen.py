@@ -134,6 +134,23 @@ def test_with_pages_used_lengths_replace_the_offsets(portable, monkeypatch):
     assert_ran("portable forward")
 
 
+def test_with_pages_and_used_lengths_the_key_offsets_may_be_none(family):
+    params = paged_call()
+    given = {**tensors(params), **offsets(params), "cu_seqlens_k": None}
+    pages = {"seqused_k": params.key_sequences.used, "block_table": params.key_sequences.block_table}
+    for out in (
+        mha_varlen_fwd(**given | pages, is_causal=True)[0],
+        flash_attn_varlen_func(**given | pages, causal=True),
+    ):
+        assert reference.faults([heads_first(out)], params) == []
+    assert f"{family} forward" in gemsattn.stats().kernels
+    for name in pages:
+        with pytest.raises(TypeError, match=r"cu_seqlens_k must be a torch\.Tensor"):
+            flash_attn_varlen_func(**given | pages | {name: None})
+    with pytest.raises(ValueError, match="max_seqlen_k must be 0 or more"):
+        flash_attn_varlen_func(**given | pages | {"max_seqlen_k": -1})
+
+
 def test_the_maxima_may_be_tensors(family):
     params = packed_call()
     given = offsets(params) | {f"max_seqlen_{x}": offsets(params)[f"cu_seqlens_{x}"].diff().max() for x in "qk"}

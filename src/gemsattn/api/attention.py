@@ -54,6 +54,9 @@ def translate(
     """The description of a call of `attention`, whose other tensors it takes by name. Raises if it cannot run."""
     checks.dense_if_given(**tensors)
     given = tensors.get
+    for name in ("mask", "bias"):
+        if (matrix := given(name)) is not None:
+            checks.matrix(name, matrix)
     query_offsets, key_offsets, table = given("cu_seqlens_q"), given("cu_seqlens_k"), given("block_table")
     used, leftpad, bias = given("seqused_k"), given("leftpad_k"), given("bias")
     is_dense = all(tensor is None for tensor in (query_offsets, key_offsets, table, used, leftpad))

@@ -22,9 +22,8 @@ def _window_side(width: int | None) -> int | None:
 
 
 def band(causal: bool | str, window: Window | None) -> Masking:
-    if window is not None and (not isinstance(window, (tuple, list)) or len(window) != 2):
-        raise TypeError(f"window must be a pair (left, right) or None, got {window!r}")
-    left, right = (None, None) if window is None else (_window_side(window[0]), _window_side(window[1]))
+    left, right = (None, None) if window is None else checks.pair("window", window)
+    left, right = _window_side(left), _window_side(right)
     if not isinstance(causal, str):
         return Masking(left, 0 if checks.flag("causal", causal) else right)
     if causal not in ("top_left", "bottom_right"):

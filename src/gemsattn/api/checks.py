@@ -2,20 +2,36 @@
 
 import itertools
 import numbers
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..core.torch_compat import has_own_memory
+from .subclasses import lacks_values, redefines_functions
 
 
 def dense(**tensors: object) -> None:
     for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-        if tensor.is_nested or tensor.layout != torch.strided:
+        if type(tensor) is not Tensor:
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+            if not tensor.is_nested and lacks_values(tensor):
+                raise TypeError(f"{name} is a {type(tensor).__name__}, which holds no values; pass a plain tensor")
+        # Dynamo traces no sparse tensor, and refuses to read a layout in an autograd function's backward.
+        if tensor.is_nested or (not is_dynamo_compiling() and tensor.layout != torch.strided):
             raise TypeError(f"{name} must be a dense tensor, got a nested or sparse one")
+
+
+def matrix(name: str, tensor: Tensor) -> None:
+    """Checks a mask or a bias. Libraries describe these by subclasses whose memory is never filled."""
+    dense(**{name: tensor})
+    if type(tensor) is not Tensor and redefines_functions(tensor):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, whose __torch_function__ may give it any meaning; "
+            "if its memory holds its values, pass its as_subclass(torch.Tensor)"
+        )
 
 
 def dense_if_given(**tensors: object) -> None:
@@ -30,6 +46,14 @@ def integer(name: str, value: object) -> int:
     if not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     return cast(int, value) if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def pair(name: str, value: Any) -> tuple[Any, Any]:
+    """Returns the two sides of a window, which may also come as a tensor or an array."""
+    sides = value.tolist() if not isinstance(value, (tuple, list)) and hasattr(value, "tolist") else value
+    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
+        raise TypeError(f"{name} must be a pair (left, right), got {value!r}")
+    return sides[0], sides[1]
 
 
 def number(name: str, value: float) -> float:

@@ -75,7 +75,9 @@ def packed(
     leftpad_k: Tensor | None = None,
     block_table: Tensor | None = None,
 ) -> Placement:
-    checks.dense(**{names.query_offsets: cu_seqlens_q, names.key_offsets: cu_seqlens_k})
+    checks.dense(**{names.query_offsets: cu_seqlens_q})
+    if cu_seqlens_k is not None or seqused_k is None or block_table is None:  # these two say all about paged keys
+        checks.dense(**{names.key_offsets: cu_seqlens_k})
     checks.dense_if_given(seqused_k=seqused_k, leftpad_k=leftpad_k, block_table=block_table)
     return Placement(
         Sequences(cu_seqlens_q, maximum(names.max_queries, max_seqlen_q)),
@@ -89,10 +91,8 @@ def _window_side(width: int) -> int | None:
 
 
 def _masking(options: Options, names: Names) -> Masking:
-    window_size = options.window_size
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
-    left, right = _window_side(window_size[0]), _window_side(window_size[1])
+    left, right = checks.pair("window_size", options.window_size)
+    left, right = _window_side(left), _window_side(right)
     return Masking(left, 0 if checks.flag(names.causal, options.causal) else right)
 
 
@@ -105,10 +105,11 @@ def _scoring(q: Tensor, k: Tensor, options: Options, names: Names) -> Scoring:
             descales = None
         else:
             checks.dense_if_given(**dict(zip(DESCALES, descales, strict=True)))
+    softcap = checks.number("softcap", options.softcap)
     return Scoring(
         scale_or_default(None if scale is None else checks.number(names.scale, scale), q),
         descales,
-        checks.number("softcap", options.softcap) or None,
+        None if softcap <= 0 else softcap,  # NaN stays, to be refused
         alibi_slopes=options.alibi_slopes,
     )
 

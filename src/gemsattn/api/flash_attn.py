@@ -178,7 +178,7 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
@@ -201,7 +201,8 @@ def flash_attn_varlen_func(
 
     Sequence b has the rows from `cu_seqlens[b]` to `cu_seqlens[b + 1]`, and none is longer than `max_seqlen`. Of its
     keys, only those from `leftpad_k[b]` to `seqused_k[b]` count. With a `block_table` `(B, pages a sequence)`, k and v
-    are pages `(pages, page size, Hk, D)`, and there is no backward. All of these are int32.
+    are pages `(pages, page size, Hk, D)`, and there is no backward; with `seqused_k` too, `cu_seqlens_k` may be
+    `None`. All of these are int32.
 
     The log-sum-exp is `(H, total_q)`. `S_dmask` has the shape that it would have if all sequences were the longest.
     """

@@ -21,6 +21,7 @@ NAMES = Names(q="k", k="q", bias="attn_bias", key_offsets="offsets", max_keys="m
 
 def _check(q: Tensor, k: Tensor, v: Tensor, attn_bias: Tensor, offsets: Tensor) -> None:
     checks.dense(q=q, k=k, v=v, attn_bias=attn_bias, offsets=offsets)
+    checks.matrix("attn_bias", attn_bias)
     ranks = ("q", q, 2), ("k", k, 3), ("v", v, 2), ("attn_bias", attn_bias, 3), ("offsets", offsets, 1)
     refuse([rank_objection(name, tensor, rank) for name, tensor, rank in ranks if tensor.dim() != rank])
     batch, _, width = k.shape

@@ -168,7 +168,7 @@ def mha_varlen_fwd(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
 ) -> FourTensors:
-    """`mha_fwd` for the sequences of `flash_attn_varlen_func`. Both offsets and both maxima must be given.
+    """`mha_fwd` for the sequences of `flash_attn_varlen_func`. It needs the same offsets and maxima.
 
     Rows outside every sequence get zeros, which is what `zero_tensors` asks for, with or without it.
     """

@@ -6,11 +6,12 @@ from torch import Tensor
 
 from ..core.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
 from ..ops.eager import Request, attend
-from ..ops.support import Names, Objection, objections, refuse
+from ..ops.support import Names, Objection, invalid, objections, refuse
 from . import checks
 from .broadcast import to_batched
 from .casting import autocast
 from .entry import EntryPoint, slots_of
+from .subclasses import causal_masking
 
 NAMES = Names("query", "key", "value", scale="scale")
 # Some of PyTorch's backends apply both, and others raise. Under `enable()` it decides, and the leaves apply both.
@@ -51,6 +52,15 @@ def translate(
     return SdpaCall(params, found, batched.leading)
 
 
+def _with_causal_bias(call: SdpaCall, bias: Any, band: Masking, is_causal: bool) -> SdpaCall:
+    found = [MASK_AND_CAUSAL] if is_causal else []
+    len_q, len_k = call.params.longest
+    if bias.seq_len_q != len_q or bias.seq_len_kv != len_k:
+        stated = f"attn_mask is causal for {bias.seq_len_q} queries and {bias.seq_len_kv} keys"
+        found.append(invalid(f"{stated}, but query has length {len_q} and key has length {len_k}"))
+    return SdpaCall(call.params._replace(masking=band), found, call.leading)
+
+
 def translate_direct(
     query: Tensor,
     key: Tensor,
@@ -63,14 +73,16 @@ def translate_direct(
 ) -> SdpaCall:
     """`translate`, after what the dispatcher does first: checking types and applying autocast."""
     checks.dense(query=query, key=key, value=value)
-    if attn_mask is not None:
-        checks.dense(attn_mask=attn_mask)
+    band = None if attn_mask is None else causal_masking(attn_mask)
+    if attn_mask is not None and band is None:
+        checks.matrix("attn_mask", attn_mask)
         attn_mask = autocast(attn_mask)
     dropout_p = checks.number("dropout_p", dropout_p)
     scale = None if scale is None else checks.number("scale", scale)
     is_causal, enable_gqa = checks.flag("is_causal", is_causal), checks.flag("enable_gqa", enable_gqa)
     query, key, value = autocast(query), autocast(key), autocast(value)
-    return translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    call = translate(query, key, value, attn_mask if band is None else None, dropout_p, is_causal, scale, enable_gqa)
+    return call if band is None or call.objections else _with_causal_bias(call, attn_mask, band, is_causal)
 
 
 def _request(*arguments: Any) -> Request | None:
@@ -94,7 +106,8 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention` on our kernels, whether or not `enable()` was called.
 
-    The causal diagonal starts top left. What the kernels cannot do raises: nothing falls back to PyTorch.
+    The diagonal of `is_causal` starts top left. `attn_mask` may also be PyTorch's `causal_upper_left` or
+    `causal_lower_right`. What the kernels cannot do raises: nothing falls back to PyTorch.
     """
     tensors, options = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
     if (out := _SDPA.attend(tensors, options)) is not None:

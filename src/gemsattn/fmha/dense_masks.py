@@ -27,10 +27,11 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
     _has_bias = True
 
     def __init__(self, bias: Tensor) -> None:
-        checks.dense(bias=bias)
+        checks.matrix("bias", bias)
         self._bias = bias
 
     def add_bias(self, bias: Tensor) -> "LowerTriangularMaskWithTensorBias":
+        checks.matrix("bias", bias)
         return LowerTriangularMaskWithTensorBias(self._bias + bias)
 
 

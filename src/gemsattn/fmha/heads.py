@@ -40,7 +40,7 @@ def repeats_one_head(tensor: Tensor) -> bool:
 
 def flat_bias(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
     """A bias of the query's rank, or a matrix, as one that broadcasts to `(B, H, Mq, Mk)`."""
-    checks.dense(attn_bias=bias)
+    checks.matrix("attn_bias", bias)
     if not bias.is_floating_point():
         raise TypeError(f"attn_bias has dtype {bias.dtype}; it is added to the scores, so it must be floating-point")
     scores = (query.shape[0], *query.shape[2:-1], query.shape[1], key.shape[1])

@@ -1,5 +1,7 @@
 """What is refused, and why. One list of objections serves the fallback, its counter and the error text."""
 
+import functools
+import importlib.util
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -89,9 +91,10 @@ def _matrix_objections(
 ) -> Iterator[Objection]:
     q = params.q
     if matrix.dtype not in dtypes:
-        shared = f"accepted are bool, float32 and {names.q}'s"
-        accepted = shared if names.mask == names.bias else f"it must be {' or '.join([str(d) for d in dtypes])}"
-        yield invalid(f"{name} has dtype {matrix.dtype}; {accepted}", TypeError)
+        accepted = " or ".join([str(dtype) for dtype in dtypes])
+        if names.mask == names.bias:  # one argument is either
+            accepted = "torch.bool or torch.float32" + (f" or {q.dtype}" if q.dtype in DTYPES[:2] else "")
+        yield invalid(f"{name} has dtype {matrix.dtype}; it must be {accepted}", TypeError)
     if matrix.device != q.device:
         yield invalid(f"{name} is on device {matrix.device}, but {names.q} is on {q.device}")
     scores = (params.batch, q.shape[1], *params.longest)
@@ -114,7 +117,9 @@ def _masking_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
     if masking.mask is not None:
         yield from _matrix_objections(names.mask, masking.mask, (torch.bool,), params, names)
     if bias is not None:
-        yield from _matrix_objections(names.bias, bias, (output_dtype(params.q), torch.float32), params, names)
+        dtype = output_dtype(params.q)
+        dtypes = (dtype,) if dtype == torch.float32 else (dtype, torch.float32)
+        yield from _matrix_objections(names.bias, bias, dtypes, params, names)
     if masking.segment_ids is not None:
         yield from _segment_objections(masking.segment_ids, params)
 
@@ -136,8 +141,8 @@ def _side_objections(
 def _packing_objections(sequences: Sequences, offsets: str, maximum: str, params: FwdParams) -> Iterator[Objection]:
     if sequences.offsets is not None:
         yield from _side_objections(offsets, sequences.offsets, torch.int32, [(params.batch + 1,)], params.q)
-        if sequences.max_length is None or sequences.max_length < 0:
-            yield invalid(f"{maximum} must be 0 or more, got {sequences.max_length}")
+    if (sequences.offsets is not None) if sequences.max_length is None else sequences.max_length < 0:
+        yield invalid(f"{maximum} must be 0 or more, got {sequences.max_length}")
 
 
 def _query_objections(queries: Sequences, params: FwdParams, names: Names) -> Iterator[Objection]:
@@ -224,6 +229,19 @@ def device_objection(name: str, device: torch.device) -> Objection:
     return Objection(f"device {device.type}", f"{name} is on device {device}; accepted are {accepted}", ValueError)
 
 
+NO_TRITON = Objection(
+    "no Triton",
+    "Triton is not installed. PyTorch's builds for GPUs bring their own; beside its build for the CPU, "
+    "`pip install triton`",
+    ModuleNotFoundError,
+)
+
+
+@functools.cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
 def objections(params: FwdParams, names: Names) -> list[Objection]:
     """Every reason why our kernels cannot run a forward. A door allows fp8 by giving descales, even if all are None."""
     q, k, v = params.q, params.k, params.v
@@ -238,7 +256,9 @@ def objections(params: FwdParams, names: Names) -> list[Objection]:
     found += list(_feature_objections(params, names))  # Dynamo cannot extend a list by a generator
     # A trace cannot ask the driver; there the planner refuses the device when the graph runs.
     if not torch.compiler.is_compiling():
-        if (device := describe(q.device)) is None:
+        if not has_triton():
+            found.append(NO_TRITON)
+        elif (device := describe(q.device)) is None:
             found.append(device_objection(names.q, q.device))
         elif float8 and not device.has_float8:
             unable = "cannot" if device.capability else "is not known to"
