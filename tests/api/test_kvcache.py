@@ -70,7 +70,8 @@ def turned_back(x, positions, cos, sin, interleaved):
 
 
 def with_rotary(given, interleaved, q_per_token=True):
-    cos, sin = quarter_turns(int(given["cache_seqlens"].max()) + NEW, 24)
+    pages = 1 if given["block_table"] is None else given["block_table"].shape[1]
+    cos, sin = quarter_turns(pages * given["k_cache"].shape[1], 24)
     start, steps = given["cache_seqlens"][:, None], torch.arange(NEW, device=DEVICE)
     q = turned_back(given["q"], start + steps * q_per_token, cos, sin, interleaved)
     k = turned_back(given["k"], start + steps, cos, sin, interleaved)
@@ -98,7 +99,8 @@ def test_without_lengths_all_of_the_first_entries_count(portable):
 
 def test_one_length_for_all(portable):
     params = cache_call("paged", lengths=LENGTHS[1:] * 2)
-    given = before_append(params) | {"cache_seqlens": LENGTHS[1] - NEW}
+    given = with_rotary(before_append(params), interleaved=True) | {"cache_seqlens": LENGTHS[1] - NEW}
+    given |= {name: given[name][: LENGTHS[1]] for name in ("rotary_cos", "rotary_sin")}  # no more than it needs
     assert_appended(flash_attn_with_kvcache(**given, causal=True), given, params)
     assert_ran("cache append", "portable forward")
 
@@ -223,6 +225,14 @@ def test_a_cache_from_inference_mode_may_grow_outside_it(portable):
         (lambda: {"cache_seqlens": ints([1, 2]).long()}, TypeError, "cache_seqlens has dtype torch.int64"),
         (lambda: {"cache_seqlens": 8}, ValueError, "cache_seqlens is 8; it must be from 0 to 7"),
         (lambda: {"cache_seqlens": 4, **rotary(randn(4, 8))}, ValueError, "beyond the 4 rows of rotary_cos"),
+        (lambda: rotary(randn(4, 8)), ValueError, "rotary_cos has 4 rows; it needs 8"),
+        (lambda: {"block_table": ints([[0, 1]] * 2), **rotary(randn(8, 8))}, ValueError, "has 8 rows; it needs 16"),
+        (
+            lambda: {"q": randn(2, 3, 4, 16), "causal": True, "cache_seqlens": 2, **rotary(randn(4, 8))},
+            ValueError,
+            "beyond the 4 rows of rotary_cos",
+        ),
+        (lambda: dict.fromkeys("kv", randn(2, 9, 2, 16)), ValueError, "k has 9 new tokens, but .* room for 8"),
         (lambda: {"cache_leftpad": ints([0])}, ValueError, "cache_leftpad has shape"),
         (lambda: {"cache_batch_idx": ints([[0, 1]])}, ValueError, "cache_batch_idx has shape"),
         (lambda: {"rotary_sin": randn(8, 8)}, ValueError, "rotary_cos and rotary_sin must be given together"),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core.params import MAX_LENGTH, FwdParams, NewTokens, Sequences
 from ..core.torch_compat import is_observed
+from ..ops.cache import turns_per_token
 from ..ops.eager import Request
 from ..ops.support import Names
 from . import checks
@@ -61,12 +62,23 @@ def _new_tokens(
     return NewTokens(k, v, cos, sin, interleaved)
 
 
+def _check_room(params: FwdParams, names: Names, new: NewTokens) -> None:
+    """Refuses, as FlashAttention does, the shapes under which lengths on the device could lead too far."""
+    room = params.key_room
+    if new.k.shape[2] > room:
+        raise ValueError(f"k has {new.k.shape[2]} new tokens, but a sequence of {names.k} has room for {room}")
+    if new.cos is not None and new.cos.shape[0] < room:
+        rows = new.cos.shape[0]
+        raise ValueError(f"rotary_cos has {rows} rows; it needs {room}, one for each key that a sequence has room for")
+
+
 def _check_common_length(length: int, params: FwdParams, names: Names, new: NewTokens | None) -> None:
     """A length that the host knows needs no `GEMSATTN_CHECK`."""
     appended = 0 if new is None else new.k.shape[2]
     if not 0 <= length <= params.key_room - appended:
         raise ValueError(f"{names.used} is {length}; it must be from 0 to {params.key_room - appended}")
-    if new is not None and new.cos is not None and length + appended > new.cos.shape[0]:
+    positions = max(appended, params.q.shape[2] if turns_per_token(params) else 1)
+    if new is not None and new.cos is not None and length + positions > new.cos.shape[0]:
         raise ValueError(f"{names.used} is {length}, which leads beyond the {new.cos.shape[0]} rows of rotary_cos")
 
 
@@ -80,6 +92,8 @@ def _request(names: Names, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: A
     new = _new_tokens(params, names, k, v, cos, sin, interleaved)
     if common_length is not None:
         _check_common_length(common_length, params, names, new)
+    elif new is not None:
+        _check_room(params, names, new)
     return Request(params, names, returns_lse=returns_lse, is_differentiable=False, new=new)
 
 
@@ -153,6 +167,7 @@ def flash_attn_with_kvcache(
 
     `rotary_cos` and `rotary_sin` are `(positions, R / 2)`, and turn the first R dims. New key i is at position
     `cache_seqlens[b] + i`. So is query i if the call is causal or has a window; otherwise all are at the first.
+    Unless `cache_seqlens` is one integer, they need a position for each key that a sequence has room for.
 
     `num_splits` divides the keys among that many programs: 1 turns that off, and 0 leaves it to the tables.
     Returns `out`, or `(out, softmax_lse)`. Neither has a gradient.
