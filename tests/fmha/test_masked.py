@@ -79,6 +79,18 @@ def test_rows_beyond_the_mask_get_zeros(name):
     assert_like([out, *grads], with_bias(expected), qkv, dout)
 
 
+@pytest.mark.parametrize("name", ONE_OF_EACH_LAYOUT[2:4])
+def test_keys_may_end_with_the_last_one_in_use(name):
+    mask, expected = case(name)
+    assert_gradients_as(mask, expected[:, :-1])
+
+
+def test_padded_keys_may_end_before_an_empty_sequence(monkeypatch):
+    monkeypatch.setenv("GEMSATTN_CHECK", "1")
+    mask = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens([2, 1], 100, [3, 0])
+    assert_gradients_as(mask, matrix("xx.. xxx. ...."))
+
+
 def test_queries_that_see_nothing_give_zeros():
     mask = masks.BlockDiagonalCausalFromBottomRightMask.from_seqlens([3, 1, 0], [2, 0, 1])
     assert_attends_as(mask, matrix("... x.. xx. ..."))
@@ -159,7 +171,8 @@ class Inverted(masks.LowerTriangularMask):
         (lambda: stand_in("BlockDiagonalMask"), 5, 7, 1, TypeError, "attn_bias is not laid out as .* 'q_seqinfo'"),
         (cases.packed, 5, 7, 2, ValueError, "query has batch size 2"),
         (cases.packed, 4, 7, 1, ValueError, "query has 4 rows, but attn_bias describes 5"),
-        (cases.padded, 5, 9, 1, ValueError, "key has 9 rows, but attn_bias describes 10"),
+        (cases.padded, 5, 8, 1, ValueError, "key has 8 rows, but attn_bias describes 9"),
+        (cases.gappy, 5, 7, 1, ValueError, "key has 7 rows, but attn_bias describes 8"),
         (cases.paged, 5, 13, 1, ValueError, "no multiple of attn_bias's page size 2"),
         (lambda: cases.gappy().to("meta"), 5, 9, 1, ValueError, "attn_bias is on device meta"),
     ],

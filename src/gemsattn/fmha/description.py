@@ -11,7 +11,7 @@ from torch import Tensor
 from ..api import checks
 from .seqinfo import CachedRows, Device, PackedRows, at_least
 
-Layout = Literal["dense", "packed", "padded", "gappy"]
+Layout = Literal["dense", "packed", "padded", "gappy", "truncated"]  # the last is padded, in too few rows for that
 Causal = bool | Literal["top_left"]
 Mask = TypeVar("Mask", bound="AttentionBias")
 

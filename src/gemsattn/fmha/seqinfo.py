@@ -25,7 +25,7 @@ def lengths_in(name: str, values: Iterable[int], count: int | None = None, room:
     lengths = [at_least(f"each entry of {name}", value, 0) for value in values]
     if count is not None and len(lengths) != count:
         raise ValueError(f"{name} has {len(lengths)} entries; it must have {count}")
-    if room is not None and max(lengths, default=0) > room:
+    if room is not None and _extremes(lengths)[0] > room:
         raise ValueError(f"{name} has the entry {max(lengths)}, but there is room for {room}")
     return lengths
 
@@ -102,7 +102,8 @@ class CachedRows:
 
 
 def _extremes(lengths: list[int]) -> tuple[int, int]:
-    return max(lengths, default=0), min(lengths, default=0)
+    # Dynamo cannot trace a `default` beside symbolic lengths.
+    return (max(lengths), min(lengths)) if lengths else (0, 0)
 
 
 def packed_rows(name: str, seqlens: Iterable[int], device: Device | None, count: int | None = None) -> PackedRows:

@@ -12,12 +12,20 @@ def count(mask: Description) -> int:
     return mask.queries.seqstart.shape[0] - 1
 
 
+def _rows_in_use(rows: Any) -> int:
+    if not hasattr(rows, "seqlen_py"):
+        return rows.seqstart_py[-1]
+    spans = zip(rows.seqstart_py, rows.seqlen_py, strict=False)
+    return max((start + length for start, length in spans if length), default=0)
+
+
 def _check_rows(name: str, tensor: Tensor, rows: Any) -> None:
     if tensor.shape[0] != 1:
         raise ValueError(f"{name} has batch size {tensor.shape[0]}; with a block-diagonal attn_bias it must be 1")
     # A trace that read the list would be good for one number of sequences only.
-    if rows is not None and not torch.compiler.is_compiling() and tensor.shape[1] < rows.seqstart_py[-1]:
-        raise ValueError(f"{name} has {tensor.shape[1]} rows, but attn_bias describes {rows.seqstart_py[-1]}")
+    is_short = rows is not None and not torch.compiler.is_compiling() and tensor.shape[1] < rows.seqstart_py[-1]
+    if is_short and tensor.shape[1] < (needed := _rows_in_use(rows)):
+        raise ValueError(f"{name} has {tensor.shape[1]} rows, but attn_bias describes {needed}")
 
 
 def check(mask: Description, query: Tensor, key: Tensor) -> None:
@@ -29,11 +37,20 @@ def check(mask: Description, query: Tensor, key: Tensor) -> None:
         raise ValueError(f"attn_bias is on device {device}, but query is on {query.device}; use attn_bias.to(device)")
 
 
-def options(mask: Description) -> dict[str, Any]:
+def fitted(mask: Description, rows: int) -> Description:
+    """Marks padded keys whose rows end before the padding does. No view makes a batch of those."""
+    is_truncated = mask.layout == "padded" and mask.block_table is None and rows < count(mask) * mask.keys.padding
+    return mask._replace(layout="truncated") if is_truncated else mask
+
+
+def options(mask: Description, rows: int) -> dict[str, Any]:
     """A cache gets no `max_seqlen_k`: programs raise its lengths in place, which leaves the host's copy behind."""
     queries = {"cu_seqlens_q": mask.queries.seqstart, "max_seqlen_q": mask.queries.max_seqlen}
     if mask.layout == "packed":
         return {**queries, "cu_seqlens_k": mask.keys.seqstart, "max_seqlen_k": mask.keys.max_seqlen}
+    if mask.layout == "truncated":
+        keys = {"cu_seqlens_k": mask.keys.seqstart.clamp(max=rows), "seqused_k": mask.keys.seqlen}
+        return {**queries, **keys, "max_seqlen_k": mask.keys.padding}
     leftpad, used = key_spans(mask) if mask.layout == "gappy" else (None, mask.keys.seqlen)
     return {**queries, "seqused_k": used, "leftpad_k": leftpad, "block_table": mask.block_table}
 
@@ -54,7 +71,7 @@ def arranged(keys: Tensor, mask: Description) -> Tensor:
 
 def collected(grad: Tensor, mask: Description, rows: int) -> Tensor:
     """The gradient `(rows, H, K)` of keys or values, from that of their arranged view, or of their gathered pages."""
-    if mask.layout == "packed":
+    if mask.layout in ("packed", "truncated"):
         return grad
     if mask.block_table is not None and rows:
         pool = grad.new_zeros(rows // mask.page_size, mask.page_size, *grad.shape[2:])

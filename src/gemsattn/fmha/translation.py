@@ -67,7 +67,8 @@ def as_call(inputs: Inputs, *, share_heads: bool = True) -> Call:
     if mask.layout == "dense":
         return Call(q, k, v, options, mask)
     sequences.check(mask, q, k)
-    options.update(sequences.options(mask))
+    mask = sequences.fitted(mask, k.shape[1])
+    options.update(sequences.options(mask, k.shape[1]))
     return Call(q.squeeze(0), sequences.arranged(k, mask), sequences.arranged(v, mask), options, mask)
 
 
