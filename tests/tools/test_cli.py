@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 from triton.backends.compiler import GPUTarget
@@ -6,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from gemsattn.runtime.device import from_target
 from gemsattn.tools import demo, info
 from gemsattn.tools.cli import main
-from tests.helpers import FAMILIES, ON_GPU, run_python
+from tests.helpers import FAMILIES, ON_GPU, ROOT, run_python
 
 
 def test_demo(capsys):
@@ -68,6 +71,32 @@ def test_info_names_the_users_files_and_rules(config, monkeypatch, capsys):
 @pytest.mark.no_gpu
 def test_info_without_a_gpu():
     assert "no GPU: calls stay with PyTorch" in run_python("-m", "gemsattn", "info")
+
+
+INTERRUPTED_WHILE_COMPILING = """
+import signal, sys, threading, time
+from gemsattn.runtime import compile
+from gemsattn.tools import cli, demo
+
+def endless_compile():
+    time.sleep(0.2)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    time.sleep(1000)
+
+def run(_arguments):
+    print("begun")
+    compile._side_by_side([lambda: time.sleep(1000), endless_compile], time.monotonic())
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+demo.run = run
+sys.exit(cli.main(["demo"]))
+"""
+
+
+def test_ctrl_c_does_not_wait_for_the_compiler():
+    command, env = [sys.executable, "-c", INTERRUPTED_WHILE_COMPILING], {**os.environ, "PYTHONPATH": str(ROOT / "src")}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (130, "begun\n"), done.stderr
 
 
 def test_a_command_is_required(capsys):

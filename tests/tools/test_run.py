@@ -1,9 +1,11 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from gemsattn.tools import run as run_command
 from gemsattn.tools.cli import main
 from gemsattn.tools.tune import workload
 from tests.helpers import DEVICE, FAMILIES, ROOT
@@ -79,14 +81,29 @@ def test_a_script_stays_main_to_the_end_and_an_empty_recording_replaces_none(tmp
     done = run(tmp_path, "--record", path, *target.split(), script=PICKLES_AT_EXIT)
     assert (done.returncode, done.stdout) == (0, "Model True\n")
     assert "processes that the script starts are not enabled" in done.stderr
-    assert f"no call was recorded, so {path} was left alone" in done.stderr
+    assert f"no new kind of call was recorded, so {path} was left alone" in done.stderr
     assert path.read_bytes() == earlier
+
+
+def test_a_second_recording_adds_to_the_first(tmp_path):
+    (path := tmp_path / "calls.json").write_bytes((ROOT / "tests/stored/workload-format-1.json").read_bytes())
+    earlier = workload.load(path)
+    done = run(tmp_path, "--record", path, "job/train.py")
+    assert f"kinds of call saved in {path}: 4, of which 3 were there before" in done.stderr
+    *kept, new = workload.load(path)
+    assert (kept, new.dtype, new.queries) == (earlier, "float32", 20)
 
 
 def test_a_job_that_is_killed_leaves_its_recording(tmp_path):
     script = SCRIPT.replace("attend(torch.float64)", "os.kill(os.getpid(), 9)")
     assert run(tmp_path, "--record", "calls.json", "job/train.py", script=script).returncode == -9
     assert [case.queries for case in workload.load(tmp_path / "calls.json")] == [20]
+
+
+def test_a_scripts_own_os_error_is_not_taken_for_ours(monkeypatch):
+    monkeypatch.setattr(run_command, "run", lambda _arguments: Path("/dev/full").write_text("x"))
+    with pytest.raises(OSError, match="No space left"):
+        main(["run", "train.py"])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The tuner with its real workers, and `gemsattn tune`."""
 
+import errno
 import json
 import math
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from triton.backends.compiler import GPUTarget
@@ -19,7 +21,8 @@ from gemsattn.runtime.device import describe, from_target
 from gemsattn.runtime.rules import Rule, Table, Tiles
 from gemsattn.runtime.table_reader import read_table
 from gemsattn.tools.cli import main
-from gemsattn.tools.tune import classes, schedule, space, trials, workers
+from gemsattn.tools.environment import UsageError
+from gemsattn.tools.tune import classes, command, schedule, space, trials, workers
 from gemsattn.tools.tune.cases import Case
 from gemsattn.tools.tune.journal import Journal
 from gemsattn.tools.tune.search import Search
@@ -225,8 +228,8 @@ def test_a_run_resumes_after_ctrl_c(config, tmp_path, capsys, few_candidates):
     arguments = ["tune", "--workload", workload_file(tmp_path, SMALL)]
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "src")}
     start = "import signal, sys; signal.signal(2, signal.default_int_handler); from gemsattn.tools.cli import main"
-    command = [sys.executable, "-c", f"{start}; sys.exit(main())", *arguments]
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    program = [sys.executable, "-c", f"{start}; sys.exit(main())", *arguments]
+    with subprocess.Popen(program, env=environment, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not any(path.read_text() for path in tmp_path.glob("cache/tuning/*")):
             time.sleep(0.02)
         process.send_signal(signal.SIGINT)
@@ -242,6 +245,29 @@ def test_a_run_resumes_after_ctrl_c(config, tmp_path, capsys, few_candidates):
     assert f"Candidates that it tried: {tried}." in capsys.readouterr().out
     assert read_table(users_table(config)).rules
     assert not journal.read_text()
+
+
+def full_disk(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def test_a_full_disk_is_named_and_the_table_is_kept(config, tmp_path, monkeypatch, capsys):
+    journal = Journal(tmp_path / "journal")
+    journal.path = Path("/dev/full")
+    with pytest.raises(UsageError, match="cannot write /dev/full: No space left"):
+        journal.add(class_of(SMALL), GOOD, trials.Outcome(seconds=(0.5,)))
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    (table := tmp_path / "table.yaml").write_text(typed := "format: 1\nrules: [{use: pytorch}]\n")
+    with pytest.raises(UsageError, match=r"cannot write .*table\.yaml: No space left"):
+        command._write([Rule("new", GOOD)], [], table, describe(DEVICE))
+    assert ([path.name for path in tmp_path.glob("*table*")], table.read_text()) == ([table.name], typed)
+
+    assert main(["tune", "--restart", "--workload", workload_file(tmp_path, SMALL)]) == 2
+    assert re.fullmatch(r"gemsattn: cannot write .*\.jsonl: No space left on device\n", capsys.readouterr().err)
+    monkeypatch.setattr(sys.stdout, "write", full_disk)
+    assert main(["tune", "--check", str(table)]) == 2
+    assert "No space left on device" in capsys.readouterr().err
 
 
 def test_a_budget_that_is_too_short_changes_nothing(config, capsys):

@@ -59,6 +59,25 @@ def test_each_pass_is_recorded_once(recorded):
     assert recorded() == [replace(forward, direction=name) for name in ("forward", "backward", "bias_gradient")]
 
 
+def test_a_kind_that_an_earlier_run_recorded_is_not_added_again(recorded, monkeypatch):
+    gemsattn.explain(*make_qkv(1, 14, grad=False))
+    monkeypatch.setattr(plan, "watchers", [second := workload.Recorder(recorded())])
+    for len_k, kinds in ((15, 1), (16, 2)):
+        gemsattn.explain(*make_qkv(1, len_k, grad=False))
+        assert len(second) == kinds
+
+
+def test_a_workload_is_neither_read_nor_written_beyond_the_limit(tmp_path):
+    (path := tmp_path / "calls.json").write_bytes(STORED.read_bytes().ljust(workload.LARGEST_FILE))
+    cases = workload.load(path)
+    with pytest.raises(OSError, match="up to 4 MB"):
+        workload.Recorder(cases * 7000).save(path)
+    assert workload.load(path) == cases == workload.load(STORED)
+    path.write_bytes(path.read_bytes() + b" ")
+    with pytest.raises(UsageError, match=r"calls\.json is too large: a workload may have up to 4 MB"):
+        workload.load(path)
+
+
 def test_a_call_that_is_handed_back_is_recorded(recorded):
     with with_rules("{use: pytorch}"), gemsattn.enable():
         sdpa(*make_qkv(20, batch=1), is_causal=True)

@@ -1,16 +1,21 @@
 """`gemsattn demo`, `info`, `run`, `compile`, `bench` and `tune`."""
 
 import argparse
+import os
 import sys
+import threading
 from collections.abc import Sequence
 
 from .. import __version__
+from ..ops.support import NO_TRITON, has_triton
 from ..runtime.rules import TableError
 from . import compile as compile_command
 from . import demo, info, run
 from .bench import command as bench
 from .environment import UsageError
 from .tune import command as tune
+
+INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,12 +31,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _abandon_threads() -> None:
+    """Ends the process if a kernel is still compiling. No compiler can be interrupted, and Python would wait for it."""
+    if any(thread.name == "gemsattn-compile" for thread in threading.enumerate()):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(INTERRUPTED)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
+        if not has_triton():
+            raise UsageError(NO_TRITON.message)
         return int(arguments.run(arguments))
     except (UsageError, TableError) as error:
         print(f"gemsattn: {error}", file=sys.stderr)
         return 2
+    except OSError as error:  # a full disk under the output, for example
+        if arguments.run is run.run:  # it is the script's, whose traceback is wanted
+            raise
+        print(f"gemsattn: {error}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
-        return 130
+        if arguments.run is not run.run:  # a script's threads and exit handlers are owed their turn
+            _abandon_threads()
+        return INTERRUPTED

@@ -14,7 +14,7 @@ from ..runtime import tables
 from ..runtime.device import Device, describe, from_target, interpreting
 from ..runtime.query import Query
 from ..runtime.rules import Rule
-from .environment import UsageError
+from .environment import UsageError, writing
 from .tune import workload
 from .tune.cases import META, Case, build
 from .tune.workers import Failure, beat, in_workers, spare_cores
@@ -124,10 +124,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"{arguments.workload} holds no call")
     device, cache = _device(arguments.arch), Path(knobs.cache.dir)
     tables.refresh()
-    try:
+    with writing(cache):
         cache.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write {cache}: {error.strerror}") from None
     if not os.access(cache, os.W_OK):
         raise UsageError(f"cannot write {cache}: it is not writable")
 

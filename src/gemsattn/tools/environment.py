@@ -1,8 +1,10 @@
 """The machine that a command runs on."""
 
+import contextlib
 import os
 import platform
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -20,6 +22,15 @@ def check_writable(path: Path) -> None:
         raise UsageError(f"cannot write {path}: it must be a file in a folder that exists")
     if not os.access(path.parent, os.W_OK):
         raise UsageError(f"cannot write {path}: its folder is not writable")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Ends the command with the file's name if writing fails. The error of a full disk names none."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 def devices_at_hand() -> list[torch.device]:

@@ -17,11 +17,12 @@ from ..patch.switch import enable
 from ..runtime.query import Query
 from .environment import UsageError, check_writable
 from .tune import workload
+from .tune.cases import Case
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--record", type=Path, metavar="FILE", help="save the calls seen, for `gemsattn tune --workload FILE`")
+    add("--record", type=Path, metavar="FILE", help="add the calls seen to FILE, for `gemsattn tune --workload`")
     add("--strict", action="store_true", help="raise where a call would fall back to PyTorch")
     add("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name, as with `python -m`")
     # One argument, or argparse would swallow a `--` that follows the script's name.
@@ -39,11 +40,24 @@ def _summary() -> list[str]:
     return lines
 
 
+def _recorded_in(path: Path) -> list[Case]:
+    """Returns the calls of earlier runs. Any file but a workload is refused."""
+    if not path.exists() or not path.stat().st_size:
+        return []
+    try:
+        return workload.load(path)
+    except UsageError as error:
+        raise UsageError(f"--record would overwrite another file: {error}") from None
+
+
 class _Recording:
-    """Saves each new kind of call at once, since a job that is killed runs no exit handlers."""
+    """Adds each new kind of call to a workload at once, since a job that is killed runs no exit handlers."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._recorder, self._process = path, workload.Recorder(), os.getpid()
+        check_writable(path)
+        earlier = _recorded_in(path)
+        self._path = path.absolute()  # the script may change the folder
+        self._recorder, self._earlier, self._process = workload.Recorder(earlier), len(earlier), os.getpid()
 
     def __call__(self, params: FwdRefs, query: Query) -> None:
         known = len(self._recorder)
@@ -53,30 +67,20 @@ class _Recording:
 
     def save(self) -> str:
         """Returns what came of it."""
-        if not len(self._recorder):
-            return f"no call was recorded, so {self._path} was left alone"
+        if len(self._recorder) == self._earlier:
+            return f"no {'new kind of ' * bool(self._earlier)}call was recorded, so {self._path} was left alone"
         try:
             self._recorder.save(self._path)
         except OSError as error:
             return f"cannot write {self._path}: {error.strerror}"
-        return f"kinds of call saved in {self._path}: {len(self._recorder)}"
+        kept = f", of which {self._earlier} were there before" * bool(self._earlier)
+        return f"kinds of call saved in {self._path}: {len(self._recorder)}{kept}"
 
 
 def _finish(process: int, recording: _Recording | None) -> None:
     if os.getpid() == process:  # not in a child that the script has forked
         lines = _summary() + ([recording.save()] if recording else [])
         print(*(f"gemsattn: {line}" for line in lines), sep="\n", file=sys.stderr)
-
-
-def _checked_record(path: Path) -> Path:
-    """Absolute, since the script may change the folder. Only a workload is overwritten."""
-    check_writable(path)
-    if path.exists() and path.stat().st_size:
-        try:
-            workload.load(path)
-        except UsageError as error:
-            raise UsageError(f"--record would overwrite another file: {error}") from None
-    return path.absolute()
 
 
 def _first_folder(target: str, is_module: bool) -> str:
@@ -110,7 +114,7 @@ def run(arguments: argparse.Namespace) -> int:
     sys.argv, sys.path[0] = command, _first_folder(target, is_module)
     if is_module and (target.startswith(".") or importlib.util.find_spec(target.partition(".")[0]) is None):
         raise UsageError(f"cannot run {target}: there is no such module")
-    recording = arguments.record and _Recording(_checked_record(arguments.record))
+    recording = arguments.record and _Recording(arguments.record)
     enable(strict=arguments.strict)
     if recording:
         watchers.append(recording)

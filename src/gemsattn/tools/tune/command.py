@@ -23,7 +23,7 @@ from ...runtime.files import cache_folder, config_folder
 from ...runtime.rules import FAMILIES, PASSES, Rule
 from ...runtime.table_reader import canonical_dtype, read_table
 from ...runtime.table_writer import table_text
-from ..environment import UsageError, check_writable, devices_at_hand, versions
+from ..environment import UsageError, check_writable, devices_at_hand, versions, writing
 from . import classes, report, update, workload
 from .classes import CallClass
 from .journal import Journal, digest
@@ -143,7 +143,9 @@ def _write(new: Sequence[Rule], searches: Sequence[Search], path: Path, device: 
     old, queries = update.existing(path), [query for search in searches for query in search.queries]
     probes = [query for query in queries if any(rule.matches(query) for rule in new)]
     rules = update.updated(old.rules, new, probes)
-    backup, kept = update.save(path, old, rules, device.name), sum(rule in old.rules for rule in rules)
+    with writing(path):
+        backup = update.save(path, old, rules, device.name)
+    kept = sum(rule in old.rules for rule in rules)
     print(f"Wrote {path}. Rules: {len(rules) - kept} new, {kept} kept.")
     if backup is not None:
         print(f"The file had been edited by hand; it is kept, with its comments, as {backup}.")

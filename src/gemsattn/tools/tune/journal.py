@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...runtime.files import write_whole
 from ...runtime.rules import Tiles
+from ..environment import writing
 from .classes import CallClass
 from .trials import Outcome
 
@@ -37,9 +38,12 @@ class Journal:
         return found
 
     def add(self, calls: CallClass, tiles: Tiles, outcome: Outcome) -> None:
-        with self.path.open("a") as file:  # the line break comes first, to end a line that a power cut has torn
+        # The line break comes first, to end a line that a power cut or a full disk has torn.
+        with writing(self.path), self.path.open("a") as file:
             file.write("\n" + json.dumps([digest(calls), dataclasses.asdict(tiles), *outcome]))
 
     def forget(self, classes: Collection[CallClass]) -> None:
         keys = [digest(calls) for calls in classes]
-        write_whole(self.path, "\n".join(line for line in self._lines() if not any(k in line for k in keys)).encode())
+        kept = [line for line in self._lines() if not any(key in line for key in keys)]
+        with writing(self.path):
+            write_whole(self.path, "\n".join(kept).encode())

@@ -1,6 +1,7 @@
 """The calls that a program made, as a JSON file."""
 
 import dataclasses
+import errno
 import json
 import threading
 from collections.abc import Hashable, Sequence
@@ -18,7 +19,7 @@ from ..environment import UsageError
 from .cases import MASK_AXES, META, Case, build, case_of
 
 FORMAT = 1
-_LARGEST_FILE = 2**26
+LARGEST_FILE = 4 * 10**6  # some 15,000 kinds of call, each of which is built and checked on loading
 _LARGEST_BATCH = 2**20
 _NAMES: dict[str, Sequence[str]] = {"direction": PASSES, "dtype": DTYPES, "features": FEATURES, "mask_axes": MASK_AXES}
 _NAMES |= {"sinks": ("", *DTYPES[:3]), "segment_ids": ("", "int32", "int64"), "without_descales": ("q", "k", "v")}
@@ -30,26 +31,38 @@ def _given(case: Case) -> dict[str, Any]:
     return {name: value for name, value in vars(case).items() if value != _FIELDS[name].default}
 
 
+def _kind(case: Case) -> Hashable:
+    return case.is_decoding, *(value.bit_length() if name in _SIZES else value for name, value in vars(case).items())
+
+
+def _size_limit() -> str:
+    return f"a workload may have up to {LARGEST_FILE / 10**6:g} MB"
+
+
 class Recorder:
     """Keeps the first call of each kind and size. Sizes count by powers of two, or decoding would fill the file."""
 
-    def __init__(self) -> None:
-        self._cases: dict[Hashable, Case] = {}
+    def __init__(self, earlier: Sequence[Case] = ()) -> None:
+        self._cases, self._kinds = list(earlier), set(map(_kind, earlier))
         self._lock = threading.Lock()
 
     def __call__(self, params: FwdRefs, query: Query) -> None:
-        case = case_of(params, query)
-        kind = tuple(value.bit_length() if name in _SIZES else value for name, value in vars(case).items())
+        kind = _kind(case := case_of(params, query))
         with self._lock:
-            self._cases.setdefault((kind, case.is_decoding), case)
+            if kind not in self._kinds:
+                self._kinds.add(kind)
+                self._cases.append(case)
 
     def __len__(self) -> int:
         return len(self._cases)
 
     def save(self, path: Path) -> None:
         with self._lock:
-            calls = ",".join(f"\n  {json.dumps(_given(case))}" for case in self._cases.values())
-            write_whole(path, f'{{"format": {FORMAT}, "calls": [{calls}\n]}}\n'.encode())
+            calls = ",".join(f"\n  {json.dumps(_given(case))}" for case in self._cases)
+            content = f'{{"format": {FORMAT}, "calls": [{calls}\n]}}\n'.encode()
+            if len(content) > LARGEST_FILE:  # what is there can still be loaded, and this could not
+                raise OSError(errno.EFBIG, _size_limit())
+            write_whole(path, content)
 
 
 def _setting(name: str, value: Any) -> Any:
@@ -97,7 +110,10 @@ def _case(entry: Any) -> Case:
 def load(path: Path) -> list[Case]:
     try:
         with path.open("rb") as file:
-            document = json.loads(file.read(_LARGEST_FILE))
+            content = file.read(LARGEST_FILE + 1)
+        if len(content) > LARGEST_FILE:
+            raise UsageError(f"{path} is too large: {_size_limit()}")
+        document = json.loads(content)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
