@@ -1,5 +1,6 @@
 """What a user installs runs from any folder."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -47,8 +48,32 @@ def test_an_install_runs_the_demo_from_another_folder(source, tmp_path, requirem
     command, elsewhere = site / "bin" / "gemsattn", {"cwd": tmp_path, "PYTHONPATH": str(site)}
     assert f"{site}/gemsattn/configs/default.yaml" in run_python(command, "info", **elsewhere)
     assert (site / "gemsattn/configs/nvidia/sm90.yaml").is_file()
+    # Another Triton would be laid over the one that torch brings for AMD's or Intel's GPUs.
+    (installed,) = importlib.metadata.distributions(name="gemsattn", path=[str(site)])
+    assert [each for each in installed.requires if each.startswith("triton") and "extra" not in each] == []
     began = time.monotonic()
     output = run_python(command, "demo", **elsewhere)
     assert time.monotonic() - began < 60
     assert "Triton's interpreter" in output
     assert "10 handled, 0 fallbacks" in output
+
+
+WITHOUT_TRITON = """
+import contextlib, sys
+sys.modules["triton"] = None
+import torch, gemsattn
+from gemsattn.tools.cli import main
+
+try:
+    gemsattn.flash_attn_func(*torch.randn(3, 1, 4, 2, 16))
+except ModuleNotFoundError as error:
+    print(error)
+with contextlib.redirect_stderr(sys.stdout):
+    print(main(["demo"]))
+"""
+
+
+def test_a_missing_triton_is_named():
+    of_call, of_command, status = run_python("-c", WITHOUT_TRITON).splitlines()
+    assert of_call.startswith("Triton is not installed")
+    assert (of_command, status) == (f"gemsattn: {of_call}", "2")
