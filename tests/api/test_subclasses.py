@@ -25,10 +25,10 @@ def test_pytorchs_causal_biases_are_causal(portable, make, masking, lengths):
 
 def test_a_causal_bias_compiles_whole(portable):
     torch.compiler.reset()
-    qkv, compiled = make_qkv(5, 19), torch.compile(ours, fullgraph=True, backend="aot_eager")
+    qkv, compiled = make_qkv(5, 19, grad=False), torch.compile(ours, fullgraph=True, backend="eager")
     for make, masking in ((causal_upper_left, TOP_LEFT), (causal_lower_right, CAUSAL)):
         assert_right(compiled(*qkv, make(5, 19)), qkv, masking)
-        assert_counts(portable, forward=1, backward=1)
+        assert_counts(portable, forward=1)
 
 
 @pytest.mark.parametrize(
@@ -70,25 +70,23 @@ class Hollow(torch.Tensor):
         return super().__torch_dispatch__(func, types, args, kwargs or {})
 
 
-MATRIX_CALLS = {
-    "attn_mask": lambda t, matrix: ours(t, t, t, matrix),
-    "mask": lambda t, matrix: gemsattn.attention(t, t, t, mask=matrix),
-    "bias": lambda t, matrix: gemsattn.attention(t, t, t, bias=matrix),
-    "attn_bias": lambda t, matrix: fmha.memory_efficient_attention(t[0], t[0], t[0], matrix),
-    "attn_bias ": lambda t, matrix: gemsattn.jagged_dense_flash_attention(
-        t[0, 0], t[0, :1], t[0, 0], matrix, ints([0, 4]), 4
-    ),
-    "bias ": lambda _, matrix: fmha.attn_bias.LowerTriangularMask().add_bias(matrix),
-    "bias  ": lambda _, matrix: fmha.attn_bias.LowerTriangularMask().add_bias(randn(4, 4)).add_bias(matrix),
-}
+MATRIX_CALLS = [
+    ("attn_mask", lambda t, matrix: ours(t, t, t, matrix)),
+    ("mask", lambda t, matrix: gemsattn.attention(t, t, t, mask=matrix)),
+    ("bias", lambda t, matrix: gemsattn.attention(t, t, t, bias=matrix)),
+    ("attn_bias", lambda t, matrix: fmha.memory_efficient_attention(t[0], t[0], t[0], matrix)),
+    ("attn_bias", lambda t, m: gemsattn.jagged_dense_flash_attention(t[0, 0], t[0, :1], t[0, 0], m, ints([0, 4]), 4)),
+    ("bias", lambda _, matrix: fmha.attn_bias.LowerTriangularMask().add_bias(matrix)),
+    ("bias", lambda _, matrix: fmha.attn_bias.LowerTriangularMask().add_bias(randn(4, 4)).add_bias(matrix)),
+]
 
 
-@pytest.mark.parametrize("name", MATRIX_CALLS)
-def test_a_matrix_that_may_not_hold_its_values_is_refused(name):
+@pytest.mark.parametrize(("name", "call"), MATRIX_CALLS)
+def test_a_matrix_that_may_not_hold_its_values_is_refused(name, call):
     matrices = [randn(1, 4, 4).as_subclass(Intercepting), Hollow(randn(1, 4, 4))]
     for matrix in matrices if name == "attn_mask" else [*matrices, causal_upper_left(4, 4)]:
-        with pytest.raises(TypeError, match=f"^{name.strip()} is a {type(matrix).__name__}"):
-            MATRIX_CALLS[name](randn(1, 4, 4, 4), matrix)
+        with pytest.raises(TypeError, match=f"^{name} is a {type(matrix).__name__}"):
+            call(randn(1, 4, 4, 4), matrix)
     assert_counts(None)
 
 

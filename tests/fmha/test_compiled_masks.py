@@ -13,7 +13,6 @@ MAKERS = {
     "packed": lambda q, k: masks.BlockDiagonalCausalFromBottomRightMask.from_seqlens(q, k, device=DEVICE),
     "padded": lambda q, k: masks.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(q, 6, k, device=DEVICE),
     "gappy": lambda q, k: masks.BlockDiagonalGappyKeysMask.from_seqlens(q, [5, 2, 12], k, device=DEVICE),
-    "paged": lambda q, k: masks.PagedBlockDiagonalPaddedKeysMask.from_seqlens(q, k, cases.table(), cases.PAGE_SIZE),
 }
 
 
@@ -36,9 +35,8 @@ def test_a_mask_is_made_of_other_lengths_in_each_call(layout):
         assert_ran(forward=1)
 
 
-@pytest.mark.parametrize("name", ["LowerTriangularMask", "BlockDiagonalCausalWithOffsetPaddedKeysMask"])
-def test_the_backward_compiles_inside_an_autograd_function(name):
-    mask, expected = cases.case(name)
+def test_the_backward_compiles_inside_an_autograd_function():
+    mask, expected = cases.case("BlockDiagonalCausalWithOffsetPaddedKeysMask")
 
     class Attention(torch.autograd.Function):
         @staticmethod

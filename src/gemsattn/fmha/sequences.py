@@ -63,9 +63,10 @@ def arranged(keys: Tensor, mask: Description) -> Tensor:
     if mask.layout == "gappy":  # the room of every sequence is all the keys
         return keys.expand(count(mask), -1, -1, -1)
     if mask.layout == "padded":
-        needed = count(mask) * mask.keys.padding
+        shape = count(mask), mask.keys.padding
+        needed = shape[0] * shape[1]
         # The backward of a slice copies, even of a whole one.
-        return (rows if needed == rows.shape[0] else rows[:needed]).unflatten(0, (count(mask), mask.keys.padding))
+        return (rows if needed == rows.shape[0] else rows[:needed]).unflatten(0, shape)
     return rows
 
 
