@@ -55,7 +55,7 @@ $(NEWEST):
 	$(PYTHON) -m venv .venv-newest
 
 .venv/.runtime: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) .
+	$(INSTALL) '.[cpu]'
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python

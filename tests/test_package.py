@@ -64,16 +64,17 @@ sys.modules["triton"] = None
 import torch, gemsattn
 from gemsattn.tools.cli import main
 
-try:
-    gemsattn.flash_attn_func(*torch.randn(3, 1, 4, 2, 16))
-except ModuleNotFoundError as error:
-    print(error)
+for call in (lambda: gemsattn.flash_attn_func(*torch.randn(3, 1, 4, 2, 16)), gemsattn.enable):
+    try:
+        call()
+    except ModuleNotFoundError as error:
+        print(error)
 with contextlib.redirect_stderr(sys.stdout):
     print(main(["demo"]))
 """
 
 
 def test_a_missing_triton_is_named():
-    of_call, of_command, status = run_python("-c", WITHOUT_TRITON).splitlines()
+    of_call, of_enable, of_command, status = run_python("-c", WITHOUT_TRITON).splitlines()
     assert of_call.startswith("Triton is not installed")
-    assert (of_command, status) == (f"gemsattn: {of_call}", "2")
+    assert (of_enable, of_command, status) == (of_call, f"gemsattn: {of_call}", "2")

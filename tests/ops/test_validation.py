@@ -87,7 +87,7 @@ def test_the_backward_names_the_fault(changes, message):
         ({"cache_batch_idx": [1, 1]}, r"cache_batch_idx\[1\] is 1, as is cache_batch_idx\[0\]"),
         ({"cache_batch_idx": [0, 2], "block_table": [[0], [1]]}, r"cache_batch_idx\[1\] is 2; it must be from 0 to 1"),
         ({"cache_seqlens": [3, 7], "block_table": [[0, -1], [1, -1]]}, r"block_table\[1, 1\] is -1"),
-        ({"rotary_cos": 7}, r"cache_seqlens\[1\] is 6, which needs row 7 of rotary_cos; it has 7"),
+        ({"rotary_cos": 7}, "rotary_cos has 7 rows; it needs 8"),
     ],
 )
 def test_a_cache_call_names_the_fault_and_appends_nothing(changes, message):
@@ -140,3 +140,10 @@ def test_a_capture_reads_nothing_on_the_host(portable):
     graph.replay()
     assert torch.equal(out, expected)
     assert_ran("cache append", "portable forward")
+
+
+def test_queries_may_not_turn_beyond_the_rotary_table():
+    given = cached(**dict.fromkeys(("rotary_cos", "rotary_sin"), randn(8, 8)))
+    given["q"] = given["q"][:, :1].repeat(1, 3, 1, 1)
+    with pytest.raises(ValueError, match=r"cache_seqlens\[1\] is 6, which needs row 8 of rotary_cos; it has 8"):
+        gemsattn.flash_attn_with_kvcache(**given, causal=True)

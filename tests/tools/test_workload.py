@@ -67,15 +67,22 @@ def test_a_kind_that_an_earlier_run_recorded_is_not_added_again(recorded, monkey
         assert len(second) == kinds
 
 
-def test_a_workload_is_neither_read_nor_written_beyond_the_limit(tmp_path):
+def test_a_workload_is_neither_read_nor_written_beyond_the_limit(tmp_path, monkeypatch):
     (path := tmp_path / "calls.json").write_bytes(STORED.read_bytes().ljust(workload.LARGEST_FILE))
     cases = workload.load(path)
-    with pytest.raises(OSError, match="up to 4 MB"):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="up to 1 MiB"):
+        patch.setattr(workload, "LARGEST_FILE", 2**20)
         workload.Recorder(cases * 7000).save(path)
     assert workload.load(path) == cases == workload.load(STORED)
     path.write_bytes(path.read_bytes() + b" ")
-    with pytest.raises(UsageError, match=r"calls\.json is too large: a workload may have up to 4 MB"):
+    with pytest.raises(UsageError, match=r"calls\.json is too large: a workload may have up to 64 MiB"):
         workload.load(path)
+
+
+def test_a_repeated_call_is_loaded_once(tmp_path):
+    document = json.loads(STORED.read_text())
+    (path := tmp_path / "calls.json").write_text(json.dumps({**document, "calls": document["calls"] * 1000}))
+    assert workload.load(path) == workload.load(STORED)
 
 
 def test_a_call_that_is_handed_back_is_recorded(recorded):

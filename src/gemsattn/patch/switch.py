@@ -11,6 +11,7 @@ import torch
 from torch.nn.attention import register_flash_attention_impl
 
 from ..core.torch_compat import allow_later_overrides, current_kernel, forget_dispatch, varlen_op
+from ..ops.support import NO_TRITON, has_triton
 from ..runtime import tables
 from ..runtime.device import interpreting
 from . import state
@@ -117,6 +118,8 @@ def enable(*, strict: bool = False) -> Scope:
 
     It reads the user's tile tables if they have changed. A broken one raises `ValueError`, and the switch stays.
     """
+    if not has_triton():
+        raise NO_TRITON.error(NO_TRITON.message)
     tables.refresh()
     return _switch(State(enabled=True, strict=bool(strict)))
 

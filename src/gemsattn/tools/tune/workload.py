@@ -19,7 +19,7 @@ from ..environment import UsageError
 from .cases import MASK_AXES, META, Case, build, case_of
 
 FORMAT = 1
-LARGEST_FILE = 4 * 10**6  # some 15,000 kinds of call, each of which is built and checked on loading
+LARGEST_FILE = 2**26
 _LARGEST_BATCH = 2**20
 _NAMES: dict[str, Sequence[str]] = {"direction": PASSES, "dtype": DTYPES, "features": FEATURES, "mask_axes": MASK_AXES}
 _NAMES |= {"sinks": ("", *DTYPES[:3]), "segment_ids": ("", "int32", "int64"), "without_descales": ("q", "k", "v")}
@@ -36,7 +36,7 @@ def _kind(case: Case) -> Hashable:
 
 
 def _size_limit() -> str:
-    return f"a workload may have up to {LARGEST_FILE / 10**6:g} MB"
+    return f"a workload may have up to {LARGEST_FILE / 2**20:g} MiB"
 
 
 class Recorder:
@@ -124,10 +124,11 @@ def load(path: Path) -> list[Case]:
         raise UsageError(f"{path} has format {document['format']!r}; this version reads format {FORMAT}")
     if not isinstance(document.get("calls"), list):
         raise UsageError(f"{path} is no workload from `gemsattn run --record`: it has no list of calls")
-    cases = []
+    cases: dict[str, Case] = {}  # a repeated call is checked and kept once
     for number, entry in enumerate(document["calls"], 1):
         try:
-            cases.append(_case(entry))
+            if (spelling := repr(entry)) not in cases:
+                cases[spelling] = _case(entry)
         except (ValueError, RuntimeError) as error:  # PyTorch raises the latter for sizes whose product overflows
             raise UsageError(f"{path}, call {number}: {error}") from None
-    return cases
+    return list(cases.values())
