@@ -209,3 +209,43 @@ def test_a_mask_of_the_users_replaces_causality(name, form):
     got = run(ours, batch | {key: visible if form == "bool" else additive})
     assert_all_agree(got, run(eager, batch | {key: additive}))
     assert_ran(*[3 if name == "t5" else 1] * 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (BANDS["window"], {"attention_mask": REAL}),
+        (BANDS["window"], {"len_k": 10}),
+        (BANDS["window"], {"len_k": 10, "q_offset": torch.tensor(2, device=DEVICE)}),
+        (BANDS["both ways"], {}),
+        (masks.and_masks(CAUSAL, PACKED), {}),
+        (OTHERS["chunks"], {}),
+    ],
+)
+@pytest.mark.parametrize("rows", [slice(-1, None), slice(2, 6), slice(-9, None), slice(0, None)])
+def test_its_last_rows_stay_lazy(function, options, rows):
+    mask, _ = checked_mask(function, **options)
+    part = mask[..., rows, :10]
+    assert mask.materialized is None
+    described = part.visibility.dense(*part.shape[2:], DEVICE).expand(part.shape)
+    assert torch.equal(described, mask.tensor()[:, :, rows] == 0)
+
+
+@pytest.mark.parametrize("index", [0, slice(1, None), (..., slice(None, None, 2)), (..., slice(3), slice(None))])
+def test_other_indices_give_a_tensor(index):
+    mask, _ = checked_mask(CAUSAL)
+    assert torch.equal(mask[index], masks.eager_mask(2, 6, 6, device=DEVICE)[index])
+
+
+def test_a_lazy_slice_is_a_view():
+    mask, _ = checked_mask(CAUSAL)
+    part = mask[:, :, -2:]
+    part[..., 0] = -1
+    assert mask.tensor()[0, 0, :, 0].tolist() == [0, 0, 0, 0, -1, -1]
+    assert not part.fits(2, 6)
+
+
+def test_the_last_rows_are_parted_like_the_whole():
+    part = make_mask(2, 6, 6, device=DEVICE)[:, :, -2:].to(torch.float16).parted_at(POSITIONS)
+    expected = masks.eager_mask(2, 6, 6, mask_function=masks.and_masks(CAUSAL, PACKED), device=DEVICE)
+    assert torch.equal(part.tensor() == 0, expected[:, :, -2:] == 0)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ...api.attention import attention
+from .documents import Prompt, find_documents
+from .families import family_of, is_built_in, may_be_cross_attention, reads_text, warn_if_state_crosses_documents
 from .lazy_mask import LazyMask
 from .packing import attend_packed
 
@@ -33,14 +35,24 @@ def attend_in_layer(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Takes `(B, H, L, D)` with the key heads as they are. Returns `(B, L, H, D)`, and None for the weights."""
-    _check_keywords(keywords)
-    is_packed = keywords.get("cu_seq_lens_q") is not None or keywords.get("cu_seq_lens_k") is not None
+    _check_keywords(module, keywords)
+    len_q, len_k = query.shape[2], key.shape[2]
+    has_boundaries = keywords.get("cu_seq_lens_q") is not None or keywords.get("cu_seq_lens_k") is not None
+    is_packed = has_boundaries and reads_text(module)
+    position_ids = None if has_boundaries else keywords.get("position_ids")
 
     arguments: dict[str, Any] = {"scale": scaling}
     bias = position_bias
     if attention_mask is None:
         arguments.update(_band_of_layer(module, keywords))
-    elif isinstance(attention_mask, LazyMask) and attention_mask.fits(query.shape[2], key.shape[2]):
+        if position_ids is not None and 1 < len_q == len_k and _counts_own_tokens(module):
+            documents = find_documents(position_ids, Prompt(len_q), query.shape[0], query.device)
+            if documents is not None:
+                arguments["q_segment_ids"] = arguments["kv_segment_ids"] = documents
+    elif isinstance(attention_mask, LazyMask) and attention_mask.fits(len_q, len_k):
+        is_prompt = attention_mask.prompt is not None and attention_mask.shape[2:] == (len_q, len_k)
+        if position_ids is not None and is_prompt and _counts_own_tokens(module):
+            attention_mask = attention_mask.parted_at(position_ids)
         # The boundaries of a packed batch need the segment ids for themselves.
         arguments.update(attention_mask.arguments(beside_bias=bias is not None and not is_packed))
     else:
@@ -61,15 +73,40 @@ def attend_in_layer(
     if keywords.get("deterministic"):
         arguments["deterministic"] = True
 
+    if is_packed:
+        _check_keys_are_queries(module, len_q, len_k)
+    # Beside padding or a static cache, nobody has looked whether there is more than one document.
+    is_parted = "q_segment_ids" in arguments and not any(name in arguments for name in ("mask", "bias", "seqused_k"))
+    if is_packed or is_parted:
+        warn_if_state_crosses_documents(getattr(module, "config", None))
+
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     out = attend_packed(q, k, v, arguments, keywords) if is_packed else attention(q, k, v, **arguments)
     return out.contiguous(), None  # models view it
 
 
-def _check_keywords(keywords: dict[str, Any]) -> None:
+def _counts_own_tokens(module: torch.nn.Module) -> bool:
+    """Tells whether the position ids among the keywords are those of both this layer's queries and its keys."""
+    return reads_text(module) and not may_be_cross_attention(module)
+
+
+def _check_keys_are_queries(module: torch.nn.Module, len_q: int, len_k: int) -> None:
+    """Refuses boundaries where one of transformers' own layers has other keys than the tokens that they count."""
+    if len_q != len_k and is_built_in(module):
+        raise NotImplementedError(
+            f"gemsattn cannot part the documents of {family_of(module)} by cu_seq_lens_q and cu_seq_lens_k: a layer "
+            f"has {len_q} queries and {len_k} keys, as on a cache, in cross-attention or under logits_to_keep. "
+            "Give each document a row of its own, with an attention_mask"
+        )
+
+
+def _check_keywords(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
     for name, meaning in _UNSUPPORTED.items():
         if keywords.get(name) is not None:
-            raise NotImplementedError(f'gemsattn does not support `{name}`, {meaning}: use attn_implementation="eager"')
+            raise NotImplementedError(
+                f"gemsattn does not support `{name}`, {meaning}, which {family_of(module)} passes: "
+                'use attn_implementation="eager"'
+            )
     if keywords.get("output_attentions"):
         warnings.warn(
             'gemsattn has no weights for output_attentions=True: use attn_implementation="eager"', stacklevel=3

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .documents import Prompt, find_documents
 from .visibility import Visibility
 
 
@@ -26,10 +27,19 @@ class LazyMask:
     ndim = 4
 
     def __init__(
-        self, visibility: Visibility, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+        self,
+        visibility: Visibility,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        prompt: Prompt | None = None,
+        whole: "LazyMask | None" = None,
     ) -> None:
+        """`whole` is the mask whose last rows these are."""
         self.visibility, self.shape, self.dtype, self.device = visibility, shape, dtype, device
+        self.prompt, self.whole = prompt, whole
         self.materialized: Tensor | None = None
+        self._parted: tuple[object, LazyMask | None] = None, None
         self._arguments = visibility.arguments()
         self._arguments_beside_bias: dict[str, Any] | None = None
 
@@ -38,7 +48,7 @@ class LazyMask:
 
     def fits(self, len_q: int, len_k: int) -> bool:
         """Where nothing is hidden, transformers' own masks are None, so models do not care to get the lengths right."""
-        if self.materialized is not None:
+        if self._is_tensor():
             return False
         return (self.shape[2] == len_q and self.shape[3] == len_k) or not self._arguments
 
@@ -53,7 +63,27 @@ class LazyMask:
             self._arguments_beside_bias = arguments
         return arguments
 
+    def parted_at(self, position_ids: object) -> "LazyMask":
+        """Returns the mask that also parts documents where the position ids restart. All layers share it."""
+        if self.prompt is None or self.visibility.q_segment_ids is not None:
+            return self
+        seen, parted = self._parted
+        if seen is not position_ids:
+            batch, _, len_q, len_k = self.shape
+            documents, parted = find_documents(position_ids, self.prompt, batch, self.device), None
+            if documents is not None:
+                visibility = self.visibility.within(documents, len_q, len_k)
+                parted = LazyMask(visibility, self.shape, self.dtype, self.device)
+            if not torch.compiler.is_compiling():
+                self._parted = position_ids, parted
+        return self if parted is None else parted
+
+    def _is_tensor(self) -> bool:
+        return self.materialized is not None or (self.whole is not None and self.whole._is_tensor())
+
     def tensor(self) -> Tensor:
+        if self.whole is not None:  # a slice is a view: what is written to either shows in both
+            return self.whole.tensor()[:, :, -self.shape[2] :]
         if self.materialized is None:
             visible = self.visibility.dense(self.shape[2], self.shape[3], self.device)
             zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
@@ -71,11 +101,23 @@ class LazyMask:
 
     def to(self, *args: Any, **kwargs: Any) -> "LazyMask | Tensor":
         target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-        if self.materialized is not None or not target.is_floating_point():
+        if self._is_tensor() or not target.is_floating_point():
             return self.tensor().to(*args, **kwargs)
         if target.device == self.device and target.dtype == self.dtype:
             return self
-        return LazyMask(self.visibility.to(target.device), self.shape, target.dtype, target.device)
+        prompt = None if self.prompt is None else self.prompt.to(target.device)
+        return LazyMask(self.visibility.to(target.device), self.shape, target.dtype, target.device, prompt)
+
+    def __getitem__(self, index: Any) -> "LazyMask | Tensor":
+        """Stays lazy where the index keeps all keys and the last queries, or all of them."""
+        first = None if self._is_tensor() else _first_query(index, self.shape)
+        if first is None:
+            return self.tensor()[index]
+        if first == 0:
+            return self
+        batch, heads, len_q, len_k = self.shape
+        visibility = self.visibility.from_query(first, self.shape, self.device)
+        return LazyMask(visibility, (batch, heads, len_q - first, len_k), self.dtype, self.device, self.prompt, self)
 
     def __getattr__(self, name: str) -> Any:
         # Libraries probe their arguments with hasattr, which must not cost a matrix.
@@ -88,7 +130,7 @@ class LazyMask:
         return function(*_as_tensors(args), **{name: _as_tensors(value) for name, value in (kwargs or {}).items()})
 
     # Python looks operators up on the class, past __getattr__.
-    __getitem__, __setitem__ = _on_tensor("__getitem__"), _on_tensor("__setitem__")
+    __setitem__ = _on_tensor("__setitem__")
     __add__, __radd__ = _on_tensor("__add__"), _on_tensor("__radd__")
     __sub__, __rsub__ = _on_tensor("__sub__"), _on_tensor("__rsub__")
     __mul__, __rmul__ = _on_tensor("__mul__"), _on_tensor("__rmul__")
@@ -97,6 +139,27 @@ class LazyMask:
     __lt__, __le__ = _on_tensor("__lt__"), _on_tensor("__le__")
     __gt__, __ge__ = _on_tensor("__gt__"), _on_tensor("__ge__")
     __hash__ = object.__hash__
+
+
+def _first_query(index: Any, shape: tuple[int, ...]) -> int | None:
+    """Returns the first query that the index keeps, or None unless it drops nothing but those before it."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    if parts and parts[0] is Ellipsis:
+        parts = [slice(None)] * (len(shape) + 1 - len(parts)) + parts[1:]
+    if len(parts) > len(shape):
+        return None
+    first = 0
+    for axis, part in enumerate(parts):
+        if not isinstance(part, slice) or part.step is not None:
+            return None
+        start, stop, size = 0 if part.start is None else part.start, part.stop, shape[axis]
+        if not isinstance(start, int) or not (stop is None or (isinstance(stop, int) and stop >= size)):
+            return None
+        if axis == 2 and start < size:
+            first = max(start + size, 0) if start < 0 else start
+        elif start != 0:
+            return None
+    return first
 
 
 def _as_tensors(value: Any) -> Any:

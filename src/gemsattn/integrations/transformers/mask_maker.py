@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from .documents import Prompt
+from .families import warn_if_state_crosses_documents
 from .lazy_mask import LazyMask
+from .model_source import needs_tensor_mask
 from .patterns import Pattern, recognise
 from .visibility import Visibility
 
@@ -23,11 +26,13 @@ def make_mask(
     dtype: torch.dtype = torch.float32,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    config: object = None,
     **hints: Any,
-) -> LazyMask:
+) -> LazyMask | Tensor:
     """The offsets are the positions of the first query and key. `attention_mask` is False at padding, from position 0.
 
     The hints say when SDPA may go without a mask. We always return one, so that it alone decides what a layer sees.
+    It is eager attention's tensor for a model that tests for one.
     """
     if isinstance(attention_mask, LazyMask):  # generate() has made it beforehand
         return attention_mask
@@ -37,6 +42,8 @@ def make_mask(
     # use_vmap marks a function of the model's or the user's, whose tables need not be what transformers' own are.
     pattern = None if use_vmap else recognise(mask_function)
     visibility = None if pattern is None else _describe(pattern, shape, q_offset, kv_offset, attention_mask, device)
+    if pattern is not None and pattern.segments is not None:
+        warn_if_state_crosses_documents(config)
     if visibility is None:
         dense = sdpa_mask(
             batch_size=batch_size,
@@ -52,7 +59,24 @@ def make_mask(
             device=device,
         )
         visibility = Visibility(mask=dense)
-    return LazyMask(visibility, shape, dtype if dtype.is_floating_point else torch.float32, device)
+    prompt = _prompt(shape, q_offset, kv_offset, attention_mask)
+    mask = LazyMask(visibility, shape, dtype if dtype.is_floating_point else torch.float32, device, prompt)
+    return mask.tensor() if needs_tensor_mask(config) else mask
+
+
+def _prompt(
+    shape: tuple[int, int, int, int], q_offset: int | Tensor, kv_offset: int, padding: Tensor | None
+) -> Prompt | None:
+    """Returns None for a decoding step, and wherever else the queries are known not to be the first keys."""
+    batch, _, len_q, len_k = shape
+    is_counted_on_device = isinstance(q_offset, Tensor)
+    if not 1 < len_q <= len_k or kv_offset != 0 or (not is_counted_on_device and q_offset != 0):
+        return None
+    if padding is not None and (padding.ndim != 2 or padding.shape[0] != batch or padding.shape[1] < len_q):
+        return None
+    real = None if padding is None else padding[:, :len_q].bool()
+    # The cache counts on in place, before the layer looks.
+    return Prompt(len_q, real, q_offset.clone() if isinstance(q_offset, Tensor) else None)
 
 
 def _describe(

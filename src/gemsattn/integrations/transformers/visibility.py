@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Visibility(NamedTuple):
-    """Each field is the argument of that name. `mask` is `(B, 1, 1, Lk)` for padding, and never comes with segments."""
+    """Each field is the argument of that name. `mask` is `(B, 1, 1, Lk)` for padding."""
 
     causal: bool | Literal["top_left"] = False
     window: tuple[int | None, int | None] | None = None
@@ -29,9 +29,29 @@ class Visibility(NamedTuple):
         """Beside a bias, segment ids run on faster kernels than a mask."""
         if self.mask is None or self.mask.shape[1:3] != (1, 1):
             return self
-        kv_ids = self.mask[:, 0, 0].int() - 1
-        q_ids = kv_ids.new_zeros(kv_ids.shape[0], len_q)
+        real = self.mask[:, 0, 0]
+        if self.kv_segment_ids is not None:
+            q_ids, kv_ids = self.q_segment_ids, self.kv_segment_ids.masked_fill(~real, -1)
+        else:
+            kv_ids = real.int() - 1
+            q_ids = kv_ids.new_zeros(kv_ids.shape[0], len_q)
         return Visibility(self.causal, self.window, self.seqused_k, None, q_ids, kv_ids)
+
+    def within(self, documents: Tensor, len_q: int, len_k: int) -> "Visibility":
+        """Keeps the queries to their documents. These number the first keys, of which the queries are the last."""
+        length = documents.shape[1]
+        q_ids, kv_ids = documents[:, length - len_q :], torch.nn.functional.pad(documents, (0, len_k - length))
+        return Visibility(self.causal, self.window, self.seqused_k, self.mask, q_ids, kv_ids)
+
+    def from_query(self, first: int, shape: tuple[int, ...], device: torch.device) -> "Visibility":
+        """Drops the queries before `first` from a mask of this shape."""
+        causal, seqused_k, mask = self.causal, self.seqused_k, self.mask
+        if causal == "top_left":  # the diagonal no longer starts at the first key, but still ends where it did
+            causal, seqused_k = True, torch.full(shape[:1], shape[2], dtype=torch.int32, device=device)
+        if mask is not None and mask.shape[2] > 1:
+            mask = mask[:, :, first:]
+        q_ids = None if self.q_segment_ids is None else self.q_segment_ids[:, first:]
+        return Visibility(causal, self.window, seqused_k, mask, q_ids, self.kv_segment_ids)
 
     def dense(self, len_q: int, len_k: int, device: torch.device) -> Tensor:
         """Bool, and broadcasts to `(B, 1, Lq, Lk)`."""
