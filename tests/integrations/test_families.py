@@ -1,9 +1,12 @@
 """A sample of the screen across families, and models with several towers or with designs on the mask."""
 
+import types
+
 import pytest
 import torch
 import transformers
 
+from gemsattn.integrations.transformers.families import reads_text
 from gemsattn.integrations.transformers.mask_maker import make_mask
 from gemsattn.integrations.transformers.model_source import needs_tensor_mask
 from tests.helpers import DEVICE
@@ -133,3 +136,18 @@ def test_a_model_that_asks_for_a_tensor_gets_one():
 def test_other_models_get_a_lazy_mask():
     assert not needs_tensor_mask(transformers.CTRLModel.config_class())  # it asks only of the padding mask
     assert not needs_tensor_mask(object())  # it has no source
+
+
+@pytest.mark.parametrize(
+    ("config", "is_causal", "expected"),
+    [
+        (transformers.WhisperConfig, True, True),
+        (transformers.WhisperConfig, False, False),
+        (transformers.VoxtralRealtimeEncoderConfig, True, False),
+        (transformers.Blip2QFormerConfig, False, False),
+        (transformers.CsmDepthDecoderConfig, True, False),
+        (InspectingConfig, False, True),
+    ],
+)
+def test_a_vocabulary_alone_does_not_make_a_tower_read_text(config, is_causal, expected):
+    assert reads_text(types.SimpleNamespace(config=config(), is_causal=is_causal)) == expected
