@@ -146,4 +146,4 @@ def test_queries_may_not_turn_beyond_the_rotary_table():
     given = cached(**dict.fromkeys(("rotary_cos", "rotary_sin"), randn(8, 8)))
     given["q"] = given["q"][:, :1].repeat(1, 3, 1, 1)
     with pytest.raises(ValueError, match=r"cache_seqlens\[1\] is 6, which needs row 8 of rotary_cos; it has 8"):
-        gemsattn.flash_attn_with_kvcache(**given, causal=True)
+        gemsattn.flash_attn_with_kvcache(**given)

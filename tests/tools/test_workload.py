@@ -70,9 +70,10 @@ def test_a_kind_that_an_earlier_run_recorded_is_not_added_again(recorded, monkey
 def test_a_workload_is_neither_read_nor_written_beyond_the_limit(tmp_path, monkeypatch):
     (path := tmp_path / "calls.json").write_bytes(STORED.read_bytes().ljust(workload.LARGEST_FILE))
     cases = workload.load(path)
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="up to 1 MiB"):
+    with monkeypatch.context() as patch:
         patch.setattr(workload, "LARGEST_FILE", 2**20)
-        workload.Recorder(cases * 7000).save(path)
+        with pytest.raises(OSError, match="up to 1 MiB"):
+            workload.Recorder(cases * 7000).save(path)
     assert workload.load(path) == cases == workload.load(STORED)
     path.write_bytes(path.read_bytes() + b" ")
     with pytest.raises(UsageError, match=r"calls\.json is too large: a workload may have up to 64 MiB"):

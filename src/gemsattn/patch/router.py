@@ -81,10 +81,22 @@ def _may_change_in_place(args: tuple[Any, ...], scale: float | None, enable_gqa:
     return needs_gradient and not _goes_to_a_leaf(args, scale, enable_gqa)
 
 
+class _StoredCopy(torch.autograd.Function):
+    """Is `clone`, but an expanded tensor stays expanded."""
+
+    @staticmethod
+    def forward(_ctx: Any, tensor: Tensor) -> Tensor:
+        return stored_copy(tensor)
+
+    @staticmethod
+    def backward(_ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
 def _own_copy(tensor: Tensor | None) -> Tensor | None:
     if tensor is None or tensor.dtype == torch.bool:  # a bool mask is never saved as it is
         return tensor
-    return tensor.clone() if tensor.requires_grad else stored_copy(tensor)
+    return _StoredCopy.apply(tensor) if 0 in tensor.stride() else tensor.clone()
 
 
 def _attend(run: Callable[[FwdParams], Outputs], tensors: Tensors, options: tuple[Any, ...], on_copies: bool) -> Tensor:
