@@ -10,6 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import gemsattn
 from gemsattn.ops import reference
 from gemsattn.runtime import tables
+from gemsattn.runtime.compile import CompileError
+from gemsattn.runtime.passes import PassBuilder
 from tests.helpers import (
     DEVICE,
     FULL,
@@ -139,6 +141,41 @@ def test_the_latest_call_wins_and_blocks_restore():
     assert_counts(None, reasons={"dtype float64": 2})
 
 
+def test_blocks_in_two_threads_may_overlap():
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def other_block():
+        with gemsattn.enable():
+            entered.set()
+            may_leave.wait(60)
+            return gemsattn.is_enabled()
+
+    with ThreadPoolExecutor(1) as pool:
+        with gemsattn.enable():
+            other = pool.submit(other_block)
+            entered.wait(60)
+        may_leave.set()
+        assert other.result()
+    assert not gemsattn.is_enabled()
+
+
+def test_a_block_restores_past_a_scope_that_was_never_entered():
+    with gemsattn.enable():
+        kept = gemsattn.enable(strict=True)
+    assert repr(kept) == "<gemsattn is disabled>"
+
+
+def test_a_rule_that_fails_to_compile_is_not_called_slower(monkeypatch):
+    def failing(*_):
+        raise CompileError("OSError: No space left on device")
+
+    monkeypatch.setattr(PassBuilder, "compile", failing)
+    rule = "{use: {family: portable, block_m: 16, block_n: 16, stages: 1}}"
+    with with_rules(rule, HAND_BACK), gemsattn.enable(), pytest.warns(UserWarning, match="No space left"):
+        sdpa(*make_qkv(grad=False))
+    assert_counts(None, reasons={"no kernel": 1})
+
+
 def test_disable_restores_stock_bit_for_bit():
     """In a process of its own, where the first results come from before any hook exists."""
     script = f"""
@@ -161,6 +198,37 @@ assert before[0] == after[0] != during[0] and all(map(torch.equal, before[1:], a
 print(gemsattn.stats().handled, sum(gemsattn.stats().kernels.values()))
 """
     assert run_python("-c", script, TRITON_INTERPRET=size("1", "0")).split() == ["1", "2"]
+
+
+def test_other_flash_implementations_come_and_go():
+    """In a process of its own, so that the other is active before any hook exists."""
+    script = f"""
+import types, torch, gemsattn
+from torch.nn import attention
+op = torch.ops.aten._scaled_dot_product_flash_attention{size("_for_cpu", "")}.default
+def register():
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, lambda *_, **__: 1 / 0, "{DEVICE.type.upper()}")
+    return types.SimpleNamespace(remove=library._destroy)
+attention.register_flash_attention_impl("other", register_fn=register)
+q = torch.randn(1, 2, 40, 64, device="{DEVICE}", dtype=torch.bfloat16)
+def who():
+    gemsattn.reset_stats()
+    try:
+        op(q, q, q)
+    except ZeroDivisionError:
+        return print("other")
+    print("ours" if gemsattn.stats().handled else "stock")
+attention.activate_flash_attention_impl("other")
+with gemsattn.enable(): who()
+who()
+attention.restore_flash_attention_impl(); who()
+attention.activate_flash_attention_impl("gemsattn"); who()
+attention.activate_flash_attention_impl("other"); who()
+attention.restore_flash_attention_impl(); who()
+"""
+    runs = run_python("-c", script, TRITON_INTERPRET=size("1", "0")).split()
+    assert runs == ["ours", "other", "stock", "ours", "other", "stock"]
 
 
 def test_without_the_interpreter_the_cpu_stays_with_pytorch():

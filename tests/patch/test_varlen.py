@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gemsattn
 from gemsattn.core.params import FwdParams, Masking, Scoring, Sequences
+from gemsattn.core.torch_compat import schema_defaults, varlen_op
 from gemsattn.ops import reference
 from gemsattn.patch import leaves, pairing
 from tests.helpers import (
@@ -144,13 +145,12 @@ def test_the_backward_knows_the_slopes_and_lengths_that_it_is_not_given(portable
 
 
 @pytest.mark.parametrize("dropout_p", [0.0, 0.3])
-def test_a_backward_that_may_have_lost_its_lengths_is_not_ours(portable, dropout_p):
+def test_a_backward_that_has_lost_its_lengths_raises(portable, dropout_p):
     args = inputs()
-    refusal = pytest.raises(NotImplementedError, match="seqused_k" if dropout_p else "has no kernel for cpu")
     with gemsattn.enable(strict=True):
         with offloading():
             out = flash(*args, dropout_p=dropout_p, seqused_k=ints(LENS_K))[0]
-        with refusal if dropout_p or not ON_GPU else contextlib.nullcontext():
+        with pytest.raises(NotImplementedError, match="seqused_k"):
             out.sum().backward()
     assert_counts(portable, forward=1 if dropout_p else MIXED_BATCH_PASSES, handled=1)
 
@@ -181,7 +181,8 @@ def test_varlen_attn(family, compiled):
 
 
 @pytest.mark.parametrize("through_the_leaf", [False, True])
-def test_varlen_attn_ignores_the_gradient_of_its_log_sum_exp_as_pytorch_does(portable, through_the_leaf):
+def test_the_gradient_of_varlen_attns_log_sum_exp(portable, through_the_leaf):
+    """An older PyTorch drops it, and so do we. A newer one refuses it, and our router computes it."""
     args, options = inputs(key_heads=2), {"return_aux": AuxRequest(lse=True), "window_size": (9, 4), "scale": 0.2}
     gemsattn.enable(strict=True)
     with offloading() if through_the_leaf else contextlib.nullcontext():
@@ -189,11 +190,20 @@ def test_varlen_attn_ignores_the_gradient_of_its_log_sum_exp_as_pytorch_does(por
             out, lse = varlen_attn(*args, **options)
     assert (out.grad_fn.name() == "GemsAttentionBackward") != through_the_leaf
     assert lse.shape == args[0].shape[1::-1]
-    dout = torch.randn_like(out)
-    expected = torch.autograd.grad(out, args[:3], dout, retain_graph=True)
-    assert not torch.autograd.grad(lse.sum(), args[0], retain_graph=True)[0].any()
-    torch.testing.assert_close(torch.autograd.grad((out, lse), args[:3], (dout, torch.ones_like(lse))), expected)
-    torch.testing.assert_close(out, gemsattn.flash_attn_varlen_func(*args, softmax_scale=0.2, window_size=(9, 4)))
+    direct = gemsattn.flash_attn_varlen_func(*args, softmax_scale=0.2, window_size=(9, 4))
+    torch.testing.assert_close(out, direct)
+    dout, dlse = torch.randn_like(out), torch.ones_like(lse)
+    if "return_lse" not in schema_defaults(varlen_op()):
+        expected = torch.autograd.grad(out, args[:3], dout, retain_graph=True)
+        assert not torch.autograd.grad(lse.sum(), args[0], retain_graph=True)[0].any()
+        torch.testing.assert_close(torch.autograd.grad((out, lse), args[:3], (dout, dlse)), expected)
+    elif through_the_leaf:
+        with pytest.raises(NotImplementedError, match="Backpropagating through the lse"):
+            lse.sum().backward()
+    else:
+        exact = reference.attention(described(args, Masking(9, 4), 0.2)).lse
+        got, expected = (torch.autograd.grad(each.sum(), args[:2]) for each in (lse, exact))
+        torch.testing.assert_close(got, expected, atol=0.02, rtol=0.02)
 
 
 def test_varlen_attn_in_a_checkpoint(family):
@@ -214,14 +224,14 @@ def test_varlen_attn_gives_pytorchs_log_sum_exp():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ours_first", [True, False])
-def test_offloading_may_mix_the_pair(family, ours_first):
+def test_an_offloaded_backward_is_ours_if_its_forward_or_the_switch_is(family, ours_first):
     args = inputs(key_heads=2)
     first, second = (gemsattn.enable, gemsattn.disable) if ours_first else (gemsattn.disable, gemsattn.enable)
     with first(), offloading():
         out = varlen_attn(*args)
     with second():
         assert_right(out, args)
-    assert_counts(family, forward=int(ours_first), backward=int(not ours_first), handled=int(ours_first))
+    assert_counts(family, forward=int(ours_first), backward=1, handled=int(ours_first))
 
 
 def jagged(values, cum_seq, lengths):
