@@ -123,7 +123,9 @@ def ring(mesh):
         context_parallel(mesh, buffers=tensors, buffer_seq_dims=[ROWS] * 3),
         pytest.raises(NotImplementedError, match="dropout_p must be 0 in ring attention"),
     ):
-        torch.nn.functional.scaled_dot_product_attention(*tensors, dropout_p=0.1)
+        torch.nn.functional.scaled_dot_product_attention(
+            *[each.detach().requires_grad_() for each in tensors], dropout_p=0.1
+        )
     set_rotate_method("alltoall")
     _check_ring(mesh, flash, 28, True, True)
 

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import gemsattn
-from tests.helpers import ON_GPU, assert_counts, assert_right, make_qkv, randn, sdpa
+from tests.helpers import DEVICE, ON_GPU, assert_counts, assert_right, make_qkv, randn, run_python, sdpa, size
 
 
 def changing(changed, x, bias):
@@ -34,6 +34,35 @@ def test_what_the_math_path_lets_change_in_place_may(portable, changed, shape, l
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
     calls = 1 + checkpointed
     assert_counts(portable, forward=calls, backward=1, handled=calls, bias_gradient=int(learned))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_the_math_paths_output_is_contiguous(portable, grad):
+    q, k, v = make_qkv(grad=grad)
+    qkv = [q, k.mT.contiguous().mT, v]
+    assert sdpa(*qkv).is_contiguous()
+    with gemsattn.enable(strict=True):
+        out = sdpa(*qkv)
+    assert out.is_contiguous()
+    assert_right(out, qkv)
+    assert_counts(portable, forward=1, backward=int(grad), handled=1)
+
+
+def test_the_first_enable_may_lie_inside_a_checkpoint():
+    script = f"""
+import torch, gemsattn
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.checkpoint import checkpoint
+def layers(x):
+    y = sdpa(x, x, x)
+    with gemsattn.enable():
+        return sdpa(y, y, y)
+x = torch.randn(8, 16, device="{DEVICE}", requires_grad=True)
+got = torch.autograd.grad(checkpoint(layers, x, use_reentrant=False).sum(), x)
+torch.testing.assert_close(got, torch.autograd.grad(layers(x).sum(), x))
+print(gemsattn.stats().handled)
+"""
+    assert run_python("-c", script, TRITON_INTERPRET=size("1", "0")).split() == ["3"]
 
 
 def test_only_calls_of_the_math_path_pay_for_copies(portable):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from triton.backends.compiler import GPUTarget
 
+import gemsattn
 from gemsattn.core.layout import TensorRef
 from gemsattn.ops.prepared import prepared
 from gemsattn.runtime import compile as compiling
@@ -90,7 +91,7 @@ def test_a_failure_is_raised_only_for_whoever_needs_that_binary(compiler, monkey
 
 
 @pytest.mark.parametrize(("error", "is_retried"), [(OSError("No space left on device"), True), (ValueError(), False)])
-def test_only_a_failure_of_the_machine_is_tried_again(compiler, monkeypatch, error, is_retried):
+def test_only_a_failure_of_the_machine_is_tried_again_at_the_next_enable(compiler, monkeypatch, error, is_retried):
     def fail():
         raise error
 
@@ -100,14 +101,11 @@ def test_only_a_failure_of_the_machine_is_tried_again(compiler, monkeypatch, err
         except compiling.CompileError:
             return "fallback"
 
-    monkeypatch.setattr(compiling, "_retry_times", {})
     compiler.pause = fail
     assert prepared(prepare, (), ())[0] == "fallback"
     compiler.pause = lambda: None
     assert prepared(prepare, (), ())[0] == "fallback"
-    monkeypatch.setattr(
-        compiling, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + compiling.RETRY_SECONDS)
-    )
+    gemsattn.enable()
     assert prepared(prepare, (), ())[0] == ("kernel" if is_retried else "fallback")
 
 

@@ -204,10 +204,10 @@ def fused_backends_allowed() -> bool:
     return bool(_C._get_flash_sdp_enabled() or _C._get_mem_efficient_sdp_enabled() or _C._get_cudnn_sdp_enabled())
 
 
-def backend_switches() -> tuple[bool, ...]:
+def backend_switches() -> tuple[int, ...]:
     """Returns the global settings on which `pytorch_chooses_math` depends."""
     fused = _C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled(), _C._get_cudnn_sdp_enabled()
-    return *fused, _C._get_math_sdp_enabled(), _C._get_deterministic_algorithms()
+    return *fused, _C._get_math_sdp_enabled(), _C._get_deterministic_algorithms(), *_C._get_sdp_priority_order()
 
 
 def pytorch_chooses_math(*args: Any, **kwargs: Any) -> bool:

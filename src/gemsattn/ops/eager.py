@@ -47,6 +47,7 @@ class Request(NamedTuple):
     is_differentiable: bool = True
     new: NewTokens | None = None  # to append to the cache first
     ignores_dlse: bool = False  # as PyTorch's `varlen_attn` does
+    is_contiguous: bool = False  # the output is; otherwise it has the query's order of dimensions
 
     def flat(self) -> FlatCall:
         return flatten(self.params, self.deterministic, self.names, self.stack)
@@ -180,7 +181,8 @@ def prepare_call(tensors: Tensors, binding: Binding, request: Request, may_hand_
     refs = with_new_seed(builder, bind(builder, params, binding))
     if request.new is not None:
         refs = state_append(builder, refs, bind_new_tokens(builder, request.new, binding), turns_per_token(refs))
-    out = new_result(builder, binding, "out", empty_output(params.q, params.v))
+    example = empty_output(params.q, params.v)
+    out = new_result(builder, binding, "out", example.new_empty(example.shape) if request.is_contiguous else example)
     if not (request.is_differentiable and needs_gradient(params)):
         lse = new_lse(builder, binding, refs) if request.returns_lse else None
         state_forward(planner, refs, out, lse)

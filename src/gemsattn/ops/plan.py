@@ -8,7 +8,7 @@ import torch
 
 from ..core.params import FwdRefs
 from ..runtime import tables
-from ..runtime.compile import CompileError
+from ..runtime.compile import CompileError, forget_failures
 from ..runtime.device import Device, describe
 from ..runtime.launch import Launch
 from ..runtime.passes import PassBuilder
@@ -85,6 +85,8 @@ class Planner:
                     builder.count_as(name := f"{tiles.family} {direction}".replace("_", " "))
                     return Plan(name, rule, tiles)
                 builder.take_back_to(mark)
+        if not self.may_hand_back:  # the call raises, and whoever repeats it may have freed the disk
+            forget_failures()
         names = ", ".join(table.name for table in tables.in_force(device).tables)
         raise NoPlanError(
             Objection("no kernel", f"no rule in {names} gives a kernel that fits {device.name} for {query}")

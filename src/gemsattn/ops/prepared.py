@@ -14,7 +14,6 @@ from torch import Tensor
 from ..core.layout import VECTOR, ends_in_padding
 from ..core.torch_compat import layout_guard
 from ..runtime import tables
-from ..runtime.compile import setbacks
 
 Tensors = Sequence[Tensor | None]
 _Prepared = TypeVar("_Prepared")
@@ -77,11 +76,7 @@ def prepared(
         raise NoLayoutError(str(error)) from None
     found = _prepared.get(whole_key := (*sizes, *traits))
     if found is None:
-        setbacks_before = setbacks.count
-        found = prepare(tensors, *details)
-        if setbacks.count != setbacks_before:  # a better rule may compile later
-            return found, addresses
-        _prepared[whole_key] = found
+        found = _prepared[whole_key] = prepare(tensors, *details)
         if len(_prepared) > REMEMBERED:
             _prepared.popitem(last=False)
     if is_aligned and not has_padding:

@@ -85,6 +85,11 @@ def read_mark(lse: Tensor | None) -> Mark | None:
     return None if lse is None else getattr(lse.untyped_storage(), _MARK, None)
 
 
+def is_under_our_node() -> bool:
+    """Says whether the running backward belongs to an autograd node under which a forward of ours ran."""
+    return running_node_number() in _our_nodes
+
+
 def guess_mark(call: BackwardCall) -> Mark:
     """Serves a log-sum-exp that has no mark."""
     had_extras = _our_nodes.get(running_node_number())

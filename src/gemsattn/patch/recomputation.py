@@ -22,11 +22,18 @@ _lock = threading.Lock()
 _calls: dict[Hashable, dict[state.State, bool]] = {}
 _first_runs: weakref.WeakKeyDictionary[object, list[state.State]] = weakref.WeakKeyDictionary()  # by frame
 _recomputations: weakref.WeakKeyDictionary[object, Iterator[state.State]] = weakref.WeakKeyDictionary()
+_unbound: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def leave_running_checkpoint_unbound() -> None:
+    """Serves a checkpoint inside which the hooks are registered. Its earlier calls were not noted, so none can be."""
+    if (run := torch_compat.checkpoint_run()) is not None:
+        _unbound.add(run[0])
 
 
 def state_of_first_run(current: state.State) -> state.State | None:
     """Notes the state of a call in a non-reentrant checkpoint, and returns it when that call is recomputed."""
-    if (run := torch_compat.checkpoint_run()) is None:
+    if (run := torch_compat.checkpoint_run()) is None or run[0] in _unbound:
         return None
     frame, recomputation = run
     states = _first_runs.setdefault(frame, [])

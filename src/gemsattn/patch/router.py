@@ -14,8 +14,6 @@ from torch import Tensor
 
 from ..api.sdpa import MASK_AND_CAUSAL, translate
 from ..core import torch_compat
-from ..core.layout import stored_copy
-from ..core.params import FwdParams, Outputs
 from ..core.torch_compat import (
     backend_switches,
     fused_backends_allowed,
@@ -29,9 +27,9 @@ from ..ops.eager import PreparedCall, Request, attend, gradient_key, prepare_cal
 from ..ops.plan import NoPlanError
 from ..ops.prepared import Tensors, prepared
 from ..ops.support import Objection
-from ..runtime.device import interpreting
 from . import fallback, state
 from .counters import handled
+from .math_path import attend_anew, goes_to_a_leaf, has_leaves, math_path_of, needs_gradient, on_copies, own_copies
 from .recomputation import state_for, state_of_first_run
 from .state import State
 from .stock import this_thread, with_stock_leaves
@@ -51,15 +49,6 @@ def _is_nested(args: tuple[Any, ...]) -> bool:
     return any(tensor is not None and tensor.is_nested for tensor in args[:4])
 
 
-def _has_leaves(query: Tensor) -> bool:
-    return query.is_cuda or (query.is_cpu and interpreting())
-
-
-def _goes_to_a_leaf(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
-    """PyTorch is asked only where there are leaves: elsewhere it may have no kernel for the question."""
-    return _has_leaves(args[0]) and not torch_compat.pytorch_chooses_math(*args, scale=scale, enable_gqa=enable_gqa)
-
-
 def _is_checkpointed_past_leaves(is_plain: bool, args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
     """Says whether no leaf would see a call, or see its mask as it is meant.
 
@@ -72,40 +61,7 @@ def _is_checkpointed_past_leaves(is_plain: bool, args: tuple[Any, ...], scale: f
     )
     # For cuDNN, PyTorch spells False as float16's `finfo.min`, which a leaf must take for a finite fill.
     loses_false = args[3] is not None and args[3].dtype == torch.bool and args[0].dtype == torch.float16
-    return is_dense_and_real and (loses_false or not _goes_to_a_leaf(args, scale, enable_gqa))
-
-
-def _may_change_in_place(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
-    """The math path lets a program change a call's inputs and output before the backward, which ours reads."""
-    needs_gradient = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in args[:4])
-    return needs_gradient and not _goes_to_a_leaf(args, scale, enable_gqa)
-
-
-class _StoredCopy(torch.autograd.Function):
-    """Is `clone`, but an expanded tensor stays expanded."""
-
-    @staticmethod
-    def forward(_ctx: Any, tensor: Tensor) -> Tensor:
-        return stored_copy(tensor)
-
-    @staticmethod
-    def backward(_ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
-
-
-def _own_copy(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None or tensor.dtype == torch.bool:  # a bool mask is never saved as it is
-        return tensor
-    return _StoredCopy.apply(tensor) if 0 in tensor.stride() else tensor.clone()
-
-
-def _attend(run: Callable[[FwdParams], Outputs], tensors: Tensors, options: tuple[Any, ...], on_copies: bool) -> Tensor:
-    """Translates the call anew, so that autograd sees its tensors being copied and broadcast."""
-    if on_copies:
-        tensors = [*map(_own_copy, tensors)]
-    batched = translate(*(*tensors, None)[:4], *options)  # type: ignore[arg-type]
-    out = batched.shaped(run(batched.params).out)
-    return out.clone() if on_copies else out
+    return is_dense_and_real and (loses_false or not goes_to_a_leaf(args, scale, enable_gqa))
 
 
 def _math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Tensor:
@@ -126,14 +82,14 @@ def _unseen_by_leaves(
         return []
     if _is_nested(args):
         return [fallback.NESTED]
-    if query.numel() > 0 and value.numel() > 0 and _goes_to_a_leaf(args, scale, enable_gqa):
+    if query.numel() > 0 and value.numel() > 0 and goes_to_a_leaf(args, scale, enable_gqa):
         return []
     if not torch_compat.fused_backends_allowed():
         return [fallback.MATH_ONLY]
     call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
     if found := fallback.decide(call.params, call.objections, strict)[1]:
         return found
-    if _has_leaves(query):
+    if has_leaves(query):
         return [fallback.MATH_UNDER_MODE]
     return [Objection(name, f"{name} is not supported") for name in unknown] or [fallback.MODE_WITHOUT_LEAVES]
 
@@ -164,16 +120,22 @@ def _prepare(
         return []
     if call.objections:
         return call.objections
-    if (on_copies := _may_change_in_place(args, scale, enable_gqa)) or call.leading is not None:
+    math = math_path_of(args, scale, enable_gqa)
+    if call.leading is not None:
         options = (*args[4:], scale, enable_gqa)
         found = fallback.decide(call.params, [], strict)[1]
-        return found or (lambda given, _addresses: _attend(attend, given, options, on_copies))
+        return found or (lambda given, _addresses: attend_anew(attend, given, options, math))
     mask = args[3]
     binding = _UNMASKED if mask is None else _BIASED if mask.is_floating_point() else _MASKED
+    if math.changes_in_place:
+        tensors = own_copies(tensors)
+        call = translate(*(*tensors, None)[:4], *args[4:], scale, enable_gqa)  # type: ignore[call-arg, arg-type]
+    request = Request(call.params, is_contiguous=math.contiguous_output)
     try:
-        return prepare_call(tensors, binding, Request(call.params), may_hand_back=not strict)
+        run = prepare_call(tensors, binding, request, may_hand_back=not strict)
     except NoPlanError as error:
         return [error.objection]
+    return on_copies(run) if math.changes_in_place else run
 
 
 def router_kernel(composite: Any) -> Callable[..., Tensor]:
@@ -188,11 +150,11 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
             batched = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
             if not fallback.decide(batched.params, batched.objections, strict)[1]:
                 handled.count += 1  # first: a checkpoint ends its recomputation by an exception
-                on_copies = _may_change_in_place(args, scale, enable_gqa)
-                return _attend(attend_as_op, args[:4], (*args[4:], scale, enable_gqa), on_copies)
-        elif dropout_p and torch_compat.is_ring_attention(query):
+                math = math_path_of(args, scale, enable_gqa)
+                return attend_anew(attend_as_op, args[:4], (*args[4:], scale, enable_gqa), math)
+        elif dropout_p and needs_gradient(args) and torch_compat.is_ring_attention(query):
             raise NotImplementedError(_RING_DROPOUT)
-        elif may_take and dropout_p and torch_compat.in_vmap_of_grad() and _has_leaves(query):
+        elif may_take and dropout_p and torch_compat.in_vmap_of_grad() and has_leaves(query):
             out = _math(args, scale, enable_gqa)
             fallback.report([fallback.PER_SAMPLE_DROPOUT], strict)
             return out
@@ -224,8 +186,7 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
             return route_by_first_run(keyset, args, kwargs, switch)
         tensors, strict = args[:4], switch.strict
         keywords = (kwargs.get("scale"), kwargs.get("enable_gqa"), len(kwargs)) if kwargs else None
-        gradients = gradient_key(tensors)
-        options = args[4:], keywords, strict, gradients, gradients and backend_switches()
+        options = args[4:], keywords, strict, gradient_key(tensors), backend_switches()
         call, addresses = prepared(_prepare, tensors, options, args, kwargs, strict)
         if type(call) is not list:
             out: Tensor = call(tensors, addresses)  # type: ignore[operator]

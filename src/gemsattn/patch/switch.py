@@ -11,14 +11,17 @@ import torch
 from torch.nn.attention import register_flash_attention_impl
 
 from ..core.torch_compat import allow_later_overrides, current_kernel, forget_dispatch, varlen_op
+from ..ops import prepared
 from ..ops.support import NO_TRITON, has_triton
 from ..runtime import tables
+from ..runtime.compile import forget_failures
 from ..runtime.device import interpreting
 from . import state
 from .adapters import CPU_LEAVES, GPU_LEAVES
 from .flash_registry import NAME, stock_kernels
 from .leaves import backward_kernel, forward_kernel, stock_kernel
 from .multi_head import MULTI_HEAD, multi_head_kernel
+from .recomputation import leave_running_checkpoint_unbound
 from .router import SDPA, router_kernel
 from .state import State
 from .varlen_backend import hook_backend_choice
@@ -106,6 +109,7 @@ def _switch(new: State) -> Scope:
         # The hooks stay for good: removing one crashes any thread that is inside it.
         if new.enabled and not _libraries:
             _libraries.extend((_hook_aten(), _hook_varlen_attn()))
+            leave_running_checkpoint_unbound()
         before, state.current = state.current, new
         return Scope(before)
 
@@ -121,6 +125,8 @@ def enable(*, strict: bool = False) -> Scope:
     if not has_triton():
         raise NO_TRITON.error(NO_TRITON.message)
     tables.refresh()
+    if forget_failures():
+        prepared.forget()
     return _switch(State(enabled=True, strict=bool(strict)))
 
 

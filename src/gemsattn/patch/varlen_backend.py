@@ -17,7 +17,7 @@ from ..ops.support import Objection
 from . import fallback, state
 from .adapters.varlen import call_of_varlen_attn
 from .leaf_passes import leaf_objections
-from .pairing import leave_mark, read_mark
+from .pairing import is_under_our_node, leave_mark, read_mark
 from .stock import with_stock_leaves
 
 _FLASH = SDPBackend.FLASH_ATTENTION.value
@@ -67,7 +67,7 @@ def _backward_kernel(op: Any, stock: Any) -> _Kernel:
         given = _by_name(defaults, args, kwargs)
         # Either backend's backward is right after our forward, so a copied log-sum-exp may follow the switch.
         mark = read_mark(given["lse"])
-        if state.current.enabled if mark is None else mark.ours:
+        if (state.current.enabled or is_under_our_node()) if mark is None else mark.ours:
             given["backend"] = _FLASH
         return stock.call_boxed(keyset, **given)
 

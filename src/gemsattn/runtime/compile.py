@@ -13,11 +13,9 @@ from .cuda_launch import CudaKernel
 from .device import Device
 from .failures import is_circumstantial
 from .launch import FlatLaunch, Launch
-from .tally import Tally
 from .wgmma import ARCH_WITHOUT_WGMMA, mixes_layouts
 
 NOTICE_SECONDS = 2.0  # a longer wait for the compiler is explained on standard error
-RETRY_SECONDS = 60.0  # after a failure that is the machine's, such as a full disk
 _TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
 
 
@@ -102,16 +100,12 @@ def _side_by_side(jobs: Sequence[Callable[[], None]], began: float) -> None:
 
 _lock = threading.RLock()
 _binaries: dict[tuple[Device, Hashable], Binary | Exception] = {}
-_retry_times: dict[tuple[Device, Hashable], float] = {}
-setbacks = Tally()  # counts the times that a binary was wanted whose compilation will be tried again
 
 
 def compile_missing(launches: Iterable[Launch], device: Device) -> None:
     """Compiles the launches that have no binary yet. A failure is kept for whoever needs that binary."""
     with _lock, triton_compat.without_inductors_ptxas():
         began = time.monotonic()
-        for due in [key for key, retry_time in _retry_times.items() if retry_time <= began]:
-            del _retry_times[due], _binaries[due]
         keyed = {FlatLaunch(launch).key: launch for launch in launches}
         missing = {key: launch for key, launch in keyed.items() if (device, key) not in _binaries}
         results: dict[Hashable, Any] = {}
@@ -130,8 +124,6 @@ def compile_missing(launches: Iterable[Launch], device: Device) -> None:
             for job in jobs:
                 job()
         for key, result in results.items():
-            if isinstance(result, Exception) and is_circumstantial(result):
-                _retry_times[device, key] = time.monotonic() + RETRY_SECONDS
             try:
                 _binaries[device, key] = (
                     result if isinstance(result, Exception) else _load(missing[key], result, device)
@@ -142,18 +134,25 @@ def compile_missing(launches: Iterable[Launch], device: Device) -> None:
                 _binaries[device, key] = error
 
 
+def forget_failures() -> bool:
+    """Has what failed through the machine's fault, such as a full disk, compiled again. Says whether anything had."""
+    with _lock:
+        failed = [key for key, found in _binaries.items() if isinstance(found, Exception) and is_circumstantial(found)]
+        for key in failed:
+            del _binaries[key]
+    return bool(failed)
+
+
 def find_binaries(
     launches: Sequence[FlatLaunch], device: Device, needed_later: Callable[[], Iterable[Launch]] = tuple
 ) -> list[Binary]:
     """Returns a binary for each launch. If any has to be compiled, those `needed_later` are compiled beside it."""
     found = [_binaries.get((device, flat.key)) for flat in launches]
-    if all(type(binary) is Binary for binary in found):
-        return found  # type: ignore[return-value]
-    with _lock:
-        compile_missing([*(flat.launch for flat in launches), *needed_later()], device)
-        found = [_binaries[device, flat.key] for flat in launches]
+    if None in found:
+        with _lock:
+            compile_missing([*(flat.launch for flat in launches), *needed_later()], device)
+            found = [_binaries[device, flat.key] for flat in launches]
     for binary in found:
         if isinstance(binary, Exception):
-            setbacks.count += is_circumstantial(binary)
             raise CompileError(f"{type(binary).__name__}: {binary}") from binary
     return found  # type: ignore[return-value]
