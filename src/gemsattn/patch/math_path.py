@@ -36,7 +36,8 @@ class MathPath(NamedTuple):
 
 
 def math_path_of(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> MathPath:
-    may_be_math = not goes_to_a_leaf(args, scale, enable_gqa)
+    # PyTorch answers an empty call before it chooses a backend.
+    may_be_math = args[0].numel() > 0 and args[2].numel() > 0 and not goes_to_a_leaf(args, scale, enable_gqa)
     return MathPath(may_be_math and needs_gradient(args), may_be_math and has_leaves(args[0]))
 
 

@@ -56,7 +56,8 @@ def _hook_aten() -> torch.library.Library:
         flash, nested = torch.ops.aten._scaled_dot_product_flash_attention.default, "NestedTensorCUDA"
         override(flash, stock_kernel(flash, current_kernel(flash, nested)), nested)
         for key in _backend_keys():
-            override(MULTI_HEAD, multi_head_kernel(current_kernel(MULTI_HEAD, key)), key)
+            if (native := current_kernel(MULTI_HEAD, key)) is not None:  # a build for the CPU has none for CUDA
+                override(MULTI_HEAD, multi_head_kernel(native), key)
         # A kernel at a backend key would stop tracers from decomposing SDPA, so the composite itself is replaced.
         # `get_kernel` refuses alias keys, but the Meta slot resolves to the composite.
         override(SDPA, router_kernel(torch.library.get_kernel(SDPA, "Meta")), "CompositeImplicitAutograd")
