@@ -1,4 +1,4 @@
-"""`varlen_attn`'s ops as torch 2.14 and later have them, with a backend, pages and `out`.
+"""`varlen_attn`'s ops as torch 2.16 has them, with a backend, pages and `out`.
 
 Under an older PyTorch, ops with the same arguments stand in for them.
 """

@@ -1,6 +1,6 @@
 """The hooks that turn `varlen_attn` from cuDNN to PyTorch's flash op, where a leaf of ours waits.
 
-From torch 2.14 its ops take a backend. A hook on cuDNN's own op would serve as well, but every dense call that falls
+In torch 2.16 its ops take a backend. A hook on cuDNN's own op would serve as well, but every dense call that falls
 back to cuDNN passes through that op, and would pay for the hook.
 """
 
