@@ -96,12 +96,12 @@ def sharded_heads(mesh):
 
 def _check_ring(mesh, leaf, length, is_causal, is_balanced, key_heads=1):
     def scaled_dot_product_attention(*args, **kwargs):  # `context_parallel` wraps it by this name
-        return leaf(*args, **kwargs)
+        with gemsattn.enable(strict=True):  # the backward follows, out of the block
+            return leaf(*args, **kwargs)
 
     tensors, expected = whole_call(length, is_causal, 2, key_heads)
     _cp_options.enable_load_balance = is_balanced
     with (
-        gemsattn.enable(strict=True),
         mock.patch("torch.nn.functional.scaled_dot_product_attention", scaled_dot_product_attention),
         context_parallel(mesh, buffers=tensors, buffer_seq_dims=[ROWS] * 4),
     ):
