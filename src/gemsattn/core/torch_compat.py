@@ -216,9 +216,11 @@ def pytorch_chooses_math(*args: Any, **kwargs: Any) -> bool:
     with _C._DisableTorchDispatch():
         if torch._fused_sdp_choice(*args, **kwargs) == int(_C._SDPBackend.MATH):
             return True
+        if args[0].dim() != 3:
+            return False
         # Later versions give a call of rank 3 a batch dimension, by views that hide from this op who needs a gradient.
         batched = [each[None] if isinstance(each, Tensor) and each.dim() == 3 else each for each in args]
-    return args[0].dim() == 3 and pytorch_chooses_math(*batched, **kwargs)
+    return pytorch_chooses_math(*batched, **kwargs)
 
 
 def empty_as_meta_kernels_do(query: Tensor, shape: tuple[int, ...]) -> Tensor:

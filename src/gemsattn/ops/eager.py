@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ class Request(NamedTuple):
     is_differentiable: bool = True
     new: NewTokens | None = None  # to append to the cache first
     ignores_dlse: bool = False  # as PyTorch's `varlen_attn` does
-    is_contiguous: bool = False  # the output is; otherwise it has the query's order of dimensions
+    contiguous_output: bool = False  # otherwise it has the query's order of dimensions
 
     def flat(self) -> FlatCall:
         return flatten(self.params, self.deterministic, self.names, self.stack)
@@ -182,7 +182,9 @@ def prepare_call(tensors: Tensors, binding: Binding, request: Request, may_hand_
     if request.new is not None:
         refs = state_append(builder, refs, bind_new_tokens(builder, request.new, binding), turns_per_token(refs))
     example = empty_output(params.q, params.v)
-    out = new_result(builder, binding, "out", example.new_empty(example.shape) if request.is_contiguous else example)
+    out = new_result(
+        builder, binding, "out", example.new_empty(example.shape) if request.contiguous_output else example
+    )
     if not (request.is_differentiable and needs_gradient(params)):
         lse = new_lse(builder, binding, refs) if request.returns_lse else None
         state_forward(planner, refs, out, lse)
@@ -208,7 +210,7 @@ def _prepare_flat(tensors: Tensors, request: Request) -> PreparedCall:
     return prepare_call(tensors, binding_of(TENSOR_NAMES, tensors), request)
 
 
-def gradient_key(tensors: Tensors) -> object:
+def gradient_key(tensors: Tensors) -> tuple[bool, ...] | Literal[False]:
     """Says, for the key of a prepared call, which of its tensors need a gradient."""
     return torch.is_grad_enabled() and tuple([tensor is not None and tensor.requires_grad for tensor in tensors])
 

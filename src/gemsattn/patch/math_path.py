@@ -10,12 +10,13 @@ from ..api.sdpa import translate
 from ..core import torch_compat
 from ..core.layout import stored_copy
 from ..core.params import FwdParams, Outputs
-from ..ops.eager import PreparedCall
+from ..ops.eager import PreparedCall, gradient_key
 from ..ops.prepared import Tensors
 from ..runtime.device import interpreting
 
 
 def has_leaves(query: Tensor) -> bool:
+    """Says whether the fused ATen ops are hooked on the query's device."""
     return query.is_cuda or (query.is_cpu and interpreting())
 
 
@@ -24,8 +25,8 @@ def goes_to_a_leaf(args: tuple[Any, ...], scale: float | None, enable_gqa: bool)
     return has_leaves(args[0]) and not torch_compat.pytorch_chooses_math(*args, scale=scale, enable_gqa=enable_gqa)
 
 
-def needs_gradient(args: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in args[:4])
+def any_input_needs_gradient(args: tuple[Any, ...]) -> bool:
+    return any(gradient_key(args[:4]) or ())
 
 
 class MathPath(NamedTuple):
@@ -38,7 +39,7 @@ class MathPath(NamedTuple):
 def math_path_of(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> MathPath:
     # PyTorch answers an empty call before it chooses a backend.
     may_be_math = args[0].numel() > 0 and args[2].numel() > 0 and not goes_to_a_leaf(args, scale, enable_gqa)
-    return MathPath(may_be_math and needs_gradient(args), may_be_math and has_leaves(args[0]))
+    return MathPath(may_be_math and any_input_needs_gradient(args), may_be_math and has_leaves(args[0]))
 
 
 class _StoredCopy(torch.autograd.Function):
@@ -60,6 +61,7 @@ def _own_copy(tensor: Tensor | None) -> Tensor | None:
 
 
 def own_copies(tensors: Tensors) -> list[Any]:
+    """Copies the tensors that the backward reads, so that the caller may change the originals."""
     return [*map(_own_copy, tensors)]
 
 
@@ -77,7 +79,10 @@ def attend_anew(
 
 
 def on_copies(run: PreparedCall) -> PreparedCall:
-    """The layout of a copy follows from its original's, so the key of the call covers it."""
+    """Runs a call that was prepared on copies on new ones each time, and returns a copy of its output.
+
+    The layout of a copy follows from its original's, so the key of the call covers it.
+    """
 
     def call(tensors: Tensors, _addresses: list[int]) -> Any:
         copies = own_copies(tensors)

@@ -4,7 +4,7 @@ With a mask, that path forms the whole matrix of scores itself. This runs its pr
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,51 +21,53 @@ _MALFORMED = Objection("multi-head attention", "its tensors are not batches of r
 _KEY_PADDING = 1  # the `mask_type` of a `(B, L)` mask; the others are `(L, L)` and `(B, H, L, L)`
 
 
-def _visible(mask: Tensor, mask_type: int | None) -> Tensor:
-    """The op hides a key wherever its mask is not 0, whatever the dtype."""
-    visible = mask.logical_not()
-    return visible[:, None, None] if mask_type == _KEY_PADDING and mask.dim() == 2 else visible
+class _Arguments(NamedTuple):
+    """The op's arguments, with the defaults that the dispatcher drops."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    embed_dim: int
+    num_head: int
+    qkv_weight: Tensor
+    qkv_bias: Tensor
+    proj_weight: Tensor
+    proj_bias: Tensor
+    mask: Tensor | None = None
+    need_weights: bool = True
+    average_attn_weights: bool = True
+    mask_type: int | None = None
 
 
-def _objection(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    width: int,
-    heads: int,
-    _weights: tuple[Tensor, ...],
-    mask: Tensor | None = None,
-    need_weights: bool = True,
-    _averages_weights: bool = True,
-    mask_type: int | None = None,
-) -> Objection | None:
-    if need_weights:
+def _sdpa_mask(call: _Arguments) -> Tensor | None:
+    """Returns the mask as SDPA takes it. The op hides a key wherever its mask is not 0, whatever the dtype."""
+    if call.mask is None:
+        return None
+    visible = call.mask.logical_not()
+    return visible[:, None, None] if call.mask_type == _KEY_PADDING and visible.dim() == 2 else visible
+
+
+def _objection(call: _Arguments) -> Objection | None:
+    if call.need_weights:
         return _NEED_WEIGHTS
-    if query.dim() != 3 or not query.shape == key.shape == value.shape or query.shape[2] != width or width % heads:
+    query, mask = call.query, call.mask
+    if query.dim() != 3 or not query.shape == call.key.shape == call.value.shape:
         return _MALFORMED
-    return _MALFORMED if mask is not None and (mask_type is None or mask.dim() not in (2, 4)) else None
+    if query.shape[2] != call.embed_dim or call.embed_dim % call.num_head:
+        return _MALFORMED
+    return _MALFORMED if mask is not None and (call.mask_type is None or mask.dim() not in (2, 4)) else None
 
 
-def _through_sdpa(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    _width: int,
-    heads: int,
-    weights: tuple[Tensor, ...],
-    mask: Tensor | None = None,
-    _need_weights: bool = True,
-    _averages_weights: bool = True,
-    mask_type: int | None = None,
-) -> Tensor:
-    in_weight, in_bias, out_weight, out_bias = weights
+def _through_sdpa(call: _Arguments) -> Tensor:
+    query, key, value, heads = call.query, call.key, call.value, call.num_head
     if query is key and key is value:
-        q, k, v = functional.linear(query, in_weight, in_bias).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        qkv = functional.linear(query, call.qkv_weight, call.qkv_bias)
+        q, k, v = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
     else:
-        projected = map(functional.linear, (query, key, value), in_weight.chunk(3), in_bias.chunk(3))
+        projected = map(functional.linear, (query, key, value), call.qkv_weight.chunk(3), call.qkv_bias.chunk(3))
         q, k, v = (rows.unflatten(2, (heads, -1)).transpose(1, 2) for rows in projected)
-    out = functional.scaled_dot_product_attention(q, k, v, None if mask is None else _visible(mask, mask_type))
-    return functional.linear(out.transpose(1, 2).flatten(2), out_weight, out_bias)
+    out = functional.scaled_dot_product_attention(q, k, v, _sdpa_mask(call))
+    return functional.linear(out.transpose(1, 2).flatten(2), call.proj_weight, call.proj_bias)
 
 
 def multi_head_kernel(stock: Any) -> Callable[..., Any]:
@@ -76,9 +78,9 @@ def multi_head_kernel(stock: Any) -> Callable[..., Any]:
         enabled, strict = state.current
         if not enabled:
             return pass_on(keyset, *args)
-        call: Any = (*args[:5], args[5:9], *args[9:])
-        if (objection := _objection(*call)) is None:
-            return _through_sdpa(*call), None
+        call = _Arguments(*args)
+        if (objection := _objection(call)) is None:
+            return _through_sdpa(call), None
         results = with_stock_leaves(pass_on, keyset, args, {})
         fallback.report([objection], strict)
         return results

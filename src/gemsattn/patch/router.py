@@ -29,7 +29,15 @@ from ..ops.prepared import Tensors, prepared
 from ..ops.support import Objection
 from . import fallback, state
 from .counters import handled
-from .math_path import attend_anew, goes_to_a_leaf, has_leaves, math_path_of, needs_gradient, on_copies, own_copies
+from .math_path import (
+    any_input_needs_gradient,
+    attend_anew,
+    goes_to_a_leaf,
+    has_leaves,
+    math_path_of,
+    on_copies,
+    own_copies,
+)
 from .recomputation import state_for, state_of_first_run
 from .state import State
 from .stock import this_thread, with_stock_leaves
@@ -130,7 +138,7 @@ def _prepare(
     if math.changes_in_place:
         tensors = own_copies(tensors)
         call = translate(*(*tensors, None)[:4], *args[4:], scale, enable_gqa)  # type: ignore[call-arg, arg-type]
-    request = Request(call.params, is_contiguous=math.contiguous_output)
+    request = Request(call.params, contiguous_output=math.contiguous_output)
     try:
         run = prepare_call(tensors, binding, request, may_hand_back=not strict)
     except NoPlanError as error:
@@ -152,7 +160,7 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
                 handled.count += 1  # first: a checkpoint ends its recomputation by an exception
                 math = math_path_of(args, scale, enable_gqa)
                 return attend_anew(attend_as_op, args[:4], (*args[4:], scale, enable_gqa), math)
-        elif dropout_p and needs_gradient(args) and torch_compat.is_ring_attention(query):
+        elif dropout_p and any_input_needs_gradient(args) and torch_compat.is_ring_attention(query):
             raise NotImplementedError(_RING_DROPOUT)
         elif may_take and dropout_p and torch_compat.in_vmap_of_grad() and has_leaves(query):
             out = _math(args, scale, enable_gqa)

@@ -38,16 +38,20 @@ def _prepare(tensors: Tensors, names: Sequence[str], args: Sequence[Any], strict
         return False
 
 
+def _has_only_packed_tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Says whether a call comes as `varlen_attn` makes it, with no tensor after its window, such as a block table."""
+    return len(args) > _WINDOW and not kwargs and torch.Tensor not in map(type, args[_WINDOW + 1 :])
+
+
 def varlen_kernel(op: Any, stock: Any) -> Callable[..., Any]:
     pass_on, names = stock.call_boxed, tuple(schema_defaults(op))
 
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         enabled, strict = state.current
-        is_usual = len(args) > _WINDOW and not kwargs and torch.Tensor not in map(type, later := args[_WINDOW + 1 :])
-        if enabled and is_usual and is_plain_fused_call(keyset) and not is_checking():
+        if enabled and _has_only_packed_tensors(args, kwargs) and is_plain_fused_call(keyset) and not is_checking():
             tensors = args[:5]
-            key = args[5:_WINDOW], tuple(args[_WINDOW] or ()), later, strict, gradient_key(tensors)
+            key = args[5:_WINDOW], tuple(args[_WINDOW] or ()), args[_WINDOW + 1 :], strict, gradient_key(tensors)
             call, addresses = prepared(_prepare, tensors, key, names, args, strict)
             if not isinstance(call, bool):
                 out, lse = call(tensors, addresses)

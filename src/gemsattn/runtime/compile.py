@@ -16,6 +16,7 @@ from .launch import FlatLaunch, Launch
 from .wgmma import ARCH_WITHOUT_WGMMA, mixes_layouts
 
 NOTICE_SECONDS = 2.0  # a longer wait for the compiler is explained on standard error
+THREAD_NAME = "gemsattn-compile"
 _TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
 
 
@@ -86,7 +87,7 @@ def _side_by_side(jobs: Sequence[Callable[[], None]], began: float) -> None:
     threads = []
     for job in jobs:
         try:
-            (thread := threading.Thread(target=job, name="gemsattn-compile")).start()
+            (thread := threading.Thread(target=job, name=THREAD_NAME)).start()
             threads.append(thread)
         except RuntimeError:  # the process is exiting, or may have no more threads
             job()
@@ -135,7 +136,7 @@ def compile_missing(launches: Iterable[Launch], device: Device) -> None:
 
 
 def forget_failures() -> bool:
-    """Has what failed through the machine's fault, such as a full disk, compiled again. Says whether anything had."""
+    """Forgets the compile errors that the machine caused, such as a full disk's. Says whether there were any."""
     with _lock:
         failed = [key for key, found in _binaries.items() if isinstance(found, Exception) and is_circumstantial(found)]
         for key in failed:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..ops.support import NO_TRITON, has_triton
+from ..runtime.compile import THREAD_NAME
 from ..runtime.rules import TableError
 from . import compile as compile_command
 from . import demo, info, run
@@ -33,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _abandon_threads() -> None:
     """Ends the process if a kernel is still compiling. No compiler can be interrupted, and Python would wait for it."""
-    if any(thread.name == "gemsattn-compile" for thread in threading.enumerate()):
+    if any(thread.name == THREAD_NAME for thread in threading.enumerate()):
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(INTERRUPTED)
