@@ -1,6 +1,7 @@
 """Compiling a pass's kernels: side by side, once each, and with a word to the user if that takes long."""
 
 import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ from gemsattn.runtime import compile as compiling
 from gemsattn.runtime import triton_compat
 from gemsattn.runtime.device import from_target
 from gemsattn.runtime.launch import FlatLaunch, Launch
+from tests.helpers import run_python
 
 SM90 = from_target("A chip", GPUTarget("cuda", 90, 32), 1, 1000)
 
@@ -78,6 +80,48 @@ def test_a_long_wait_is_explained_in_one_line(compiler, monkeypatch, capsys):
     binaries(launch_of("first"), launch_of("second"))
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("gemsattn: compiling 2 kernels")
+
+
+def test_ctrl_c_stops_the_compiler_and_is_not_remembered(compiler):
+    def compile_until_stopped():
+        try:
+            time.sleep(0.2)  # the caller is waiting by now
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            for _ in range(6000):
+                time.sleep(0.01)
+        finally:
+            stopped.set()
+
+    compiler.pause, stopped = compile_until_stopped, threading.Event()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            binaries(launch_of("kernel"))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert stopped.wait(30)
+    compiler.pause = lambda: None
+    assert binaries(launch_of("kernel"))[0].fits
+    assert compiler.compiled == ["kernel"]
+
+
+def test_after_ctrl_c_a_program_ends_without_a_pass_that_cannot_be_stopped():
+    script = """
+import atexit, signal, sys, threading, time
+from gemsattn.runtime import compile
+sys.settrace(None)  # under a tracer such as coverage's, Python 3.11 stalls until a thread takes its exception
+def long_pass():
+    time.sleep(0.2)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    time.sleep(120)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+atexit.register(lambda: print(time.monotonic() - began))
+try:
+    compile._side_by_side([lambda: time.sleep(120), long_pass], began := time.monotonic())
+except KeyboardInterrupt:
+    pass
+"""
+    assert float(run_python("-c", script)) < 60
 
 
 def test_a_failure_is_raised_only_for_whoever_needs_that_binary(compiler, monkeypatch):

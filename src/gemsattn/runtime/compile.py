@@ -1,5 +1,7 @@
 """Compiling the kernels of a pass: once for each key, side by side, and into Triton's cache on disk."""
 
+import atexit
+import ctypes
 import functools
 import sys
 import threading
@@ -17,6 +19,7 @@ from .wgmma import ARCH_WITHOUT_WGMMA, mixes_layouts
 
 NOTICE_SECONDS = 2.0  # a longer wait for the compiler is explained on standard error
 THREAD_NAME = "gemsattn-compile"
+_GRACE_SECONDS = 1.0
 _TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
 
 
@@ -81,22 +84,54 @@ def _announce(kernels: int) -> None:
     print(f"gemsattn: compiling {what}; later runs will load them from {knobs.cache.dir}", file=sys.stderr, flush=True)
 
 
+class _Worker(threading.Thread):
+    """Runs one compile. It is a daemon, so that Python's exit does not wait for one that nobody wants any more."""
+
+    def __init__(self, job: Callable[[], None]) -> None:
+        super().__init__(name=THREAD_NAME, daemon=True)
+        self._job = job
+        self.ended = threading.Event()  # before Python 3.13, an interrupted `join` takes a live thread for dead
+
+    def run(self) -> None:
+        try:
+            self._job()
+        except SystemExit:  # from `interrupt`, and no news to the program's `threading.excepthook`
+            pass
+        finally:
+            self.ended.set()
+
+    def interrupt(self) -> None:
+        """Ends it when it next runs Python, which a compiler does between its passes."""
+        if self.ident is not None and not self.ended.is_set():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident), ctypes.py_object(SystemExit))
+
+
+def _wait(workers: Sequence[_Worker], seconds: float) -> bool:
+    """Says whether they all ended in time."""
+    deadline = time.monotonic() + seconds
+    return all(worker.ended.wait(max(0.0, deadline - time.monotonic())) for worker in workers)
+
+
 def _side_by_side(jobs: Sequence[Callable[[], None]], began: float) -> None:
     """The compiler's passes and ptxas leave Python's lock free. An executor would refuse work once the main thread
     has ended, though other threads may go on training."""
-    threads = []
-    for job in jobs:
-        try:
-            (thread := threading.Thread(target=job, name=THREAD_NAME)).start()
-            threads.append(thread)
-        except RuntimeError:  # the process is exiting, or may have no more threads
-            job()
-    for thread in threads:
-        thread.join(max(0.0, began + NOTICE_SECONDS - time.monotonic()))
-    if any(thread.is_alive() for thread in threads):
-        _announce(len(jobs))
-    for thread in threads:
-        thread.join()
+    workers = [*map(_Worker, jobs)]
+    try:
+        for worker in workers:
+            try:
+                worker.start()
+            except RuntimeError:  # the process is exiting, or may have no more threads
+                worker.run()
+        if not _wait(workers, began + NOTICE_SECONDS - time.monotonic()):
+            _announce(len(jobs))
+        for worker in workers:
+            worker.ended.wait()
+    except BaseException:  # Ctrl-C, or what another signal's handler raises
+        for worker in workers:
+            worker.interrupt()
+        # A pass that returns while Python is being torn down aborts the process, so they get a moment to return first.
+        atexit.register(_wait, [worker for worker in workers if worker.is_alive()], _GRACE_SECONDS)
+        raise
 
 
 _lock = threading.RLock()
