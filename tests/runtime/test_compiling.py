@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -82,7 +83,9 @@ def test_a_long_wait_is_explained_in_one_line(compiler, monkeypatch, capsys):
     assert line.startswith("gemsattn: compiling 2 kernels")
 
 
-def test_ctrl_c_stops_the_compiler_and_is_not_remembered(compiler):
+def test_ctrl_c_stops_the_compiler_and_is_not_remembered(compiler, monkeypatch):
+    monkeypatch.setattr(sys, "gettrace", lambda: None)  # as without coverage
+
     def compile_until_stopped():
         try:
             time.sleep(0.2)  # the caller is waiting by now
@@ -107,9 +110,8 @@ def test_ctrl_c_stops_the_compiler_and_is_not_remembered(compiler):
 
 def test_after_ctrl_c_a_program_ends_without_a_pass_that_cannot_be_stopped():
     script = """
-import atexit, signal, sys, threading, time
+import atexit, signal, threading, time
 from gemsattn.runtime import compile
-sys.settrace(None)  # under a tracer such as coverage's, Python 3.11 stalls until a thread takes its exception
 def long_pass():
     time.sleep(0.2)
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

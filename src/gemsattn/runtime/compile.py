@@ -102,7 +102,8 @@ class _Worker(threading.Thread):
 
     def interrupt(self) -> None:
         """Ends it when it next runs Python, which a compiler does between its passes."""
-        if self.ident is not None and not self.ended.is_set():
+        # Under a debugger, Python 3.11 would stall this thread until the other has taken its exception.
+        if self.ident is not None and not self.ended.is_set() and sys.gettrace() is None:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident), ctypes.py_object(SystemExit))
 
 
