@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import gemsattn
 from tests.helpers import (
@@ -99,6 +100,19 @@ def test_an_offloaded_backward_is_pytorchs_if_neither_is_ours(leaf):
             out = call(*qkv)[0]
     out.backward(torch.ones_like(out))
     assert_counts(None)
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+@pytest.mark.parametrize("leaf", NATIVE)
+def test_a_checkpoint_recomputes_a_leaf_as_it_first_ran(portable, leaf, ours_first):
+    call, masking = LEAVES[leaf]
+    qkv = inputs()
+    first, second = (gemsattn.enable, gemsattn.disable) if ours_first else (gemsattn.disable, gemsattn.enable)
+    with gemsattn.enable(), first():
+        out = checkpoint(call, *qkv, use_reentrant=False)[0]
+    with second():
+        assert_right(out, qkv, masking, 0.2)
+    assert_counts(portable, forward=2 * ours_first, backward=int(ours_first), handled=2 * ours_first)
 
 
 def test_rows_of_a_finite_fill_keep_their_gradient_through_offloading(family):

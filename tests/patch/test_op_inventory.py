@@ -8,8 +8,6 @@ import gemsattn
 
 LEFT_ALONE = {
     "its callers or its callees are hooked": [
-        "_cudnn_attention_forward",
-        "_cudnn_attention_backward",
         "_cudnn_attention_forward_no_dropout_inplace",
         "_flash_attention_forward_no_dropout_inplace",
         "_scaled_dot_product_attention_math",
@@ -18,10 +16,7 @@ LEFT_ALONE = {
         "_native_multi_head_attention.out",
         "_varlen_attn_backward",
     ],
-    "a hook would slow each call that falls back through it": [
-        "_efficient_attention_forward",
-        "_efficient_attention_backward",
-    ],
+    "its forward is always PyTorch's": ["_cudnn_attention_backward"],
     "only FlashAttention-3 implements it": [
         "_flash_attention_forward.quantized",
         "_scaled_dot_product_flash_attention.quantized",

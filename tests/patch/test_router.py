@@ -2,9 +2,11 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn import attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gemsattn
@@ -226,9 +228,36 @@ attention.restore_flash_attention_impl(); who()
 attention.activate_flash_attention_impl("gemsattn"); who()
 attention.activate_flash_attention_impl("other"); who()
 attention.restore_flash_attention_impl(); who()
+attention.register_flash_attention_impl("later", register_fn=register)
+for name in ("other", "later"):
+    gemsattn.enable(strict=True)
+    attention.activate_flash_attention_impl(name); who()
+    gemsattn.disable(); who()
+    attention.restore_flash_attention_impl(); who()
 """
     runs = run_python("-c", script, TRITON_INTERPRET=size("1", "0")).split()
-    assert runs == ["ours", "other", "stock", "ours", "other", "stock"]
+    assert runs == ["ours", "other", "stock"] * 4
+
+
+def test_a_backward_follows_our_forward_past_the_activation_of_another(portable):
+    name, key = f"_scaled_dot_product_flash_attention{size('_for_cpu', '')}", DEVICE.type.upper()
+
+    def register():
+        library = torch.library.Library("aten", "IMPL")
+        for op in (name, f"{name}_backward"):
+            library.impl(op, lambda *_, **__: 1 / 0, key)
+        return SimpleNamespace(remove=library._destroy)
+
+    qkv = make_qkv()
+    with gemsattn.enable(strict=True):
+        out = getattr(torch.ops.aten, name)(*qkv)[0]
+    attention.register_flash_attention_impl("failing", register_fn=register)
+    attention.activate_flash_attention_impl("failing")
+    try:
+        assert_right(out, qkv)
+    finally:
+        attention.restore_flash_attention_impl()
+    assert_counts(portable, forward=1, backward=1, handled=1)
 
 
 def test_without_the_interpreter_the_cpu_stays_with_pytorch():

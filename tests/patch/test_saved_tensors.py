@@ -36,6 +36,60 @@ def test_what_the_math_path_lets_change_in_place_may(portable, changed, shape, l
     assert_counts(portable, forward=calls, backward=1, handled=calls, bias_gradient=int(learned))
 
 
+@pytest.mark.parametrize("changed", range(3))
+def test_inputs_that_flash_attention_would_pad_may_change_in_place(portable, changed):
+    qkv = make_qkv(dim=20)
+    for _ in range(2):  # the second call is a prepared one
+        given = [tensor * 1 for tensor in qkv]
+        with gemsattn.enable(strict=True):
+            out = sdpa(*given)
+        given[changed].mul_(2)
+        assert_right(out, qkv)
+    assert_counts(portable, forward=2, backward=2, handled=2)
+
+
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.parametrize("expanded", [False, True])
+def test_a_bias_that_efficient_attention_would_pad_may_change_in_place(portable, expanded, learned):
+    length = size(21, 333)
+    qkv, bias = make_qkv(length), randn(1, 1, length, length).requires_grad_(learned)
+    for _ in range(2):
+        given = bias * 1
+        with gemsattn.enable(strict=True), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            out = sdpa(*qkv, given.expand(-1, 2, -1, -1) if expanded else given)
+        given.mul_(2)
+        assert_right(out, qkv, mask=bias)
+    assert_counts(portable, forward=2, backward=2, handled=2, bias_gradient=2 * learned)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("changed", ["q", "k", "v", "bias", "out"])
+@pytest.mark.parametrize("length", [None, 64, 61])
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 64), (torch.bfloat16, 20), (torch.float32, 20)])
+def test_whatever_stock_lets_change_in_place_may(portable, dtype, dim, length, changed):
+    qkv = make_qkv(length or 64, dim=dim, dtype=dtype)
+    bias = length and randn(1, 1, length, length, dtype=dtype)
+
+    def gradients(factor):
+        tensors = {name: tensor * 1 for name, tensor in zip("qkv", qkv, strict=True)}
+        if length:
+            tensors["bias"] = bias * 1
+        tensors["out"] = sdpa(*tensors.values())
+        loss = tensors["out"].float().sum()
+        if factor and changed in tensors:
+            tensors[changed].mul_(factor)
+        return torch.autograd.grad(loss, qkv)
+
+    try:
+        gradients(2)
+    except RuntimeError as error:
+        if "inplace operation" not in str(error):
+            raise
+        return
+    with gemsattn.enable(strict=True):
+        assert all(map(torch.equal, gradients(2), gradients(None)))
+
+
 @pytest.mark.parametrize("grad", [False, True])
 def test_the_math_paths_output_is_contiguous(portable, grad):
     q, k, v = make_qkv(grad=grad)
@@ -65,6 +119,14 @@ print(gemsattn.stats().handled)
     assert run_python("-c", script, TRITON_INTERPRET=size("1", "0")).split() == ["3"]
 
 
+def test_a_fused_call_that_pytorch_would_not_pad_saves_its_own_tensors(portable):
+    length = size(24, 320)
+    tensors = [*make_qkv(length), randn(1, 1, length, length)]
+    with gemsattn.enable(strict=True), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        out = sdpa(*tensors)
+    assert [each.data_ptr() for each in out.grad_fn.saved_tensors[:4]] == [each.data_ptr() for each in tensors]
+
+
 def test_only_calls_of_the_math_path_pay_for_copies(portable):
     qkv = make_qkv()
     mask = randn(1, 1, 1, qkv[1].shape[2]) > -1
@@ -75,6 +137,18 @@ def test_only_calls_of_the_math_path_pay_for_copies(portable):
         out = sdpa(*qkv, mask)
     assert_right(out.mul_(1), qkv, mask=mask)
     assert_counts(portable, forward=2, backward=1, handled=2)
+
+
+def test_a_bias_from_inference_mode_serves_a_call_of_rank_3_in_training(portable):
+    x, bias = randn(2, 24, 16, dtype=torch.float32).requires_grad_(), randn(24, 24, dtype=torch.float32)
+    expected = torch.autograd.grad(sdpa(x, x, x, bias).square().sum(), x)
+    with torch.inference_mode():
+        cached = bias.clone()
+    with gemsattn.enable(strict=True):
+        for attention in (sdpa, gemsattn.scaled_dot_product_attention):
+            got = torch.autograd.grad(attention(x, x, x, cached).square().sum(), x)
+            torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+    assert_counts(portable, forward=2, backward=2, handled=1)
 
 
 @pytest.mark.parametrize("as_op", [False, True])

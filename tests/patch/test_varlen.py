@@ -272,7 +272,25 @@ def test_jagged_tensors_in_float32_stay_with_pytorch():
     with gemsattn.enable():
         assert torch.equal(sdpa(x, x, x).values(), expected.values())
     assert "in 16 bits" in str(gemsattn.explain(x, x, x))
-    assert_counts(None)
+    assert_counts(None, reasons=size({}, {"cu_seqlens_q in efficient attention": 1}))  # the CPU takes the math path
+
+
+def test_cudnns_own_op_is_counted_or_raises():
+    qkv = make_qkv(grad=False)
+    length = qkv[0].shape[2]
+
+    def call():
+        return aten._cudnn_attention_forward(*qkv, None, None, None, length, length, True)[0]
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if not ON_GPU:
+            library.impl("_cudnn_attention_forward", lambda q, *_: (q + 1, *[None] * 3, 0, 0, *[None] * 3), "CPU")
+        expected = call()
+        with gemsattn.enable():
+            assert torch.equal(call(), expected)
+        with gemsattn.enable(strict=True), pytest.raises(NotImplementedError, match="_cudnn_attention_forward"):
+            call()
+    assert_counts(None, reasons={"cuDNN's own op": 1})
 
 
 def test_a_dimension_that_is_ragged_before_the_heads_makes_a_dense_call(family):

@@ -1,6 +1,6 @@
-"""`varlen_attn`'s ops as torch 2.16 has them, with a backend, pages and `out`.
+"""`varlen_attn`'s ops with pages and `out`: as torch 2.15 has them, with a backend, and as 2.14 has, without.
 
-Under an older PyTorch, ops with the same arguments stand in for them.
+Under another PyTorch, ops with the same arguments stand in for them.
 """
 
 import pytest
@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 import gemsattn
+from gemsattn.core.params import Masking
 from gemsattn.core.torch_compat import schema_defaults, varlen_op
 from gemsattn.ops import reference
 from gemsattn.ops.forward import forward as run_forward
 from gemsattn.patch.adapters.varlen import FLASH as FLASH_LEAF
 from gemsattn.patch.leaf_passes import leaf_objections
 from gemsattn.patch.varlen_backend import hook_backend_choice
-from tests.helpers import CAUSAL, DEVICE, assert_counts, randn, with_rules
+from tests.helpers import CAUSAL, DEVICE, FULL, assert_counts, randn, with_rules
 from tests.patch.test_varlen import HAND_BACK, LENS_K, described, head_major, inputs
 from tests.sequences import ints
 
@@ -41,19 +42,26 @@ def backward(*args):
     return aten._flash_attention_backward(*args[:10], 0.0, args[10], args[11], args[11])
 
 
-def stand_ins():
-    library = torch.library.Library("later_torch_attn", "DEF")
+def on_cudnn(kernel, has_out):
+    return lambda *args: kernel(*args, *[None] * (14 + has_out - len(args)), CUDNN)
+
+
+def stand_ins(namespace, has_backends):
+    """Without a backend they always choose cuDNN."""
+    library = torch.library.Library(namespace, "DEF")
     for name, schema, kernel in (
         ("_varlen_attn", f"({INPUTS}, {OPTIONS}) -> (Tensor, Tensor, Tensor)", forward),
         ("_varlen_attn_out", f"(Tensor(a!) out, {INPUTS}, {OPTIONS}) -> Tensor", lambda _, *args: forward(*args)[1]),
         ("_varlen_attn_backward", f"{BACKWARD} -> (Tensor, Tensor, Tensor)", backward),
     ):
+        if not has_backends:
+            schema, kernel = schema.replace(", int backend=1", ""), on_cudnn(kernel, name.endswith("_out"))
         library.impl(library.define(name + schema), kernel, "CompositeExplicitAutograd")
     hook_backend_choice(library, DEVICE.type.upper())
     return library
 
 
-LIBRARY = stand_ins()
+LIBRARIES = stand_ins("later_torch_attn", True), stand_ins("choosing_torch_attn", False)
 ops = torch.ops.torch_attn if HAS_BACKENDS else torch.ops.later_torch_attn
 
 
@@ -69,6 +77,20 @@ def test_a_call_meant_for_cudnn_runs_on_our_kernels(family):
     grads = ops._varlen_attn_backward(dout, *args[:3], out, lse, *args[3:], True, rng, None, [-1, 0], CUDNN)
     assert reference.faults([*map(head_major, (out, *grads))], described(args, CAUSAL), head_major(dout)) == []
     assert_counts(family, forward=1, backward=1, handled=1)
+
+
+@pytest.mark.parametrize(("window", "masking"), [(None, FULL), ([-1, 0], CAUSAL), ([5, 3], Masking(5, 3))])
+def test_ops_that_choose_cudnn_themselves_run_on_our_kernels(portable, window, masking):
+    choosing, args = torch.ops.choosing_torch_attn, without_gradients(inputs())
+    given, causal = torch.full_like(args[0], torch.nan), masking == CAUSAL
+    with gemsattn.enable(strict=True):
+        out, lse, rng = choosing._varlen_attn(*args, causal, 0.2, window)
+        assert torch.equal(choosing._varlen_attn_out(given, *args, causal, 0.2, window), lse)
+    assert torch.equal(given, out)
+    dout = torch.randn_like(out)
+    grads = choosing._varlen_attn_backward(dout, *args[:3], out, lse, *args[3:], causal, rng, 0.2, window)
+    assert reference.faults([*map(head_major, (out, *grads))], described(args, masking, 0.2), head_major(dout)) == []
+    assert_counts(portable, forward=2, backward=1, handled=2)
 
 
 @pytest.mark.parametrize("backend", [FLASH, CUDNN])

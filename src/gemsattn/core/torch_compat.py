@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import sys
+from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _C: Any = torch._C
@@ -205,22 +207,27 @@ def fused_backends_allowed() -> bool:
 
 
 def backend_switches() -> tuple[int, ...]:
-    """Returns the global settings on which `pytorch_chooses_math` depends."""
+    """Returns the global settings on which `pytorchs_backends` depends."""
     fused = _C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled(), _C._get_cudnn_sdp_enabled()
     return *fused, _C._get_math_sdp_enabled(), _C._get_deterministic_algorithms(), *_C._get_sdp_priority_order()
 
 
-def pytorch_chooses_math(*args: Any, **kwargs: Any) -> bool:
+def pytorchs_backends(*args: Any, **kwargs: Any) -> set[SDPBackend]:
+    """Returns the backend that PyTorch would choose for an SDPA call, or all that it might."""
     if not _C._get_math_sdp_enabled():  # asking might raise, as no backend may be left
-        return False
+        switches = {
+            SDPBackend.FLASH_ATTENTION: _C._get_flash_sdp_enabled(),
+            SDPBackend.EFFICIENT_ATTENTION: _C._get_mem_efficient_sdp_enabled(),
+            SDPBackend.CUDNN_ATTENTION: _C._get_cudnn_sdp_enabled(),
+        }
+        return {backend for backend, is_on in switches.items() if is_on}
     with _C._DisableTorchDispatch():
-        if torch._fused_sdp_choice(*args, **kwargs) == int(_C._SDPBackend.MATH):
-            return True
-        if args[0].dim() != 3:
-            return False
+        choice = SDPBackend(torch._fused_sdp_choice(*args, **kwargs))
+        if choice == SDPBackend.MATH or args[0].dim() != 3:
+            return {choice}
         # Later versions give a call of rank 3 a batch dimension, by views that hide from this op who needs a gradient.
         batched = [each[None] if isinstance(each, Tensor) and each.dim() == 3 else each for each in args]
-    return pytorch_chooses_math(*batched, **kwargs)
+    return pytorchs_backends(*batched, **kwargs)
 
 
 def empty_as_meta_kernels_do(query: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -239,9 +246,15 @@ def allow_later_overrides(library: torch.library.Library) -> None:
     library._op_impls.clear()
 
 
-def active_flash_impl() -> object:
-    """Returns what stands for the present activation in PyTorch's registry of flash implementations."""
-    return torch.nn.attention._registry._FLASH_ATTENTION_ACTIVE
+def wrap_flash_impls(wrap: Callable[[Any], Any]) -> None:
+    """Wraps the function that activates each flash implementation in PyTorch's registry, later entries included."""
+
+    class Wrapping(UserDict[str, Any]):
+        def __setitem__(self, name: str, register: Any) -> None:
+            super().__setitem__(name, wrap(register))
+
+    registry: Any = torch.nn.attention._registry
+    registry._FLASH_ATTENTION_IMPLS = Wrapping(registry._FLASH_ATTENTION_IMPLS)
 
 
 def varlen_op() -> Any:

@@ -1,31 +1,50 @@
-"""Sharing the fused ops with the implementations in PyTorch's registry, such as FA3 and FA4."""
+"""Sharing the fused ops with the implementations in PyTorch's registry, such as FA3 and FA4.
 
-from collections.abc import Sequence
-from typing import Any
+Activating one registers its kernels over our hooks. We then register ours over those, and pass on to them what we
+would have left to PyTorch.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 from torch.nn import attention
 
-from ..core.torch_compat import active_flash_impl, current_kernel
+from ..core.torch_compat import current_kernel, wrap_flash_impls
 
 NAME = "gemsattn"
+Slot = tuple[Any, str]  # an op and a backend key
+_Kernels = Mapping[Slot, Any]  # `None` where an op has no kernel
 
 
-class _WhileActive:
-    """An implementation's kernel dies when that is deactivated, and PyTorch's own takes its place."""
+class _Handle(NamedTuple):
+    """Deactivates an implementation, whose kernels then die."""
 
-    def __init__(self, its_kernel: Any, pytorchs: Any) -> None:
-        self._activation, self._its_kernel, self._pytorchs = active_flash_impl(), its_kernel, pytorchs
+    its_handle: Any
+    hook_pytorchs: Callable[[], None]
 
-    def call_boxed(self, *args: Any, **kwargs: Any) -> Any:
-        kernel = self._its_kernel if active_flash_impl() is self._activation else self._pytorchs
-        return kernel.call_boxed(*args, **kwargs)
+    def remove(self) -> None:
+        self.hook_pytorchs()
+        self.its_handle.remove()
 
 
-def stock_kernels(slots: Sequence[tuple[Any, str]]) -> dict[tuple[Any, str], Any]:
-    """Returns what each op runs at a backend key without our hooks, or `None` if it has no kernel there."""
-    if (name := attention.current_flash_attention_impl()) is None:
-        return {slot: current_kernel(*slot) for slot in slots}
-    attention.restore_flash_attention_impl()
-    pytorchs = stock_kernels(slots)
-    attention.activate_flash_attention_impl(name)
-    return {slot: own and _WhileActive(current_kernel(*slot), own) for slot, own in pytorchs.items()}
+def _kernels(slots: Collection[Slot]) -> _Kernels:
+    return {slot: current_kernel(*slot) for slot in slots}
+
+
+def hook_every_implementation(slots: Collection[Slot], hook: Callable[[_Kernels], None]) -> None:
+    """Has `hook` register ours over the kernels in these slots, now and whenever the registry replaces any."""
+    if (active := attention.current_flash_attention_impl()) is not None:
+        attention.restore_flash_attention_impl()
+    hook(pytorchs := _kernels(slots))
+
+    def activate(register: Callable[[], Any]) -> _Handle | None:
+        before, handle = _kernels(slots), register()
+        # A kernel prints as the place where it was registered.
+        its_own = {slot: kernel for slot, kernel in _kernels(slots).items() if repr(kernel) != repr(before[slot])}
+        hook(its_own)
+        return None if handle is None else _Handle(handle, lambda: hook({slot: pytorchs[slot] for slot in its_own}))
+
+    wrap_flash_impls(lambda register: functools.partial(activate, register))
+    if active is not None:
+        attention.activate_flash_attention_impl(active)

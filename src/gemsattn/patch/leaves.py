@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..core.torch_compat import hide_from_dynamo
+from ..core.torch_compat import has_saved_tensor_hooks, hide_from_dynamo
 from ..ops.binding import binding_of
 from ..ops.prepared import Tensors, prepared
 from ..ops.support import Objection
@@ -18,7 +18,7 @@ from .adapters.calls import NAMES, BackwardCall, ForwardCall
 from .counters import handled
 from .leaf_passes import LeafPass, prepare_backward, prepare_forward
 from .pairing import Mark, guess_mark, leave_mark, read_mark
-from .recomputation import state_for
+from .recomputation import state_for, state_of_first_run
 from .schema import Schema
 from .stock import this_thread, with_stock_leaves
 
@@ -53,9 +53,11 @@ def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> 
         dropout_p = args[dropout_place] if len(args) > dropout_place else 0.0
         if this_thread.in_stock:
             enabled = strict = False
+        elif (routed := this_thread.routed_under) is not None:
+            enabled, strict = routed
         else:
             switch = state_for(args[0], dropout_p) if dropout_p else state.current
-            enabled, strict = this_thread.recomputed_under or switch
+            enabled, strict = state_of_first_run(op, switch) if has_saved_tensor_hooks() else switch
         slopes, used = (kwargs.get("alibi_slopes"), kwargs.get("seqused_k")) if kwargs else (None, None)
         if enabled:
             this_thread.leaf_calls += 1

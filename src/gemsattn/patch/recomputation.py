@@ -20,8 +20,9 @@ _REMEMBERED = 2**14
 _lock = threading.Lock()
 # For each position, the states under which it was reached, and whether that call has been recomputed since.
 _calls: dict[Hashable, dict[state.State, bool]] = {}
-_first_runs: weakref.WeakKeyDictionary[object, list[state.State]] = weakref.WeakKeyDictionary()  # by frame
-_recomputations: weakref.WeakKeyDictionary[object, Iterator[state.State]] = weakref.WeakKeyDictionary()
+# By frame, and then by op.
+_first_runs: weakref.WeakKeyDictionary[object, dict[Hashable, list[state.State]]] = weakref.WeakKeyDictionary()
+_recomputations: weakref.WeakKeyDictionary[object, dict[Hashable, Iterator[state.State]]] = weakref.WeakKeyDictionary()
 _unbound: weakref.WeakSet[object] = weakref.WeakSet()
 
 
@@ -31,17 +32,20 @@ def leave_running_checkpoint_unbound() -> None:
         _unbound.add(run[0])
 
 
-def state_of_first_run(current: state.State) -> state.State | None:
-    """Notes the state of a call in a non-reentrant checkpoint, and returns it when that call is recomputed."""
+def state_of_first_run(op: Hashable, current: state.State) -> state.State:
+    """Notes the state of a call in a non-reentrant checkpoint, and returns it when that call is recomputed.
+
+    Each op has its own list, since a selective checkpoint does not repeat them all.
+    """
     if (run := torch_compat.checkpoint_run()) is None or run[0] in _unbound:
-        return None
+        return current
     frame, recomputation = run
-    states = _first_runs.setdefault(frame, [])
+    states = _first_runs.setdefault(frame, {}).setdefault(op, [])
     if recomputation is None:
         states.append(current)
-        return None
+        return current
     # A call that was not noted ran before there were hooks.
-    return next(_recomputations.setdefault(recomputation, iter(states)), state.State())
+    return next(_recomputations.setdefault(recomputation, {}).setdefault(op, iter(states)), state.State())
 
 
 def _position(device: torch.device) -> Hashable:

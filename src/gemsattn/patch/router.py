@@ -29,18 +29,10 @@ from ..ops.prepared import Tensors, prepared
 from ..ops.support import Objection
 from . import fallback, state
 from .counters import handled
-from .math_path import (
-    any_input_needs_gradient,
-    attend_anew,
-    goes_to_a_leaf,
-    has_leaves,
-    math_path_of,
-    on_copies,
-    own_copies,
-)
 from .recomputation import state_for, state_of_first_run
 from .state import State
 from .stock import this_thread, with_stock_leaves
+from .stock_paths import any_input_needs_gradient, attend_anew, goes_to_a_leaf, has_leaves, on_copies, stock_path_of
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -128,22 +120,22 @@ def _prepare(
         return []
     if call.objections:
         return call.objections
-    math = math_path_of(args, scale, enable_gqa)
+    path = stock_path_of(args, scale, enable_gqa)
     if call.leading is not None:
         options = (*args[4:], scale, enable_gqa)
         found = fallback.decide(call.params, [], strict)[1]
-        return found or (lambda given, _addresses: attend_anew(attend, given, options, math))
+        return found or (lambda given, _addresses: attend_anew(attend, given, options, path))
     mask = args[3]
     binding = _UNMASKED if mask is None else _BIASED if mask.is_floating_point() else _MASKED
-    if math.changes_in_place:
-        tensors = own_copies(tensors)
+    if path.copies:
+        tensors = path.copied(tensors)
         call = translate(*(*tensors, None)[:4], *args[4:], scale, enable_gqa)  # type: ignore[call-arg, arg-type]
-    request = Request(call.params, contiguous_output=math.contiguous_output)
+    request = Request(call.params, contiguous_output=path.contiguous_output)
     try:
         run = prepare_call(tensors, binding, request, may_hand_back=not strict)
     except NoPlanError as error:
         return [error.objection]
-    return on_copies(run) if math.changes_in_place else run
+    return on_copies(run, path) if path.copies else run
 
 
 def router_kernel(composite: Any) -> Callable[..., Tensor]:
@@ -158,8 +150,8 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
             batched = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
             if not fallback.decide(batched.params, batched.objections, strict)[1]:
                 handled.count += 1  # first: a checkpoint ends its recomputation by an exception
-                math = math_path_of(args, scale, enable_gqa)
-                return attend_anew(attend_as_op, args[:4], (*args[4:], scale, enable_gqa), math)
+                path = stock_path_of(args, scale, enable_gqa)
+                return attend_anew(attend_as_op, args[:4], (*args[4:], scale, enable_gqa), path)
         elif dropout_p and any_input_needs_gradient(args) and torch_compat.is_ring_attention(query):
             raise NotImplementedError(_RING_DROPOUT)
         elif may_take and dropout_p and torch_compat.in_vmap_of_grad() and has_leaves(query):
@@ -176,13 +168,14 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
 
     def route_by_first_run(keyset: Any, given: tuple[Any, ...], keywords: dict[str, Any], switch: State) -> Tensor:
         """Has a checkpoint's recomputation follow the state under which the call first ran."""
-        first = state_of_first_run(switch) if has_saved_tensor_hooks() and torch_compat.is_real_call(given[0]) else None
+        is_bound = has_saved_tensor_hooks() and torch_compat.is_real_call(given[0])
+        first = state_of_first_run(SDPA, switch) if is_bound else None
         enabled, strict = first or switch
-        before, this_thread.recomputed_under = this_thread.recomputed_under, first
+        before, this_thread.routed_under = this_thread.routed_under, first
         try:
             return route(keyset, given, keywords, strict) if enabled else pass_on(keyset, *given, **keywords)
         finally:
-            this_thread.recomputed_under = before
+            this_thread.routed_under = before
 
     @torch_compat.hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:

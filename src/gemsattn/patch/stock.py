@@ -9,7 +9,7 @@ from .state import State
 
 class _Thread(threading.local):
     in_stock = False  # a hook has left a call to PyTorch, so the leaves that it meets on its way must do the same
-    recomputed_under: State | None = None  # binds the leaves while a checkpoint repeats a call
+    routed_under: State | None = None  # binds the leaves of a checkpoint's call that the router has passed on
     leaf_calls = 0  # that a leaf has taken or counted as fallbacks
 
 

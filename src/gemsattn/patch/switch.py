@@ -4,7 +4,7 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from ..runtime import tables
 from ..runtime.compile import forget_failures
 from ..runtime.device import interpreting
 from . import state
-from .adapters import CPU_LEAVES, GPU_LEAVES
-from .flash_registry import NAME, stock_kernels
+from .adapters import CPU_LEAVES, GPU_LEAVES, sdpa
+from .cudnn import CUDNN, cudnn_kernel
+from .flash_registry import NAME, Slot, hook_every_implementation
 from .leaves import backward_kernel, forward_kernel, stock_kernel
 from .multi_head import MULTI_HEAD, multi_head_kernel
 from .recomputation import leave_running_checkpoint_unbound
@@ -36,45 +37,62 @@ def _backend_keys() -> tuple[str, ...]:
     return ("CUDA", "CPU") if interpreting() else ("CUDA",)
 
 
-def _hook_aten() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    override = functools.partial(library.impl, with_keyset=True, allow_override=True)
+def _override(kernels: Mapping[Slot, Callable[..., Any]]) -> None:
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for (op, key), kernel in kernels.items():
+            library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+    allow_later_overrides(library)
+
+
+def _hook_leaves() -> None:
     leaves = [(leaf, "CUDA") for leaf in GPU_LEAVES]
     if interpreting():
         # The GPU's ops go on the CPU too, where their adapters can be tested.
         leaves += [(leaf, "CPU") for leaf in (*CPU_LEAVES, *GPU_LEAVES)]
-    hooks: dict[tuple[Any, str], Callable[[Any], Any]] = {}  # each still needs the stock kernel
+    hooks: dict[Slot, Callable[[Any], Any]] = {}  # each still needs the stock kernel
     for leaf, key in leaves:
         forward, backward = (getattr(torch.ops.aten, name).default for name in (leaf.forward_op, leaf.backward_op))
         hooks[forward, key] = functools.partial(forward_kernel, forward, leaf.forward)
         hooks[backward, key] = functools.partial(backward_kernel, backward, leaf.backward)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for (op, key), stock in stock_kernels(list(hooks)).items():
-            override(op, hooks[op, key](stock), key)
-        # Strided nested tensors stay with PyTorch, and the router counts them; this kernel would bring them to a leaf.
-        flash, nested = torch.ops.aten._scaled_dot_product_flash_attention.default, "NestedTensorCUDA"
-        override(flash, stock_kernel(flash, current_kernel(flash, nested)), nested)
-        for key in _backend_keys():
-            if (native := current_kernel(MULTI_HEAD, key)) is not None:  # a build for the CPU has none for CUDA
-                override(MULTI_HEAD, multi_head_kernel(native), key)
-        # A kernel at a backend key would stop tracers from decomposing SDPA, so the composite itself is replaced.
-        # `get_kernel` refuses alias keys, but the Meta slot resolves to the composite.
-        override(SDPA, router_kernel(torch.library.get_kernel(SDPA, "Meta")), "CompositeImplicitAutograd")
+    hook_every_implementation(hooks, lambda stock: _override({slot: hooks[slot](stock[slot]) for slot in stock}))
+
+
+def _hook_aten() -> None:
+    _hook_leaves()
+    kernels: dict[Slot, Callable[..., Any]] = {}
+    # Strided nested tensors stay with PyTorch, and the router counts them; these kernels would bring them to a leaf.
+    for leaf in (sdpa.FLASH, sdpa.EFFICIENT):
+        op, nested = getattr(torch.ops.aten, leaf.forward_op).default, "NestedTensorCUDA"
+        kernels[op, nested] = stock_kernel(op, current_kernel(op, nested))
+    for key in _backend_keys():
+        if (native := current_kernel(MULTI_HEAD, key)) is not None:  # a build for the CPU has none for CUDA
+            kernels[MULTI_HEAD, key] = multi_head_kernel(native)
+        kernels[CUDNN, f"Autograd{key}"] = cudnn_kernel(torch.library.get_kernel(CUDNN, f"Autograd{key}"))
+    # A kernel at a backend key would stop tracers from decomposing SDPA, so the composite itself is replaced.
+    # `get_kernel` refuses alias keys, but the Meta slot resolves to the composite.
+    kernels[SDPA, "CompositeImplicitAutograd"] = router_kernel(torch.library.get_kernel(SDPA, "Meta"))
+    _override(kernels)
     forget_dispatch(SDPA)
-    allow_later_overrides(library)
-    return library
 
 
-def _hook_varlen_attn() -> torch.library.Library:
+def _hook_varlen_attn() -> None:
     op = varlen_op()
-    library = torch.library.Library(op.namespace, "IMPL")
+    _libraries.append(library := torch.library.Library(op.namespace, "IMPL"))
     for key in _backend_keys():
         router = varlen_kernel(op, torch.library.get_kernel(op, f"Autograd{key}"))
         library.impl(op, router, f"Autograd{key}", with_keyset=True, allow_override=True)
         hook_backend_choice(library, key)
     forget_dispatch(op)
-    return library
+
+
+@functools.cache
+def _hook_once() -> None:
+    """The hooks stay for good: removing one crashes any thread that is inside it."""
+    _hook_aten()
+    _hook_varlen_attn()
+    leave_running_checkpoint_unbound()
 
 
 class Scope:
@@ -107,10 +125,8 @@ class Scope:
 
 def _switch(new: State) -> Scope:
     with _lock:
-        # The hooks stay for good: removing one crashes any thread that is inside it.
-        if new.enabled and not _libraries:
-            _libraries.extend((_hook_aten(), _hook_varlen_attn()))
-            leave_running_checkpoint_unbound()
+        if new.enabled:
+            _hook_once()
         before, state.current = state.current, new
         return Scope(before)
 

@@ -1,7 +1,6 @@
-"""The hooks that turn `varlen_attn` from cuDNN to PyTorch's flash op, where a leaf of ours waits.
+"""The hooks that turn `varlen_attn` from cuDNN, and `varlen_attn_out` from any backend, to our leaf on the flash op.
 
-In torch 2.16 its ops take a backend. A hook on cuDNN's own op would serve as well, but every dense call that falls
-back to cuDNN passes through that op, and would pay for the hook.
+From torch 2.15 their ops take a backend. Before that they choose one inside, so we call the flash op in their place.
 """
 
 from collections.abc import Callable
@@ -15,13 +14,14 @@ from ..core.torch_compat import hide_from_dynamo, schema_defaults
 from ..ops.prepared import Tensors, prepared
 from ..ops.support import Objection
 from . import fallback, state
-from .adapters.varlen import call_of_varlen_attn
+from .adapters.varlen import call_of_varlen_attn, flash_arguments
 from .leaf_passes import leaf_objections
 from .pairing import is_under_our_node, leave_mark, read_mark
 from .stock import with_stock_leaves
 
 _FLASH = SDPBackend.FLASH_ATTENTION.value
 _Kernel = Callable[..., Any]
+_BACKWARD_ARGUMENTS = ("grad_out", "query", "key", "value", "out", "lse", "cu_seq_q", "cu_seq_k", "max_q", "max_k")
 
 
 def _by_name(defaults: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -39,6 +39,23 @@ def _objections(given: dict[str, Any], strict: bool) -> list[Objection]:
     return prepared(_decide, tensors, (options, strict), given, strict)[0]
 
 
+def _forward_on_flash(stock: Any, keyset: Any, given: dict[str, Any]) -> Any:
+    if "backend" in given:
+        return stock.call_boxed(keyset, **given | {"backend": _FLASH})
+    positional, options = flash_arguments(given)
+    out, lse, *_ = torch.ops.aten._flash_attention_forward.default(*positional, **options)
+    return out, lse, lse.new_zeros(2, dtype=torch.uint64)  # the random state, which is always 0
+
+
+def _backward_on_flash(stock: Any, keyset: Any, given: dict[str, Any]) -> Any:
+    if "backend" in given:
+        return stock.call_boxed(keyset, **given | {"backend": _FLASH})
+    (left, right), rng = given["window_size"] or (-1, -1), given["rng_state"]
+    positional = *(given[name] for name in _BACKWARD_ARGUMENTS), 0.0, given["is_causal"], rng, rng
+    options = {"scale": given["scale"], "window_size_left": left, "window_size_right": right}
+    return torch.ops.aten._flash_attention_backward.default(*positional, **options)
+
+
 def _forward_kernel(op: Any, stock: Any, run_on_flash: _Kernel) -> _Kernel:
     defaults = schema_defaults(op)
 
@@ -54,7 +71,7 @@ def _forward_kernel(op: Any, stock: Any, run_on_flash: _Kernel) -> _Kernel:
                 leave_mark(results[1], ours=False, has_dropout=False)
             fallback.report(found, strict)
             return results
-        return run_on_flash(keyset, given | {"backend": _FLASH})
+        return run_on_flash(keyset, given)
 
     return kernel
 
@@ -68,23 +85,22 @@ def _backward_kernel(op: Any, stock: Any) -> _Kernel:
         # Either backend's backward is right after our forward, so a copied log-sum-exp may follow the switch.
         mark = read_mark(given["lse"])
         if (state.current.enabled or is_under_our_node()) if mark is None else mark.ours:
-            given["backend"] = _FLASH
-        return stock.call_boxed(keyset, **given)
+            return _backward_on_flash(stock, keyset, given)
+        return stock.call_boxed(keyset, *args, **kwargs)
 
     return kernel
 
 
 def hook_backend_choice(library: torch.library.Library, key: str) -> None:
-    """Hooks the ops of `varlen_attn` in the library's namespace, if they take a backend."""
+    """Hooks the ops of `varlen_attn` in the library's namespace, if they can lead past our leaf."""
     ops = getattr(torch.ops, library.ns)
-    forward, backward = ops._varlen_attn.default, ops._varlen_attn_backward.default
-    if "backend" not in schema_defaults(forward):
+    if not hasattr(ops, "_varlen_attn_out"):  # a version without it never chooses cuDNN either
         return
-    into = ops._varlen_attn_out.default
+    forward, backward, into = ops._varlen_attn.default, ops._varlen_attn_backward.default, ops._varlen_attn_out.default
     stock = {op: torch.library.get_kernel(op, key) for op in (forward, backward, into)}
 
     def run(keyset: Any, given: dict[str, Any]) -> Any:
-        return stock[forward].call_boxed(keyset, **given)
+        return _forward_on_flash(stock[forward], keyset, given)
 
     def run_into(keyset: Any, given: dict[str, Any]) -> Tensor:
         out = given.pop("out")

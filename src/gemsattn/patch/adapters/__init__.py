@@ -4,7 +4,7 @@ Inductor asserts the sizes and strides of results, so they match PyTorch's meta 
 trailing arguments that equal their defaults; a keyword that a later PyTorch adds makes the call fall back.
 """
 
-from . import sdpa, varlen
+from . import efficient, sdpa, varlen
 
-GPU_LEAVES = (sdpa.FLASH, sdpa.EFFICIENT, sdpa.CUDNN, varlen.FLASH)
+GPU_LEAVES = (sdpa.FLASH, sdpa.EFFICIENT, sdpa.CUDNN, varlen.FLASH, efficient.EFFICIENT)
 CPU_LEAVES = (sdpa.CPU,)

@@ -140,14 +140,18 @@ def _backward(
     return BackwardCall(params, unsupported, packing.allocate, offset, may_lack_extras=True, package=packing.theirs)
 
 
-def call_of_varlen_attn(given: Mapping[str, Any]) -> ForwardCall:
-    """Adapts the arguments of the op behind `varlen_attn`, by name, as PyTorch passes them to its flash backend."""
+def flash_arguments(given: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Takes the arguments of the op behind `varlen_attn`, by name, and returns what PyTorch passes to its flash op."""
     window = given["window_size"] or (-1, -1)
-    options = {name: value for name, value in given.items() if name not in _NOT_KEYWORDS}
+    options = {name: value for name, value in given.items() if name not in _NOT_KEYWORDS and value is not None}
     options |= {"window_size_left": window[0], "window_size_right": window[-1]}
     if len(window) != 2:
         options["window_size"] = window  # which makes the call fall back, to PyTorch's own error
-    positional: list[Any] = [*(given[name] for name in _POSITIONAL), 0.0, given["is_causal"], False]
+    return [*(given[name] for name in _POSITIONAL), 0.0, given["is_causal"], False], options
+
+
+def call_of_varlen_attn(given: Mapping[str, Any]) -> ForwardCall:
+    positional, options = flash_arguments(given)
     return _forward(*positional, **options)
 
 
