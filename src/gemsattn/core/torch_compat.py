@@ -257,6 +257,11 @@ def wrap_flash_impls(wrap: Callable[[Any], Any]) -> None:
     registry._FLASH_ATTENTION_IMPLS = Wrapping(registry._FLASH_ATTENTION_IMPLS)
 
 
+def cudnn_op() -> Any:
+    """Returns the op below both SDPA's cuDNN op and jagged tensors."""
+    return torch.ops.aten._cudnn_attention_forward.default
+
+
 def varlen_op() -> Any:
     """Returns the op that `varlen_attn` calls, which its module defines."""
     importlib.import_module("torch.nn.attention.varlen")

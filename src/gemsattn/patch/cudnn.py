@@ -6,14 +6,11 @@ It stands at the autograd key. At the backend's, every dense call that PyTorch r
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ..core.torch_compat import hide_from_dynamo, is_real_call
 from ..ops.support import Objection
 from . import fallback, state
 from .stock import this_thread
 
-CUDNN = torch.ops.aten._cudnn_attention_forward.default
 _DIRECT = Objection("cuDNN's own op", "aten::_cudnn_attention_forward was called, for jagged tensors or directly")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.attention import register_flash_attention_impl
 
-from ..core.torch_compat import allow_later_overrides, current_kernel, forget_dispatch, varlen_op
+from ..core.torch_compat import allow_later_overrides, cudnn_op, current_kernel, forget_dispatch, varlen_op
 from ..ops import prepared
 from ..ops.support import NO_TRITON, has_triton
 from ..runtime import tables
@@ -18,7 +18,7 @@ from ..runtime.compile import forget_failures
 from ..runtime.device import interpreting
 from . import state
 from .adapters import CPU_LEAVES, GPU_LEAVES, sdpa
-from .cudnn import CUDNN, cudnn_kernel
+from .cudnn import cudnn_kernel
 from .flash_registry import NAME, Slot, hook_every_implementation
 from .leaves import backward_kernel, forward_kernel, stock_kernel
 from .multi_head import MULTI_HEAD, multi_head_kernel
@@ -69,7 +69,8 @@ def _hook_aten() -> None:
     for key in _backend_keys():
         if (native := current_kernel(MULTI_HEAD, key)) is not None:  # a build for the CPU has none for CUDA
             kernels[MULTI_HEAD, key] = multi_head_kernel(native)
-        kernels[CUDNN, f"Autograd{key}"] = cudnn_kernel(torch.library.get_kernel(CUDNN, f"Autograd{key}"))
+        slot = cudnn_op(), f"Autograd{key}"
+        kernels[slot] = cudnn_kernel(torch.library.get_kernel(*slot))
     # A kernel at a backend key would stop tracers from decomposing SDPA, so the composite itself is replaced.
     # `get_kernel` refuses alias keys, but the Meta slot resolves to the composite.
     kernels[SDPA, "CompositeImplicitAutograd"] = router_kernel(torch.library.get_kernel(SDPA, "Meta"))
