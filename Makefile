@@ -3,7 +3,7 @@ MEMCHECK_JOBS ?= 1
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest
-OUR_KERNELS := regex=hopper_|portable_|_backward|pack_mask|survey_bias|list_blocks|remeasure_far_rows|bias_gradient|combine_parts|append_tokens|clear_spare_rows|transpose_values|zero_counter|align_rows|add_gradient_parts
+OUR_KERNELS := regex=hopper_|portable_|_backward|pack_mask|survey_bias|list_blocks|remeasure_far_rows|bias_gradient|combine_parts|append_tokens|fill_output_rows|fill_gradient_rows|transpose_values|zero_counter|align_rows|add_gradient_parts
 NEWEST := .venv-newest/bin/python
 NEWEST_KERNELS := append bias caches common decoding dropout float8 malformed masks numerics packed prepass scoring
 NEWEST_TESTS := tests/patch tests/kernels/test_compile_trial.py $(NEWEST_KERNELS:%=tests/kernels/test_%.py) \

@@ -242,7 +242,7 @@ def test_autocast_narrows_the_operands_and_the_bias(family):
     [("packed", "cu_seqlens_q"), ("packed", "cu_seqlens_k"), ("cached", "seqused_k"), ("paged", "leftpad_k")],
 )
 def test_malformed_lengths_stay_inside_masks_and_ids(family, layout, name, numbers):
-    """A read beyond the bias would find NaN, and `make memcheck` sees the others."""
+    """A sound sequence would find NaN beyond the bias, and `make memcheck` sees the other reads."""
     args = with_features(layout, lens_q=(20, 20), lens_k=(32, 7))
     shape = args["bias"].shape
     surrounded = torch.full([n + 16 for n in shape], math.nan, dtype=HALF, device=DEVICE)
@@ -253,6 +253,9 @@ def test_malformed_lengths_stay_inside_masks_and_ids(family, layout, name, numbe
         out = attention(**args)
         grads = torch.autograd.grad(out, sources, torch.ones_like(out))
     assert gemsattn.stats().kernels[f"{family} forward"] == 1
-    if name != "cu_seqlens_q":  # which may leave rows that no tile writes
-        assert out.isfinite().all()
-        assert grads[0].isfinite().all()
+    has_sound_sequence = numbers[1] == 1 and not name.startswith("cu_")
+    first, second = out.reshape(2, -1)
+    assert first.isnan().all()
+    assert second.isfinite().all() if has_sound_sequence else second.isnan().all()
+    if has_sound_sequence:
+        assert grads[0][1].isfinite().all()

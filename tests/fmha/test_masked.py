@@ -181,3 +181,10 @@ def test_a_mask_that_does_not_fit_is_refused(make, len_q, len_k, batch, error, w
     with pytest.raises(error, match=words):
         fmha.memory_efficient_attention(*make_qkv(len_q, len_k, batch=batch), make())
     assert_ran()
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_LAYOUT[1:3])
+def test_a_mask_from_inference_mode_serves_in_training(name):
+    with torch.inference_mode():
+        mask, expected = case(name)
+    assert_gradients_as(mask, expected.clone())

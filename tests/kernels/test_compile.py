@@ -55,8 +55,8 @@ def test_segments_and_sinks_compile_with_the_other_features(gpu):
     calls = [("bfloat16", 64, 100, 0, 0.1, "segments", "sinks", "packed", "scored", "mask", "bias", "dropout")]
     calls += [("bfloat16", 128, None, 0, 0.1, "segments", "sinks")] * (gpu == "sm90")
     binaries = compile_for(gpu, calls)
-    helpers = ["pack_mask", "survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient", "clear_spare_rows"]
-    helpers += ["align_rows"]
+    helpers = ["pack_mask", "survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient", "align_rows"]
+    helpers += ["fill_output_rows", "fill_gradient_rows"]
     assert {binary["kernel"] for binary in binaries} == {*PORTABLE, *HOPPER[1:] * (gpu == "sm90"), *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
 
@@ -123,7 +123,8 @@ def test_sequences_and_decoding_compile(gpu):
     ]
     binaries = compile_for(gpu, calls)
     main = HOPPER if gpu == "sm90" else PORTABLE
-    helpers = ["portable_forward", "combine_parts", "pack_mask", "list_blocks", "append_tokens", "clear_spare_rows"]
+    helpers = ["portable_forward", "combine_parts", "pack_mask", "list_blocks", "append_tokens"]
+    helpers += ["fill_output_rows", "fill_gradient_rows"]
     assert {binary["kernel"] for binary in binaries} == {*main, *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
 

@@ -116,7 +116,7 @@ def test_a_skewed_packed_batch_is_not_padded_for_splitting(total, is_split):
     q = torch.empty(1, 8, total, 128, dtype=torch.bfloat16, device="meta")
     packed, tiles = Sequences(torch.empty(257, dtype=torch.int32), 2048), Tiles("portable", 64, 64, 2)
     params = describe_call([q, q, q])._replace(query_sequences=packed, key_sequences=packed, num_splits=4)
-    *_, combine = compile_pass(params, device=uncompiled_sm90(), rule=Rule("", tiles)).launches
+    _, combine, _ = compile_pass(params, device=uncompiled_sm90(), rule=Rule("", tiles)).launches
     assert combine.programs == 8 * total * is_split
 
 

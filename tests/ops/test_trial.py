@@ -98,6 +98,14 @@ def test_no_trial_on_the_triton_that_the_kernels_have_run_on_or_on_other_gpus(tr
     assert (trials.pids(), trials.cache.exists(), capsys.readouterr().err) == ([], False, "")
 
 
+def test_a_trusted_triton_with_another_ptxas_is_tried(trials, monkeypatch, capsys):
+    monkeypatch.setattr(triton, "__version__", "3.6.0")
+    monkeypatch.setattr(verdicts, "hopper_ptxas_version", lambda: "99.1")
+    trials.will_pass_without_trying()
+    assert family_in_a_new_process() is not None
+    assert "on Triton 3.6.0 with ptxas 99.1" in capsys.readouterr().err
+
+
 def test_a_pass_is_announced_and_remembered(trials, monkeypatch, capsys):
     monkeypatch.setenv("GEMSATTN_VENDOR", "amd")
     trials.will("agree")

@@ -13,7 +13,7 @@ from ..ops.gathering import gathered, needs_gathering
 from ..ops.support import Names, objections, rank_objection, refuse
 from ..ops.validation import validate
 from . import checks
-from .attention_args import Window, band, one_sink, per_sequence, segment_ids
+from .attention_args import Window, band, one_sink, segment_ids, with_matrices
 from .casting import autocast
 from .destinations import backward_into
 from .entry import EntryPoint, slots_of
@@ -87,10 +87,7 @@ def translate(
     if given("mask") is not None or bias is not None:
         if not is_dense:  # first, since the sequences say how to read a mask
             refuse(objections(params, NAMES))
-        params = params._replace(
-            scoring=scoring._replace(bias=per_sequence("bias", None if bias is None else autocast(bias), params)),
-            masking=masking._replace(mask=per_sequence("mask", given("mask"), params)),
-        )
+        params = with_matrices(params, given("mask"), None if bias is None else autocast(bias))
     refuse(objections(params, NAMES))
     if not 0 <= (dropout_p := checks.number("dropout_p", dropout_p)) <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")

@@ -63,7 +63,7 @@ def _check_width(name: str, width: int, keys: Sequences, params: FwdParams) -> N
         raise ValueError(f"{name} has {width} columns; it needs {needed}, since they include those of leftpad_k")
 
 
-def per_sequence(name: str, matrix: Tensor | None, params: FwdParams) -> Tensor | None:
+def _per_sequence(name: str, matrix: Tensor | None, params: FwdParams) -> Tensor | None:
     """A mask or a bias in four dimensions, without the rows and columns that no sequence has."""
     if matrix is None or matrix.dim() > 4:
         return matrix
@@ -82,3 +82,15 @@ def per_sequence(name: str, matrix: Tensor | None, params: FwdParams) -> Tensor 
     # The kernels count columns from a sequence's first key, and read them in aligned vectors.
     columns = (keys.leftpad[:, None] + torch.arange(len_k, device=matrix.device)).clamp(0, width - 1)
     return matrix.expand(params.batch, -1, -1, -1).gather(3, columns[:, None, None].expand(-1, heads, rows, -1))
+
+
+def with_matrices(params: FwdParams, mask: Tensor | None, bias: Tensor | None) -> FwdParams:
+    """Adds a mask and a bias to a call. Packed keys that end beyond their columns become malformed, and so give NaN."""
+    keys = params.key_sequences
+    widths = [each.shape[-1] for each in (mask, bias) if each is not None and each.dim() and each.shape[-1] > 1]
+    mask, bias = _per_sequence("mask", mask, params), _per_sequence("bias", bias, params)
+    if widths and keys is not None and keys.leftpad is not None and keys.offsets is not None and not params.is_paged:
+        ends = keys.offsets.diff() if keys.used is None else keys.used
+        keys = keys._replace(leftpad=keys.leftpad.masked_fill((ends > min(widths)) & (ends > keys.leftpad), -1))
+    scoring, masking = params.scoring._replace(bias=bias), params.masking._replace(mask=mask)
+    return params._replace(scoring=scoring, masking=masking, key_sequences=keys)

@@ -44,6 +44,7 @@ class Sequences(NamedTuple, Generic[T]):
     batch_index: T | None = None  # (B,)
     appended: int = 0  # rows just written behind `used`
     min_length: int = 0  # a forward leaves out the packed queries of shorter sequences
+    leaves_longer: bool = False  # to a second forward, those of sequences beyond `max_length`
 
 
 class NewTokens(NamedTuple, Generic[T]):
@@ -121,13 +122,6 @@ class FwdParams(NamedTuple, Generic[T]):
         return None if self.key_sequences is None else self.key_sequences.offsets
 
     @property
-    def offsets_to_clear_by(self) -> T | None:
-        """The offsets of packed queries, outside which a forward clears the rows. One for the longer sequences of a
-        batch leaves that to the one for the shorter."""
-        queries = self.query_sequences
-        return None if queries is None or queries.min_length else queries.offsets
-
-    @property
     def batch(self) -> int:
         """The number of sequences."""
         return self.q.shape[0] if (offsets := self.query_offsets) is None else offsets.shape[0] - 1
@@ -148,11 +142,14 @@ class FwdParams(NamedTuple, Generic[T]):
         )
 
     @property
+    def has_rows(self) -> bool:
+        """Says whether there are queries, and room for keys."""
+        return not (0 in self.q.shape or 0 in self.k.shape or self.batch == 0 or self.key_room == 0)
+
+    @property
     def is_empty(self) -> bool:
-        """No score exists, so no kernel runs."""
-        if 0 in self.q.shape or 0 in self.k.shape or self.batch == 0 or self.key_room == 0:
-            return True
-        return self.has_sequences and self.has_lists and 0 in self.longest
+        """No score exists, so no attention kernel runs."""
+        return not self.has_rows or (self.has_sequences and self.has_lists and 0 in self.longest)
 
     @property
     def has_lists(self) -> bool:

@@ -1,7 +1,7 @@
 """The backward pass of a call that `support` has accepted."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -44,8 +44,10 @@ def _with_readable_inputs(builder: PassBuilder, params: BwdRefs) -> BwdRefs:
     return BwdParams(call, outputs, dout, params.deterministic, params.has_all_keys, dlse)
 
 
-def _clear_unused(builder: PassBuilder, params: FwdRefs, grads: Gradients[TensorRef]) -> None:
-    """The kernels write only rows that belong to a sequence."""
+def _state_all_rows(
+    builder: PassBuilder, params: FwdRefs, grads: Gradients[TensorRef], state_kernels: Callable[[], None]
+) -> None:
+    """States the kernels, which write only the rows of sound sequences, and the steps that write the other rows."""
     packed = [] if (offsets := params.query_offsets) is None else [(grads.dq, offsets)]
     if (keys := params.key_sequences) is not None:
         for grad in (grads.dk, grads.dv):
@@ -53,8 +55,9 @@ def _clear_unused(builder: PassBuilder, params: FwdRefs, grads: Gradients[Tensor
                 builder.call(Tensor.zero_, grad)
             else:
                 packed.append((grad, keys.offsets))
+    state_kernels()
     if packed:
-        backend_module("helpers.clearing").clear_outside(builder, packed)
+        backend_module("helpers.clearing").fill_gradients(builder, params, packed)
 
 
 def _sum_parts(total: Tensor, parts: Tensor) -> None:
@@ -78,8 +81,8 @@ def _state_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorR
             else builder.scratch((total.shape[0], total.shape[1] * parts, *total.shape[2:]), total.dtype)
             for total in totals
         )
-        _clear_unused(builder, call, Gradients(dq, dk, dv))
-        backend.backward(builder, params, Gradients(dq, dk, dv), stats, tiles)
+        into = Gradients(dq, dk, dv)
+        _state_all_rows(builder, call, into, lambda: backend.backward(builder, params, into, stats, tiles))
         backend_module("helpers.copying").add_parts(builder, (dk, dv), totals)
         for written, grad in zip((dq, *totals), grads, strict=True):
             deliver(builder, written, grad)

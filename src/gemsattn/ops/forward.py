@@ -12,7 +12,7 @@ from ..runtime.passes import PassBuilder, PreparedPass
 from ..runtime.rules import Tiles
 from .backends import Backend, backend_module
 from .binding import bind, binding_of, new_lse, new_result
-from .copies import deliver, with_readable_inputs, writable
+from .copies import deliver, with_readable_inputs, with_readable_sequences, writable
 from .flat_call import TENSOR_NAMES, FlatCall, flatten, unflatten
 from .plan import NoPlanError, Plan, Planner, new_planner
 from .prepared import Tensors, prepared
@@ -47,6 +47,16 @@ def _fill_without_keys(empty_lse: float, lse: Tensor, sinks: Tensor | None, offs
         lse.masked_fill_((rows < offsets[0]) | (rows >= offsets[-1]), empty_lse)
 
 
+def _state_empty(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None) -> None:
+    builder.call(Tensor.zero_, out)
+    if lse is not None:
+        fill = functools.partial(_fill_without_keys, params.empty_lse)
+        builder.call(fill, lse, params.scoring.sinks, params.query_offsets)
+    if params.has_rows:  # a stated maximum of 0 has made it empty, and may be untrue
+        lse = lse or builder.unwanted(params.q.shape[:3], torch.float32)
+        backend_module("helpers.clearing").fill_output(builder, with_readable_sequences(builder, params), out, lse)
+
+
 def _may_mix_decoding(params: FwdRefs) -> bool:
     """Lists would cut the long sequences to the size of the decoding pass, and so let them into it."""
     keys = params.key_sequences
@@ -55,9 +65,9 @@ def _may_mix_decoding(params: FwdRefs) -> bool:
     return params.batch > 1 and params.longest[0] > DECODING and not params.has_lists
 
 
-def _with_queries(params: FwdRefs, **lengths: int) -> FwdRefs:
+def _with_queries(params: FwdRefs, **fields: int) -> FwdRefs:
     assert params.query_sequences is not None
-    return params._replace(query_sequences=params.query_sequences._replace(**lengths))  # type: ignore[arg-type]
+    return params._replace(query_sequences=params.query_sequences._replace(**fields))  # type: ignore[arg-type]
 
 
 def _state_kernels(
@@ -78,7 +88,7 @@ def _state_kernels(
         # Where prefill and decoding share a batch, each gets the kernel that suits it. Most decodings have one query.
         mark = builder.mark()
         try:
-            decoding = functools.partial(state_by, _with_queries(params, max_length=DECODING))
+            decoding = functools.partial(state_by, _with_queries(params, max_length=DECODING, leaves_longer=True))
             if planner.state(_with_queries(params, max_length=1), "forward", decoding).tiles.pack_heads:
                 prefill = functools.partial(state_by, _with_queries(params, min_length=DECODING + 1))
                 if not (plan := planner.state(params, "forward", prefill)).tiles.pack_heads:
@@ -96,15 +106,12 @@ def state_forward(
 
     An empty call has no plan.
     """
-    builder = planner.builder
+    builder, plan = planner.builder, None
+    written = writable(builder, out) if params.has_rows else out
     if params.is_empty:
-        builder.call(Tensor.zero_, out)
-        if lse is not None:
-            fill = functools.partial(_fill_without_keys, params.empty_lse)
-            builder.call(fill, lse, params.scoring.sinks, params.query_offsets)
-        return None
-    written = writable(builder, out)
-    plan = _state_kernels(planner, with_readable_inputs(builder, params), written, lse, bits)
+        _state_empty(builder, params, written, lse)
+    else:
+        plan = _state_kernels(planner, with_readable_inputs(builder, params), written, lse, bits)
     deliver(builder, written, out)
     return plan
 

@@ -1,5 +1,7 @@
 """Pages and fp8 have no backward kernels. Autograd copies them into a cache that has, and takes the gradients back."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -35,14 +37,21 @@ def _dequantised(tensor: Tensor, descale: Tensor | None, offsets: Tensor | None,
     return (tensor.float() * factors).to(dtype)
 
 
+def _with_nan_for_missing_pages(k: Tensor, table: Tensor, pool: Tensor) -> Tensor:
+    """The kernels pass over the rows that no query sees, so only a page that is needed makes its sequence NaN."""
+    is_missing = ((table < 0) | (table >= pool.shape[0])).repeat_interleave(pool.shape[2], 1)
+    return k.masked_fill(is_missing[:, None, : k.shape[2], None], math.nan)
+
+
 def gathered(params: FwdParams) -> FwdParams:
-    """The same call with 16-bit keys and values, and without pages."""
-    descales, keys = params.scoring.descales, params.key_sequences
-    if keys is not None and keys.block_table is not None:
-        params = _without_pages(params, keys, keys.block_table)
-    if descales is None:
-        return params
-    offsets = params.query_offsets, params.key_offsets, params.key_offsets
-    sides = zip(params[:3], descales, offsets, strict=True)
-    q, k, v = [_dequantised(*side, output_dtype(params.q)) for side in sides]
-    return params._replace(q=q, k=k, v=v, scoring=params.scoring._replace(descales=None))
+    """Returns the same call with 16-bit keys and values, and without pages."""
+    descales, keys, pool = params.scoring.descales, params.key_sequences, params.k
+    table = None if keys is None else keys.block_table
+    if keys is not None and table is not None:
+        params = _without_pages(params, keys, table)
+    if descales is not None:
+        offsets = params.query_offsets, params.key_offsets, params.key_offsets
+        sides = zip(params[:3], descales, offsets, strict=True)
+        q, k, v = [_dequantised(*side, output_dtype(params.q)) for side in sides]
+        params = params._replace(q=q, k=k, v=v, scoring=params.scoring._replace(descales=None))
+    return params if table is None else params._replace(k=_with_nan_for_missing_pages(params.k, table, pool))

@@ -1,4 +1,4 @@
-"""`GEMSATTN_CHECK=1`: read offsets, lengths and page numbers on the host, and name what the kernels would clamp."""
+"""`GEMSATTN_CHECK=1`: read offsets, lengths and page numbers on the host, and name what would give NaN."""
 
 import itertools
 import os

@@ -45,10 +45,16 @@ def may_load(keys: tl.tensor, seq: Sequence, band: Band) -> tl.tensor:
 
 
 @triton.jit
+def first_key_seen(seq: Sequence, band: Band) -> tl.tensor:
+    """Returns where the first query's window starts, in a call with sequences."""
+    return seq.len_k * 0 if band.lowest is None else tl.maximum(_diagonal(band, seq) + band.lowest, 0)
+
+
+@triton.jit
 def without_unseen_keys(seq: Sequence, band: Band, dropout: Dropout, extents: Extents) -> Sequence:
     """Starts the blocks where the window does, which may save one. But dropout and masks count from key 0."""
     if band.bottom_right is not None and band.lowest is not None and dropout is None and extents.most_keys is None:
-        unseen = tl.maximum(_diagonal(band, seq) + band.lowest, 0)
+        unseen = first_key_seen(seq, band)
         seq = Sequence(seq.batch, seq.q_start, seq.len_q, seq.k_batch, seq.k_start + unseen, seq.len_k - unseen)
     return seq
 

@@ -1,6 +1,7 @@
 """Where a sequence's queries and keys lie: in a dense batch, packed, in a cache or in pages.
 
-Whatever is read from the device is clamped, so that no value can lead outside a tensor.
+Whatever is read from the device is clamped, so that no value can lead outside a tensor. `helpers.malformed`
+finds the sequences that this changes.
 """
 
 from typing import NamedTuple

@@ -7,6 +7,9 @@ error of `shift`. That is harmless while it is small. Past `HUGE` it could overf
 `exact_rate`, a power of two, whose products have no rounding error. Neighbouring float32 scores that large are
 already more than a factor of two apart in weight, so nothing is lost.
 
+The weights are rounded to the values' dtype. The top one, which may be most of a row, must lose nothing by that, so
+the shift follows the maximum exactly and makes it 1.
+
 A bias may be as low as float32 goes, where the product itself would overflow. With one, the shift is a natural
 logarithm. A block that is `biased` has been scaled already; the others save that multiplication.
 """
@@ -19,8 +22,6 @@ import triton.language as tl
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 HUGE = tl.constexpr(2.0**24)
-# The shift follows the maximum only once weights would pass 2 ** SLACK, so that most blocks decay by exactly 1.
-SLACK = tl.constexpr(8.0)
 # The shift of a row that has seen no key. It is finite so that hidden scores give 2 ** -inf, not 2 ** NaN.
 NO_SHIFT = tl.constexpr(-3.4028234663852886e38)
 
@@ -46,40 +47,52 @@ def decay_to(new_shift: tl.tensor, shift: tl.tensor, scaling: Scaling) -> tl.ten
 
 
 @triton.jit
-def softmax_step(
-    scores: tl.tensor, shift: tl.tensor, scaling: Scaling, biased: tl.tensor, slack: tl.tensor, LIFT: tl.constexpr = 0.0
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One block's weights, the new shift, and the factor by which all that was summed before decays.
+def raised_shift(top: tl.tensor, shift: tl.tensor, scaling: Scaling, LIFT: tl.constexpr) -> tl.tensor:
+    """Returns the shift after a block with these top scores. Not with a bias.
 
-    Without an `exact_rate`, a new top weight may be `2 ** LIFT` instead of 1, for a format with little range below 1.
+    Without an `exact_rate`, a new top weight is `2 ** LIFT` instead of 1, for a format with little range below 1.
     """
-    top = tl.max(scores, 1)
+    scaled = top * scaling.rate
     if scaling.exact_rate is None:
-        new_shift = tl.where(top * scaling.rate - shift > slack, top * scaling.rate - LIFT, shift)
-        rate, offset = tl.broadcast(scaling.rate, top)[0], new_shift
-    elif scaling.unit is None:
-        scaled = top * scaling.rate
+        scaled -= LIFT
+    else:
         scaled = tl.where(tl.abs(scaled) > HUGE, top * scaling.exact_rate, scaled)
-        new_shift = tl.where(scaled - shift > slack, scaled, shift)
-        rate = tl.where(tl.abs(new_shift) > HUGE, scaling.exact_rate, scaling.rate)
-        offset = new_shift
+    return tl.where(scaled > shift, scaled, shift)
+
+
+@triton.jit
+def rate_under(shift: tl.tensor, scaling: Scaling) -> tl.tensor:
+    """Returns each row's rate. Not with a bias."""
+    if scaling.exact_rate is None:
+        rate = tl.broadcast(scaling.rate, shift)[0]
+    else:
+        rate = tl.where(tl.abs(shift) > HUGE, scaling.exact_rate, scaling.rate)
+    return rate
+
+
+@triton.jit
+def weights_under(scores: tl.tensor, shift: tl.tensor, scaling: Scaling) -> tl.tensor:
+    """Returns a block's weights under a given shift. Not with a bias."""
+    return tl.exp2(scores * rate_under(shift, scaling)[:, None] - shift[:, None])
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, shift: tl.tensor, scaling: Scaling, biased: tl.tensor, LIFT: tl.constexpr = 0.0
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns one block's weights, the new shift, and the factor by which all that was summed before decays."""
+    top = tl.max(scores, 1)
+    if scaling.unit is None:
+        new_shift = raised_shift(top, shift, scaling, LIFT)
+        rate, offset = rate_under(new_shift, scaling), new_shift
     else:
         scaled = top * tl.where(biased, 1.0, scaling.unit)
-        new_shift = tl.where(scaled - shift > slack * LN_2, scaled, shift)
+        new_shift = tl.where(scaled > shift, scaled, shift)
         huge = tl.abs(new_shift) > HUGE
         rate = tl.where(huge, tl.where(biased, 1.0, scaling.exact_rate), _rate(scaling, biased))
         offset = tl.where(huge, tl.where(scaled < new_shift, float("inf"), top * rate), new_shift * LOG2_E)
     decay = decay_to(new_shift, shift, scaling)
     return tl.exp2(scores * rate[:, None] - offset[:, None]), new_shift, decay
-
-
-@triton.jit
-def weights_under(scores: tl.tensor, shift: tl.tensor, scaling: Scaling) -> tl.tensor:
-    """What `softmax_step` gives if the shift stays, without its search for the maximum. Not with a bias."""
-    rate = tl.broadcast(scaling.rate, shift)[0]
-    if scaling.exact_rate is not None:
-        rate = tl.where(tl.abs(shift) > HUGE, scaling.exact_rate, rate)
-    return tl.exp2(scores * rate[:, None] - shift[:, None])
 
 
 @triton.jit

@@ -54,9 +54,9 @@ def _load_turned(
         first = tl.where(interleaved, cols % 2 == 0, cols < rotary.half)
         partners = cols + tl.where(first, 1, -1) * tl.where(interleaved, 1, rotary.half)
         angles = tl.where(interleaved, cols // 2, tl.where(first, cols, partners))
-        position = tl.minimum(tl.maximum(position, 0), rotary.positions - 1)
-        cos = tl.load(_pointers(rotary.cos, 0, 0, position, angles), turns).to(tl.float32)
-        sin = tl.load(_pointers(rotary.sin, 0, 0, position, angles), turns).to(tl.float32)
+        in_table = turns & (position >= 0) & (position < rotary.positions)
+        cos = tl.load(_pointers(rotary.cos, 0, 0, position, angles), in_table, float("nan")).to(tl.float32)
+        sin = tl.load(_pointers(rotary.sin, 0, 0, position, angles), in_table, float("nan")).to(tl.float32)
         other = tl.load(_pointers(tensor, batch, heads, token, partners), inside & turns).to(tl.float32)
         x = tl.where(turns, x * cos + other * tl.where(first, -sin, sin), x)
     return x

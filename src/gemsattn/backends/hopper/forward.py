@@ -14,7 +14,7 @@ from ..common.masking import Span, key_span
 from ..common.schedule import Tile
 from ..common.scoring import per_head, score_descale
 from ..common.sequences import flat_head
-from ..common.softmax import NO_SHIFT, SLACK, Scaling, softmax_finish
+from ..common.softmax import NO_SHIFT, Scaling, softmax_finish
 from .columns import empty_pieces, make_panels, peek_pieces, pieces_of, start_scores, start_sums, write_pieces
 from .feeding import Channels, Source, plan_tile, producer
 from .gluon_compat import Descriptor, Shared, fence_async_shared, gl, gluon, tma_store_wait, warpgroup_mma_wait
@@ -31,9 +31,9 @@ from .pipeline import (
     release,
     slot,
 )
-from .ptx import compute_here, multiply_unless_one, pack, pair_barrier, unpack
+from .ptx import compute_here, multiply_unless_one, pair_barrier, unpack
 from .tiles import make_tile_queue, query_block, receive_tile
-from .weighing import Softmax, Work, by_row, finish_scores, weigh, weigh_hopefully
+from .weighing import Softmax, Work, after_search, by_row, finish_scores, rounding_correction, weigh, weigh_hopefully
 
 
 class Output(NamedTuple):
@@ -120,12 +120,12 @@ def _weigh_under_product(
 ) -> tuple[Softmax, gl.tuple]:
     """The full softmax, while P @ V is still in flight."""
     DTYPE: gl.constexpr = channels.k.buffers.dtype
-    weights, shift, decay, totals = weigh(scores, before.shift, SLACK, work, visit, call, DTYPE)
+    weights, shift, decay, totals = weigh(scores, before.shift, work, visit, call, DTYPE)
     totals += before.totals * by_row(decay, totals)
     if DIM > 64:  # the product takes long enough to finish the sums first
         compute_here(totals)
     acc = _collect(pending, before.weights, channels, count)
-    softmax = Softmax(pack(weights, DTYPE), shift, totals)
+    softmax = after_search(weights, shift, totals, DTYPE)
     if DIM <= 64 and GROUPS == 2:  # here the multiplications hide between the exponentials
         acc = [piece * by_row(decay, piece) for piece in acc]
     else:
@@ -134,28 +134,29 @@ def _weigh_under_product(
 
 
 @gluon.jit
-def _write(
-    acc: gl.tuple,
-    softmax: Softmax,
-    work: Work,
-    buffer: Shared,
-    output: Output,
-    call: Call,
-    DIM: gl.constexpr,
-    FLOAT8: gl.constexpr,
-) -> None:
+def _finish_rows(
+    softmax: Softmax, work: Work, output: Output, call: Call, DTYPE: gl.constexpr, HOPEFUL: gl.constexpr
+) -> gl.tensor:
+    """Writes a tile's log-sum-exp, and returns the factor that turns each row's sum of values into its output."""
+    FLOAT8: gl.constexpr = DTYPE.is_fp8()
     seq, head, row = work.tile.seq, work.tile.head, work.row
     total = gl.convert_layout(gl.sum(softmax.totals, 1), softmax.shift.type.layout)
     scaling = Scaling(call.scaling.scale, None, None, work.rate, None, None) if FLOAT8 else call.scaling
     sink = None if call.sinks is None else per_head(call.sinks, seq.batch, head)
     norm, lse = softmax_finish(softmax.shift, total, scaling, sink, output.empty_lse)
     norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
-    norm = rescaled(norm, call.dropout)
-    out = [piece * by_row(norm, piece) for piece in acc]
-    write_pieces(out, DIM, buffer, output.desc, query_block(output.desc, seq, head, row))
+    if HOPEFUL and not FLOAT8:
+        norm *= rounding_correction(softmax, DTYPE)
     queries = row + gl.arange(0, ROWS, lse.type.layout)
     first = flat_head(seq, head, call.sizes, call.extents).to(gl.int64) * call.sizes.len_q + seq.q_start
     gl.store(output.lse + first + queries, lse, (queries < seq.len_q) & (output.lse.to(gl.int64) != 0))
+    return rescaled(norm, call.dropout)
+
+
+@gluon.jit
+def _write(acc: gl.tuple, norm: gl.tensor, work: Work, buffer: Shared, desc: Descriptor, DIM: gl.constexpr) -> None:
+    out = [piece * by_row(norm, piece) for piece in acc]
+    write_pieces(out, DIM, buffer, desc, query_block(desc, work.tile.seq, work.tile.head, work.row))
 
 
 @gluon.jit
@@ -182,8 +183,8 @@ def _consumer(
     scores = warpgroup_mma_wait(0, deps=[scores])
     release(channels.k.ring, count)
     scores = finish_scores(scores, work, visit, channels.mask, masks + GROUP, call, DTYPE)
-    weights, shift, _, totals = weigh(scores, no_shift, SLACK, work, visit, call, DTYPE)
-    softmax = Softmax(pack(weights, DTYPE), shift, totals)
+    weights, shift, _, totals = weigh(scores, no_shift, work, visit, call, DTYPE)
+    softmax = after_search(weights, shift, totals, DTYPE)
     masks += visit.partial.to(gl.int32)
 
     while work.tile.number >= 0:
@@ -196,7 +197,7 @@ def _consumer(
             scores = finish_scores(scores, work, visit, channels.mask, masks * GROUPS + GROUP, call, DTYPE)
             if HOPEFUL:  # the scores stay alive beside the new weights, which so need the registers of the last ones
                 acc = _collect(pending, softmax.weights, channels, count)
-                softmax, acc = weigh_hopefully(scores, softmax, acc, work, visit, call, DTYPE)
+                softmax, acc = weigh_hopefully(scores, softmax, acc, work, call, DTYPE)
             else:
                 softmax, acc = _weigh_under_product(
                     scores, softmax, pending, work, visit, channels, count, call, DIMS.values, GROUPS
@@ -214,16 +215,17 @@ def _consumer(
         visit = Visit(visit.block, visit.partial & more)
         q = peek_pieces(channels.q, own_q + GROUPS, DIMS.keys, more)
         scores, pending = _issue(q, softmax.weights, acc, channels, count, more, call, DIMS, GROUP, GROUPS, TURNS)
+        norm = _finish_rows(softmax, work, output, call, DTYPE, HOPEFUL)  # which frees registers for the next softmax
         weights, shift, totals = scores, no_shift, softmax.totals
         if more:
             scores = finish_scores(scores, next_work, visit, channels.mask, masks * GROUPS + GROUP, call, DTYPE)
-            weights, shift, _, totals = weigh(scores, no_shift, SLACK, next_work, visit, call, DTYPE)
+            weights, shift, _, totals = weigh(scores, no_shift, next_work, visit, call, DTYPE)
         acc = _collect(pending, softmax.weights, channels, count)
-        finished, softmax = softmax, Softmax(pack(weights, DTYPE), shift, totals)
+        softmax = after_search(weights, shift, totals, DTYPE)
         if output.buffers is not None:
-            _write(acc, finished, work, output.buffers.index(GROUP), output, call, DIMS.values, BITS == 8)
+            _write(acc, norm, work, output.buffers.index(GROUP), output.desc, DIMS.values)
         else:
-            _write(acc, finished, work, slot(channels.q.buffers, own_q), output, call, DIMS.values, False)
+            _write(acc, norm, work, slot(channels.q.buffers, own_q), output.desc, DIMS.values)
             tma_store_wait(0)
             release(channels.q.ring, own_q)
         work = next_work

@@ -15,7 +15,7 @@ from ...runtime.rules import Tiles
 from ..common.schedule import Schedule
 from ..helpers.arguments import describe_call, key_schedule, query_schedule, rows, value_slices
 from ..helpers.block_masks import Prepass, makes_lists
-from ..helpers.clearing import clear_outside, zero_counter
+from ..helpers.clearing import fill_output, zero_counter
 from ..helpers.row_statistics import finish, prepare
 from ..helpers.statistics import Statistics
 from ..helpers.transposition import transpose_values
@@ -150,9 +150,6 @@ def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRe
     is_counted = not is_dealt or params.v.dtype == FLOAT8  # the transposition zeroes it in any case
     tile_counter, is_zeroed = (builder.scratch if is_counted else builder.unwanted)((1,), torch.int32), False
     lse = lse or builder.unwanted(params.q.shape[:3], torch.float32)
-    if (offsets := params.offsets_to_clear_by) is not None:
-        clear_outside(builder, [(out, offsets)], lse, params.empty_lse, tile_counter)
-        is_zeroed = True
     if has_lists:
         lists = Prepass(builder, params).lists(tiles.block_m, tiles.block_n, by_key=False, tile_counter=tile_counter)
         is_zeroed = True
@@ -161,9 +158,8 @@ def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRe
             values = blocks.of_transposed(_transposed(builder, v, tiles.block_n, tile_counter), tiles.block_n)
         else:
             values = blocks.of_keys(v, tiles.block_n)
-            if not is_zeroed or params.has_sequences:  # the prefill of a mixed batch clears no rows, and then needs it
-                programs = int(not (is_dealt or is_zeroed))
-                builder.add(Launch(zero_counter, programs, (tile_counter,), (), (("num_warps", 1),)))
+            if not is_zeroed:
+                builder.add(Launch(zero_counter, int(not is_dealt), (tile_counter,), (), (("num_warps", 1),)))
         args = (
             blocks.of_queries(params.q),
             blocks.of_keys(params.k, tiles.block_n),
@@ -181,6 +177,7 @@ def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRe
         constants = (dims, groups, tiles.stages, tiles.mask_stages, tiles.out_buffers)
         _persistent(builder, hopper_forward, order, args, constants, groups)
         is_zeroed = False
+    fill_output(builder, params, out, lse)
 
 
 def _backward_sources(params: BwdRefs, blocks: Blocks, keys: int) -> tuple[TensorMap, ...]:

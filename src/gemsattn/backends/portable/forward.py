@@ -16,8 +16,9 @@ from ..common.masking import key_span, needs_mask, without_unseen_keys
 from ..common.schedule import is_taken, query_tile
 from ..common.scoring import per_head, score_descale
 from ..common.sequences import Corner, Sequence, flat_head, sequence_at
-from ..common.softmax import NO_SHIFT, SLACK, decay_to, softmax_finish, softmax_step
+from ..common.softmax import NO_SHIFT, decay_to, softmax_finish, softmax_step
 from ..helpers.keys import as_float16, load_column_pairs, load_keys
+from ..helpers.malformed import has_bad_lengths, has_bad_pages
 from ..helpers.scores import finish_scores, keeps, load_flags, query_offsets
 from ..helpers.tiles import Rows, address_rows, dot, load_rows, narrow, padded, select_queries, steps
 from .pieces import first_piece, from_column, side_by_side
@@ -50,6 +51,7 @@ def _write(
     acc: tl.tensor,
     shift: tl.tensor,
     total: tl.tensor,
+    is_malformed: tl.tensor,
     seq: Sequence,
     head: tl.tensor,
     queries: tl.tensor,
@@ -60,6 +62,8 @@ def _write(
 ) -> None:
     sink = None if call.sinks is None else per_head(call.sinks, seq.batch, head)
     norm, lse = softmax_finish(shift, total, call.scaling, sink, output.empty_lse)
+    if is_malformed is not None:
+        norm, lse = tl.where(is_malformed, float("nan"), norm), tl.where(is_malformed, float("nan"), lse)
     norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
     pointers, inside = address_rows(select_queries(output.rows, seq, head), queries, real, DIM_V)
     tl.store(pointers, narrow(acc * rescaled(norm, call.dropout)[:, None], pointers.dtype.element_ty), inside)
@@ -96,6 +100,9 @@ def portable_forward(
     if call.extents.query_offsets is not None:  # noqa: SIM102
         if number < 0:
             return
+    # A dense batch is checked here, as a launch of `fill_output_rows` would slow a short decoding.
+    CHECKS: tl.constexpr = call.extents.sequences is not None and call.extents.query_offsets is None
+    is_malformed = has_bad_lengths(seq.batch, sizes, call.extents) if CHECKS else None
     seq = without_unseen_keys(seq, call.band, call.dropout, call.extents)
     height = BLOCK_M if packing is None else packing.queries
     row, offsets = number * height, query_offsets(packing, BLOCK_M)
@@ -148,7 +155,7 @@ def portable_forward(
         scores = finish_scores(product, mask_rows, None, corner, partial, needs_mask(block, route.span), call, False)
         if HAS_FLAGS:
             scores = tl.where(flags != 0, scores, -float("inf"))
-        weights, shift, decay = softmax_step(scores, shift, call.scaling, partial, SLACK)
+        weights, shift, decay = softmax_step(scores, shift, call.scaling, partial)
         total = total * decay + tl.sum(weights, 1)
         if call.dropout is not None:
             weights = drop(weights, keeps(weights, corner, call, False))
@@ -174,7 +181,9 @@ def portable_forward(
             tl.store(starts + WIDTH, shift, real)
             tl.store(starts + WIDTH + 1, total, real)
             return
-    _write(acc, shift, total, seq, head, queries, real, output, call, DIM_V)
+    if CHECKS:  # the page numbers are in cache by now
+        is_malformed |= has_bad_pages(seq, call.extents.pages, call.band)
+    _write(acc, shift, total, is_malformed, seq, head, queries, real, output, call, DIM_V)
 
 
 @triton.jit
@@ -183,11 +192,15 @@ def combine_parts(
 ) -> None:
     """A program joins the parts of one row, as the softmax joins blocks. A log-sum-exp might have lost their sums."""
     WIDTH: tl.constexpr = padded(DIM_V)
-    if CAPABILITY >= OVERLAPPING:
-        gdc_wait()
     row = tl.program_id(0)
     query, head = row % parts.height, row // parts.height % call.sizes.heads
     seq = sequence_at(row // parts.height // call.sizes.heads, call.sizes, call.extents)
+    is_malformed = None
+    if call.extents.sequences is not None and call.extents.query_offsets is None:  # while the forward is still running
+        is_malformed = has_bad_lengths(seq.batch, call.sizes, call.extents)
+        is_malformed |= has_bad_pages(seq, call.extents.pages, call.band)
+    if CAPABILITY >= OVERLAPPING:
+        gdc_wait()
     if call.extents.query_offsets is not None:  # noqa: SIM102
         if (query >= seq.len_q) | (is_taken(seq, call.extents) == 0):
             return
@@ -203,4 +216,4 @@ def combine_parts(
         acc = acc * decay[:, None] + tl.sum(sums * decays[:, None], 0, keep_dims=True)
         shift, total = top, total * decay + tl.sum(totals * decays, 0)
     queries = query + tl.arange(0, 1)
-    _write(acc, shift, total, seq, head, queries, queries >= 0, output, call, DIM_V)
+    _write(acc, shift, total, is_malformed, seq, head, queries, queries >= 0, output, call, DIM_V)

@@ -14,7 +14,7 @@ from ..common.schedule import Packing, Schedule
 from ..helpers.arguments import describe_call, key_schedule, precision, query_schedule, rows, schedule, value_slices
 from ..helpers.bias import Terms, bias_gradient
 from ..helpers.block_masks import Prepass, makes_lists
-from ..helpers.clearing import clear_outside
+from ..helpers.clearing import fill_output
 from ..helpers.row_statistics import prepare
 from ..helpers.statistics import Statistics
 from ..helpers.tiles import Rows, rows_a_program
@@ -108,12 +108,11 @@ def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRe
     may_split = tiles.split_below > 0 or params.num_splits > 1
     splits = _splits(params, order, tiles, device) if may_split else 1
     lse, capability = lse or builder.unwanted(params.q.shape[:3], torch.float32), device.capability
-    if (offsets := params.offsets_to_clear_by) is not None:
-        clear_outside(builder, [(out, offsets)], lse, params.empty_lse)
     if makes_lists(params, tiles):
         prepass = Prepass(builder, params, few_rows=tiles.pack_heads)
         lists = prepass.lists(tiles.block_m, tiles.block_n, by_key=False, packing=packing)
-    call = describe_call(params, order, lists, packing, bounded=tiles.pack_heads or splits > 1)
+    bounded = tiles.pack_heads or splits > 1
+    call = describe_call(params, order, lists, packing, bounded)
     for v, written in zip(value_slices(params.v, tiles), value_slices(out, tiles), strict=True):
         dim_v, output = v.shape[3], Output(rows(written), lse, params.empty_lse)
         parts = _parts(builder, params, splits, dim_v) if may_split else None
@@ -125,6 +124,8 @@ def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRe
             early = (("launch_pdl", True),) if capability >= _OVERLAPPING else ()
             constants_of_join = (dim_v, rows_a_program(dim_v), capability)
             builder.add(Launch(combine_parts, programs, (parts, output, call), constants_of_join, early))
+    if params.query_offsets is not None:  # the kernels find the malformed sequences of a dense batch themselves
+        fill_output(builder, params, out, lse, bounded)
 
 
 def backward(

@@ -1,0 +1,68 @@
+"""Which sequences are malformed: those whose offsets, lengths or pages `sequence_at` and `find_pages` have to clamp.
+
+Their rows get NaN. The host could find them only by waiting for the device.
+"""
+
+import triton
+import triton.language as tl
+
+from ..common.masking import Band, first_key_seen
+from ..common.sequences import Extents, Pages, Sequence, Sizes, sequence_at, split_position
+from .tiles import steps
+
+PAGES_AT_ONCE = tl.constexpr(512)
+
+
+@triton.jit
+def has_bad_offsets(offsets: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Says whether the offset at the pointer and the next one fail to mark rows of a tensor."""
+    start, stop = tl.load(offsets), tl.load(offsets + 1)
+    return (start < 0) | (stop < start) | (stop > total)
+
+
+@triton.jit
+def has_bad_lengths(batch: tl.tensor, sizes: Sizes, extents: Extents) -> tl.tensor:
+    """Says whether a sequence, or each of a vector, differs from what the caller stated.
+
+    Where an empty sequence lies does not matter, so an idle slot of a batch may hold any entry.
+    """
+    seq = sequence_at(batch, sizes, extents)
+    is_bad, is_misplaced = batch < 0, batch < 0
+    # 64 bits hold the sums and differences of any offsets and lengths.
+    len_k = (batch * 0 + sizes.len_k).to(tl.int64)
+    if extents.query_offsets is not None:
+        start, stop = tl.load(extents.query_offsets + batch), tl.load(extents.query_offsets + batch + 1)
+        is_bad |= (stop - start != seq.len_q) | (seq.len_q > extents.longest)
+    if extents.key_offsets is not None:
+        first = tl.load(extents.key_offsets + batch)
+        len_k = tl.load(extents.key_offsets + batch + 1).to(tl.int64) - first
+        is_bad, is_misplaced = is_bad | (len_k < 0), first < 0
+    if extents.used is not None:
+        len_k = tl.load(extents.used + batch).to(tl.int64)
+        is_bad |= len_k < 0
+        len_k += extents.appended
+    if extents.leftpad is not None:
+        padding = tl.load(extents.leftpad + batch)
+        is_bad |= padding < 0
+        len_k -= padding
+    if extents.batch_index is not None:
+        is_misplaced |= tl.load(extents.batch_index + batch) != seq.k_batch
+    return is_bad | (len_k != seq.len_k) | (is_misplaced & (len_k > 0))
+
+
+@triton.jit
+def has_bad_pages(seq: Sequence, pages: Pages, band: Band) -> tl.tensor:
+    """Says whether a key of the sequence lies outside the pool. The pages behind its window may have been freed."""
+    is_bad = seq.batch < 0
+    if pages is not None:
+        start, stop = seq.k_start + first_key_seen(seq, band), seq.k_start + seq.len_k
+        first, last = split_position(start, pages)[0], split_position(tl.maximum(stop - 1, 0), pages)[0]
+        count = tl.where(start < stop, last - first + 1, 0)
+        table = pages.table + seq.k_batch.to(tl.int64) * pages.table_stride + first
+        outside = tl.zeros([PAGES_AT_ONCE], tl.int32)
+        for chunk in steps(0, tl.cdiv(count, PAGES_AT_ONCE)):
+            columns = chunk * PAGES_AT_ONCE + tl.arange(0, PAGES_AT_ONCE)
+            numbers = tl.load(table + columns, columns < count, 0)
+            outside |= ((numbers < 0) | (numbers >= pages.in_pool)).to(tl.int32)
+        is_bad = tl.max(outside, 0) != 0
+    return is_bad
