@@ -3,7 +3,9 @@
 `python -m tests.integrations.screen [family ...]` screens the given families, or all that transformers has.
 """
 
+import collections
 import copy
+import inspect
 import sys
 import warnings
 
@@ -12,66 +14,28 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import gemsattn
-from tests.helpers import DEVICE, size
+from tests import quick_interpreter
+from tests.helpers import DEVICE, ON_GPU
+from tests.integrations.tiny_configs import VOCABULARY, tiny_config
 
-PIECES, VOCABULARY, WIDTH, DIM = [7, 5], 60, 2 * size(16, 64), size(16, 64)
+PIECES = [7, 5]
 LENGTH = sum(PIECES)
-MOST_PARAMETERS = 20_000_000
+MOST_PARAMETERS = 100_000_000
 
 KINDS = {
     "decoder": (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, transformers.AutoModelForCausalLM),
     "encoder": (modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, transformers.AutoModelForMaskedLM),
     "seq2seq": (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, transformers.AutoModelForSeq2SeqLM),
     "vision": (modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, transformers.AutoModelForImageTextToText),
+    "speech": (modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES, transformers.AutoModelForSpeechSeq2Seq),
+    "sound": (modeling_auto.MODEL_FOR_CTC_MAPPING_NAMES, transformers.AutoModelForCTC),
+    "image": (modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, transformers.AutoModelForImageClassification),
 }
-
-# Each family has its own words for its sizes. A setting is changed only where the family has it.
-SIZES = {
-    WIDTH: "hidden_size d_model n_embd embed_dim dim embedding_size word_embed_proj_dim out_hidden_size lru_width",
-    24: "intermediate_size d_ff ffn_dim n_inner encoder_ffn_dim decoder_ffn_dim moe_intermediate_size hidden_dim "
-    "shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp ffn_hidden_size mamba_d_ssm",
-    DIM: "head_dim d_kv global_head_dim v_head_dim qk_head_dim kv_lora_rank q_lora_rank o_lora_rank index_head_dim "
-    "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input mamba_d_state mamba_chunk_size",
-    DIM // 2: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size",
-    5: "sliding_window attention_chunk_size attention_window_size",
-    4: "num_experts num_local_experts n_routed_experts moe_num_experts local_attention",
-    2: "num_attention_heads num_key_value_heads n_head n_heads num_heads attention_heads encoder_attention_heads "
-    "decoder_attention_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads linear_num_value_heads "
-    "mamba_n_heads index_n_heads o_groups num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers "
-    "num_decoder_layers depth",
-    1: "n_group topk_group first_k_dense_replace bos_token_id decoder_start_token_id",
-    0: "pad_token_id num_kv_shared_layers",
-}
-# Weights this large give scores of several units, so that a stray key shows.
-SETTINGS = {name: value for value, names in SIZES.items() for name in names.split()} | {"initializer_range": 0.2}
-MULTI_AXIS = "qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text", "paddleocr_vl_text"
-OFTEN_UNSET = "num_key_value_heads", "pad_token_id", "head_dim", "vocab_size"
-
-
-def shrunk(config, changes):
-    """Returns the settings of a tiny model like this one. A tower's changes are a dict under its name."""
-    given = config.to_dict()
-    depth = given.get("num_hidden_layers")
-    settings = {name: value for name, value in SETTINGS.items() if isinstance(given.get(name), int | float)}
-    settings |= {name: SETTINGS[name] for name in OFTEN_UNSET if name in given}
-    if "qk_rope_head_dim" in given:  # latent attention works out its own head dims
-        settings = {name: value for name, value in settings.items() if name not in ("head_dim", "qk_head_dim")}
-    for name, value in given.items():
-        if name in config.sub_configs and value is not None:
-            part = getattr(config, name)
-            settings[name] = type(part)(**shrunk(part, changes.get(name, {})))
-        elif name.endswith("types") and isinstance(value, list) and len(value) == depth:
-            settings[name] = [value[0], next((kind for kind in value if kind != value[0]), value[0])]
-        elif name == "rope_parameters" and ("mrope_section" in (value or ()) or config.model_type in MULTI_AXIS):
-            settings[name] = value | {"mrope_section": [DIM // 8, DIM // 8, DIM // 4]}
-    return settings | {name: value for name, value in changes.items() if name not in config.sub_configs}
 
 
 def make_pair(kind, family, **changes):
     """Returns the same tiny model on eager attention and on ours."""
-    default, auto = transformers.AutoConfig.for_model(family), KINDS[kind][1]
-    config = type(default)(**shrunk(default, changes))
+    config, auto = tiny_config(family, **changes), KINDS[kind][1]
 
     def build(implementation):
         torch.manual_seed(0)
@@ -103,50 +67,93 @@ def boundaries():
     return {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": max(PIECES), "max_length_k": max(PIECES)}
 
 
-def with_target(model, ids):
-    return {"input_ids": ids} | ({"decoder_input_ids": ids[:, 1:]} if model.config.is_encoder_decoder else {})
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+
+def media(model, rows, length):
+    """Returns the images or sounds without which the model does not run."""
+    parameters, config = inspect.signature(model.forward).parameters, model.config
+    if "pixel_values" in parameters and parameters["pixel_values"].default is inspect.Parameter.empty:
+        side = config.vision_config.image_size
+        question = {"qformer_input_ids": tokens(rows)} if "qformer_input_ids" in parameters else {}
+        return {"pixel_values": noise(rows, 3, side, side), **question}
+    if config.model_type == "idefics":
+        side, sees = config.vision_config.image_size, torch.ones(rows, length, 1, dtype=torch.bool, device=DEVICE)
+        return {"pixel_values": noise(rows, 1, 3, side, side), "image_attention_mask": sees}
+    if "bbox" in parameters and config.is_encoder_decoder:
+        return {"bbox": noise(rows, length, 4).abs()}
+    if model.main_input_name == "input_values":
+        return {"input_values": noise(rows, 400 * LENGTH)}
+    if model.main_input_name != "input_features":
+        return {}
+    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        return {"input_features": noise(rows, config.num_mel_bins, 2 * config.max_source_positions)}
+    names = "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", "input_dim"
+    tower = getattr(config, "encoder_config", config)
+    return {"input_features": noise(rows, 8 * LENGTH, next(getattr(tower, n) for n in names if hasattr(tower, n)))}
+
+
+def inputs(model, ids, real=None):
+    """A model that hears takes sounds in place of the text, and its mask is stretched over them."""
+    given = media(model, *ids.shape)
+    sound = given.get("input_values", given.get("input_features"))
+    if sound is None:
+        return {"input_ids": ids, **given} | ({} if real is None else {"attention_mask": real})
+    return given | {"attention_mask": real.sort(descending=True).values.repeat_interleave(sound.shape[1] // LENGTH, 1)}
+
+
+def logits(model, ids, real=None, **keywords):
+    target = {"decoder_input_ids": ids[:, 1:]} if model.config.is_encoder_decoder else {}
+    return model(**inputs(model, ids, real), **target, **keywords).logits
 
 
 def padded(model, is_eager):
     real = padding("right")
-    logits = model(**with_target(model, tokens(2)), attention_mask=real).logits
-    return logits if model.config.is_encoder_decoder else logits[real.bool()]
+    got = logits(model, tokens(2), real)
+    if model.config.is_encoder_decoder:
+        return got
+    return got[real.bool()] if got.shape[1] == LENGTH else got[:, : got.shape[1] // 2]
 
 
-def packed(model, is_eager, ids=None, **keywords):
+def packed(model, is_eager, ids=None, real=None, **keywords):
     """Runs eager attention on each document alone."""
     ids, positions = tokens(1) if ids is None else ids, restarting_positions()
     if not is_eager:
-        return model(**with_target(model, ids), position_ids=positions, **keywords).logits
+        return logits(model, ids, real, position_ids=positions, **keywords)
     pieces = zip(ids.split(PIECES, 1), positions.split(PIECES, 1), strict=True)
-    return torch.cat([model(**with_target(model, piece), position_ids=at).logits for piece, at in pieces], 1)
+    return torch.cat([logits(model, piece, position_ids=at) for piece, at in pieces], 1)
+
+
+def masked(model, is_eager, ids=None):
+    """Beside a mask, transformers does not look for documents itself."""
+    return packed(model, is_eager, ids, torch.ones_like(tokens(1)))
 
 
 def bounded(model, is_eager, ids=None):
     return packed(model, is_eager, ids, **boundaries())
 
 
-@torch.no_grad()
-def leaks(case, model):
-    """Tells whether the second document changes with the first."""
-    changed = tokens(1)
-    changed[:, : PIECES[0]] += 1
-    before, after = (case(model, False, ids)[:, PIECES[0] :] for ids in (tokens(1), changed))
-    return bool((before - after).norm() > 1e-4 * before.norm())
-
-
 def generating(model, is_eager):
     options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     if model.config.is_encoder_decoder:
         options["decoder_start_token_id"] = 1
-    return torch.stack(model.generate(input_ids=tokens(2), attention_mask=padding("left"), **options).logits)
+    return torch.stack(model.generate(**inputs(model, tokens(2), padding("left")), **options).logits)
+
+
+def classifying(model, is_eager):
+    side = getattr(getattr(model.config, "vision_config", model.config), "image_size", 32)
+    return model(noise(1, 3, side, side)).logits
 
 
 CASES = {
-    "decoder": [padded, packed, bounded, generating],
-    "encoder": [padded, packed, bounded],
+    "decoder": [padded, packed, masked, bounded, generating],
+    "encoder": [padded, packed, masked, bounded],
     "seq2seq": [padded, generating],
-    "vision": [padded, packed, bounded, generating],
+    "vision": [padded, packed, masked, bounded, generating],
+    "speech": [padded, generating],
+    "sound": [padded],
+    "image": [classifying],
 }
 
 
@@ -159,41 +166,72 @@ def error_of(case, ours, expected):
     return float((got - expected).norm() / expected.norm()), sum(gemsattn.stats().kernels.values())
 
 
+def names_family(message, model):
+    return str(message).startswith("gemsattn") and any(
+        config.model_type in str(message) for config in (model.config, model.config.get_text_config())
+    )
+
+
 def verdict(case, eager, ours):
+    """Returns a word, in capitals for a fault."""
     try:
         with torch.no_grad():
             torch.manual_seed(0)
             expected = case(eager, True)
     except Exception:  # the family takes other inputs, or the tiny config does not suit it
         return "untried"
+    if not expected.norm() > 0:  # all zeros, or NaN
+        return "untried"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             error, passes = error_of(case, ours, expected)
         except Exception as failure:
-            return "refused" if str(failure).startswith("gemsattn") else f"RAISES({failure!r:.120})"
+            is_warned = any(names_family(warning.message, ours) for warning in caught)
+            return "refused" if is_warned or names_family(failure, ours) else f"RAISES({failure!r:.120})"
     if error <= 1e-4:
         return "agrees" if passes else "agrees-unused"
-    if case in (packed, bounded) and not leaks(case, ours):
-        return "parted"  # the model counts positions by itself, through the whole row
-    if any(str(warning.message).startswith("gemsattn") for warning in caught):
+    if any(names_family(warning.message, ours) for warning in caught):
         return "warned"
-    return f"DIFFERS({error:.0e})" if passes else "differs-unused"
+    return "agrees-sdpa" if agrees_with_sdpa(case, eager, ours) else f"DIFFERS({error:.0e})"
+
+
+@torch.no_grad()
+def agrees_with_sdpa(case, eager, ours):
+    """Eager attention is the odd one out where a model reads the rows of padding, or hands it a bool mask."""
+    if not eager._supports_sdpa:
+        return False
+    sdpa = copy.deepcopy(eager)
+    sdpa.set_attn_implementation("sdpa")
+    torch.manual_seed(0)
+    return error_of(case, ours, case(sdpa, True))[0] <= 1e-4
+
+
+def verdicts(kind, family):
+    try:
+        pair = make_pair(kind, family)
+    except Exception as failure:
+        return {"loading": "refused" if str(failure).startswith("gemsattn") else f"unbuilt({failure!r:.100})"}
+    cases = [
+        case for case in CASES[kind] if case not in (packed, masked, bounded) or not pair[0].config.is_encoder_decoder
+    ]
+    return {case.__name__: verdict(case, *pair) for case in cases}
 
 
 def main(families):
+    if not ON_GPU:
+        quick_interpreter.install()
     gemsattn.integrations.transformers.register()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    counts = collections.Counter()
     for kind, (known, _) in KINDS.items():
         for family in (name for name in known if not families or name in families):
-            try:
-                pair = make_pair(kind, family)
-            except Exception as failure:
-                print(kind, family, f"unbuilt({failure!r:.100})", flush=True)
-                continue
-            cases = [case for case in CASES[kind] if case in CASES["seq2seq"] or not pair[0].config.is_encoder_decoder]
-            print(kind, family, *(f"{case.__name__}:{verdict(case, *pair)}" for case in cases), flush=True)
+            found = verdicts(kind, family)
+            print(kind, family, *(f"{case}:{word}" for case, word in found.items()), flush=True)
+            counts.update(word.partition("(")[0] for word in found.values())
+    print(*(f"{count} {word}" for word, count in counts.most_common()), sep=", ")
+    return any(word.isupper() for word in counts)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    sys.exit(main(sys.argv[1:]))

@@ -11,11 +11,10 @@ from gemsattn.integrations.transformers.mask_maker import make_mask
 from gemsattn.integrations.transformers.model_source import needs_tensor_mask
 from tests.helpers import DEVICE
 from tests.integrations import screen
-from tests.integrations.screen import LENGTH, PIECES, WIDTH, bounded, generating, packed, padded
+from tests.integrations.screen import LENGTH, PIECES, bounded, generating, masked, packed, padded
 from tests.integrations.test_training import Shapes
+from tests.integrations.tiny_configs import MARKER, WIDTH
 from tests.integrations.tiny_models import agrees, assert_ran
-
-MARKER = screen.VOCABULARY - 1  # stands in the text for a patch or a sound
 
 
 @pytest.mark.parametrize(
@@ -27,18 +26,36 @@ MARKER = screen.VOCABULARY - 1  # stands in the text for a patch or a sound
         ("decoder", "deepseek_v4", padded),  # it widens its mask
         ("encoder", "bert", packed),
         ("encoder", "modernbert", bounded),
+        ("encoder", "modernbert", masked),  # the ids reach neither its masks nor its layers
+        ("encoder", "layoutlm", bounded),  # it makes its own mask
+        ("decoder", "exaone", masked),  # it is only a config, on Llama's code
+        ("decoder", "doge", masked),  # it computes with its mask
+        ("decoder", "llama4_text", masked),
+        ("vision", "qwen2_vl", packed),  # it spreads the ids over three axes
+        ("vision", "blip-2", packed),  # its signature has a decoder's tokens
         ("seq2seq", "bart", generating),
+        ("speech", "whisper", padded),
     ],
 )
 def test_a_family_agrees_with_eager(kind, family, case):
     assert screen.verdict(case, *screen.make_pair(kind, family)) == "agrees"
 
 
-@pytest.mark.parametrize(("family", "case"), [("minimax", packed), ("minimax", bounded), ("deepseek_v4", packed)])
+@pytest.mark.parametrize(
+    ("kind", "family", "case"),
+    [
+        ("decoder", "minimax", packed),
+        ("decoder", "minimax", masked),
+        ("decoder", "minimax", bounded),
+        ("decoder", "deepseek_v4", packed),
+        ("encoder", "mobilebert", packed),  # its embeddings read a token's neighbours
+        ("vision", "lfm3_vl", packed),
+    ],
+)
 @torch.no_grad()
-def test_state_that_crosses_documents_is_named(family, case):
+def test_state_that_crosses_documents_is_named(kind, family, case):
     with pytest.warns(UserWarning, match=f"layers of {family} may carry state"):
-        case(screen.make_pair("decoder", family)[1], False)
+        case(screen.make_pair(kind, family)[1], False)
 
 
 @torch.no_grad()
@@ -79,6 +96,15 @@ def test_the_texts_boundaries_do_not_cut_an_image(patches):
 def test_a_fourth_row_of_position_ids_parts_the_text_alone():
     pair, ids, image = qwen_with_image(LENGTH // 2)
     assert_samples_agree(pair, ids, image, screen.restarting_positions().expand(4, 1, -1))
+    assert_ran(2)
+
+
+@torch.no_grad()
+def test_all_three_axes_restart_with_a_document():
+    pair, ids, image = qwen_with_image(LENGTH // 2)
+    positions = screen.restarting_positions().repeat(3, 1, 1)
+    positions[0, 0, 2] = 0
+    assert_samples_agree(pair, ids, image, positions)
     assert_ran(2)
 
 

@@ -4,6 +4,7 @@ import types
 
 import pytest
 import torch
+import transformers
 from transformers import masking_utils as masks
 
 from gemsattn.integrations.transformers.layer import attend_in_layer
@@ -37,6 +38,8 @@ def plain(q, k, v, visible, bias=0):
         (PLAIN_LAYER, {"is_causal": True, "sliding_window": 4}, 3, 0),
         (PLAIN_LAYER, {"sliding_window": 4}, 3, 3),
         (PLAIN_LAYER, {"sliding_window": (1, 2)}, 1, 2),
+        # DiffusionGemma's decoder states a window that only FlashAttention heeds.
+        (types.SimpleNamespace(config=transformers.MistralConfig()), {"sliding_window": 4}, LENGTH, LENGTH),
     ],
 )
 def test_without_a_mask_the_layer_decides(module, keywords, left, right):

@@ -14,9 +14,11 @@ def register() -> None:
 
     from .empty_cache import part_on_empty_cache
     from .layer import attend_in_layer
+    from .loading import ready_models_for
     from .mask_maker import make_mask
 
     AttentionInterface.register(_NAME, attend_in_layer)
     # Without a mask function of the same name, transformers would drop the padding.
     AttentionMaskInterface.register(_NAME, make_mask)
     part_on_empty_cache(_NAME)
+    ready_models_for(_NAME)

@@ -1,4 +1,4 @@
-"""Finds the documents of a packed row from position ids that restart."""
+"""Finds the documents of a packed row from position ids that restart, or from their boundaries."""
 
 from typing import NamedTuple
 
@@ -48,3 +48,22 @@ def find_documents(position_ids: object, prompt: Prompt, batch: int, device: tor
     if prompt.real is None and not is_tracing(starts) and not starts.any():
         return None
     return starts.cumsum(1, dtype=torch.int32).expand(batch, -1)
+
+
+def number_by_boundaries(starts: Tensor, shape: tuple[int, int], real: Tensor | None) -> Tensor:
+    """Numbers each token's document. Boundaries that end early leave out the padding, as FlashAttention's do."""
+    count = shape[0] * shape[1]
+    indices = torch.arange(count, dtype=torch.int32, device=starts.device)
+    if real is not None:
+        indices = indices.where(starts[-1] >= count, real.flatten().cumsum(0, dtype=torch.int32) - 1)
+    return torch.searchsorted(starts, indices.view(shape), right=True, out_int32=True)
+
+
+def number_chunks(documents: Tensor, real: Tensor | None, size: int) -> Tensor:
+    """Numbers the chunks of `size` tokens, which count from each document's first token that is no padding."""
+    indices = torch.arange(documents.shape[1], device=documents.device)
+    starts = torch.nn.functional.pad(documents.diff() != 0, (1, 0))
+    if real is not None:
+        starts = starts | (real & (real.cumsum(1) == 1))
+    within = indices - (indices * starts).cummax(1).values
+    return (within % size == 0).cumsum(1, dtype=torch.int32)

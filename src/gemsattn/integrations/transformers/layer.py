@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ...api.attention import attention
 from .documents import Prompt, find_documents
-from .families import family_of, is_built_in, may_be_cross_attention, reads_text, warn_if_state_crosses_documents
+from .families import config_of, family_of, is_built_in, may_be_cross_attention, reads_text
 from .lazy_mask import LazyMask
+from .model_call import packed_batch_in_use
 from .packing import attend_packed
 
 # Models pass many keywords that are not meant for attention. These are, and we do not have them.
@@ -75,10 +76,8 @@ def attend_in_layer(
 
     if is_packed:
         _check_keys_are_queries(module, len_q, len_k)
-    # Beside padding or a static cache, nobody has looked whether there is more than one document.
-    is_parted = "q_segment_ids" in arguments and not any(name in arguments for name in ("mask", "bias", "seqused_k"))
-    if is_packed or is_parted:
-        warn_if_state_crosses_documents(getattr(module, "config", None))
+    has_keywords = is_packed or (attention_mask is None and "q_segment_ids" in arguments)
+    _report_to_batch(module, attention_mask, has_keywords, len_q, len_k)
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     out = attend_packed(q, k, v, arguments, keywords) if is_packed else attention(q, k, v, **arguments)
@@ -90,9 +89,21 @@ def _counts_own_tokens(module: torch.nn.Module) -> bool:
     return reads_text(module) and not may_be_cross_attention(module)
 
 
+def _report_to_batch(module: torch.nn.Module, mask: object, has_keywords: bool, len_q: int, len_k: int) -> None:
+    """Notes that this layer parts the caller's documents, or refuses them if the model has gone around our mask."""
+    batch = packed_batch_in_use()
+    if batch is None or not batch.length == len_q == len_k:
+        return
+    if has_keywords and not batch.is_parted:  # mostly a mask has said so: a compiled checkpoint allows no side effects
+        batch.is_parted = True
+    is_parted = has_keywords or isinstance(mask, LazyMask) or batch.has_tensor_mask
+    if not is_parted and is_built_in(config_of(module)) and _counts_own_tokens(module):
+        batch.refuse("some of its layers get no mask, or one of its own making")
+
+
 def _check_keys_are_queries(module: torch.nn.Module, len_q: int, len_k: int) -> None:
     """Refuses boundaries where one of transformers' own layers has other keys than the tokens that they count."""
-    if len_q != len_k and is_built_in(module):
+    if len_q != len_k and is_built_in(config_of(module)):
         raise NotImplementedError(
             f"gemsattn cannot part the documents of {family_of(module)} by cu_seq_lens_q and cu_seq_lens_k: a layer "
             f"has {len_q} queries and {len_k} keys, as on a cache, in cross-attention or under logits_to_keep. "
@@ -119,7 +130,8 @@ def _band_of_layer(module: torch.nn.Module, keywords: dict[str, Any]) -> dict[st
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
     band: dict[str, Any] = {"causal": True} if is_causal else {}
-    if width is not None:
+    # transformers' own layers state a window for FlashAttention. Without a mask, eager attention and SDPA have none.
+    if width is not None and not is_built_in(config_of(module)):
         left, right = width if isinstance(width, tuple | list) else (width - 1, width - 1)
         band["window"] = left, 0 if is_causal else right
     return band

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .documents import Prompt, find_documents
+from .model_call import packed_batch_in_use
 from .visibility import Visibility
 
 
@@ -88,6 +89,8 @@ class LazyMask:
             visible = self.visibility.dense(self.shape[2], self.shape[3], self.device)
             zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
             self.materialized = zeros.masked_fill_(~visible, torch.finfo(self.dtype).min)
+            if (batch := packed_batch_in_use()) is not None:
+                batch.has_tensor_mask = True
         return self.materialized
 
     def dim(self) -> int:

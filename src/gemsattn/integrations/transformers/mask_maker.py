@@ -1,4 +1,4 @@
-"""The mask function: it runs once in a forward pass for each kind of layer, and reads nothing from the device."""
+"""The mask function: it runs once in a forward pass for each kind of layer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from .documents import Prompt
-from .families import warn_if_state_crosses_documents
+from .documents import Prompt, number_chunks
 from .lazy_mask import LazyMask
+from .model_call import packed_batch_in_use
 from .model_source import needs_tensor_mask
 from .patterns import Pattern, recognise
 from .visibility import Visibility
@@ -42,8 +42,6 @@ def make_mask(
     # use_vmap marks a function of the model's or the user's, whose tables need not be what transformers' own are.
     pattern = None if use_vmap else recognise(mask_function)
     visibility = None if pattern is None else _describe(pattern, shape, q_offset, kv_offset, attention_mask, device)
-    if pattern is not None and pattern.segments is not None:
-        warn_if_state_crosses_documents(config)
     if visibility is None:
         dense = sdpa_mask(
             batch_size=batch_size,
@@ -59,9 +57,28 @@ def make_mask(
             device=device,
         )
         visibility = Visibility(mask=dense)
-    prompt = _prompt(shape, q_offset, kv_offset, attention_mask)
+
+    prompt, batch = _prompt(shape, q_offset, kv_offset, attention_mask), packed_batch_in_use()
+    if batch is not None and batch.takes_mask(config, shape, pattern) and prompt is not None:
+        documents = batch.documents(prompt, device)
+        if documents is not None:
+            chunk = getattr(config, "attention_chunk_size", None)
+            if pattern is None and not use_vmap and chunk is not None and hints.get("local_size") == chunk:
+                visibility = _with_chunks_restarting(visibility, number_chunks(documents, prompt.real, chunk), prompt)
+            visibility = visibility.within(documents, q_length, kv_length)
+        prompt = None  # so that the layers do not look for documents again
     mask = LazyMask(visibility, shape, dtype if dtype.is_floating_point else torch.float32, device, prompt)
     return mask.tensor() if needs_tensor_mask(config) else mask
+
+
+def _with_chunks_restarting(visibility: Visibility, chunks: Tensor, prompt: Prompt) -> Visibility:
+    """Restates a dense mask of chunked attention, whose function counts the chunks from the start of the row."""
+    assert visibility.mask is not None
+    len_q, len_k = visibility.mask.shape[2:]
+    real = None if prompt.real is None else torch.nn.functional.pad(prompt.real, (0, len_k - len_q))[:, None, None]
+    # It stays dense, as a layer that gets the boundaries needs the segment ids for them.
+    dense = Visibility("top_left", mask=real).within(chunks, len_q, len_k).dense(len_q, len_k, chunks.device)
+    return Visibility(mask=dense if prompt.cached is None else dense.where(prompt.cached == 0, visibility.mask))
 
 
 def _prompt(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...api.attention import attention
+from .documents import number_by_boundaries
 
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any], keywords: dict[str, Any]) -> Tensor:
@@ -39,13 +40,9 @@ def attend_packed(q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any], ke
 
 
 def _segments(starts: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:
-    """Boundaries that end before the last position leave out the padding, as FlashAttention's do."""
     batch, length = tokens.shape[:2]
-    indices = torch.arange(batch * length, dtype=torch.int32, device=tokens.device).view(batch, length)
-    if mask is not None and mask.shape == (batch, 1, 1, length):
-        among_real = (mask.flatten().cumsum(0, dtype=torch.int32) - 1).view(batch, length)
-        indices = indices.where(starts[-1] >= batch * length, among_real)
-    return torch.searchsorted(starts, indices, right=True, out_int32=True)
+    is_padding = mask is not None and mask.shape == (batch, 1, 1, length)
+    return number_by_boundaries(starts, (batch, length), mask if is_padding else None)
 
 
 def _longest(stated: int | Tensor | None) -> int | None:
