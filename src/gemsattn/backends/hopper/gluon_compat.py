@@ -1,5 +1,6 @@
 """Every Gluon name that the Hopper kernels use. Gluon is experimental, and this file absorbs its changes."""
 
+import functools
 import gc
 import sys
 import weakref
@@ -67,16 +68,25 @@ def reinterpret(buffer: Shared, desc: Descriptor, _semantic: TritonSemantic = No
     return view(desc.dtype, desc.block_shape, desc.layout, _semantic=_semantic)
 
 
-def _release_default_arguments(_module: object) -> None:
+class _DefaultArguments:
     """Once Triton 3.9 has compiled any Gluon kernel, its library keeps the builder's class alive to the end, and
-    nanobind reports the default arguments of some methods as leaked. This lets go of those methods."""
-    for name in _METHODS_WITH_DEFAULTS:
-        delattr(_BUILDER, name)
+    nanobind reports the default arguments of some methods as leaked. This lets go of those methods at exit."""
+
+    def __init__(self, builder: type) -> None:
+        self._builder = builder
+        self._methods = [
+            name for name, method in vars(builder).items() if ir.attribute in map(type, gc.get_referents(method))
+        ]
+        # After the handlers of `atexit`, which may still compile, Python drops this module, or else empties it.
+        self._module = weakref.ref(sys.modules[__name__], functools.partial(self._release, builder, self._methods))
+
+    @staticmethod
+    def _release(builder: type, methods: list[str], _module: object = None) -> None:
+        while methods:
+            delattr(builder, methods.pop())
+
+    def __del__(self) -> None:
+        self._release(self._builder, self._methods)
 
 
-_BUILDER = gluon_ir.GluonOpBuilder
-_METHODS_WITH_DEFAULTS = [
-    name for name, method in vars(_BUILDER).items() if ir.attribute in map(type, gc.get_referents(method))
-]
-# Python unloads its modules after the handlers of `atexit`, which may still compile.
-_ON_UNLOADING = weakref.ref(sys.modules[__name__], _release_default_arguments)
+_DEFAULT_ARGUMENTS = _DefaultArguments(gluon_ir.GluonOpBuilder)
