@@ -16,7 +16,7 @@ from transformers.models.auto import modeling_auto
 import gemsattn
 from tests import quick_interpreter
 from tests.helpers import DEVICE, ON_GPU
-from tests.integrations.tiny_configs import VOCABULARY, tiny_config
+from tests.integrations.tiny_configs import VOCABULARY, WIDTH, tiny_config
 
 PIECES = [7, 5]
 LENGTH = sum(PIECES)
@@ -77,10 +77,16 @@ def media(model, rows, length):
     if "pixel_values" in parameters and parameters["pixel_values"].default is inspect.Parameter.empty:
         side = config.vision_config.image_size
         question = {"qformer_input_ids": tokens(rows)} if "qformer_input_ids" in parameters else {}
-        return {"pixel_values": noise(rows, 3, side, side), **question}
+        frames = (4,) if config.model_type.endswith("video") else ()
+        return {"pixel_values": noise(rows, *frames, 3, side, side), **question}
     if config.model_type == "idefics":
         side, sees = config.vision_config.image_size, torch.ones(rows, length, 1, dtype=torch.bool, device=DEVICE)
         return {"pixel_values": noise(rows, 1, 3, side, side), "image_attention_mask": sees}
+    if "image_embeds_position_mask" in parameters and hasattr(config, "latent_query_num"):
+        nowhere = torch.zeros(rows, length, dtype=torch.long, device=DEVICE)
+        return {"image_embeds": noise(rows, 0, WIDTH), "image_embeds_position_mask": nowhere}
+    if model.main_input_name == "flattened_patches":
+        return {"flattened_patches": noise(rows, LENGTH, 2 + config.vision_config.patch_embed_hidden_size).abs()}
     if "bbox" in parameters and config.is_encoder_decoder:
         return {"bbox": noise(rows, length, 4).abs()}
     if model.main_input_name == "input_values":
@@ -95,12 +101,12 @@ def media(model, rows, length):
 
 
 def inputs(model, ids, real=None):
-    """A model that hears takes sounds in place of the text, and its mask is stretched over them."""
+    """Sounds or patches may take the place of the text. Its mask is then stretched over them."""
     given = media(model, *ids.shape)
-    sound = given.get("input_values", given.get("input_features"))
-    if sound is None:
+    source = given.get(model.main_input_name)
+    if source is None or model.main_input_name == "pixel_values":
         return {"input_ids": ids, **given} | ({} if real is None else {"attention_mask": real})
-    return given | {"attention_mask": real.sort(descending=True).values.repeat_interleave(sound.shape[1] // LENGTH, 1)}
+    return given | {"attention_mask": real.sort(descending=True).values.repeat_interleave(source.shape[1] // LENGTH, 1)}
 
 
 def logits(model, ids, real=None, **keywords):
@@ -142,6 +148,10 @@ def generating(model, is_eager):
 
 
 def classifying(model, is_eager):
+    if "spatial_shapes" in inspect.signature(model.forward).parameters:  # it takes padded patches
+        shapes = torch.tensor([[3, 3], [3, 4]], device=DEVICE)
+        patches = noise(2, LENGTH, 3 * model.config.vision_config.patch_size**2)
+        return model(patches, padding("right"), shapes).logits
     side = getattr(getattr(model.config, "vision_config", model.config), "image_size", 32)
     return model(noise(1, 3, side, side)).logits
 

@@ -79,6 +79,12 @@ def test_boundaries_combine_with_a_bias():
     assert agrees(out, plain(*tensors, is_first[:, None] == is_first, bias))
 
 
+def test_boundaries_over_other_keys_are_refused_by_name():
+    module = types.SimpleNamespace(config=transformers.MistralConfig())
+    with pytest.raises(NotImplementedError, match=r"documents of mistral .* 1 queries and"):
+        attend_in_layer(module, *qkv(1), cu_seq_lens_q=STARTS, cu_seq_lens_k=STARTS)
+
+
 def test_deterministic_is_passed_on(calls):
     attend_in_layer(CAUSAL_LAYER, *qkv(), deterministic=True)
     assert calls[0]["deterministic"] is True

@@ -73,8 +73,40 @@ def test_a_compiled_model_warns_of_state():
 
 @torch.no_grad()
 def test_boundaries_part_a_model_that_counts_positions_itself_with_a_warning():
-    with pytest.warns(UserWarning, match="bart takes no position_ids"):
+    with pytest.warns(UserWarning, match="bart counts positions through the row: it takes no position_ids"):
         bounded(screen.make_pair("decoder", "bart", decoder_layers=1)[1], False)
+
+
+@torch.no_grad()
+def test_absolute_positions_want_ids_beside_the_boundaries():
+    with pytest.warns(UserWarning, match="gpt2 counts positions through the row: pass position_ids"):
+        screen.make_pair("decoder", "gpt2", n_layer=1)[1](screen.tokens(1), **screen.boundaries())
+
+
+@torch.no_grad()
+def test_boundaries_part_a_source_and_a_target_that_are_as_long():
+    (eager, ours), ids = screen.make_pair("seq2seq", "t5", num_layers=1, num_decoder_layers=1), screen.tokens(1)
+    expected = torch.cat([eager(piece, decoder_input_ids=piece).logits for piece in ids.split(PIECES, 1)], 1)
+    assert agrees(ours(ids, decoder_input_ids=ids, **screen.boundaries()).logits, expected)
+
+
+@torch.no_grad()
+def test_a_ready_made_mask_has_the_last_word():
+    eager, ours = screen.make_pair("encoder", "mpnet", num_hidden_layers=1)
+    visible = torch.block_diag(*(torch.ones(length, length, device=DEVICE) for length in PIECES))
+    batch = {"attention_mask": visible.log()[None, None], "position_ids": screen.restarting_positions()}
+    assert agrees(ours(screen.tokens(1), **batch, **screen.boundaries()).logits, packed(eager, True))
+
+
+class OutsideConfig(transformers.LlamaConfig):
+    """Belongs to a model from outside transformers."""
+
+
+@torch.no_grad()
+def test_a_model_from_elsewhere_is_parted_by_its_layers():
+    eager, ours = screen.make_pair("decoder", "llama", num_hidden_layers=1)
+    ours.config.__class__ = OutsideConfig
+    assert agrees(masked(ours, False), packed(eager, True))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

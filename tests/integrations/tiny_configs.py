@@ -86,6 +86,8 @@ EXCEPTIONS = {
     "idefics_vision": SMALL_IMAGE,
     "instructblip": QUERIES,
     "instructblip_vision_model": SMALL_IMAGE,
+    "instructblipvideo": {"num_query_tokens": 2, "video_token_index": MARKER},
+    "instructblipvideo_vision_model": SMALL_IMAGE,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "janus_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "image_token_embed_dim": WIDTH},
     "kolibri1_1": {"index_num_heads": 1, "index_layers": [1]},

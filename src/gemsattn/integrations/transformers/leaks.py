@@ -34,9 +34,9 @@ def warn_of_state(family: str) -> None:
 
 
 @torch.compiler.assume_constant_result
-def warn_of_positions(family: str) -> None:
+def warn_of_positions(family: str, takes_ids: bool) -> None:
+    instead = "pass position_ids that restart" if takes_ids else "it takes no position_ids, so give each document a row"
     warnings.warn(
-        f"gemsattn parts packed documents in attention only. {family} takes no position_ids, and counts positions on "
-        "from one to the next: give each document a row of its own",
+        f"gemsattn parts packed documents in attention only. {family} counts positions through the row: {instead}",
         stacklevel=1,
     )

@@ -60,7 +60,7 @@ def _run(
     is_outermost = not _running.is_in_model
     batch = _read(model.config, names, args, kwargs) if is_outermost else _running.batch
     if batch is not None and "position_ids" in names:
-        batch.ignores_ids = False
+        batch.takes_ids = True
     # Of a user's model or the Hub's, it is not known which mask means what. Their layers go by the keywords.
     if not is_outermost or not is_built_in(model.config):
         return forward(*args, **kwargs)

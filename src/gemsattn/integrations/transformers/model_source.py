@@ -12,7 +12,7 @@ import torch
 _TENSOR_TEST = (
     r"(?:isinstance\(\w*mask\w*, \(?(?:torch\.)?Tensor\b[^)]*\)|is_tensor\(\w*mask\w*\))(?! and \w+\.ndim (?:< 4|== 2))"
 )
-_POSITION_TABLE = r"self\.(?:embed_positions|position_embeddings?) = "
+_POSITION_TABLE = r"self\.(?:embed_positions|position_embeddings?|wpe) = "
 
 # Some families are only a config, and run on the code of another.
 _model_modules: dict[str, set[str]] = {}
@@ -38,7 +38,8 @@ def calls_attention_function(config: object) -> bool:
 
 def embeds_positions(config: object) -> bool:
     """Tells whether the model has absolute positions, so that a document's place in its row matters."""
-    return _family_has(type(config).__module__, _POSITION_TABLE)
+    # Beside rotary positions, a table belongs to a tower for images or sound.
+    return not getattr(config, "rope_parameters", None) and _family_has(type(config).__module__, _POSITION_TABLE)
 
 
 @torch.compiler.assume_constant_result

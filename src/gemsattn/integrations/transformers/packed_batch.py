@@ -24,19 +24,22 @@ class PackedBatch:
         self.padding = padding if isinstance(padding, Tensor) and padding.ndim == 2 else None
         self.has_own_mask = padding is not self.padding
         self.has_source = arguments.get("encoder_hidden_states") is not None
+        self.has_ids = arguments.get("position_ids") is not None
         self.boundaries = _boundaries(arguments, self.rows)
         # Ids that restart start no document beside boundaries or a ready-made mask.
         is_overruled = self.has_own_mask or arguments.get("cu_seq_lens_q") is not None
         self.position_ids = None if is_overruled else _text_positions(arguments, self.rows, self.length)
         # The model's masks, layers and towers report here.
-        self.is_parted = self.has_tensor_mask = False
-        self.ignores_ids = arguments.get("position_ids") is not None
+        self.is_parted = self.has_tensor_mask = self.takes_ids = False
+        self.text_config = config
 
     def takes_mask(self, config: Any, shape: tuple[int, int, int, int], pattern: Pattern | None) -> bool:
         """Notes a mask that will part the documents. Tells whether they are still to be added to it."""
         has_segments = pattern is not None and pattern.segments is not None  # the model has asked for them itself
         is_over_tokens = self._is_over_tokens(config, shape, is_causal=pattern is None or pattern.right == 0)
         self.is_parted = self.is_parted or has_segments or is_over_tokens
+        if is_over_tokens:
+            self.text_config = config
         return is_over_tokens and (self.boundaries is not None or not has_segments)
 
     def _is_over_tokens(self, config: Any, shape: tuple[int, int, int, int], is_causal: bool) -> bool:
@@ -80,11 +83,11 @@ class PackedBatch:
         """Raises after the forward pass if nothing has parted the documents, or if their positions were lost."""
         if not self.is_parted:
             self.refuse("it has attention code of its own, makes its own masks, or has no attention")
-        elif self.ignores_ids and embeds_positions(self.config):
+        elif not (self.has_ids and self.takes_ids) and embeds_positions(self.text_config):
             if self.boundaries is None:
                 self.refuse("it takes no position_ids, and counts positions through the whole row")
             else:
-                warn_of_positions(self.config.model_type)
+                warn_of_positions(self.config.model_type, self.takes_ids)
 
 
 def read_packed_batch(config: Any, arguments: dict[str, Any]) -> PackedBatch | None:
