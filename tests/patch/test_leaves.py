@@ -98,7 +98,7 @@ def test_an_offloaded_backward_is_pytorchs_if_neither_is_ours(leaf):
         gemsattn.reset_stats()
         with gemsattn.disable():
             out = call(*qkv)[0]
-    out.backward(torch.ones_like(out))
+    out.backward(randn(*out.shape))  # laid out as in the other tests: PyTorch's plan for cuDNN keeps the first layout
     assert_counts(None)
 
 

@@ -24,7 +24,7 @@ _PACKAGE = Path(__file__).parents[2]
 
 # The versions of Triton, each with its own ptxas, on which the GPU suite has passed. Gluon changes between versions and
 # ptxas has miscompiled it, so under any other pair the Hopper kernels must first pass a trial.
-trusted = {("3.6", "12.8")}
+trusted = {("3.6", "12.8"), ("3.9", "13.4")}
 
 
 def compilers() -> tuple[str, str]:
