@@ -248,6 +248,8 @@ def test_malformed_lengths_stay_inside_masks_and_ids(family, layout, name, numbe
     surrounded = torch.full([n + 16 for n in shape], math.nan, dtype=HALF, device=DEVICE)
     sources = leaves(args, "qkv")
     args["bias"] = surrounded[tuple(slice(8, 8 + n) for n in shape)].copy_(args["bias"])
+    if name == "leftpad_k":  # beyond the end it would be no fault
+        numbers = [number if number == 1 else -abs(number) for number in numbers]
     args[name] = ints([0, *numbers] if name.startswith("cu_") else numbers)
     with preferring(family):
         out = attention(**args)

@@ -8,7 +8,7 @@ from gemsattn.core.params import BwdParams, Masking, NewTokens
 from gemsattn.ops.cache import append
 from gemsattn.ops.forward import forward
 from gemsattn.ops.gradients import backward
-from tests.helpers import CAUSAL, DEVICE, assert_counts, randn
+from tests.helpers import CAUSAL, DEVICE, TOP_LEFT, assert_counts, randn
 from tests.kernels.checks import assert_appended, assert_outputs, check_forward, fences, forward_passes, random_dout
 from tests.sequences import ints, make_call, with_keys
 
@@ -40,6 +40,8 @@ def with_fenced_inputs(params):
 
 
 def with_bad(params, field, numbers):
+    if field == "leftpad":  # beyond a sequence's end it leaves no keys, which is no fault
+        numbers = [-abs(number) for number in numbers]
     good = getattr(params.key_sequences, field)
     return with_keys(params, **{field: ints(numbers).view(3, *[1] * (good.dim() - 1)).expand_as(good).contiguous()})
 
@@ -152,7 +154,7 @@ def test_left_padding_that_leads_beyond_a_mask_gives_nan(name):
 def test_parts_of_packed_keys(family, field, numbers):
     params = make_call(LENGTHS, LENGTHS, masking=CAUSAL, leftpad=[0, 1, 2], spare=2)
     outputs, grads = run_both_passes(family, with_bad(params, field, numbers))
-    assert all(result.isnan().all() for result in (*outputs, grads.dq))
+    assert all(result.isnan().all() for result in (*outputs, *grads))
 
 
 CACHE_FIELDS = [
@@ -190,6 +192,40 @@ def test_freed_pages_and_idle_slots_are_not_malformed(family):
     assert torch.equal(forward(params).out, expected)
     params.key_sequences.block_table[0, 3] = -1
     assert_nan_except([1], forward(params), params)
+
+
+def test_padding_beyond_the_end_leaves_no_keys(family):
+    params = with_keys(make_call((2,) * 3, (9, 0, 4), "cached"), leftpad=ints([2, HIGHEST, 5]))
+    assert not check_forward(family, params).out[1:].any()
+
+
+def test_pages_beyond_a_top_left_band_are_not_needed(family):
+    params = make_call((3,), (30,), "paged", TOP_LEFT)
+    params.k.nan_to_num_(), params.v.nan_to_num_()
+    expected = check_forward(family, params).out
+    params.key_sequences.block_table[0, 1] = -1
+    assert torch.equal(forward(params).out, expected)
+
+
+def test_the_keys_of_a_sequence_without_queries_do_not_matter():
+    q, k = randn(3, 1, 64).requires_grad_(), randn(2, 12, 1, 64).requires_grad_()
+    out = gemsattn.attention(q, k, k, cu_seqlens_q=ints([0, 3, 3]), seqused_k=ints([9, -1]))
+    assert all(result.isfinite().all() for result in (out, *torch.autograd.grad(out.sum(), (q, k))))
+
+
+def test_sequences_that_claim_keys_where_there_are_none_give_nan():
+    q, k = randn(4, 1, 64), randn(0, 1, 64)
+    out = gemsattn.attention(q, k, k, cu_seqlens_q=ints([0, 2, 4]), cu_seqlens_k=ints([0, 0, 8]))
+    assert not out[:2].any()
+    assert out[2:].isnan().all()
+
+
+@pytest.mark.parametrize(("offsets", "longest"), [([0, 20, 24], 18), ([0, 8, 60], 24)])
+def test_differentiable_gradients_of_a_cut_sequence_are_nan(offsets, longest):
+    q = randn(24, 1, 64).requires_grad_()
+    lengths = {"cu_seqlens_q": ints(offsets), "cu_seqlens_k": ints(offsets), "max_seqlen_k": longest}
+    out = gemsattn.attention(q, q, q, **lengths)
+    assert torch.autograd.grad(out.sum(), q, create_graph=True)[0].isnan().all()
 
 
 def test_a_missing_page_gives_nan_in_training():

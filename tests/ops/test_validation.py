@@ -115,6 +115,14 @@ def test_shared_entries_and_junk_that_is_not_needed_pass(portable, changes):
     assert_counts(portable, forward=1)
 
 
+def test_an_idle_slot_may_have_any_entry_and_padding(portable):
+    q, cache = randn(2, 1, 2, 64), randn(2, 8, 2, 64)
+    idle = {"cache_seqlens": ints([5, 0]), "cache_batch_idx": ints([0, -1]), "cache_leftpad": ints([1, 3])}
+    out = flash_attn_with_kvcache(q, cache, cache, **idle)
+    assert out.isfinite().all()
+    assert not out[1].any()
+
+
 def test_a_compiled_graph_checks_while_the_variable_is_set(portable, monkeypatch):
     def attention(qkv, cu_seqlens):
         return gemsattn.flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, 6, causal=True)

@@ -142,14 +142,11 @@ class FwdParams(NamedTuple, Generic[T]):
         )
 
     @property
-    def has_rows(self) -> bool:
-        """Says whether there are queries, and room for keys."""
-        return not (0 in self.q.shape or 0 in self.k.shape or self.batch == 0 or self.key_room == 0)
-
-    @property
     def is_empty(self) -> bool:
         """No score exists, so no attention kernel runs."""
-        return not self.has_rows or (self.has_sequences and self.has_lists and 0 in self.longest)
+        if 0 in self.q.shape or 0 in self.k.shape or self.batch == 0 or self.key_room == 0:
+            return True
+        return self.has_sequences and self.has_lists and 0 in self.longest
 
     @property
     def has_lists(self) -> bool:

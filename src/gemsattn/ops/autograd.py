@@ -13,13 +13,14 @@ from ..core.torch_compat import has_saved_tensor_hooks, is_observed, needs_dispa
 from . import reference
 from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, TENSORS, FlatCall, flatten, unflatten
 from .gradients import ROW_GRADIENTS, run_backward
+from .padding import is_cut
 from .support import Names, backward_objections, refuse
 from .torch_ops import backward_op, bias_gradient_op, call_op, forward_op
 from .validation import validate_flat
 
 
 def _differentiable_gradients(
-    call: FlatCall, dout: Tensor, dlse: Tensor | None, wanted: Collection[str]
+    call: FlatCall, outputs: Outputs, dout: Tensor, dlse: Tensor | None, wanted: Collection[str]
 ) -> dict[str, Tensor]:
     """Under `create_graph=True`, go through unfused attention, so that second derivatives exist."""
     # The views keep the inputs apart when they are one tensor.
@@ -32,6 +33,9 @@ def _differentiable_gradients(
             ([out.to(dout.dtype)], [dout]) if dlse is None else ([out.to(dout.dtype), lse], [dout, dlse])
         )
         grads = torch.autograd.grad(results, list(sources.values()), incoming, create_graph=True)
+    if params.has_sequences:  # unfused attention clamps a malformed sequence, and cuts one that exceeds its maximum
+        is_void = outputs.lse.isnan().any() | is_cut(params)
+        grads = tuple(grad + torch.where(is_void, torch.nan, 0.0).to(grad.dtype) for grad in grads)
     return dict(zip(sources, grads, strict=True))
 
 
@@ -43,7 +47,7 @@ def gradients(
         return {}
     dout = torch.zeros_like(outputs.out) if dout is None else dout
     if torch.is_grad_enabled():
-        return _differentiable_gradients(call, dout, dlse, wanted)
+        return _differentiable_gradients(call, outputs, dout, dlse, wanted)
     # A tracer or a mode may be watching only this half.
     tensors = call.tensors
     if not (is_observed(dout, dlse, *tensors) or needs_dispatch(dout) or needs_dispatch(dlse)):

@@ -53,7 +53,7 @@ def _state_all_rows(
         for grad in (grads.dk, grads.dv):
             if keys.offsets is None or keys.used is not None or keys.leftpad is not None:
                 builder.call(Tensor.zero_, grad)
-            else:
+            if keys.offsets is not None:
                 packed.append((grad, keys.offsets))
     state_kernels()
     if packed:

@@ -12,7 +12,7 @@ from ..runtime.passes import PassBuilder, PreparedPass
 from ..runtime.rules import Tiles
 from .backends import Backend, backend_module
 from .binding import bind, binding_of, new_lse, new_result
-from .copies import deliver, with_readable_inputs, with_readable_sequences, writable
+from .copies import deliver, readable, with_readable_inputs, with_readable_sequences, writable
 from .flat_call import TENSOR_NAMES, FlatCall, flatten, unflatten
 from .plan import NoPlanError, Plan, Planner, new_planner
 from .prepared import Tensors, prepared
@@ -52,9 +52,10 @@ def _state_empty(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: Ten
     if lse is not None:
         fill = functools.partial(_fill_without_keys, params.empty_lse)
         builder.call(fill, lse, params.scoring.sinks, params.query_offsets)
-    if params.has_rows:  # a stated maximum of 0 has made it empty, and may be untrue
-        lse = lse or builder.unwanted(params.q.shape[:3], torch.float32)
-        backend_module("helpers.clearing").fill_output(builder, with_readable_sequences(builder, params), out, lse)
+    if params.has_sequences and 0 not in (*out.shape, params.batch, params.k.shape[1]):  # they may claim keys
+        written, lse = readable(builder, out), lse or builder.unwanted(params.q.shape[:3], torch.float32)
+        backend_module("helpers.clearing").fill_output(builder, with_readable_sequences(builder, params), written, lse)
+        deliver(builder, written, out)
 
 
 def _may_mix_decoding(params: FwdRefs) -> bool:
@@ -106,12 +107,12 @@ def state_forward(
 
     An empty call has no plan.
     """
-    builder, plan = planner.builder, None
-    written = writable(builder, out) if params.has_rows else out
+    builder = planner.builder
     if params.is_empty:
-        _state_empty(builder, params, written, lse)
-    else:
-        plan = _state_kernels(planner, with_readable_inputs(builder, params), written, lse, bits)
+        _state_empty(builder, params, out, lse)
+        return None
+    written = writable(builder, out)
+    plan = _state_kernels(planner, with_readable_inputs(builder, params), written, lse, bits)
     deliver(builder, written, out)
     return plan
 

@@ -14,6 +14,7 @@ class Places(NamedTuple):
     entries: Tensor
     rows: Tensor
     lengths: Tensor  # (B, 1)
+    is_cut: Tensor  # whether any sequence is longer than the batch
 
     @property
     def inside(self) -> Tensor:
@@ -33,10 +34,10 @@ def _places(tensor: Tensor, sequences: Sequences, batch: int, longest: int) -> P
         end = end.minimum(used[:, None] + sequences.appended)
     rows = first + torch.arange(longest, device=tensor.device)
     if block_table is not None:
-        entries, rows = block_table[entries, (rows // page_size).clamp(max=block_table.shape[1] - 1)], rows % page_size
+        entries, rows = block_table[entries, (rows // page_size).clamp(0, block_table.shape[1] - 1)], rows % page_size
     elif offsets is not None:
         entries, rows = torch.zeros_like(numbers), offsets[:-1, None] + rows
-    return Places(entries.expand_as(rows), rows, (end - first).clamp(0, longest))
+    return Places(entries.expand_as(rows), rows, (end - first).clamp(0, longest), (end - first > longest).any())
 
 
 def places(params: FwdParams) -> tuple[Places, Places]:
@@ -48,9 +49,16 @@ def places(params: FwdParams) -> tuple[Places, Places]:
     )
 
 
+def is_cut(params: FwdParams) -> Tensor:
+    """Says whether a sequence is longer than its stated maximum."""
+    of_queries, of_keys = places(params)
+    return of_queries.is_cut | of_keys.is_cut
+
+
 def padded(tensor: Tensor, where: Places, wanted: Tensor) -> Tensor:
     """`(B, H, longest, D)`. Rows that are not `wanted` are 0, whatever they held, and pass on no gradient."""
-    gathered = tensor[where.entries * wanted, :, where.rows * wanted]
+    entries, rows = where.entries.clamp(0, tensor.shape[0] - 1), where.rows.clamp(0, tensor.shape[2] - 1)
+    gathered = tensor[entries, :, rows]
     return gathered.where(wanted[..., None, None], 0).transpose(1, 2)
 
 
@@ -67,5 +75,5 @@ def padded_ids(ids: Tensor, sequences: Sequences, batch: int, longest: int) -> T
 def packed(tensor: Tensor, where: Places, total: int, fill: float) -> Tensor:
     """`(1, H, total, ...)` from `(B, H, longest, ...)`, with `fill` in the rows of no sequence."""
     by_row = tensor.transpose(1, 2)
-    rows = where.rows.where(where.inside, total)  # padding goes to one more row, which is cut off
+    rows = where.rows.clamp(0, total).where(where.inside, total)  # padding goes to one more row, which is cut off
     return by_row.new_full((total + 1, *by_row.shape[2:]), fill).index_put((rows,), by_row)[None, :-1].transpose(1, 2)

@@ -54,9 +54,9 @@ def _maximum_faults(name: str, maximum: int | None, lengths: list[int]) -> Itera
             yield f"{name} is {maximum}, but sequence {index} has length {length}"
 
 
-def _entry_faults(name: str, entries: list[int], count: int, is_written: bool) -> Iterator[str]:
+def _entry_faults(name: str, entries: dict[int, int], count: int, is_written: bool) -> Iterator[str]:
     first_use: dict[int, int] = {}
-    for index, entry in enumerate(entries):
+    for index, entry in entries.items():
         if not 0 <= entry < count:
             yield f"{name}[{index}] is {entry}; it must be from 0 to {count - 1}"
         if is_written and first_use.setdefault(entry, index) != index:
@@ -71,11 +71,12 @@ def _page_faults(name: str, table: Tensor, entries: list[int], needed: list[rang
                 yield f"{name}[{entry}, {column}] is {page}; it must be from 0 to {pages - 1}"
 
 
-def _first_key_seen(params: FwdParams, start: int, end: int, len_q: int) -> int:
-    left = params.masking.left
-    if len_q == 0:
-        return end
-    return start if left is None or params.masking.top_left else max(start, end - len_q - left)
+def _keys_needed(params: FwdParams, start: int, length: int, appended: int, len_q: int) -> range:
+    """Returns the rows of a sequence's room that are read or written."""
+    (left, right, top_left), end = params.masking[:3], length + appended
+    first = end if len_q == 0 else start if left is None or top_left else max(start, end - len_q - left)
+    stop = min(start + len_q + right, end) if top_left and right is not None and not appended else end
+    return range(min(first, length), stop)
 
 
 def _faults(
@@ -102,7 +103,7 @@ def _faults(
         if not 0 <= length <= room - appended:
             beside = f", of which {appended} are for the new tokens" if appended else ""
             yield f"{names.used}[{index}] is {length}; it must be 0 or more, and there is room for {room} keys{beside}"
-        if not 0 <= start <= length:
+        if length + appended > 0 and not 0 <= start <= length:
             yield f"{names.leftpad}[{index}] is {start}; it must be from 0 to the sequence's end, {length}"
         if rotary_cos is not None:
             last = length + max(appended, query_lengths[index] if q_per_token else 1) - 1
@@ -112,12 +113,11 @@ def _faults(
 
     entries = _values(keys.batch_index, list(range(batch)))
     if keys.batch_index is not None:
-        yield from _entry_faults(
-            names.batch_index, entries, (params.k if table is None else table).shape[0], appended > 0
-        )
+        busy = {index: entry for index, entry in enumerate(entries) if used[index] + appended > starts[index]}
+        yield from _entry_faults(names.batch_index, busy, (params.k if table is None else table).shape[0], appended > 0)
     if table is not None:
         needed = [
-            range(min(_first_key_seen(params, start, length + appended, len_q), length), length + appended)
+            _keys_needed(params, start, length, appended, len_q)
             for start, length, len_q in zip(starts, used, query_lengths, strict=True)
         ]
         yield from _page_faults(names.block_table, table, entries, needed, params.k)

@@ -51,6 +51,15 @@ def first_key_seen(seq: Sequence, band: Band) -> tl.tensor:
 
 
 @triton.jit
+def stop_of_keys_seen(seq: Sequence, band: Band) -> tl.tensor:
+    """Returns where the last query's window ends, in a call with sequences."""
+    stop = seq.len_k
+    if band.highest is not None:
+        stop = tl.minimum(seq.len_q + _diagonal(band, seq) + band.highest, stop)
+    return stop
+
+
+@triton.jit
 def without_unseen_keys(seq: Sequence, band: Band, dropout: Dropout, extents: Extents) -> Sequence:
     """Starts the blocks where the window does, which may save one. But dropout and masks count from key 0."""
     if band.bottom_right is not None and band.lowest is not None and dropout is None and extents.most_keys is None:

@@ -44,7 +44,7 @@ def sizes(params: FwdRefs) -> Sizes:
 
 def describe_pages(table: TensorRef, pool: TensorRef) -> Pages:
     """The reciprocal fits an int32, and is exact for positions below 2 ** 30."""
-    count, _, size, _ = pool.shape
+    count, size = pool.shape[0], max(pool.shape[2], 1)
     shift = 30 + (size - 1).bit_length()
     return Pages(table, table.strides[0], count, size, -(-(2**shift) // size), shift)
 

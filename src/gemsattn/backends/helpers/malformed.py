@@ -6,7 +6,7 @@ Their rows get NaN. The host could find them only by waiting for the device.
 import triton
 import triton.language as tl
 
-from ..common.masking import Band, first_key_seen
+from ..common.masking import Band, first_key_seen, stop_of_keys_seen
 from ..common.sequences import Extents, Pages, Sequence, Sizes, sequence_at, split_position
 from .tiles import steps
 
@@ -24,10 +24,10 @@ def has_bad_offsets(offsets: tl.tensor, total: tl.tensor) -> tl.tensor:
 def has_bad_lengths(batch: tl.tensor, sizes: Sizes, extents: Extents) -> tl.tensor:
     """Says whether a sequence, or each of a vector, differs from what the caller stated.
 
-    Where an empty sequence lies does not matter, so an idle slot of a batch may hold any entry.
+    Where an empty sequence lies does not matter, so an idle slot of a batch may hold any entry and any padding.
     """
     seq = sequence_at(batch, sizes, extents)
-    is_bad, is_misplaced = batch < 0, batch < 0
+    is_bad, has_bad_keys, is_misplaced = batch < 0, batch < 0, batch < 0
     # 64 bits hold the sums and differences of any offsets and lengths.
     len_k = (batch * 0 + sizes.len_k).to(tl.int64)
     if extents.query_offsets is not None:
@@ -39,23 +39,26 @@ def has_bad_lengths(batch: tl.tensor, sizes: Sizes, extents: Extents) -> tl.tens
         is_bad, is_misplaced = is_bad | (len_k < 0), first < 0
     if extents.used is not None:
         len_k = tl.load(extents.used + batch).to(tl.int64)
-        is_bad |= len_k < 0
+        has_bad_keys |= len_k < 0
         len_k += extents.appended
     if extents.leftpad is not None:
         padding = tl.load(extents.leftpad + batch)
-        is_bad |= padding < 0
-        len_k -= padding
+        is_misplaced |= padding < 0
+        len_k = tl.where(len_k > 0, tl.maximum(len_k - padding, 0), 0)
     if extents.batch_index is not None:
         is_misplaced |= tl.load(extents.batch_index + batch) != seq.k_batch
-    return is_bad | (len_k != seq.len_k) | (is_misplaced & (len_k > 0))
+    has_bad_keys |= (len_k != seq.len_k) | (is_misplaced & (len_k > 0))
+    if extents.used is not None or extents.leftpad is not None:  # otherwise dk would have rows that nothing writes
+        has_bad_keys &= seq.len_q > 0
+    return is_bad | has_bad_keys
 
 
 @triton.jit
 def has_bad_pages(seq: Sequence, pages: Pages, band: Band) -> tl.tensor:
-    """Says whether a key of the sequence lies outside the pool. The pages behind its window may have been freed."""
+    """Says whether a key of the sequence lies outside the pool. The pages outside its band may have been freed."""
     is_bad = seq.batch < 0
     if pages is not None:
-        start, stop = seq.k_start + first_key_seen(seq, band), seq.k_start + seq.len_k
+        start, stop = seq.k_start + first_key_seen(seq, band), seq.k_start + stop_of_keys_seen(seq, band)
         first, last = split_position(start, pages)[0], split_position(tl.maximum(stop - 1, 0), pages)[0]
         count = tl.where(start < stop, last - first + 1, 0)
         table = pages.table + seq.k_batch.to(tl.int64) * pages.table_stride + first
