@@ -14,7 +14,7 @@ from tests.integrations import screen
 from tests.integrations.screen import LENGTH, PIECES, bounded, generating, masked, packed, padded
 from tests.integrations.test_training import Shapes
 from tests.integrations.tiny_configs import MARKER, WIDTH
-from tests.integrations.tiny_models import agrees, assert_ran
+from tests.integrations.tiny_models import agrees, assert_ran, since_5_27
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ from tests.integrations.tiny_models import agrees, assert_ran
         ("encoder", "modernbert", bounded),
         ("encoder", "modernbert", masked),  # the ids reach neither its masks nor its layers
         ("encoder", "layoutlm", bounded),  # it makes its own mask
-        ("decoder", "exaone", masked),  # it is only a config, on Llama's code
+        pytest.param("decoder", "exaone", masked, marks=since_5_27),  # it is only a config, on Llama's code
         ("decoder", "doge", masked),  # it computes with its mask
         ("decoder", "llama4_text", masked),
         ("vision", "qwen2_vl", packed),  # it spreads the ids over three axes
@@ -49,7 +49,7 @@ def test_a_family_agrees_with_eager(kind, family, case):
         ("decoder", "minimax", bounded),
         ("decoder", "deepseek_v4", packed),
         ("encoder", "mobilebert", packed),  # its embeddings read a token's neighbours
-        ("vision", "lfm3_vl", packed),
+        pytest.param("vision", "lfm3_vl", packed, marks=since_5_27),
     ],
 )
 @torch.no_grad()

@@ -7,7 +7,7 @@ import transformers
 from tests.helpers import DEVICE
 from tests.integrations import screen
 from tests.integrations.screen import LENGTH, PIECES, bounded, masked, packed
-from tests.integrations.tiny_models import agrees, assert_all_agree, with_gradients
+from tests.integrations.tiny_models import agrees, assert_all_agree, since_5_27, with_gradients
 
 COUNTING = torch.arange(LENGTH, device=DEVICE)[None]
 
@@ -26,7 +26,7 @@ def compiled(model):
         ("encoder", "fnet", packed, "no attention"),
         ("encoder", "deberta-v2", packed, "attention code of its own"),
         ("encoder", "layoutlm", packed, "of its own making"),
-        ("decoder", "kolibri1_1", packed, "of its own making"),  # only its sparse layers
+        pytest.param("decoder", "kolibri1_1", packed, "of its own making", marks=since_5_27),  # only its sparse layers
         ("decoder", "bart", packed, "takes no position_ids"),
         ("seq2seq", "t5gemma", packed, "its decoder would attend to all"),
     ],
@@ -52,6 +52,7 @@ def test_one_document_to_a_row_is_not_refused(keywords):
     assert agrees(ours(screen.tokens(1), **keywords).logits, eager(screen.tokens(1), **keywords).logits)
 
 
+@since_5_27
 def test_attention_code_that_asks_for_a_parted_mask_is_not_refused():
     assert screen.verdict(packed, *screen.make_pair("decoder", "xglm")) == "agrees-unused"
 

@@ -2,8 +2,10 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 import gemsattn
 from tests.helpers import DEVICE, size
@@ -11,6 +13,9 @@ from tests.helpers import DEVICE, size
 HEADS, KEY_HEADS, DIM, VOCABULARY = 2, 1, size(16, 64), 50
 LENGTH, WINDOW, WIDTH = size(12, 150), size(5, 40), 32
 NEW_TOKENS = 3
+since_5_27 = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="older versions lack the family, or write it otherwise"
+)
 
 # Weights this large give scores of several units, so that a cap, a sink or a stray key shows.
 ENCODER = {
