@@ -2,6 +2,8 @@ PYTHON ?= python3
 MEMCHECK_JOBS ?= 1
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+COVERAGE_FLOOR := 97
+HAS_GPU := $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 PYTEST := $(BIN)/python -m pytest
 OUR_KERNELS := regex=hopper_|portable_|_backward|pack_mask|survey_bias|list_blocks|remeasure_far_rows|bias_gradient|combine_parts|append_tokens|fill_output_rows|fill_gradient_rows|transpose_values|zero_counter|align_rows|add_gradient_parts
 NEWEST := .venv-newest/bin/python
@@ -15,8 +17,9 @@ NEWEST_TESTS := tests/patch tests/kernels/test_compile_trial.py $(NEWEST_KERNELS
 demo: .venv/.runtime
 	$(BIN)/gemsattn demo
 
+# On a GPU no kernel's body is traced, so the floor holds only without one.
 test: lint measure
-	$(BIN)/python coverage/check.py
+	$(HAS_GPU) || $(BIN)/coverage report --format total --fail-under $(COVERAGE_FLOOR)
 
 # Upgrades each time: a release may have come out since the last.
 test-newest: | $(NEWEST)
@@ -31,11 +34,10 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-cache
 
 measure: .venv/.dev
-	$(PYTEST) -q -n auto --maxprocesses 12 --dist worksteal --cov --cov-report json:build/coverage.json
+	$(PYTEST) -q -n auto --maxprocesses 12 --dist worksteal --cov --cov-report=
 
-# Rewrites coverage/summary.md and raises coverage/floor.
 coverage: measure
-	$(BIN)/python coverage/check.py --update
+	$(BIN)/coverage report --format markdown > coverage/summary.md
 
 # Without the caching allocator every tensor is an allocation of its own, whose bounds the sanitizer knows.
 # Each test with a backward then leaves up to 3 GB of the GPU taken until its process ends, so a process runs only a few.

@@ -8,6 +8,7 @@ import time
 import warnings
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 import triton
@@ -195,7 +196,7 @@ def test_processes_that_start_together_hold_one_trial(trials):
 def test_a_lock_that_is_never_released_is_not_awaited_for_ever(trials, monkeypatch):
     monkeypatch.setattr(verdicts, "LOCK_SECONDS", 0.5)
     trials.will_pass_without_trying()
-    with verdicts._taking_turns(trials.cache / f"hopper-trial-{verdicts.fingerprint(SM90.name)}.lock"):
+    with filelock.FileLock(trials.cache / f"hopper-trial-{verdicts.fingerprint(SM90.name)}.lock"):
         assert family_in_a_new_process() is not None
 
 

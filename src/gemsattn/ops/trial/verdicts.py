@@ -1,16 +1,14 @@
 """The trial's verdict: reached once for each set of versions and model of GPU, and kept on disk."""
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import json
 import sys
-import time
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
 import torch
 
 from ...runtime import tables
@@ -69,23 +67,6 @@ def _recall(path: Path) -> Verdict | None:
     return Verdict(failure) if failure is None or isinstance(failure, str) else None
 
 
-@contextlib.contextmanager
-def _taking_turns(path: Path) -> Iterator[None]:
-    """Where there is no lock to be had, each process goes ahead."""
-    deadline = time.monotonic() + LOCK_SECONDS
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(path.open("ab"))
-            while time.monotonic() < deadline:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    time.sleep(0.2)
-        yield
-
-
 @functools.cache
 def _verdict(gpu_name: str) -> tuple[Verdict, Path | None]:
     """With the file that holds it, if one does."""
@@ -95,7 +76,9 @@ def _verdict(gpu_name: str) -> tuple[Verdict, Path | None]:
     path = cache_folder() / f"hopper-trial-{key}.json"
     if verdict := _recall(path):
         return verdict, path
-    with _taking_turns(path.with_suffix(".lock")):
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # without a lock, each process goes ahead
+            stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=LOCK_SECONDS))
         if verdict := _recall(path):
             return verdict, path
         notice = f"gemsattn: running a one-time check of its Hopper kernels on Triton {triton.__version__}"
