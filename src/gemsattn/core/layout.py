@@ -110,10 +110,14 @@ def empty_with_padded_rows(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty(padded_shape(shape))[..., : shape[-1]]
 
 
+def unexpanded(tensor: Tensor) -> Tensor:
+    """Returns a view of size 1 in the dimensions along which a tensor is expanded."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
 def stored_copy(tensor: Tensor) -> Tensor:
     """Copies a tensor without filling in the dimensions along which it is expanded."""
-    stored = tuple(slice(None if stride else 1) for stride in tensor.stride())
-    return tensor[stored].clone().expand(tensor.shape)
+    return unexpanded(tensor).clone().expand(tensor.shape)
 
 
 def empty_like_rows(tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -44,7 +44,7 @@ class Sequences(NamedTuple, Generic[T]):
     batch_index: T | None = None  # (B,)
     appended: int = 0  # rows just written behind `used`
     min_length: int = 0  # a forward leaves out the packed queries of shorter sequences
-    leaves_longer: bool = False  # to a second forward, those of sequences beyond `max_length`
+    leaves_longer: bool = False  # a second forward takes those beyond `max_length`, so they are not malformed
 
 
 class NewTokens(NamedTuple, Generic[T]):

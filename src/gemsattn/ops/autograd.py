@@ -34,8 +34,8 @@ def _differentiable_gradients(
         )
         grads = torch.autograd.grad(results, list(sources.values()), incoming, create_graph=True)
     if params.has_sequences:  # unfused attention clamps a malformed sequence, and cuts one that exceeds its maximum
-        is_void = outputs.lse.isnan().any() | is_cut(params)
-        grads = tuple(grad + torch.where(is_void, torch.nan, 0.0).to(grad.dtype) for grad in grads)
+        is_malformed = outputs.lse.isnan().any() | is_cut(params)
+        grads = tuple(grad + torch.where(is_malformed, torch.nan, 0.0).to(grad.dtype) for grad in grads)
     return dict(zip(sources, grads, strict=True))
 
 

@@ -1,7 +1,7 @@
 """The backward pass of a call that `support` has accepted."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -44,19 +44,18 @@ def _with_readable_inputs(builder: PassBuilder, params: BwdRefs) -> BwdRefs:
     return BwdParams(call, outputs, dout, params.deterministic, params.has_all_keys, dlse)
 
 
-def _state_all_rows(
-    builder: PassBuilder, params: FwdRefs, grads: Gradients[TensorRef], state_kernels: Callable[[], None]
-) -> None:
-    """States the kernels, which write only the rows of sound sequences, and the steps that write the other rows."""
-    packed = [] if (offsets := params.query_offsets) is None else [(grads.dq, offsets)]
-    if (keys := params.key_sequences) is not None:
-        for grad in (grads.dk, grads.dv):
-            if keys.offsets is None or keys.used is not None or keys.leftpad is not None:
-                builder.call(Tensor.zero_, grad)
-            if keys.offsets is not None:
-                packed.append((grad, keys.offsets))
-    state_kernels()
-    if packed:
+def _zero_unused_keys(builder: PassBuilder, params: FwdRefs, grads: Gradients[TensorRef]) -> None:
+    """Zeroes dk and dv where a sequence may not fill its room, since the kernels write only the rows in use."""
+    keys = params.key_sequences
+    if keys is not None and (keys.offsets is None or keys.used is not None or keys.leftpad is not None):
+        builder.call(Tensor.zero_, grads.dk)
+        builder.call(Tensor.zero_, grads.dv)
+
+
+def _fill_packed_gradients(builder: PassBuilder, params: FwdRefs, grads: Gradients[TensorRef]) -> None:
+    """Zeroes the rows outside all sequences, or makes all rows NaN if a sequence is malformed."""
+    offsets = params.query_offsets, params.key_offsets, params.key_offsets
+    if packed := [(grad, starts) for grad, starts in zip(grads, offsets, strict=True) if starts is not None]:
         backend_module("helpers.clearing").fill_gradients(builder, params, packed)
 
 
@@ -82,7 +81,9 @@ def _state_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorR
             for total in totals
         )
         into = Gradients(dq, dk, dv)
-        _state_all_rows(builder, call, into, lambda: backend.backward(builder, params, into, stats, tiles))
+        _zero_unused_keys(builder, call, into)
+        backend.backward(builder, params, into, stats, tiles)
+        _fill_packed_gradients(builder, call, into)
         backend_module("helpers.copying").add_parts(builder, (dk, dv), totals)
         for written, grad in zip((dq, *totals), grads, strict=True):
             deliver(builder, written, grad)

@@ -43,15 +43,19 @@ def _with_nan_for_missing_pages(k: Tensor, table: Tensor, pool: Tensor) -> Tenso
     return k.masked_fill(is_missing[:, None, : k.shape[2], None], math.nan)
 
 
+def _without_descales(params: FwdParams) -> FwdParams:
+    if (descales := params.scoring.descales) is None:
+        return params
+    offsets = params.query_offsets, params.key_offsets, params.key_offsets
+    sides = zip(params[:3], descales, offsets, strict=True)
+    q, k, v = [_dequantised(*side, output_dtype(params.q)) for side in sides]
+    return params._replace(q=q, k=k, v=v, scoring=params.scoring._replace(descales=None))
+
+
 def gathered(params: FwdParams) -> FwdParams:
     """Returns the same call with 16-bit keys and values, and without pages."""
-    descales, keys, pool = params.scoring.descales, params.key_sequences, params.k
-    table = None if keys is None else keys.block_table
-    if keys is not None and table is not None:
-        params = _without_pages(params, keys, table)
-    if descales is not None:
-        offsets = params.query_offsets, params.key_offsets, params.key_offsets
-        sides = zip(params[:3], descales, offsets, strict=True)
-        q, k, v = [_dequantised(*side, output_dtype(params.q)) for side in sides]
-        params = params._replace(q=q, k=k, v=v, scoring=params.scoring._replace(descales=None))
-    return params if table is None else params._replace(k=_with_nan_for_missing_pages(params.k, table, pool))
+    keys = params.key_sequences
+    if keys is None or keys.block_table is None:
+        return _without_descales(params)
+    cached = _without_descales(_without_pages(params, keys, keys.block_table))
+    return cached._replace(k=_with_nan_for_missing_pages(cached.k, keys.block_table, params.k))

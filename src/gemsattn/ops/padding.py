@@ -14,7 +14,7 @@ class Places(NamedTuple):
     entries: Tensor
     rows: Tensor
     lengths: Tensor  # (B, 1)
-    is_cut: Tensor  # whether any sequence is longer than the batch
+    is_cut: Tensor  # whether any sequence is longer than its stated maximum, and so has lost rows
 
     @property
     def inside(self) -> Tensor:

@@ -73,7 +73,8 @@ def _page_faults(name: str, table: Tensor, entries: list[int], needed: list[rang
 
 def _keys_needed(params: FwdParams, start: int, length: int, appended: int, len_q: int) -> range:
     """Returns the rows of a sequence's room that are read or written."""
-    (left, right, top_left), end = params.masking[:3], length + appended
+    left, right, top_left = params.masking.left, params.masking.right, params.masking.top_left
+    end = length + appended
     first = end if len_q == 0 else start if left is None or top_left else max(start, end - len_q - left)
     stop = min(start + len_q + right, end) if top_left and right is not None and not appended else end
     return range(min(first, length), stop)

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend
 
 from ..api.sdpa import translate
 from ..core import torch_compat
-from ..core.layout import VECTOR, empty_with_padded_rows, stored_copy
+from ..core.layout import VECTOR, empty_with_padded_rows, stored_copy, unexpanded
 from ..core.params import FwdParams, Outputs
 from ..ops.eager import PreparedCall, gradient_key
 from ..ops.prepared import Tensors
@@ -56,7 +56,7 @@ def _plain_copy(tensor: Tensor) -> Tensor:
 
 
 def _with_padded_rows(bias: Tensor) -> Tensor:
-    stored = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]
+    stored = unexpanded(bias)
     return empty_with_padded_rows(stored, stored.shape).copy_(stored).expand(bias.shape)
 
 

@@ -20,8 +20,8 @@ LOCK_SECONDS = 600.0  # the holder may have been suspended
 _PACKAGE = Path(__file__).parents[2]
 
 
-# The versions of Triton, each with its own ptxas, on which the GPU suite has passed. Gluon changes between versions and
-# ptxas has miscompiled it, so under any other pair the Hopper kernels must first pass a trial.
+# The versions of Triton, each with its own ptxas, on which the kernel tests have passed on a GPU. Gluon changes between
+# versions and ptxas has miscompiled it, so under any other pair the Hopper kernels must first pass a trial.
 trusted = {("3.6", "12.8"), ("3.9", "13.4")}
 
 
