@@ -7,9 +7,9 @@ HAS_GPU := $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_avail
 PYTEST := $(BIN)/python -m pytest
 OUR_KERNELS := regex=hopper_|portable_|_backward|pack_mask|survey_bias|list_blocks|remeasure_far_rows|bias_gradient|combine_parts|append_tokens|fill_output_rows|fill_gradient_rows|transpose_values|zero_counter|align_rows|add_gradient_parts
 NEWEST := .venv-newest/bin/python
-NEWEST_KERNELS := append bias caches common decoding dropout float8 malformed masks numerics packed prepass scoring
-NEWEST_TESTS := tests/patch tests/kernels/test_compile_trial.py $(NEWEST_KERNELS:%=tests/kernels/test_%.py) \
-	tests/ops/test_trial.py tests/ops/test_trial_comparison.py tests/ops/test_torch_ops.py tests/ops/test_prepared.py \
+NEWEST_KERNELS := append bias caches common decoding dropout float8 malformed masks numerics packed block_mask scoring
+NEWEST_TESTS := tests/patch tests/backends/compiled/test_self_check_calls.py $(NEWEST_KERNELS:%=tests/backends/test_%.py) \
+	tests/ops/self_check tests/ops/test_torch_ops.py tests/ops/test_prepared.py \
 	tests/runtime/test_launch.py tests/runtime/test_compiling.py
 
 .PHONY: demo test test-newest lint measure coverage memcheck bench
@@ -43,7 +43,7 @@ coverage: measure
 # Each test with a backward then leaves up to 3 GB of the GPU taken until its process ends, so a process runs only a few.
 memcheck: .venv/.dev
 	mkdir -p build
-	$(PYTEST) -q --collect-only --disable-warnings -m memcheck tests/kernels tests/api > build/memcheck-collected.txt
+	$(PYTEST) -q --collect-only --disable-warnings -m memcheck tests/backends tests/api > build/memcheck-collected.txt
 	grep :: build/memcheck-collected.txt | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -d '\n' -n 16 -P $(MEMCHECK_JOBS) \
 		compute-sanitizer --tool memcheck --error-exitcode 1 --kernel-name '$(OUR_KERNELS)' $(PYTEST) -q
 

@@ -13,14 +13,14 @@ import pytest
 import torch
 
 import gemsattn
+from gemsattn.core import reference
 from gemsattn.core.dropout import seeded
 from gemsattn.core.params import Dropout, FwdParams, Masking, Scoring
-from gemsattn.ops import reference
 from gemsattn.ops.eager import attend
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe
-from gemsattn.runtime.rules import Table
-from gemsattn.runtime.table_reader import parse_table, read_table
+from gemsattn.runtime.tables.reader import parse_table, read_table
+from gemsattn.runtime.tables.schema import Table
 
 ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()

@@ -7,10 +7,10 @@ import torch
 
 import gemsattn
 from gemsattn.api.attention import translate
+from gemsattn.core import reference
 from gemsattn.core.params import FLOAT8
-from gemsattn.ops import reference
+from tests.backends.checks import fences
 from tests.helpers import DEVICE, HALF, next_dropout, preferring, randn, size
-from tests.kernels.checks import fences
 from tests.sequences import make_call
 
 LAYOUTS = ("dense", "packed", "cached", "paged", "packed on a cache", "packed on pages")

@@ -8,8 +8,8 @@ import torch
 import gemsattn
 from gemsattn import attention
 from gemsattn.api import attention as door
+from gemsattn.core import reference
 from gemsattn.core.params import FLOAT8
-from gemsattn.ops import reference
 from tests.api.combinations import LAYOUTS, LEARNED, arguments, check_attention, id_shapes, plainly, runs, score_shape
 from tests.helpers import DEVICE, HALF, assert_counts, compile_whole, preferring, randn, size, with_rules
 from tests.sequences import ints

@@ -8,9 +8,9 @@ import torch
 
 import gemsattn
 from gemsattn import flash_attn_func, mha_bwd, mha_fwd
+from gemsattn.core import reference
 from gemsattn.core.params import FLOAT8, Dropout, Masking
-from gemsattn.ops import reference
-from tests.api.doors import assert_differentiates, descale_arguments, watch_forward
+from tests.api.entry_points import assert_differentiates, descale_arguments, watch_forward
 from tests.helpers import (
     CAUSAL,
     DEVICE,

@@ -7,9 +7,9 @@ import torch
 
 import gemsattn
 from gemsattn import jagged_dense_flash_attention
-from gemsattn.ops import reference
+from gemsattn.core import reference
+from tests.backends.checks import fences
 from tests.helpers import DEVICE, HALF, assert_counts, compile_whole, preferring, randn, size
-from tests.kernels.checks import fences
 
 LENGTHS = size((19, 0, 1, 7), (301, 0, 1, 1000, 64))
 WIDTH, DIM = size(5, 32), size(16, 128)

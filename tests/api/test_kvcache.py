@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from gemsattn import flash_attn_with_kvcache, mha_fwd_kvcache
+from gemsattn.core import reference
 from gemsattn.core.params import FLOAT8, Masking
-from gemsattn.ops import reference
-from tests.api.doors import assert_ran, descale_arguments, heads_first, packed_call, tensors, watch_forward
+from tests.api.entry_points import assert_ran, descale_arguments, heads_first, packed_call, tensors, watch_forward
 from tests.helpers import CAUSAL, DEVICE, FULL, ON_GPU, assert_counts, compile_whole, randn, size
 from tests.sequences import descales, ints, scored, slopes
 

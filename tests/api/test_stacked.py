@@ -7,9 +7,10 @@ import torch
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 import gemsattn
+from gemsattn.core import reference
 from gemsattn.core.params import Masking, Sequences
-from gemsattn.ops import backward, reference, torch_ops
-from tests.api.doors import heads_first
+from gemsattn.ops import backward, torch_ops
+from tests.api.entry_points import heads_first
 from tests.helpers import CAUSAL, assert_counts, compile_whole, describe_call, next_dropout, randn, size
 from tests.sequences import ints, scored, slopes
 

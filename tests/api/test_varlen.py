@@ -8,9 +8,9 @@ import torch
 
 import gemsattn
 from gemsattn import flash_attn_varlen_func, mha_varlen_bwd, mha_varlen_fwd
+from gemsattn.core import reference
 from gemsattn.core.params import FLOAT8, Dropout, Masking
-from gemsattn.ops import reference
-from tests.api.doors import (
+from tests.api.entry_points import (
     LENGTHS,
     assert_differentiates,
     assert_ran,

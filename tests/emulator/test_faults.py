@@ -35,14 +35,14 @@ def one_row_down(block):
         ("backward", "release", nothing, "deadlock"),
         ("forward", "warpgroup_mma_wait", one_product_less, "used before it has been waited for"),
         ("forward", "tma_store_wait", nothing, "ends with work in flight"),
-        ("columns", "tma_store_wait", nothing, "overwritten while it was being read"),
+        ("head_dim_splits", "tma_store_wait", nothing, "overwritten while it was being read"),
         ("backward", "await_outbox", nothing, "overwritten|deadlock|" + WRONG),
-        ("adding", "pair_barrier", nothing, "deadlock|" + WRONG),
-        ("columns", "acquire", without_waiting, "too many arrivals"),
-        ("weighing", "warp_any", nothing, WRONG),
-        ("adding", "publish_count", nothing, "deadlock"),
-        ("adding", "await_phase", nothing, "too many arrivals|overwritten|deadlock|" + WRONG),
-        ("feeding", "key_block", one_row_down, WRONG),
+        ("dq_reduction", "pair_barrier", nothing, "deadlock|" + WRONG),
+        ("head_dim_splits", "acquire", without_waiting, "too many arrivals"),
+        ("softmax", "warp_any", nothing, WRONG),
+        ("dq_reduction", "publish_count", nothing, "deadlock"),
+        ("dq_reduction", "await_phase", nothing, "too many arrivals|overwritten|deadlock|" + WRONG),
+        ("forward_producer", "key_block", one_row_down, WRONG),
         ("backward", "await_phase", nothing, "too many arrivals|overwritten|deadlock|" + WRONG),
     ],
 )
@@ -52,7 +52,7 @@ def test_a_broken_step_is_noticed(module, name, fault, message, monkeypatch):
     from tests.emulator import kernels
 
     monkeypatch.setattr(kernels(module), name, fault(getattr(kernels(module), name)))
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: module == "adding")
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: module == "dq_reduction")
     q, k, v = make_qkv(300, dim=128, grad=False)
     k[:, :, 200] *= 100  # far beyond the first block's shift
     with only_family("hopper"), pytest.raises((InterpreterError, AssertionError), match=message):

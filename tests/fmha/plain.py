@@ -5,7 +5,7 @@ import math
 import torch
 
 import gemsattn
-from gemsattn.ops.reference import compare
+from gemsattn.core.reference import compare
 from tests.helpers import HALF, randn
 
 

@@ -6,10 +6,10 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemsattn
+from gemsattn.core import reference
 from gemsattn.core.params import Masking
-from gemsattn.ops import reference
 from gemsattn.ops.flops import band_area
-from tests.api.doors import offsets, packed_call, tensors, with_gradients
+from tests.api.entry_points import offsets, packed_call, tensors, with_gradients
 from tests.helpers import describe_call, make_qkv, randn, run_python
 from tests.sequences import ints
 

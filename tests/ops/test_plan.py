@@ -7,14 +7,14 @@ from triton.backends.compiler import GPUTarget
 
 from gemsattn.core.params import Masking, Sequences
 from gemsattn.ops.backends import load_backend
+from gemsattn.ops.dry_run import compile_pass
 from gemsattn.ops.forward import forward
-from gemsattn.ops.unrun import compile_pass
 from gemsattn.runtime import tables
 from gemsattn.runtime.compile import CompileError
 from gemsattn.runtime.device import Device
 from gemsattn.runtime.passes import PassBuilder
-from gemsattn.runtime.query import classify
-from gemsattn.runtime.rules import Rule, Tiles
+from gemsattn.runtime.tables.key import classify
+from gemsattn.runtime.tables.schema import Rule, Tiles
 from gemsattn.tools.tune.cases import Case
 from tests.helpers import CAUSAL, HALF, describe_call, make_qkv, with_rules
 from tests.watching import names

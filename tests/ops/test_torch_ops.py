@@ -4,11 +4,11 @@ from torch._subclasses import FakeTensorMode
 
 import gemsattn
 from gemsattn.core.params import FLOAT8, Dropout, FwdParams, Masking, NewTokens, Scoring, Sequences
+from gemsattn.core.support import Names
 from gemsattn.ops import torch_ops
-from gemsattn.ops.cache_op import append_op
 from gemsattn.ops.flat_call import TENSORS, FlatCall, flatten, unflatten
-from gemsattn.ops.support import Names
-from tests.api.doors import offsets, packed_call, tensors, with_gradients
+from gemsattn.ops.kvcache_op import append_op
+from tests.api.entry_points import offsets, packed_call, tensors, with_gradients
 from tests.helpers import CAUSAL, DEVICE, TOP_LEFT, assert_counts, describe_call, make_qkv, next_dropout, randn
 from tests.sequences import descales, laid_out, make_rows, scored, with_keys
 

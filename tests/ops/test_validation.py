@@ -6,7 +6,7 @@ import torch
 import gemsattn
 from gemsattn import flash_attn_varlen_func, flash_attn_with_kvcache, mha_varlen_bwd, mha_varlen_fwd
 from gemsattn.ops.validation import is_checking
-from tests.api.doors import assert_ran
+from tests.api.entry_points import assert_ran
 from tests.helpers import assert_counts, compile_whole, randn
 from tests.sequences import JUNK_PAGE, ints
 

@@ -6,7 +6,7 @@ import torch
 
 import gemsattn
 from gemsattn.api.sdpa import translate
-from gemsattn.ops import reference
+from gemsattn.core import reference
 from tests.helpers import additive, assert_counts, next_dropout, randn, sdpa
 
 

@@ -23,7 +23,7 @@ from tests.helpers import (
     sdpa,
     size,
 )
-from tests.patch.test_leaves import layouts
+from tests.patch.test_aten_overrides import layouts
 from tests.patch.test_varlen import offloading
 from tests.sequences import ints
 
@@ -65,7 +65,7 @@ def _stock_kernel(monkeypatch):
         return tuple(torch.zeros_like(each, device="cpu") if torch.is_tensor(each) else each for each in found)
 
     if not ON_GPU:
-        monkeypatch.setattr("gemsattn.patch.leaves.with_stock_leaves", on_meta)
+        monkeypatch.setattr("gemsattn.patch.aten_overrides.with_stock_leaves", on_meta)
 
 
 @pytest.mark.parametrize(("mask_type", "masking"), [(0, FULL), (1, TOP_LEFT), (2, CAUSAL)])

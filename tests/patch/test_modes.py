@@ -9,7 +9,7 @@ from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemsattn
-from gemsattn.ops import reference
+from gemsattn.core import reference
 from gemsattn.patch.adapters import CPU_LEAVES, GPU_LEAVES
 from tests.helpers import (
     DEVICE,

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from gemsattn.ops import reference
+from gemsattn.core import reference
 from tests.helpers import DEVICE, FAMILIES, only_family, run_python, size
 from tests.patch.against_math import outcomes
 

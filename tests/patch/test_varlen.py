@@ -12,10 +12,10 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.utils.checkpoint import checkpoint
 
 import gemsattn
+from gemsattn.core import reference
 from gemsattn.core.params import FwdParams, Masking, Scoring, Sequences
 from gemsattn.core.torch_compat import schema_defaults, varlen_op
-from gemsattn.ops import reference
-from gemsattn.patch import leaves, pairing
+from gemsattn.patch import aten_overrides, pairing
 from tests.helpers import (
     CAUSAL,
     DEVICE,
@@ -370,7 +370,7 @@ def test_a_leaf_that_pytorchs_kernel_calls_is_left_to_pytorch(portable):
     stock = types.SimpleNamespace(call_boxed=lambda _keyset, *args: flash(*args))
     with gemsattn.enable(strict=True):
         with pytest.raises(NotImplementedError, match="has no kernel for cpu"):
-            leaves.stock_kernel(None, stock)(None, *args)
+            aten_overrides.stock_kernel(None, stock)(None, *args)
         assert_counts(None)
         flash(*args)
     assert_counts(portable, forward=1, handled=1)

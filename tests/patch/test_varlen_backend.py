@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 import gemsattn
+from gemsattn.core import reference
 from gemsattn.core.params import Masking
 from gemsattn.core.torch_compat import schema_defaults, varlen_op
-from gemsattn.ops import reference
 from gemsattn.ops.forward import forward as run_forward
 from gemsattn.patch.adapters.varlen import FLASH as FLASH_LEAF
-from gemsattn.patch.leaf_passes import leaf_objections
+from gemsattn.patch.aten_passes import leaf_objections
 from gemsattn.patch.varlen_backend import hook_backend_choice
 from tests.helpers import CAUSAL, DEVICE, FULL, assert_counts, randn, with_rules
 from tests.patch.test_varlen import HAND_BACK, LENS_K, described, head_major, inputs

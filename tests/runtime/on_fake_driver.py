@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import gemsattn
-from gemsattn.core import torch_compat
+from gemsattn.core import support, torch_compat
 from gemsattn.core.layout import TensorRef
-from gemsattn.ops import plan, prepared, support
-from gemsattn.ops.trial import verdicts
+from gemsattn.ops import plan, prepared
+from gemsattn.ops.self_check import results
 from gemsattn.runtime import cuda_driver, cuda_launch
 from gemsattn.runtime.launch import TensorMap
 from gemsattn.runtime.passes import NULL, PassBuilder
@@ -25,7 +25,7 @@ from gemsattn.tools.tune import workload
 
 GPU = dataclasses.replace(absent_gpu("sm90"), cuda_index=1)
 
-verdicts.trusted.add(verdicts.compilers())  # the first-use check needs a real GPU
+results.trusted.add(results.compilers())  # the first-use check needs a real GPU
 
 
 class Driver:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ..core.params import FLOAT8, Dropout, FwdParams, Scoring, Sequences, scale_or_default
+from ..core.support import Names, rank_objection, refuse
 from ..core.torch_compat import is_observed
+from ..ops.devices import objections
 from ..ops.eager import Request, attend
 from ..ops.gathering import gathered, needs_gathering
-from ..ops.support import Names, objections, rank_objection, refuse
 from ..ops.validation import validate
 from . import checks
 from .attention_args import Window, band, one_sink, segment_ids, with_matrices

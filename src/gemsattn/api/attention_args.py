@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from ..core.params import MAX_LENGTH, FwdParams, Masking, Sequences
+from ..core.support import DTYPES
 from ..core.torch_compat import is_capturing, is_observed
-from ..ops.support import DTYPES
+from ..ops.merge import shares_and_total
 from ..ops.validation import is_checking
 from . import checks
-from .merging import shares_and_total
 
 Window = tuple[int | None, int | None]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..ops.support import Objection, invalid
+from ..core.support import Objection, invalid
 
 
 class Batched(NamedTuple):

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ..core.params import BwdParams, FwdParams, NewTokens, Outputs, output_dtype
+from ..core.support import Names
 from ..core.torch_compat import hide_from_dynamo
-from ..ops.cache_op import append_and_forward, append_and_forward_as_ops
 from ..ops.flat_call import flatten
 from ..ops.forward import forward
 from ..ops.gradients import backward
-from ..ops.support import Names
+from ..ops.kvcache_op import append_and_forward, append_and_forward_as_ops
 from ..ops.torch_ops import backward_op, call_op, forward_op, needs_op
 from ..ops.validation import validate
 from . import checks

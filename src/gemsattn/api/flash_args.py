@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..core import reference
 from ..core.params import (
     FLOAT8,
     MAX_LENGTH,
@@ -16,8 +17,8 @@ from ..core.params import (
     output_dtype,
     scale_or_default,
 )
-from ..ops import reference
-from ..ops.support import DESCALES, Names, objections, rank_objection, refuse
+from ..core.support import DESCALES, Names, rank_objection, refuse
+from ..ops.devices import objections
 from . import checks
 
 ROUNDING = 128  # of the lengths in FlashAttention's own buffers

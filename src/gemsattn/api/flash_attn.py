@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from ..core.dropout import seeded
+from ..core.support import Names
 from ..ops.eager import Request, attend
 from ..ops.prepared import Tensors
-from ..ops.support import Names
 from . import checks
 from .entry import EntryPoint, slots_of
 from .flash_args import DENSE, Options, Placement, packed, probabilities, rows_first, translate, without_batch

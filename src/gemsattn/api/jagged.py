@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ..core.layout import empty_with_padded_rows
 from ..core.params import FwdParams, Scoring, Sequences
+from ..core.support import Names, rank_objection, refuse
+from ..ops.devices import objections
 from ..ops.eager import attend
-from ..ops.support import Names, objections, rank_objection, refuse
 from . import checks
 from .casting import autocast
 from .flash_args import heads_first, maximum

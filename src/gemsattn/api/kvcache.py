@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..core.params import MAX_LENGTH, FwdParams, NewTokens, Sequences
+from ..core.support import Names
 from ..core.torch_compat import is_observed
-from ..ops.cache import turns_per_token
 from ..ops.eager import Request
-from ..ops.support import Names
+from ..ops.kvcache import turns_per_token
 from . import checks
 from .destinations import forward_into
 from .entry import EntryPoint, slots_of

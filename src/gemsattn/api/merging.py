@@ -1,19 +1,12 @@
 """Joining the results of attention over different keys."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ..ops.merge import merge
 from . import checks
-
-
-def shares_and_total(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The softmax and the log-sum-exp along the first dimension. Nothing but -inf gives no NaN, also in a gradient."""
-    empty = (logits == -math.inf).all(0)
-    logits = logits.masked_fill(empty, 0)
-    return logits.softmax(0).masked_fill(empty, 0), logits.logsumexp(0).masked_fill(empty, -math.inf)
 
 
 def _parts(name: str, parts: Tensor | Sequence[Tensor]) -> list[Tensor]:
@@ -48,10 +41,4 @@ def merge_attentions(outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Te
     """
     outs, lses = _parts("outs", outs), _parts("lses", lses)
     _check(outs, lses)
-    logits = torch.stack(lses)
-    empty = logits.isinf()
-    shares, lse = shares_and_total(logits.masked_fill(empty, -math.inf))
-    total = outs[0].new_zeros((), dtype=lse.dtype)
-    for out, share, is_empty in zip(outs, shares.mT[..., None], empty.mT[..., None], strict=True):
-        total = total + out.masked_fill(is_empty, 0) * share
-    return total.to(outs[0].dtype), lse
+    return merge(outs, lses)

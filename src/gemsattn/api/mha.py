@@ -5,12 +5,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..backends.common.padding import ROW_PADDING
 from ..core.dropout import draw_seed
+from ..core.layout import ROW_PADDING
 from ..core.params import Dropout, FwdParams
+from ..core.support import Names
 from ..ops.eager import Request
 from ..ops.prepared import Tensors
-from ..ops.support import Names
 from . import checks
 from .destinations import backward_into, forward_into
 from .entry import EntryPoint, slots_of

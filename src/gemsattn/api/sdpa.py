@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..core.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
+from ..core.support import Names, Objection, invalid, refuse
+from ..ops.devices import objections
 from ..ops.eager import Request, attend
-from ..ops.support import Names, Objection, invalid, objections, refuse
 from . import checks
 from .broadcast import to_batched
 from .casting import autocast

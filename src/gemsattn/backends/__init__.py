@@ -1,1 +1,16 @@
-"""The kernels, each with its launch code beside it. They are imported at first use, and Triton with them."""
+"""The kernels."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+__all__ = ["helpers"]
+
+if TYPE_CHECKING:
+    from . import helpers
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name != "helpers":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(".helpers", __name__)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+ROW_PADDING = 128  # each head, and each packed sequence, is padded to a multiple. No query block is larger
+
 VECTOR = 16  # bytes of the widest load, and the alignment that TMA needs
 _BIAS_PADDING = 16  # elements, as PyTorch pads the rows of a bias gradient
 
@@ -128,3 +130,10 @@ def empty_like_rows(tensor: Tensor, dim: int, dtype: torch.dtype | None = None) 
             return result
     order = [*sorted(range(3), key=lambda axis: -tensor.stride()[axis]), 3]
     return torch.empty_permuted((*tensor.shape[:3], dim), order, dtype=dtype or tensor.dtype, device=tensor.device)
+
+
+def padded_length(rows: int, packed_sequences: int | None) -> int:
+    slots = (
+        (rows + ROW_PADDING - 1) // ROW_PADDING if packed_sequences is None else rows // ROW_PADDING + packed_sequences
+    )
+    return slots * ROW_PADDING

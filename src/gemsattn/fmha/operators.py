@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from ..ops import support
+from ..core import support
 from .common import Inputs
 from .recognition import CLASSES
 from .translation import Call, as_call, backward_params, forward_params

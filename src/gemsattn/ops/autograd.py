@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core import reference
 from ..core.dropout import seeded
 from ..core.layout import stored_copy
+from ..core.padded_batch import is_cut
 from ..core.params import FwdParams, Outputs
+from ..core.support import Names, backward_objections, refuse
 from ..core.torch_compat import has_saved_tensor_hooks, is_observed, needs_dispatch
-from . import reference
 from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, TENSORS, FlatCall, flatten, unflatten
 from .gradients import ROW_GRADIENTS, run_backward
-from .padding import is_cut
-from .support import Names, backward_objections, refuse
 from .torch_ops import backward_op, bias_gradient_op, call_op, forward_op
 from .validation import validate_flat
 

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..core.layout import TensorRef
@@ -10,8 +9,8 @@ from ..core.params import BwdRefs, FwdRefs, Gradients
 from ..core.spec import Spec
 from ..runtime.device import Device
 from ..runtime.passes import PassBuilder
-from ..runtime.rules import Tiles
-from .trial.verdicts import hopper_passes, is_trusted
+from ..runtime.tables.schema import Tiles
+from .self_check.results import hopper_passes, is_trusted
 
 if TYPE_CHECKING:
     from ..backends.helpers.statistics import Statistics
@@ -33,11 +32,15 @@ class Backend(Protocol):
         self, builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: "Statistics", tiles: Tiles
     ) -> None: ...
 
-
-@functools.cache
-def backend_module(name: str) -> ModuleType:
-    """Imports a module of `backends`, and Triton with it, when it is first needed."""
-    return importlib.import_module(f"..backends.{name}", __package__)
+    def bias_backward(
+        self,
+        builder: PassBuilder,
+        params: BwdRefs,
+        total: TensorRef,
+        stats: "Statistics",
+        has_stats: bool,
+        tiles: Tiles,
+    ) -> None: ...
 
 
 def _runs_hopper(device: Device) -> bool:
@@ -48,4 +51,8 @@ def _runs_hopper(device: Device) -> bool:
 @functools.cache
 def load_backend(name: str, device: Device) -> Any:
     """Returns `None` where the backend cannot run."""
-    return None if name == "hopper" and not _runs_hopper(device) else backend_module(f"{name}.launch")
+    return (
+        None
+        if name == "hopper" and not _runs_hopper(device)
+        else importlib.import_module(f"..backends.{name}.launch", __package__)
+    )

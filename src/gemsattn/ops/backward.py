@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import backends
 from ..core.layout import TensorRef
 from ..core.params import BwdParams, BwdRefs, FwdRefs, Gradients, Outputs
 from ..runtime.launch import Launch
 from ..runtime.passes import PassBuilder
-from ..runtime.rules import Tiles
-from .backends import Backend, backend_module
-from .copies import deliver, padded_scratch, readable, with_readable_inputs, without_negation, writable
+from ..runtime.tables.schema import Tiles
+from .backends import Backend
+from .copies import deliver, readable, with_readable_inputs, without_negation, writable
 from .forward import has_bool_mask, mask_bits
 from .plan import FirstRulePlanner, NoPlanError, Plan, Planner
 
@@ -56,12 +57,7 @@ def _fill_packed_gradients(builder: PassBuilder, params: FwdRefs, grads: Gradien
     """Zeroes the rows outside all sequences, or makes all rows NaN if a sequence is malformed."""
     offsets = params.query_offsets, params.key_offsets, params.key_offsets
     if packed := [(grad, starts) for grad, starts in zip(grads, offsets, strict=True) if starts is not None]:
-        backend_module("helpers.clearing").fill_gradients(builder, params, packed)
-
-
-def _sum_parts(total: Tensor, parts: Tensor) -> None:
-    """The parts of each batch entry lie side by side."""
-    torch.sum(parts.unflatten(0, (total.shape[0], -1)), 1, out=total)
+        backends.helpers.fill_gradients(builder, params, packed)
 
 
 def _vanish(grad: Tensor) -> None:
@@ -72,7 +68,7 @@ def _state_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorR
     builder, call = planner.builder, params.forward
 
     def state_by(backend: Backend, tiles: Tiles) -> None:
-        parts = backend_module("helpers.splitting").gradient_parts(call, tiles, builder.device)
+        parts = backends.helpers.gradient_parts(call, tiles, builder.device)
         dq, *totals = (writable(builder, grad) for grad in grads)
         dk, dv = (
             total
@@ -84,7 +80,7 @@ def _state_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorR
         _zero_unused_keys(builder, call, into)
         backend.backward(builder, params, into, stats, tiles)
         _fill_packed_gradients(builder, call, into)
-        backend_module("helpers.copying").add_parts(builder, (dk, dv), totals)
+        backends.helpers.add_parts(builder, (dk, dv), totals)
         for written, grad in zip((dq, *totals), grads, strict=True):
             deliver(builder, written, grad)
 
@@ -118,16 +114,10 @@ def _state_bias_gradient(
     """The gradient is summed to the shape of `dbias`."""
     builder, call = planner.builder, params.forward
     shape = (*dbias.shape[:3], call.longest[1])
-    by_key = dbias if dbias.shape[3] == shape[3] else padded_scratch(builder, shape, dbias.dtype)
+    by_key = dbias if dbias.shape[3] == shape[3] else builder.padded_scratch(shape, dbias.dtype)
 
-    def state_by(_backend: Backend, tiles: Tiles) -> None:
-        parts = backend_module("helpers.splitting").bias_parts(call, shape, tiles, builder.device)
-        written = by_key if parts == 1 else padded_scratch(builder, (shape[0] * parts, *shape[1:]), dbias.dtype)
-        if not has_stats:
-            backend_module("helpers.row_statistics").prepare(builder, params, stats, tiles)
-        backend_module("portable.launch").bias_backward(builder, params, written, parts, stats, tiles)
-        if parts > 1:
-            builder.call(_sum_parts, by_key, written)
+    def state_by(backend: Backend, tiles: Tiles) -> None:
+        backend.bias_backward(builder, params, by_key, stats, has_stats, tiles)
 
     plan = planner.state(call, "bias_gradient", state_by)
     if by_key is not dbias:
@@ -138,7 +128,7 @@ def _state_bias_gradient(
 def state_backward(planner: Planner, params: BwdRefs, into: Destinations) -> StatedBackward:
     """States all steps of a backward."""
     builder, plans = planner.builder, []
-    stats = backend_module("helpers.row_statistics").statistics(builder, params.forward, into.keeps_delta)
+    stats = backends.helpers.reserve_statistics(builder, params.forward, into.keeps_delta)
     if params.forward.is_empty:
         for tensor in filter(None, (*(into.grads or ()), into.dsinks, into.dbias, stats.delta)):
             builder.call(Tensor.zero_, tensor)
@@ -169,7 +159,7 @@ def state_unrun_backward(
     grads = Gradients(*(builder.scratch(each.shape, each.dtype) for each in (params.q, params.k, params.v)))
     dbias = None
     if bias is not None and "bias_gradient" in directions:
-        dbias = padded_scratch(builder, bias.shape, bias.dtype)
+        dbias = builder.padded_scratch(bias.shape, bias.dtype)
     into = Destinations(grads if "backward" in directions else None, dbias=dbias)
     return state_backward(planner, BwdParams(params, outputs, out, deterministic), into).plans
 

@@ -1,12 +1,11 @@
 """Copies of the rare tensors that the kernels cannot read or write where they lie."""
 
-import torch
 from torch import Tensor
 
-from ..core.layout import TensorRef, as_stored, has_aligned_rows, is_addressable, padded_shape
+from .. import backends
+from ..core.layout import TensorRef, as_stored, has_aligned_rows, is_addressable
 from ..core.params import FwdRefs, Sequences
 from ..runtime.passes import PassBuilder
-from .backends import backend_module
 
 
 def _copied(builder: PassBuilder, tensor: TensorRef) -> TensorRef:
@@ -34,18 +33,11 @@ def deliver(builder: PassBuilder, written: TensorRef, destination: TensorRef) ->
         builder.call(Tensor.copy_, destination, written)
 
 
-def padded_scratch(builder: PassBuilder, shape: tuple[int, ...], dtype: torch.dtype) -> TensorRef:
-    """Reserves a bias, or its gradient, whose rows can be read in whole vectors."""
-    matrix = builder.scratch(padded_shape(shape), dtype).narrow(3, 0, shape[3])
-    matrix.ends_in_padding = True
-    return matrix
-
-
 def readable_bias(builder: PassBuilder, bias: TensorRef, len_k: int) -> TensorRef:
     bias = as_stored(bias, len_k)
-    aligned = bias if has_aligned_rows(bias) else padded_scratch(builder, bias.shape, bias.dtype)
+    aligned = bias if has_aligned_rows(bias) else builder.padded_scratch(bias.shape, bias.dtype)
     if aligned is bias or (bias.strides[3] == 1 and not bias.is_neg):
-        backend_module("helpers.copying").align_bias(builder, bias, aligned)
+        backends.helpers.copy_aligned(builder, bias, aligned)
     else:
         builder.call(Tensor.copy_, aligned, bias)
     return aligned

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.layout import stored_copy
 from ..core.params import FwdParams, NewTokens, Outputs, needs_gradient
+from ..core.support import Names, backward_objections
 from ..core.torch_compat import (
     bare_apply,
     has_saved_tensor_hooks,
@@ -21,13 +22,12 @@ from ..runtime.passes import NULL, PreparedPass
 from .autograd import attend_as_op, gradients
 from .backward import expect_backward
 from .binding import Binding, bind, binding_of, new_lse, new_result
-from .cache import NEW_NAMES, bind_new_tokens, state_append, turns_per_token
 from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, TENSOR_NAMES, FlatCall, flatten
 from .forward import empty_output, has_bool_mask, mask_bits, state_forward, with_new_seed
 from .gradients import prepare_gradients
+from .kvcache import NEW_NAMES, bind_new_tokens, state_append, turns_per_token
 from .plan import new_planner
 from .prepared import Tensors, prepared
-from .support import Names, backward_objections
 from .torch_ops import needs_op
 from .validation import is_checking, validate
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..core.params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences, T
-from .support import Names
+from ..core.support import Names
 
 DEFAULT_NAMES = Names()
 _NO_SEQUENCES = Sequences()

@@ -5,12 +5,13 @@ import functools
 import torch
 from torch import Tensor
 
+from .. import backends
 from ..core.dropout import draw_seed_into
 from ..core.layout import TensorRef, empty_like_rows
 from ..core.params import DECODING, Dropout, FwdParams, FwdRefs, Outputs, output_dtype
 from ..runtime.passes import PassBuilder, PreparedPass
-from ..runtime.rules import Tiles
-from .backends import Backend, backend_module
+from ..runtime.tables.schema import Tiles
+from .backends import Backend
 from .binding import bind, binding_of, new_lse, new_result
 from .copies import deliver, readable, with_readable_inputs, with_readable_sequences, writable
 from .flat_call import TENSOR_NAMES, FlatCall, flatten, unflatten
@@ -36,8 +37,8 @@ def has_bool_mask(params: FwdRefs) -> bool:
 
 
 def mask_bits(builder: PassBuilder, params: FwdRefs, is_result: bool = False) -> TensorRef:
-    pack = backend_module("helpers.block_masks").mask_bits
-    return pack(builder, params.masking.mask, params.longest[1], is_result=is_result)
+    assert params.masking.mask is not None
+    return backends.helpers.mask_bits(builder, params.masking.mask, params.longest[1], is_result=is_result)
 
 
 def _fill_without_keys(empty_lse: float, lse: Tensor, sinks: Tensor | None, offsets: Tensor | None) -> None:
@@ -54,7 +55,7 @@ def _state_empty(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: Ten
         builder.call(fill, lse, params.scoring.sinks, params.query_offsets)
     if params.has_sequences and 0 not in (*out.shape, params.batch, params.k.shape[1]):  # they may claim keys
         written, lse = readable(builder, out), lse or builder.unwanted(params.q.shape[:3], torch.float32)
-        backend_module("helpers.clearing").fill_output(builder, with_readable_sequences(builder, params), written, lse)
+        backends.helpers.fill_output(builder, with_readable_sequences(builder, params), written, lse)
         deliver(builder, written, out)
 
 
@@ -77,9 +78,9 @@ def _state_kernels(
     builder = planner.builder
 
     def state_by(call: FwdRefs, backend: Backend, tiles: Tiles) -> None:
-        if has_bool_mask(call):
+        if (mask := call.masking.mask) is not None and has_bool_mask(call):
             if backend.reads_bool_mask(call, tiles):
-                mask = backend_module("helpers.block_masks").mask_bytes(builder, call.masking.mask, call.longest[1])
+                mask = backends.helpers.mask_bytes(builder, mask, call.longest[1])
             else:
                 mask = bits or mask_bits(builder, call)
             call = call._replace(masking=call.masking._replace(mask=mask))

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ..core.layout import TensorRef, empty_like_rows, padded_shape
 from ..core.params import BwdParams, Gradients, Outputs
+from ..core.support import backward_objections, refuse
 from ..runtime.passes import PassBuilder, PreparedPass
 from .backward import Destinations, state_backward
 from .binding import Binding, bind, binding_of
 from .flat_call import TENSOR_NAMES, FlatCall, flatten, unflatten
 from .plan import new_planner
 from .prepared import Tensors, prepared
-from .support import backward_objections, refuse
 
 ROW_GRADIENTS = ("q", "k", "v")
 _NAMES = (*TENSOR_NAMES, "out", "lse", "dout", "dlse", "dq", "dk", "dv")

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 
 from ..core.params import FwdRefs
+from ..core.support import Objection
 from ..runtime import tables
 from ..runtime.compile import CompileError, forget_failures
-from ..runtime.device import Device, describe
 from ..runtime.launch import Launch
 from ..runtime.passes import PassBuilder
-from ..runtime.query import Query, classify
-from ..runtime.rules import Rule, Tiles
+from ..runtime.tables.key import Query, classify
+from ..runtime.tables.schema import Rule, Tiles
 from .backends import Backend, load_backend
+from .devices import required_device
 from .prepared import Tensors
-from .support import Objection, device_objection
 
 # They see each pass that is planned, also if it is then handed back. A cached layout is not planned again.
 watchers: list[Callable[[FwdRefs, Query], None]] = []
@@ -32,13 +32,6 @@ class NoPlanError(NotImplementedError):
     def __init__(self, objection: Objection) -> None:
         super().__init__(objection.message)
         self.objection = objection
-
-
-def required_device(where: torch.device) -> Device:
-    if (device := describe(where)) is None:
-        objection = device_objection("q", where)
-        raise objection.error(objection.message)
-    return device
 
 
 class Planner:

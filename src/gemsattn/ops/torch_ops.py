@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.common.padding import padded_length
-from ..core.layout import empty_with_padded_rows
+from ..core.layout import empty_with_padded_rows, padded_length
 from ..core.params import FwdParams, Outputs
 from ..core.torch_compat import DEVICE_KEYS, add_flop_formulas, hide_from_dynamo, is_observed
 from . import flops

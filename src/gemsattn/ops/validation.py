@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ..core.params import FwdParams, Sequences
+from ..core.support import Names
 from ..core.torch_compat import is_capturing
 from .flat_call import FlatCall, unflatten
-from .support import Names
 
 
 def is_checking() -> bool:

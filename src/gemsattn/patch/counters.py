@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from ..runtime.counters import Tallies, Tally
 from ..runtime.passes import passes_run
-from ..runtime.tally import Tallies, Tally
 
 
 @dataclass(frozen=True)

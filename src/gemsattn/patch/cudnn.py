@@ -6,8 +6,8 @@ It stands at the autograd key. At the backend's, every dense call that PyTorch r
 from collections.abc import Callable
 from typing import Any
 
+from ..core.support import Objection
 from ..core.torch_compat import hide_from_dynamo, is_real_call
-from ..ops.support import Objection
 from . import fallback, state
 from .stock import this_thread
 

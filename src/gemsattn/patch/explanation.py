@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ..api.sdpa import translate_direct
 from ..core.params import FwdParams
+from ..core.support import Objection
 from ..core.torch_compat import fused_backends_allowed
+from ..ops.dry_run import compile_pass
 from ..ops.plan import NoPlanError, Plan
-from ..ops.support import Objection
-from ..ops.unrun import compile_pass
-from ..runtime.rules import Tiles
+from ..runtime.tables.schema import Tiles
 from . import fallback, jagged, state
-from .leaf_passes import leaf_objections
+from .aten_passes import leaf_objections
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """When the hooks leave a valid call to PyTorch, and what happens then."""
 
 from ..core.params import FwdParams
+from ..core.support import Objection
+from ..ops.dry_run import compile_pass
 from ..ops.plan import Plan
-from ..ops.support import Objection
-from ..ops.unrun import compile_pass
 from .counters import fallbacks
 
 MATH_ONLY = Objection("sdpa_kernel(MATH)", "sdpa_kernel allows only the math backend")

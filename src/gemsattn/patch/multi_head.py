@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..core.support import Objection
 from ..core.torch_compat import hide_from_dynamo
-from ..ops.support import Objection
 from . import fallback, state
 from .stock import with_stock_leaves
 

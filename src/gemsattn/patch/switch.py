@@ -12,21 +12,21 @@ from torch.nn.attention import register_flash_attention_impl
 
 from ..core.torch_compat import allow_later_overrides, cudnn_op, current_kernel, forget_dispatch, varlen_op
 from ..ops import prepared
-from ..ops.support import NO_TRITON, has_triton
+from ..ops.devices import NO_TRITON, has_triton
 from ..runtime import tables
 from ..runtime.compile import forget_failures
 from ..runtime.device import interpreting
 from . import state
 from .adapters import CPU_LEAVES, GPU_LEAVES, sdpa
+from .aten_overrides import backward_kernel, forward_kernel, stock_kernel
 from .cudnn import cudnn_kernel
 from .flash_registry import NAME, Slot, hook_every_implementation
-from .leaves import backward_kernel, forward_kernel, stock_kernel
 from .multi_head import MULTI_HEAD, multi_head_kernel
 from .recomputation import leave_running_checkpoint_unbound
-from .router import SDPA, router_kernel
+from .sdpa_override import SDPA, router_kernel
 from .state import State
 from .varlen_backend import hook_backend_choice
-from .varlen_router import varlen_kernel
+from .varlen_override import varlen_kernel
 
 _lock = threading.Lock()
 _libraries: list[torch.library.Library] = []

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from ..core.support import Objection
 from ..core.torch_compat import hide_from_dynamo, schema_defaults
 from ..ops.prepared import Tensors, prepared
-from ..ops.support import Objection
 from . import fallback, state
 from .adapters.varlen import call_of_varlen_attn, flash_arguments
-from .leaf_passes import leaf_objections
+from .aten_passes import leaf_objections
 from .pairing import is_under_our_node, leave_mark, read_mark
 from .stock import with_stock_leaves
 

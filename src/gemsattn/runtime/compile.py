@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from .. import runtime
 from ..core.layout import TensorRef
-from . import triton_compat
 from .cuda_launch import CudaKernel
 from .device import Device
 from .failures import is_circumstantial
@@ -40,7 +40,7 @@ def _signature(value: Any, name: str) -> Any:
         return "i64" if name.endswith("_stride") else "i32"
     if value is None:
         return "constexpr"
-    return triton_compat.type_name(value.dtype if isinstance(value, TensorRef) else value)
+    return runtime.triton_compat.type_name(value.dtype if isinstance(value, TensorRef) else value)
 
 
 def _absent(value: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
@@ -52,21 +52,19 @@ def _absent(value: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
 
 
 def _source(launch: Launch) -> Any:
-    triton_compat.hash_callees_first(launch.kernel)
+    runtime.triton_compat.hash_callees_first(launch.kernel)
     names = launch.kernel.arg_names
     signature = dict.fromkeys(names, "constexpr") | dict(zip(names, map(_signature, launch.args, names), strict=False))
     constants: dict[tuple[int, ...], Any] = dict.fromkeys(_absent(launch.args, ()))
     constants |= {(place,): value for place, value in enumerate(launch.constants, len(launch.args))}
-    return triton_compat.kernel_source(launch.kernel, signature, constants)
+    return runtime.triton_compat.kernel_source(launch.kernel, signature, constants)
 
 
 def _compile(launch: Launch, source: Any, device: Device) -> Any:
-    import triton
-
     options = {**dict(launch.options), "enable_fp_fusion": True}  # newer Tritons fuse multiplies and adds only if asked
-    compiled = triton.compile(source, device.target, options)
+    compiled = runtime.triton_compat.compile_source(source, device.target, options)
     if device.capability == 90 and not launch.kernel.is_gluon() and mixes_layouts(compiled.asm["ptx"]):
-        return triton.compile(source, device.target, {**options, "arch": ARCH_WITHOUT_WGMMA})
+        return runtime.triton_compat.compile_source(source, device.target, {**options, "arch": ARCH_WITHOUT_WGMMA})
     return compiled
 
 
@@ -78,10 +76,9 @@ def _load(launch: Launch, compiled: Any, device: Device) -> Binary:
 
 
 def _announce(kernels: int) -> None:
-    from triton import knobs
-
+    cache = runtime.triton_compat.knobs().cache.dir
     what = f"{kernels} kernel{'s' * (kernels > 1)} for a new kind of attention call"
-    print(f"gemsattn: compiling {what}; later runs will load them from {knobs.cache.dir}", file=sys.stderr, flush=True)
+    print(f"gemsattn: compiling {what}; later runs will load them from {cache}", file=sys.stderr, flush=True)
 
 
 class _Worker(threading.Thread):
@@ -141,7 +138,7 @@ _binaries: dict[tuple[Device, Hashable], Binary | Exception] = {}
 
 def compile_missing(launches: Iterable[Launch], device: Device) -> None:
     """Compiles the launches that have no binary yet. A failure is kept for whoever needs that binary."""
-    with _lock, triton_compat.without_inductors_ptxas():
+    with _lock, runtime.triton_compat.without_inductors_ptxas():
         began = time.monotonic()
         keyed = {FlatLaunch(launch).key: launch for launch in launches}
         missing = {key: launch for key, launch in keyed.items() if (device, key) not in _binaries}
@@ -155,7 +152,7 @@ def compile_missing(launches: Iterable[Launch], device: Device) -> None:
 
         jobs = [functools.partial(compile_one, key, launch, _source(launch)) for key, launch in missing.items()]
         if jobs and device.compiles_in_threads:
-            triton_compat.hash_triton()  # or each thread would
+            runtime.triton_compat.hash_triton()  # or each thread would
             _side_by_side(jobs, began)
         else:
             for job in jobs:

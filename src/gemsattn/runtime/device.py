@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .. import runtime
+
 _VENDORS = {"cuda": "nvidia", "hip": "amd", "xpu": "intel"}
 _CUDA_BACKENDS = ("cuda", "hip")  # the two that PyTorch calls "cuda"
 _CAUTIOUS_SHARED_MEMORY = 32 * 1024
@@ -51,9 +53,7 @@ INTERPRETER = Device("Triton interpreter", "cpu", "interpreter", multiprocessors
 @functools.cache
 def interpreting() -> bool:
     """Whether TRITON_INTERPRET is set. Triton reads it once, when it is imported, and so do we."""
-    import triton
-
-    return bool(triton.knobs.runtime.interpret)
+    return bool(runtime.triton_compat.knobs().runtime.interpret)
 
 
 def accelerators() -> list[torch.device]:
@@ -106,9 +106,7 @@ def _is_driven(device_type: str) -> bool:
     if device_type == "meta":  # asking would start the driver of some GPU
         return False
     try:
-        from triton.runtime import driver
-
-        active = driver.active
+        active = runtime.triton_compat.active_driver()
     except Exception:  # none of Triton's back ends is for this machine
         return False
     return bool(active.get_active_torch_device().type == device_type)
@@ -116,21 +114,18 @@ def _is_driven(device_type: str) -> bool:
 
 def _ask_pytorch(device: torch.device) -> Device:
     """Describes an NVIDIA GPU without Triton's driver, which needs a C compiler to start."""
-    from triton.backends.compiler import GPUTarget
-
     index = torch.cuda.current_device() if device.index is None else device.index
     gpu = torch.cuda.get_device_properties(index)
-    target = GPUTarget("cuda", 10 * gpu.major + gpu.minor, gpu.warp_size)
+    target = runtime.triton_compat.gpu_target("cuda", 10 * gpu.major + gpu.minor, gpu.warp_size)
     shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return replace(from_target(gpu.name, target, gpu.multi_processor_count, shared_memory), cuda_index=index)
 
 
 def _ask_rocm_driver(device: torch.device) -> Device:
-    from triton.runtime import driver
-
     with torch.cuda.device(device):
-        limits = driver.active.utils.get_device_properties(torch.cuda.current_device())
-        target = driver.active.get_current_target()
+        driver = runtime.triton_compat.active_driver()
+        limits = driver.utils.get_device_properties(torch.cuda.current_device())
+        target = driver.get_current_target()
     name = torch.cuda.get_device_name(device)
     return from_target(name, target, limits["multiprocessor_count"], limits["max_shared_mem"])
 
@@ -145,13 +140,12 @@ def _answer(owner: object, question: str, *args: object) -> Any:
 
 def _ask_other_driver(device: torch.device) -> Device:
     """Of a back end only the target is certain. PyTorch and Triton leave the rest to its makers."""
-    from triton.runtime import driver
-
     module = torch.get_device_module(device)
     with selected(device):
-        target, index = driver.active.get_current_target(), module.current_device()
-        utils = getattr(driver.active, "utils", None)
-        limits = _answer(utils, "get_device_properties", driver.active.get_current_device()) or {}
+        driver = runtime.triton_compat.active_driver()
+        target, index = driver.get_current_target(), module.current_device()
+        utils = getattr(driver, "utils", None)
+        limits = _answer(utils, "get_device_properties", driver.get_current_device()) or {}
     properties = _answer(module, "get_device_properties", index)
     name = _answer(module, "get_device_name", index) or getattr(properties, "name", device.type)
     multiprocessors = limits.get("multiprocessor_count") or getattr(properties, "multi_processor_count", 1)

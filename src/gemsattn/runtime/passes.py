@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from ..core import torch_compat
-from ..core.layout import VECTOR, TensorRef, dense_strides, ends_in_padding
+from ..core.layout import VECTOR, TensorRef, dense_strides, ends_in_padding, padded_shape
 from .compile import Binary, find_binaries
+from .counters import Tallies
 from .cuda_launch import Step
 from .device import Device, selected
 from .launch import FlatLaunch, Launch
-from .tally import Tallies
 from .triton_launch import compiled_step, interpreted_step
 
 WORKSPACE, NULL = -2, -1  # slots
@@ -139,6 +139,12 @@ class PassBuilder:
         offset, size = self._workspace_bytes, math.prod(shape) * dtype.itemsize
         self._workspace_bytes += -(-max(size, 1) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         return TensorRef(WORKSPACE, offset, tuple(shape), dense_strides(shape), dtype)
+
+    def padded_scratch(self, shape: Sequence[int], dtype: torch.dtype) -> TensorRef:
+        """Reserves a bias, or its gradient, whose rows can be read in whole vectors."""
+        matrix = self.scratch(padded_shape(shape), dtype).narrow(3, 0, shape[3])
+        matrix.ends_in_padding = True
+        return matrix
 
     def unwanted(self, shape: Sequence[int], dtype: torch.dtype) -> TensorRef:
         """Names a result that nobody reads, for a kernel that skips a null pointer. Only the driver can pass one."""

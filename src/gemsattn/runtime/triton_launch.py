@@ -4,14 +4,14 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from .. import runtime
 from ..core.layout import TensorRef
 from .cuda_launch import Step
 from .device import selected
-from .interpreter import boolean_comparisons
 from .launch import Launch, TensorMap
-from .triton_compat import tensor_descriptor
 
 _Filler = Callable[[Sequence[Any]], Any]  # makes an argument from the tensors of one call
 _one_at_a_time = threading.RLock()
@@ -22,7 +22,7 @@ def _filler(arg: Any) -> _Filler | None:
     if isinstance(arg, TensorRef):
         return arg.in_memory
     if isinstance(arg, TensorMap):
-        return lambda tensors: tensor_descriptor(arg, arg.base.in_memory(tensors))
+        return lambda tensors: runtime.triton_compat.tensor_descriptor(arg, arg.base.in_memory(tensors))
     if not isinstance(arg, tuple) or not any(fillers := [_filler(field) for field in arg]):
         return None
     fields = list(zip(arg, fillers, strict=True))
@@ -43,14 +43,12 @@ def compiled_step(launch: Launch, compiled: Any, where: torch.device) -> Step:
 
 
 def interpreted_step(launch: Launch) -> Step:
-    import numpy as np
-
     fill = _filler(launch.args)
     assert fill is not None
 
     def step(tensors: Sequence[Any], _addresses: Sequence[int], _stream: int) -> None:
         # The interpreter keeps its state in globals, and numpy warns of the infinities that a softmax relies on.
-        with _one_at_a_time, np.errstate(all="ignore"), boolean_comparisons():
+        with _one_at_a_time, np.errstate(all="ignore"), runtime.triton_compat.boolean_comparisons():
             launch.kernel[launch.programs,](*fill(tensors), *launch.constants)
 
     return step

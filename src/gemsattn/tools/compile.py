@@ -8,16 +8,17 @@ from pathlib import Path
 
 import torch
 
+from .. import runtime
 from ..core.params import FwdParams, NewTokens
-from ..ops.unrun import Compiled, compile_pass
+from ..ops.dry_run import Compiled, compile_pass
 from ..runtime import tables
 from ..runtime.device import Device, describe, from_target, interpreting
-from ..runtime.query import Query
-from ..runtime.rules import Rule
+from ..runtime.tables.key import Query
+from ..runtime.tables.schema import Rule
+from ..runtime.workers import Failure, beat, in_workers, spare_cores
 from .environment import UsageError, writing
 from .tune import workload
 from .tune.cases import META, Case, build
-from .tune.workers import Failure, beat, in_workers, spare_cores
 
 PATIENCE = 300  # seconds for one pass under one rule
 # The multiprocessors of a usual model, which change no binary, and the shared memory that one program may use
@@ -51,12 +52,10 @@ def _architecture(spelling: str) -> str:
 
 
 def absent_gpu(arch: str) -> Device:
-    from triton.backends.compiler import GPUTarget
-
     if arch.startswith("sm"):
-        target = GPUTarget("cuda", int(arch[2:]), 32)
+        target = runtime.triton_compat.gpu_target("cuda", int(arch[2:]), 32)
     else:
-        target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+        target = runtime.triton_compat.gpu_target("hip", arch, 64 if arch.startswith("gfx9") else 32)
     return from_target(arch, target, *ARCHITECTURES[arch])
 
 
@@ -116,13 +115,11 @@ def _one_of_each_kind(cases: Sequence[Case]) -> list[Case]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from triton import knobs
-
     if arguments.jobs is not None and arguments.jobs < 1:
         raise UsageError(f"--jobs must be 1 or more, got {arguments.jobs}")
     if not (cases := _one_of_each_kind(workload.load(arguments.workload))):
         raise UsageError(f"{arguments.workload} holds no call")
-    device, cache = _device(arguments.arch), Path(knobs.cache.dir)
+    device, cache = _device(arguments.arch), Path(runtime.triton_compat.knobs().cache.dir)
     tables.refresh()
     with writing(cache):
         cache.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from .. import __version__
+from .. import __version__, runtime
 from ..runtime.device import accelerators, interpreting
 
 
@@ -50,10 +50,8 @@ def gpu_or_interpreter() -> torch.device:
 
 
 def versions() -> dict[str, str]:
-    import triton
-
     found = {"gemsattn": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    found["triton"] = triton.__version__
+    found["triton"] = runtime.triton_compat.version()
     if torch.cuda.is_available():
         found["rocm" if torch.version.hip else "cuda"] = str(torch.version.hip or torch.version.cuda)
         found["cudnn"] = str(torch.backends.cudnn.version())

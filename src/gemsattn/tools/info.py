@@ -7,7 +7,7 @@ from ..ops.backends import load_backend
 from ..runtime import tables
 from ..runtime.device import Device, describe
 from ..runtime.files import config_folder
-from ..runtime.rules import FAMILIES
+from ..runtime.tables.schema import FAMILIES
 from .environment import devices_at_hand, versions
 from .tune.cases import META, Case, build
 

@@ -14,7 +14,7 @@ from ..core.params import FwdRefs
 from ..ops.plan import watchers
 from ..patch.counters import stats
 from ..patch.switch import enable
-from ..runtime.query import Query
+from ..runtime.tables.key import Query
 from .environment import UsageError, check_writable
 from .tune import workload
 from .tune.cases import Case

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from .dense_masks import Bits, Lists
+from .block_mask import Bits, Lists
 from .dropout import Dropout
 from .masking import Band
-from .schedule import Packing, Schedule
-from .scoring import Alibi, Descales, PerHead
+from .score_mod import Alibi, Descales, PerHead
 from .segments import Segments
-from .sequences import Extents, Sizes
+from .seqlen_info import Extents, Sizes
 from .softmax import Scaling
+from .tile_scheduler import Packing, Schedule
 
 
 class Call(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .sequences import Corner, Extents, Sizes, flat_head
+from .seqlen_info import Corner, Extents, Sizes, flat_head
 
 MULTIPLIER = tl.constexpr(0xD256D193)
 KEY_STEP = tl.constexpr(0x9E3779B9)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .sequences import Sequence
+from .seqlen_info import Sequence
 
 
 class Segments(NamedTuple):

@@ -1,1 +1,20 @@
-"""The plain Triton kernels that serve every backend, and the tile functions that the portable kernels share."""
+"""The kernels that serve every backend, each beside its launch. These are the launches that `ops` adds itself."""
+
+from .align_bias import copy_aligned
+from .classify_mask import mask_bits, mask_bytes
+from .fill_rows import fill_gradients, fill_output
+from .gradient_splits import add_parts, gradient_parts
+from .kvcache import append
+from .statistics import reserve_statistics
+
+__all__ = [
+    "add_parts",
+    "append",
+    "copy_aligned",
+    "fill_gradients",
+    "fill_output",
+    "gradient_parts",
+    "mask_bits",
+    "mask_bytes",
+    "reserve_statistics",
+]

@@ -9,16 +9,16 @@ from ...core.layout import TensorRef, leading_strides
 from ...core.params import MAX_LENGTH, FwdRefs, Sequences
 from ...core.spec import is_positive
 from ...runtime.device import Device
-from ...runtime.rules import Tiles
+from ...runtime.tables.schema import Tiles
+from ..common.block_mask import Bits, Lists
 from ..common.call import Call
-from ..common.dense_masks import Bits, Lists
 from ..common.dropout import Dropout
 from ..common.masking import Band
-from ..common.schedule import Packing, Schedule
-from ..common.scoring import Alibi, Descales, PerHead
+from ..common.score_mod import Alibi, Descales, PerHead
 from ..common.segments import Segments
-from ..common.sequences import Extents, Pages, Sizes
+from ..common.seqlen_info import Extents, Pages, Sizes
 from ..common.softmax import Scaling
+from ..common.tile_scheduler import Packing, Schedule
 from .tiles import Rows
 
 _DENSE, _NO_BAND, _NO_DESCALES = Extents(), Band(None, None, None), Descales()

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..common.masking import Band, first_key_seen, stop_of_keys_seen
-from ..common.sequences import Extents, Pages, Sequence, Sizes, sequence_at, split_position
+from ..common.seqlen_info import Extents, Pages, Sequence, Sizes, sequence_at, split_position
 from .tiles import steps
 
 PAGES_AT_ONCE = tl.constexpr(512)

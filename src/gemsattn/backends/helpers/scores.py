@@ -3,15 +3,15 @@
 import triton
 import triton.language as tl
 
+from ..common.block_mask import WORD, apply_mask
 from ..common.call import Call
-from ..common.dense_masks import WORD, apply_mask
 from ..common.dropout import drop, kept
 from ..common.masking import mask_by_key, mask_by_query
-from ..common.schedule import Packing
-from ..common.scoring import per_head, precise_tanh, prescaled, with_alibi
+from ..common.score_mod import per_head, precise_tanh, prescaled, with_alibi
 from ..common.segments import mask_by_segment
-from ..common.sequences import Corner
+from ..common.seqlen_info import Corner
 from ..common.softmax import recompute_weights, score_gradient
+from ..common.tile_scheduler import Packing
 from .statistics import Statistics, load_statistic
 from .tiles import Rows, address_columns, select_head
 

@@ -7,14 +7,17 @@ weights 0.
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
+from ...core.layout import padded_length
+from ...core.params import FwdRefs
+from ...runtime.passes import PassBuilder
 from ..common.call import Call
-from ..common.schedule import ROW_PADDING, find_slot, padded_row
-from ..common.sequences import Corner, Extents, Sequence, Sizes, sequence_at
-from ..common.softmax import backward_shift
-from .tiles import Rows, load_tile, padded, select_queries, steps, store_tile
+from ..common.seqlen_info import Corner, Extents, Sequence, Sizes, sequence_at
+from ..common.tile_scheduler import ROW_PADDING, find_slot, padded_row
+from .tiles import Rows, select_queries
 
 
 class Statistics(NamedTuple):
@@ -40,7 +43,7 @@ def load_statistic(array: tl.tensor, stats: Statistics, corner: Corner, call: Ca
 
 
 @triton.jit
-def _padded_block(
+def padded_block(
     padded_len: tl.tensor, sizes: Sizes, extents: Extents, BLOCK: tl.constexpr
 ) -> tuple[Sequence, tl.tensor, tl.tensor, tl.tensor]:
     """This program's sequence, head and first row, and its rows counted through all heads.
@@ -59,14 +62,8 @@ def _padded_block(
 
 
 @triton.jit
-def _sum_pointers(dq_sum: tl.tensor, flat_rows: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def dq_accum_pointers(dq_sum: tl.tensor, flat_rows: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     return tl.multiple_of(dq_sum + flat_rows * WIDTH, 16)[:, None] + tl.arange(0, COLUMNS)[None, :]
-
-
-@triton.jit
-def interleaved(rows: tl.tensor) -> tl.tensor:
-    """Rows 0 to 3 of each 8 at the even places. Half a warp stores those, and neighbours share their banks."""
-    return rows & ~7 | (rows & 3) << 1 | rows >> 2 & 1
 
 
 @triton.jit
@@ -74,59 +71,12 @@ def row_pointers(rows: Rows, seq: Sequence, head: tl.tensor, queries: tl.tensor)
     return select_queries(rows, seq, head).base + queries.to(tl.int64) * rows.row_stride
 
 
-@triton.jit
-def prepare_backward(
-    out_rows: Rows,
-    dout_rows: Rows,
-    lse_rows: Rows,
-    dlse_rows: Rows,
-    has_dlse: tl.tensor,
-    stats: Statistics,
-    dq_sum: tl.tensor,
-    counters: tl.tensor,
-    counter_count: tl.tensor,
-    sizes: Sizes,
-    extents: Extents,
-    DIM_V: tl.constexpr,
-    SUM_WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Fill in the statistics, and zero what the Hopper kernel accumulates into."""
-    seq, head, row, flat_rows = _padded_block(stats.padded_len, sizes, extents, BLOCK)
-    out = load_tile(select_queries(out_rows, seq, head), row, seq.len_q, BLOCK, DIM_V)
-    dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK, DIM_V)
-    queries = row + tl.arange(0, BLOCK)
-    lse = tl.load(row_pointers(lse_rows, seq, head, queries), queries < seq.len_q, float("inf"))
-    # A score's derivative of the log-sum-exp is its weight. What arrives for an empty row is often NaN.
-    dlse = tl.load(row_pointers(dlse_rows, seq, head, queries), (queries < seq.len_q) & (has_dlse != 0), 0.0)
-    dlse = tl.where(tl.abs(lse) == float("inf"), 0.0, dlse)
-    tl.store(stats.shift + flat_rows, backward_shift(lse))
-    tl.store(stats.delta + flat_rows, tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1) - dlse)
-    if stats.origin is not None:
-        tl.store(stats.origin + flat_rows, 0.0)
-    if dq_sum is not None:
-        tl.store(_sum_pointers(dq_sum, flat_rows, SUM_WIDTH, SUM_WIDTH), 0.0)
-    if counters is not None:
-        for turn in steps(0, tl.cdiv(counter_count - tl.program_id(0), tl.num_programs(0))):
-            tl.store(counters + turn * tl.num_programs(0) + tl.program_id(0), 0)
-
-
-@triton.jit
-def finish_backward(
-    dq_sum: tl.tensor,
-    dq_rows: Rows,
-    padded_len: tl.tensor,
-    sizes: Sizes,
-    extents: Extents,
-    scale: tl.tensor,
-    DIM: tl.constexpr,
-    SUM_WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> None:
-    """Scale the float32 accumulator and round it into dq."""
-    seq, head, row, flat_rows = _padded_block(padded_len, sizes, extents, BLOCK)
-    if INTERLEAVED:
-        flat_rows = interleaved(flat_rows)
-    dq = tl.load(_sum_pointers(dq_sum, flat_rows, SUM_WIDTH, padded(DIM)))
-    store_tile(select_queries(dq_rows, seq, head), row, seq.len_q, dq * scale, DIM)
+def reserve_statistics(builder: PassBuilder, params: FwdRefs, keeps_delta: bool) -> Statistics:
+    """Reserves the statistics. A delta that is kept becomes a result of the pass."""
+    batch, heads, len_q, _ = params.q.shape
+    length = padded_length(len_q, None if params.query_offsets is None else params.batch)
+    shape = batch, heads, length
+    shift = builder.scratch(shape, torch.float32)
+    delta = (builder.result if keeps_delta else builder.scratch)(shape, torch.float32)
+    origin = None if params.scoring.bias is None else builder.scratch(shape, torch.float32)
+    return Statistics(shift, delta, origin, length)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.padding import ROW_PADDING
-from ..common.sequences import Sequence
+from ...core.layout import ROW_PADDING
+from ..common.seqlen_info import Sequence
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -170,3 +170,17 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> 
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, acc, input_precision=PRECISION)
+
+
+class Extent(NamedTuple):
+    """Of a mask as it is stored: a dimension that broadcasts has size 1."""
+
+    heads: int
+    rows: int
+    keys: int
+
+
+@triton.jit
+def own_rows(index: tl.tensor, extent: Extent, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    blocks = tl.cdiv(extent.rows, ROWS)
+    return index // blocks // extent.heads, index // blocks % extent.heads, index % blocks * ROWS

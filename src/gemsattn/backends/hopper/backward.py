@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from ..common.call import Call
 from ..common.dropout import drop, rescaled
-from ..common.scoring import through_cap
-from ..common.sequences import Corner
+from ..common.score_mod import through_cap
+from ..common.seqlen_info import Corner
 from ..common.softmax import recompute_weights, score_gradient
-from .adding import Outbox, adder, await_outbox, hand_over
-from .columns import empty_pieces, make_panels, pieces_at, pieces_of, start_scores, start_sums, write_pieces
+from .backward_producer import QUERIES, Channels, QueryBlocks, Sources, Step, Walk, finish_scores, plan_walk, producer
+from .dq_reduction import Outbox, adder, await_outbox, hand_over
 from .gluon_compat import (
     Descriptor,
     Shared,
@@ -31,7 +31,7 @@ from .gluon_compat import (
     tma_store_wait,
     warpgroup_mma_wait,
 )
-from .masks import keeps, uniform_visit
+from .head_dim_splits import empty_pieces, make_panels, pieces_at, pieces_of, start_scores, start_sums, write_pieces
 from .pipeline import (
     ROWS,
     accumulator_layout,
@@ -47,8 +47,9 @@ from .pipeline import (
     start_product,
 )
 from .ptx import fast_tanh, pair_barrier
-from .tiles import key_block, make_tile_queue, receive_tile
-from .walking import QUERIES, Channels, QueryBlocks, Sources, Step, Walk, finish_scores, plan_walk, producer
+from .scores import keeps, uniform_visit
+from .tile_queue import make_tile_queue, receive_tile
+from .tma_coordinates import key_block
 
 KEYS = gl.constexpr(128)
 # The head dim at which the keys are held in registers. ptxas 12.8 has overwritten such operands in another loop, which

@@ -7,18 +7,20 @@ products a step, and does its arithmetic under one of the other's.
 
 from ..common.call import Call
 from ..common.dropout import drop, rescaled
-from ..common.scoring import through_cap
-from ..common.sequences import Corner
+from ..common.score_mod import through_cap
+from ..common.seqlen_info import Corner
 from ..common.softmax import recompute_weights, score_gradient
-from .columns import (
-    empty_pieces,
-    make_panels,
-    peek_pieces,
-    pieces_at,
-    pieces_of,
-    start_scores,
-    start_sums,
-    write_pieces,
+from .backward_producer import (
+    QUERIES,
+    Channels,
+    Order,
+    QueryBlocks,
+    Sources,
+    Step,
+    Walk,
+    finish_scores,
+    plan_walk,
+    producer,
 )
 from .gluon_compat import (
     Descriptor,
@@ -31,11 +33,21 @@ from .gluon_compat import (
     tma_store_wait,
     warpgroup_mma_wait,
 )
-from .masks import keeps, uniform_visit
+from .head_dim_splits import (
+    empty_pieces,
+    make_panels,
+    peek_pieces,
+    pieces_at,
+    pieces_of,
+    start_scores,
+    start_sums,
+    write_pieces,
+)
 from .pipeline import ROWS, Channel, acquire, await_phase, make_buffers, make_ring, operand_layout, peek, release, slot
 from .ptx import fast_tanh
-from .tiles import key_block, make_tile_queue, receive_tile
-from .walking import QUERIES, Channels, Order, QueryBlocks, Sources, Step, Walk, finish_scores, plan_walk, producer
+from .scores import keeps, uniform_visit
+from .tile_queue import make_tile_queue, receive_tile
+from .tma_coordinates import key_block
 
 ANY_ORDER = gl.constexpr(Order())
 

@@ -2,14 +2,17 @@
 
 from typing import NamedTuple
 
+from ..common.block_range import key_span, needs_mask
 from ..common.call import Call
 from ..common.dropout import drop
-from ..common.masking import key_span, mask_by_query, needs_mask
-from ..common.schedule import padded_row
-from ..common.scoring import through_cap
-from ..common.sequences import Corner
+from ..common.masking import mask_by_query
+from ..common.score_mod import through_cap
+from ..common.seqlen_info import Corner
 from ..common.softmax import recompute_weights, score_gradient
-from .columns import (
+from ..common.tile_scheduler import padded_row
+from .forward_producer import plan_tile, push_queries
+from .gluon_compat import Descriptor, fence_async_shared, gl, gluon, tma_store_wait, warpgroup_mma_wait
+from .head_dim_splits import (
     empty_pieces,
     make_panels,
     peek_pieces,
@@ -19,12 +22,11 @@ from .columns import (
     start_sums,
     write_pieces,
 )
-from .feeding import plan_tile, push_queries
-from .gluon_compat import Descriptor, fence_async_shared, gl, gluon, tma_store_wait, warpgroup_mma_wait
-from .masks import keeps, unmasked_scores
 from .pipeline import ROWS, Channel, accumulator_layout, await_phase, make_ring, operand_layout, release
 from .ptx import fast_tanh
-from .tiles import announce_tile, claim_tile, find_tile, key_block, make_tile_queue, query_block, receive_tile
+from .scores import keeps, unmasked_scores
+from .tile_queue import announce_tile, claim_tile, find_tile, make_tile_queue, receive_tile
+from .tma_coordinates import key_block, query_block
 
 GROUPS = gl.constexpr(2)
 

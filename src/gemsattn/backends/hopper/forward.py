@@ -7,18 +7,17 @@ steps of successive tiles form one stream: a tile's last P @ V goes out with the
 
 from typing import NamedTuple
 
+from ..common.block_mask import Route, Visit
+from ..common.block_range import Span, key_span
 from ..common.call import Call
-from ..common.dense_masks import Route, Visit
 from ..common.dropout import rescaled
-from ..common.masking import Span, key_span
-from ..common.schedule import Tile
-from ..common.scoring import per_head, score_descale
-from ..common.sequences import flat_head
+from ..common.score_mod import per_head, score_descale
+from ..common.seqlen_info import flat_head
 from ..common.softmax import NO_SHIFT, Scaling, softmax_finish
-from .columns import empty_pieces, make_panels, peek_pieces, pieces_of, start_scores, start_sums, write_pieces
-from .feeding import Channels, Source, plan_tile, producer
+from ..common.tile_scheduler import Tile
+from .forward_producer import Channels, Source, plan_tile, producer
 from .gluon_compat import Descriptor, Shared, fence_async_shared, gl, gluon, tma_store_wait, warpgroup_mma_wait
-from .masks import uniform_visit
+from .head_dim_splits import empty_pieces, make_panels, peek_pieces, pieces_of, start_scores, start_sums, write_pieces
 from .pipeline import (
     ROWS,
     Channel,
@@ -32,8 +31,10 @@ from .pipeline import (
     slot,
 )
 from .ptx import compute_here, multiply_unless_one, pair_barrier, unpack
-from .tiles import make_tile_queue, query_block, receive_tile
-from .weighing import Softmax, Work, after_search, by_row, finish_scores, rounding_correction, weigh, weigh_hopefully
+from .scores import uniform_visit
+from .softmax import Softmax, Work, after_search, by_row, finish_scores, rounding_correction, weigh, weigh_hopefully
+from .tile_queue import make_tile_queue, receive_tile
+from .tma_coordinates import query_block
 
 
 class Output(NamedTuple):

@@ -11,23 +11,24 @@ from ...core.spec import Spec
 from ...runtime.device import Device
 from ...runtime.launch import Launch, TensorMap
 from ...runtime.passes import PassBuilder
-from ...runtime.rules import Tiles
-from ..common.schedule import Schedule
-from ..helpers.arguments import describe_call, key_schedule, query_schedule, rows, value_slices
-from ..helpers.block_masks import Prepass, makes_lists
-from ..helpers.clearing import fill_output, zero_counter
-from ..helpers.row_statistics import finish, prepare
+from ...runtime.tables.schema import Tiles
+from ..common.tile_scheduler import Schedule
+from ..helpers.arguments import describe_call, key_schedule, query_schedule, value_slices
+from ..helpers.build_block_mask import Prepass, makes_lists
+from ..helpers.fill_rows import fill_output
+from ..helpers.postprocess import finish
+from ..helpers.preprocess import prepare
 from ..helpers.statistics import Statistics
-from ..helpers.transposition import transpose_values
-from .adding import PARTS
 from .backward import HELD_DIM, KEYS, hopper_backward
 from .backward_keys import hopper_backward_keys
+from .backward_producer import QUERIES, Order
 from .backward_queries import hopper_backward_queries
-from .columns import Dims
+from .dq_reduction import PARTS
 from .forward import hopper_forward
+from .head_dim_splits import Dims
 from .pipeline import ROWS
+from .preprocess import transposed_values, zero_counter
 from .tensor_maps import Blocks, statistic_blocks, sum_blocks
-from .walking import QUERIES, Order
 
 _ROWS, _QUERIES, _KEYS = ROWS.value, QUERIES.value, KEYS.value
 _REGISTER_FILE = 65536
@@ -110,15 +111,6 @@ def _persistent(
     builder.add(Launch(kernel, programs, args, constants, (("num_warps", 4), ("maxnreg", registers // 8 * 8))))
 
 
-def _transposed(builder: PassBuilder, v: TensorRef, block: int, tile_counter: TensorRef) -> TensorRef:
-    batch, heads, len_k, dim = v.shape
-    blocks = -(-len_k // block)
-    copy = builder.scratch((batch, heads, dim, blocks * block), v.dtype)
-    args = (rows(v), copy, tile_counter, heads, len_k)
-    builder.add(Launch(transpose_values, batch * heads * blocks, args, (dim, block)))
-    return copy
-
-
 def _is_even(params: FwdRefs) -> bool:
     """Says whether all tiles take the same time."""
     masking = params.masking
@@ -155,7 +147,7 @@ def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRe
         is_zeroed = True
     for v, written in zip(value_slices(params.v, tiles), value_slices(out, tiles), strict=True):
         if v.dtype == FLOAT8:
-            values = blocks.of_transposed(_transposed(builder, v, tiles.block_n, tile_counter), tiles.block_n)
+            values = blocks.of_transposed(transposed_values(builder, v, tiles.block_n, tile_counter), tiles.block_n)
         else:
             values = blocks.of_keys(v, tiles.block_n)
             if not is_zeroed:

@@ -6,16 +6,16 @@ from typing import NamedTuple
 from ...core.layout import TensorRef, leading_strides
 from ...core.params import FwdRefs
 from ...runtime.launch import TensorMap
-from ..common.dense_masks import WORD
+from ..common.block_mask import WORD
+from .backward_producer import QUERIES
 from .pipeline import ROWS
-from .tiles import FAR
-from .walking import QUERIES
+from .tma_coordinates import FAR
 
 _ROWS, _QUERIES, _FAR = ROWS.value, QUERIES.value, FAR.value
 
 
 def _blocks_of(tensor: TensorRef, block: int, width: int, packed: bool) -> TensorMap:
-    """`backends.hopper.tiles` says how the descriptor of a packed tensor bounds its sequences."""
+    """`tma_coordinates` says how the descriptor of a packed tensor bounds its sequences."""
     _, heads, length, dim = shape = tensor.shape
     _, head_stride, row_stride = strides = leading_strides(tensor)
     if not packed:

@@ -7,15 +7,15 @@ dv = p.T @ dout                         dq = scale * ds @ k                 dk =
 import triton
 import triton.language as tl
 
+from ..common.block_mask import plan_route, visit_at
+from ..common.block_range import key_span, needs_mask
 from ..common.call import Call
-from ..common.dense_masks import plan_route, visit_at
 from ..common.dropout import rescaled
-from ..common.masking import key_span, needs_mask
-from ..common.schedule import Tile, key_tile, query_tile
-from ..common.scoring import precise_tanh, through_cap
-from ..common.sequences import Corner
-from ..common.sharing import share_of
-from ..helpers.keys import load_keys
+from ..common.gqa_split import share_of
+from ..common.score_mod import precise_tanh, through_cap
+from ..common.seqlen_info import Corner
+from ..common.tile_scheduler import Tile, key_tile, query_tile
+from ..helpers.kv_loads import load_keys
 from ..helpers.scores import differentiate, finish_scores
 from ..helpers.statistics import Statistics, load_statistic
 from ..helpers.tiles import Rows, dot, load_tile, narrow, select_keys, select_queries, steps, store_tile

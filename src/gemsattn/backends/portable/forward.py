@@ -9,19 +9,20 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..common.block_mask import plan_route, visit_at
+from ..common.block_range import key_span, needs_mask
 from ..common.call import Call
-from ..common.dense_masks import plan_route, visit_at
 from ..common.dropout import drop, rescaled
-from ..common.masking import key_span, needs_mask, without_unseen_keys
-from ..common.schedule import is_taken, query_tile
-from ..common.scoring import per_head, score_descale
-from ..common.sequences import Corner, Sequence, flat_head, sequence_at
+from ..common.masking import without_unseen_keys
+from ..common.score_mod import per_head, score_descale
+from ..common.seqlen_info import Corner, Sequence, flat_head, sequence_at
 from ..common.softmax import NO_SHIFT, decay_to, softmax_finish, softmax_step
-from ..helpers.keys import as_float16, load_column_pairs, load_keys
+from ..common.tile_scheduler import is_taken, query_tile
+from ..helpers.kv_loads import as_float16, load_column_pairs, load_keys
 from ..helpers.malformed import has_bad_lengths, has_bad_pages
 from ..helpers.scores import finish_scores, keeps, load_flags, query_offsets
 from ..helpers.tiles import Rows, address_rows, dot, load_rows, narrow, padded, select_queries, steps
-from .pieces import first_piece, from_column, side_by_side
+from .head_dim_splits import first_piece, from_column, side_by_side
 
 try:
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait

@@ -1,24 +1,24 @@
 """The launches of the portable kernels."""
 
 import torch
+from torch import Tensor
 
-from ...core.layout import TensorRef
+from ...core.layout import ROW_PADDING, TensorRef
 from ...core.params import DECODING, BwdRefs, FwdRefs, Gradients
 from ...core.spec import Spec
 from ...runtime.device import Device
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
-from ...runtime.rules import AMD_OPTIONS, Tiles
-from ..common.padding import ROW_PADDING
-from ..common.schedule import Packing, Schedule
+from ...runtime.tables.schema import AMD_OPTIONS, Tiles
+from ..common.tile_scheduler import Packing, Schedule
 from ..helpers.arguments import describe_call, key_schedule, precision, query_schedule, rows, schedule, value_slices
-from ..helpers.bias import Terms, bias_gradient
-from ..helpers.block_masks import Prepass, makes_lists
-from ..helpers.clearing import fill_output
-from ..helpers.row_statistics import prepare
+from ..helpers.build_block_mask import Prepass, makes_lists
+from ..helpers.fill_rows import fill_output
+from ..helpers.preprocess import prepare
 from ..helpers.statistics import Statistics
 from ..helpers.tiles import Rows, rows_a_program
 from .backward import portable_backward_keys, portable_backward_queries
+from .bias_gradient import Terms, bias_gradient, bias_parts
 from .forward import OVERLAPPING, PART_TAIL, Output, Parts, combine_parts, portable_forward
 
 _PART_TAIL, _OVERLAPPING = PART_TAIL.value, OVERLAPPING.value
@@ -151,12 +151,20 @@ def backward(
     builder.add(Launch(portable_backward_keys, order.tiles, args, constants, options))
 
 
+def _sum_parts(total: Tensor, parts: Tensor) -> None:
+    """Adds up the parts of each batch entry, which lie side by side."""
+    torch.sum(parts.unflatten(0, (total.shape[0], -1)), 1, out=total)
+
+
 def bias_backward(
-    builder: PassBuilder, params: BwdRefs, dbias: TensorRef, parts: int, stats: Statistics, tiles: Tiles
+    builder: PassBuilder, params: BwdRefs, total: TensorRef, stats: Statistics, has_stats: bool, tiles: Tiles
 ) -> None:
-    """`dbias` has `parts` entries in a row for each batch entry of the bias. `stats` must have been filled in."""
-    call, device = params.forward, builder.device
+    call, device, shape = params.forward, builder.device, total.shape
     batch, heads, len_q = call.batch, call.q.shape[1], call.longest[0]
+    parts = bias_parts(call, shape, tiles, device)
+    dbias = total if parts == 1 else builder.padded_scratch((shape[0] * parts, *shape[1:]), total.dtype)
+    if not has_stats:
+        prepare(builder, params, stats, tiles)
     sums_rows = dbias.shape[2] < len_q
     row_blocks = -(-len_q // tiles.block_m) if sums_rows else 1
     terms = Terms(batch * parts // dbias.shape[0], heads // dbias.shape[1], row_blocks, parts, int(sums_rows))
@@ -165,3 +173,5 @@ def bias_backward(
     constants = _constants(call, tiles.block_m, tiles.block_n, tiles, device)
     programs = order.tiles * -(-dbias.shape[3] // tiles.block_n)
     builder.add(Launch(bias_gradient, programs, args, constants, _options(tiles, device)))
+    if parts > 1:
+        builder.call(_sum_parts, total, dbias)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...api.sdpa import translate
+from ...core import reference
 from ...core.dropout import seeded
-from ...ops import reference
 from ...patch.counters import stats
 from .contenders import CONTENDERS, Attention, mask_function
 from .rows import CallRow, Pass

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ... import enable, stats
-from ..tune.workers import CRASHES, Failure, Worker
+from ...runtime.workers import CRASHES, Failure, Worker
 from .first_call import compiled_kernels
 from .job_rows import JOB_ROWS
 from .jobs import JobRow

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from ..tune.workers import Failure, Worker, finished
+from ... import runtime
+from ...runtime.workers import Failure, Worker, finished
 from . import patterns
 from .calls import make_inputs, timed_call
 from .contenders import CONTENDERS, SWITCHES, Contender
@@ -49,14 +50,13 @@ class Cost(NamedTuple):
 @contextlib.contextmanager
 def compiled_kernels() -> Iterator[list[str]]:
     """Collects the name of each kernel that Triton compiles, and of none that it finds in its cache."""
-    from triton import knobs
-
     names: list[str] = []
 
     def listen(*, src: Any, cache_hit: bool, **_: Any) -> None:
         if not cache_hit:
             names.append(src.name)
 
+    knobs = runtime.triton_compat.knobs()
     with knobs.compilation.scope():
         knobs.compilation.listener = listen
         yield names

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...api.attention import attention, translate
 from ...api.jagged import jagged_dense_flash_attention
-from ...ops import reference
+from ...core import reference
 from .calls import Entrant, Inputs, last_key_head, make_inputs, outcome, race_passes
 from .contenders import SWITCHES
 from .rows import JaggedRow, LayerRow

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...api.sdpa import translate
-from ...ops import reference
+from ...core import reference
 from .calls import Entrant, Inputs, last_key_head, make_inputs, outcome, race_passes
 from .contenders import SWITCHES, Attention
 from .rows import PackedRow

@@ -8,9 +8,9 @@ import torch
 
 from ...api.sdpa import translate
 from ...core.params import FwdParams
-from ...ops.unrun import Compiled, compile_pass
+from ...ops.dry_run import Compiled, compile_pass
 from ...runtime.device import Device
-from ..tune.workers import in_workers, spare_cores
+from ...runtime.workers import in_workers, spare_cores
 from .calls import make_inputs
 from .deterministic import DeterministicRow
 from .rows import CallRow

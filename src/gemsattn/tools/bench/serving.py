@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ... import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from ...core import reference
 from ...core.params import FLOAT8, FwdParams, Masking, Scoring
-from ...ops import reference
 from .calls import first_line, last_key_head, make_inputs
 from .rows import CallRow, ServingRow
 from .timing import OURS, Call, Result, gpu_seconds, race

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ... import disable, enable, reset_stats, stats
-from ..tune.workers import CRASHES, Failure, Worker, failure_of, finished
+from ...runtime.workers import CRASHES, Failure, Worker, failure_of, finished
 from .timing import NO_CUDNN, OURS
 
 PATIENCE = 300  # seconds

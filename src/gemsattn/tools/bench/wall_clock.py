@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 import torch
 
-from ..tune.workers import CRASHES, Failure, Worker
+from ...runtime.workers import CRASHES, Failure, Worker
 from .host import HostRow
 from .jobs import JobRow
 from .sides import PATIENCE, Prepared, Raised, Side, call_at_once

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...core.params import DECODING, FLOAT8, Dropout, FwdParams, FwdRefs, Masking, Scoring, Sequences
 from ...runtime.device import Device
-from ...runtime.query import Query, classify
+from ...runtime.tables.key import Query, classify
 from ..bench.rows import unpadded_lengths
 
 MASK_AXES = ("batch", "heads", "queries")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ...core.params import DECODING
 from ...core.spec import FEATURES
 from ...runtime.device import Device
-from ...runtime.rules import PASSES, Rule
+from ...runtime.tables.schema import PASSES, Rule
 from .cases import Case
 from .standard import OCTAVES, OUTLINES, Outline, Span
 

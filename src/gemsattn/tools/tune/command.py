@@ -14,15 +14,16 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from ...core.support import MAX_HEAD_DIM
 from ...ops.backends import load_backend
-from ...ops.plan import required_device
-from ...ops.support import MAX_HEAD_DIM
+from ...ops.devices import required_device
 from ...runtime import tables
 from ...runtime.device import Device, describe
 from ...runtime.files import cache_folder, config_folder
-from ...runtime.rules import FAMILIES, PASSES, Rule
-from ...runtime.table_reader import canonical_dtype, read_table
-from ...runtime.table_writer import table_text
+from ...runtime.tables.reader import canonical_dtype, read_table
+from ...runtime.tables.schema import FAMILIES, PASSES, Rule
+from ...runtime.tables.writer import table_text
+from ...runtime.workers import Worker, spare_cores
 from ..environment import UsageError, check_writable, devices_at_hand, versions, writing
 from . import classes, report, update, workload
 from .classes import CallClass
@@ -32,7 +33,6 @@ from .search import Search, searches_of
 from .standard import HALF
 from .trials import Compiler, Stopwatch
 from .verdicts import Result, in_order, judge
-from .workers import Worker, spare_cores
 
 USUAL_DIMS = (64, 128)
 

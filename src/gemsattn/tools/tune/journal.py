@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ...runtime.files import write_whole
-from ...runtime.rules import Tiles
+from ...runtime.tables.schema import Tiles
 from ..environment import writing
 from .classes import CallClass
 from .trials import Outcome

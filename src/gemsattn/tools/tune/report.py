@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ...runtime.table_writer import use_text
+from ...runtime.tables.writer import use_text
 from ..bench.report import duration, ratio
 from .search import Search
 from .trials import SLOW, UNFIT

@@ -4,12 +4,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from ...runtime.rules import Tiles
+from ...runtime.tables.schema import Tiles
+from ...runtime.workers import HINDERED, Failure, Worker, finished
 from ..bench.timing import CALLS_A_ROUND, ROUNDS
 from .journal import Journal
 from .search import Search
 from .trials import WRONG, Outcome, Times
-from .workers import HINDERED, Failure, Worker, finished
 
 COMPILE_PATIENCE, RUN_PATIENCE = 180, 45  # seconds
 _TICK = 0.25

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from ...runtime import tables
 from ...runtime.device import Device
-from ...runtime.rules import Tiles
+from ...runtime.tables.schema import Tiles
+from ...runtime.workers import HINDERED
 from . import space
 from .classes import CallClass
 from .trials import NOISE, SLOW, UNCOMPILED, UNFIT, Outcome, Times
-from .workers import HINDERED
 
 _WORTH_EXPLORING = 1.35  # a family that starts further behind does not catch up
 _RUNNERS_UP = 2

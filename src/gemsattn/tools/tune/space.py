@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...runtime.device import Device
-from ...runtime.rules import Tiles
+from ...runtime.tables.schema import Tiles
 from .classes import CallClass
 
 Ladders = Mapping[str, Sequence[Any]]

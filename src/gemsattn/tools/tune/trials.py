@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 import torch
 
+from ...core import reference
 from ...core.params import BwdParams, FwdParams
-from ...ops import reference
+from ...ops.devices import required_device
+from ...ops.dry_run import Compiled, compile_pass
 from ...ops.forward import forward
 from ...ops.gradients import backward, bias_gradient
-from ...ops.plan import required_device
-from ...ops.unrun import Compiled, compile_pass
 from ...runtime import tables
 from ...runtime.device import Device
-from ...runtime.rules import PASSES, Rule, Table, Tiles
+from ...runtime.tables.schema import PASSES, Rule, Table, Tiles
+from ...runtime.workers import beat, failure_of
 from ..bench.timing import Call, gpu_seconds, race
 from .cases import META, Case, build
 from .classes import CallClass
-from .workers import beat, failure_of
 
 UNFIT, UNCOMPILED, WRONG, SLOW = "does not fit", "fails to compile", "is wrong", "is far slower"
 TRIAL_ROUNDS = 3

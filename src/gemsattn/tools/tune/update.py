@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...runtime.dead_rules import find_obstacle
 from ...runtime.files import write_whole
-from ...runtime.query import Query
-from ...runtime.rules import Rule, Table
-from ...runtime.table_reader import parse_table, read_table
-from ...runtime.table_writer import table_text
+from ...runtime.tables.dead_rules import find_obstacle
+from ...runtime.tables.key import Query
+from ...runtime.tables.reader import parse_table, read_table
+from ...runtime.tables.schema import Rule, Table
+from ...runtime.tables.writer import table_text
 
 
 def _union(one: Rule, other: Rule) -> Rule | None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...runtime.rules import Rule, Tiles
+from ...runtime.tables.schema import Rule, Tiles
 from .classes import CallClass
 from .search import Search
 from .trials import NOISE, Times

@@ -10,11 +10,12 @@ from typing import Any
 
 from ...core.params import MAX_LENGTH, FwdRefs
 from ...core.spec import FEATURES
-from ...ops.support import Names, backward_objections, objections
+from ...core.support import Names, backward_objections
+from ...ops.devices import objections
 from ...runtime.device import INTERPRETER
 from ...runtime.files import write_whole
-from ...runtime.query import Query
-from ...runtime.rules import DTYPES, PASSES
+from ...runtime.tables.key import Query
+from ...runtime.tables.schema import DTYPES, PASSES
 from ..environment import UsageError
 from .cases import MASK_AXES, META, Case, build, case_of
 

@@ -1,0 +1,74 @@
+"""Which blocks a tile visits under a band, and which lie wholly inside it, as in the BlockInfo of FlashAttention-4."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .masking import (
+    Band,
+    diagonal_offset,
+)
+from .seqlen_info import Sequence
+
+
+class Span(NamedTuple):
+    """The blocks that a tile visits. Those in `[clear_first, clear_stop)` hide nothing.
+
+    A span is never empty: a tile that sees nothing visits one hidden block, which spares the barrier protocols
+    and the epilogues a special case.
+    """
+
+    first: tl.tensor
+    stop: tl.tensor
+    clear_first: tl.tensor
+    clear_stop: tl.tensor
+
+
+@triton.jit
+def _blocks_from(position: tl.tensor, TILE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first block that any row of a tile reaches, and the first that all do, if row 0 starts at `position`."""
+    return tl.maximum(position, 0) // BLOCK, (tl.maximum(position + TILE - 1, 0) + BLOCK - 1) // BLOCK
+
+
+@triton.jit
+def _span(
+    start: tl.tensor, low: tl.tensor, high: tl.tensor, length: tl.tensor, TILE: tl.constexpr, BLOCK: tl.constexpr
+) -> Span:
+    """Row i of the tile at `start` meets positions `start + i + low` to `start + i + high` of the other side."""
+    first, clear_first = 0, 0
+    reach, clear_reach = length, length
+    if low is not None:
+        first, clear_first = _blocks_from(start + low, TILE, BLOCK)
+        first = tl.minimum(first, (length - 1) // BLOCK)
+    if high is not None:
+        reach = tl.minimum(start + high + TILE, length)
+        clear_reach = tl.minimum(start + high + 1, length)
+    stop = tl.maximum((reach + BLOCK - 1) // BLOCK, first + 1)
+    return Span(first, stop, clear_first, tl.maximum(clear_reach, 0) // BLOCK)
+
+
+@triton.jit
+def key_span(row: tl.tensor, band: Band, seq: Sequence, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Span:
+    """The key blocks for the queries `[row, row + BLOCK_M)`."""
+    return _span(row + diagonal_offset(band, seq), band.lowest, band.highest, seq.len_k, BLOCK_M, BLOCK_N)
+
+
+@triton.jit
+def query_span(col: tl.tensor, band: Band, seq: Sequence, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Span:
+    """The query blocks for the keys `[col, col + BLOCK_N)`."""
+    span = _span(
+        col - diagonal_offset(band, seq),
+        None if band.highest is None else -band.highest,
+        None if band.lowest is None else -band.lowest,
+        seq.len_q,
+        BLOCK_N,
+        BLOCK_M,
+    )
+    # Keys past the end are loaded as zeros and would score 0: hide them in every block.
+    return Span(span.first, span.stop, span.clear_first, tl.where(col + BLOCK_N > seq.len_k, 0, span.clear_stop))
+
+
+@triton.jit
+def needs_mask(block: tl.tensor, span: Span) -> tl.tensor:
+    return (block < span.clear_first) | (block >= span.clear_stop)

@@ -1,0 +1,161 @@
+"""Appending new keys and values to a cache, and turning keys and queries by their positions (rotary embedding)."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...core.layout import TensorRef
+from ...core.params import FwdRefs, NewTokens
+from ...runtime.launch import Launch
+from ...runtime.passes import PassBuilder
+from ..common.score_mod import Descales, PerHead, per_head
+from ..common.seqlen_info import Extents, Sizes, split_position
+from .arguments import descales, extents, sizes
+from .tiles import narrow, padded
+
+_ELEMENTS = 1024  # of a program
+
+FLOAT8_MAX = tl.constexpr(448.0)
+
+
+class Strided(NamedTuple):
+    """A `(B, H, L, D)` tensor with any strides. A cache cannot be copied into a better layout."""
+
+    base: tl.tensor
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+    column_stride: int
+
+
+class Rotary(NamedTuple):
+    cos: Strided
+    sin: Strided
+    positions: int
+    half: int  # of the dims that turn
+    interleaved: int
+    q_per_token: int  # or all queries turn as the first one does
+
+
+@triton.jit
+def _pointers(tensor: Strided, batch: tl.tensor, heads: tl.tensor, row: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    start = tensor.base + tl.cast(batch, tl.int64) * tensor.batch_stride + row.to(tl.int64) * tensor.row_stride
+    return start + tl.cast(heads, tl.int64) * tensor.head_stride + cols.to(tl.int64) * tensor.column_stride
+
+
+@triton.jit
+def _load_turned(
+    tensor: Strided,
+    batch: tl.tensor,
+    heads: tl.tensor,
+    token: tl.tensor,
+    cols: tl.tensor,
+    inside: tl.tensor,
+    position: tl.tensor,
+    rotary: Rotary,
+) -> tl.tensor:
+    x = tl.load(_pointers(tensor, batch, heads, token, cols), inside).to(tl.float32)
+    if rotary is not None:
+        turns, interleaved = cols < 2 * rotary.half, rotary.interleaved != 0
+        first = tl.where(interleaved, cols % 2 == 0, cols < rotary.half)
+        partners = cols + tl.where(first, 1, -1) * tl.where(interleaved, 1, rotary.half)
+        angles = tl.where(interleaved, cols // 2, tl.where(first, cols, partners))
+        in_table = turns & (position >= 0) & (position < rotary.positions)
+        cos = tl.load(_pointers(rotary.cos, 0, 0, position, angles), in_table, float("nan")).to(tl.float32)
+        sin = tl.load(_pointers(rotary.sin, 0, 0, position, angles), in_table, float("nan")).to(tl.float32)
+        other = tl.load(_pointers(tensor, batch, heads, token, partners), inside & turns).to(tl.float32)
+        x = tl.where(turns, x * cos + other * tl.where(first, -sin, sin), x)
+    return x
+
+
+@triton.jit
+def _store(pointers: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
+    if pointers.dtype.element_ty.is_fp8():
+        x = tl.where(x > FLOAT8_MAX, FLOAT8_MAX, tl.where(x < -FLOAT8_MAX, -FLOAT8_MAX, x))
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), inside)
+
+
+@triton.jit
+def _slot(
+    batch: tl.tensor, position: tl.tensor, sizes: Sizes, extents: Extents
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The entry or page of a position, the row in it, and whether there is such a place."""
+    entry, row = batch, position
+    exists = (position >= 0) & (position < sizes.len_k)
+    if extents.batch_index is not None:
+        entry = tl.load(extents.batch_index + batch)
+        exists &= (entry >= 0) & (entry <= extents.last_entry)
+    if extents.pages is not None:
+        column, row = split_position(position, extents.pages)
+        entry = tl.load(extents.pages.table + entry.to(tl.int64) * extents.pages.table_stride + column, exists, -1)
+        exists &= (entry >= 0) & (entry < extents.pages.in_pool)
+    return entry, row, exists
+
+
+@triton.jit
+def _in_cache_units(x: tl.tensor, new: Strided, descale: PerHead, batch: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    if descale is not None and not new.base.dtype.element_ty.is_fp8():
+        x = tl.div_rn(x, per_head(descale, batch, heads))
+    return x
+
+
+@triton.jit
+def append_tokens(
+    new_k: Strided,
+    new_v: Strided,
+    k_cache: Strided,
+    v_cache: Strided,
+    q: Strided,
+    turned_q: Strided,
+    rotary: Rotary,
+    descales: Descales,
+    tokens: tl.tensor,
+    sizes: Sizes,
+    extents: Extents,
+    DIM: tl.constexpr,
+    DIM_V: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    """A program takes HEADS heads of one token: of the keys and values, or else of the queries."""
+    key_heads = sizes.heads // sizes.group
+    key_chunks = tl.cdiv(key_heads, HEADS)
+    chunks = key_chunks if rotary is None else key_chunks + tl.cdiv(sizes.heads, HEADS)
+    index = tl.program_id(0)
+    chunk, token, batch = index % chunks, index // chunks % tokens, index // chunks // tokens
+    used = tl.minimum(tl.load(extents.used + batch), sizes.len_k)
+    lanes, cols = tl.arange(0, HEADS)[:, None], tl.arange(0, padded(DIM))[None, :]
+    if chunk < key_chunks:
+        entry, row, exists = _slot(batch, used + token, sizes, extents)
+        real = exists & (used >= 0) & (token < extents.appended) & (chunk * HEADS + lanes < key_heads)
+        heads, v_cols = tl.minimum(chunk * HEADS + lanes, key_heads - 1), tl.arange(0, padded(DIM_V))[None, :]
+        k = _load_turned(new_k, batch, heads, token, cols, real & (cols < DIM), used + token, rotary)
+        v = _load_turned(new_v, batch, heads, token, v_cols, real & (v_cols < DIM_V), used, None)
+        k = _in_cache_units(k, new_k, descales.k, batch, heads)
+        v = _in_cache_units(v, new_v, descales.v, batch, heads)
+        _store(_pointers(k_cache, entry, heads, row, cols), k, real & (cols < DIM))
+        _store(_pointers(v_cache, entry, heads, row, v_cols), v, real & (v_cols < DIM_V))
+    elif rotary is not None:
+        q_heads = (chunk - key_chunks) * HEADS + lanes
+        inside = (token < sizes.len_q) & (q_heads < sizes.heads) & (cols < DIM)
+        turned = _load_turned(q, batch, q_heads, token, cols, inside, used + token * rotary.q_per_token, rotary)
+        _store(_pointers(turned_q, batch, q_heads, token, cols), turned, inside)
+
+
+def _strided(tensor: TensorRef) -> Strided:
+    return Strided(tensor, *(0,) * (4 - len(tensor.shape)), *tensor.strides)
+
+
+def append(
+    builder: PassBuilder, params: FwdRefs, new: NewTokens[TensorRef], turned_q: TensorRef, q_per_token: bool
+) -> None:
+    (batch, heads, len_q, dim), (_, key_heads, tokens, dim_v) = params.q.shape, new.v.shape
+    chunk = _ELEMENTS // padded(max(dim, dim_v))
+    rotary, chunks = None, -(-key_heads // chunk)
+    if new.cos is not None and new.sin is not None:
+        positions, half = new.cos.shape
+        rotary = Rotary(_strided(new.cos), _strided(new.sin), positions, half, int(new.interleaved), int(q_per_token))
+        tokens, chunks = max(tokens, len_q), chunks + -(-heads // chunk)
+    tensors = map(_strided, (new.k, new.v, params.k, params.v, params.q, turned_q))
+    args = (*tensors, rotary, descales(params), tokens, sizes(params), extents(params))
+    builder.add(Launch(append_tokens, batch * tokens * chunks, args, (dim, dim_v, chunk)))

@@ -1,0 +1,53 @@
+"""The kernel after a one-pass backward: it scales the float32 dQ accumulator and rounds it into dq."""
+
+import triton
+import triton.language as tl
+
+from ...core.layout import TensorRef
+from ...core.params import FwdRefs
+from ...runtime.launch import Launch
+from ...runtime.passes import PassBuilder
+from ..common.seqlen_info import Extents, Sizes
+from .arguments import extents, rows, sizes
+from .statistics import (
+    Statistics,
+    dq_accum_pointers,
+    padded_block,
+)
+from .tiles import Rows, padded, rows_a_program, select_queries, store_tile
+
+
+@triton.jit
+def interleaved(rows: tl.tensor) -> tl.tensor:
+    """Rows 0 to 3 of each 8 at the even places. Half a warp stores those, and neighbours share their banks."""
+    return rows & ~7 | (rows & 3) << 1 | rows >> 2 & 1
+
+
+@triton.jit
+def finish_backward(
+    dq_sum: tl.tensor,
+    dq_rows: Rows,
+    padded_len: tl.tensor,
+    sizes: Sizes,
+    extents: Extents,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    SUM_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    """Scale the float32 accumulator and round it into dq."""
+    seq, head, row, flat_rows = padded_block(padded_len, sizes, extents, BLOCK)
+    if INTERLEAVED:
+        flat_rows = interleaved(flat_rows)
+    dq = tl.load(dq_accum_pointers(dq_sum, flat_rows, SUM_WIDTH, padded(DIM)))
+    store_tile(select_queries(dq_rows, seq, head), row, seq.len_q, dq * scale, DIM)
+
+
+def finish(
+    builder: PassBuilder, params: FwdRefs, dq_sum: TensorRef, dq: TensorRef, stats: Statistics, is_interleaved: bool
+) -> None:
+    padded_rows, width = dq_sum.shape
+    block = rows_a_program(width)
+    args = (dq_sum, rows(dq), stats.padded_len, sizes(params), extents(params), float(params.scoring.scale))
+    builder.add(Launch(finish_backward, padded_rows // block, args, (dq.shape[3], width, block, is_interleaved)))

@@ -1,0 +1,103 @@
+"""Scoring, dense masks and dropout in the tensor cores' layout. A warpgroup's rows are keys if BY_KEY.
+
+The producer sends the mask of each partial block, and of no other, through a channel of its own.
+"""
+
+from ..common.block_mask import WORD, Route, Visit, apply_mask, plan_route, visit_at
+from ..common.block_range import Span
+from ..common.call import Call
+from ..common.dropout import kept
+from ..common.score_mod import per_head, prescaled, with_alibi
+from ..common.segments import mask_by_segment
+from ..common.seqlen_info import Corner
+from .gluon_compat import Descriptor, Shared, fence_async_shared, gl, gluon
+from .head_dim_splits import push_panels
+from .pipeline import ROWS, Channel, peek, release
+from .ptx import fast_tanh, warp_uniform
+
+
+@gluon.jit
+def plan_uniform_route(span: Span, call: Call, batch: gl.tensor, head: gl.tensor, tile: gl.tensor) -> Route:
+    route = plan_route(span, call.lists, batch, head, tile)
+    if call.lists is not None:
+        span = route.span
+        route = Route(Span(span.first, warp_uniform(span.stop), span.clear_first, span.clear_stop), route.entries)
+    return route
+
+
+@gluon.jit
+def uniform_visit(step: gl.tensor, route: Route, call: Call) -> Visit:
+    visit = visit_at(step, route, call.lists, call.reads_whole_mask)
+    if call.lists is not None:
+        entry = warp_uniform(2 * visit.block + visit.partial.to(gl.int32))
+        visit = Visit(entry >> 1, entry & 1 != 0)
+    return visit
+
+
+@gluon.jit
+def push_mask(channel: Channel, count: gl.tensor, desc: Descriptor, corner: Corner) -> None:
+    col = corner.col // WORD if desc.dtype == gl.int32 else corner.col
+    push_panels(channel, count, desc, [corner.seq.batch, corner.head, corner.row, col])
+
+
+@gluon.jit
+def _offsets(tile: gl.tensor, BY_KEY: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Of the queries and of the keys, each along its own axis."""
+    down = gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))[:, None]
+    across = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
+    return across if BY_KEY else down, down if BY_KEY else across
+
+
+@gluon.jit
+def unmasked_scores(product: gl.tensor, corner: Corner, call: Call, BY_KEY: gl.constexpr) -> gl.tensor:
+    scores = prescaled(product, call.scaling, fast_tanh)
+    if call.alibi is not None:
+        down, across = _offsets(scores, False)
+        slope = per_head(call.alibi.slopes, corner.seq.batch, corner.head)
+        scores = with_alibi(scores, slope, call.alibi, corner, down, across, BY_KEY)
+    return scores
+
+
+@gluon.jit
+def _spread_words(buffer: Shared, scores: gl.tensor, GROUP: gl.constexpr, BY_KEY: gl.constexpr) -> gl.tensor:
+    """Each score's word. The registers are transposed, since Triton misreads a transposed buffer without swizzle."""
+    by_query = scores
+    if BY_KEY:
+        by_query, buffer = scores.permute([1, 0]), buffer.slice(GROUP * (ROWS // WORD), ROWS // WORD, 1)
+    cube = by_query.reshape([by_query.shape[0], by_query.shape[1] // WORD, WORD])
+    words = buffer.load(gl.SliceLayout(2, cube.type.layout))[:, :, None]
+    words = gl.broadcast(words, cube)[0].reshape(by_query.shape)
+    return gl.convert_layout(words.permute([1, 0]) if BY_KEY else words, scores.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def take_mask(
+    scores: gl.tensor, channel: Channel, count: gl.tensor, call: Call, GROUP: gl.constexpr, BY_KEY: gl.constexpr
+) -> gl.tensor:
+    """By query a buffer is one warpgroup's; by key it holds the keys of both."""
+    buffer = peek(channel, count)
+    if buffer.dtype == gl.int32:
+        mask = _spread_words(buffer, scores, GROUP, BY_KEY)
+    elif BY_KEY:
+        mask = buffer.slice(GROUP * ROWS, ROWS, 1).permute([1, 0]).load(scores.type.layout)
+    else:
+        mask = buffer.load(scores.type.layout)
+    scores = apply_mask(scores, mask, _offsets(scores, BY_KEY)[1], call.scaling, call.false_value)
+    fence_async_shared()  # or TMA may overwrite what those loads have yet to read
+    release(channel.ring, count)
+    return scores
+
+
+@gluon.jit
+def hide_other_segments(scores: gl.tensor, corner: Corner, call: Call, BY_KEY: gl.constexpr) -> gl.tensor:
+    """Few blocks need the ids, so the consumers load them themselves."""
+    down = gl.arange(0, scores.shape[0], gl.SliceLayout(1, scores.type.layout))
+    across = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
+    queries, keys = corner.row + (across if BY_KEY else down), corner.col + (down if BY_KEY else across)
+    return mask_by_segment(scores, call.segments, corner.seq, queries, keys, BY_KEY)
+
+
+@gluon.jit
+def keeps(tile: gl.tensor, corner: Corner, call: Call, BY_KEY: gl.constexpr) -> gl.tensor:
+    queries, keys = _offsets(tile, BY_KEY)
+    return kept(call.dropout, corner, queries, keys, call.sizes, call.extents)

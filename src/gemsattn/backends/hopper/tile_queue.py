@@ -1,0 +1,88 @@
+"""The persistent kernels' tile scheduler, and the queue by which the producer hands its tiles to the consumers."""
+
+from ..common.call import Call
+from ..common.seqlen_info import Sequence, sequence_at
+from ..common.tile_scheduler import Tile, key_tile, query_tile
+from .gluon_compat import gl, gluon, mbarrier, partition_barrier
+from .pipeline import Channel, acquire, await_phase, make_ring, release, slot
+from .ptx import warp_uniform
+
+
+@gluon.jit
+def make_tile_queue(call: Call, READERS: gl.constexpr) -> Channel:
+    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    FIELDS: gl.constexpr = 4 if call.extents.sequences is None else 8
+    return Channel(make_ring(2, READERS), gl.allocate_shared_memory(gl.int32, [2, FIELDS], LAYOUT))
+
+
+@gluon.jit
+def claim_tile(counter: gl.tensor) -> gl.tensor:
+    """Each program starts on the tile with its own number; the rest go to whoever is free first."""
+    return gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+
+
+@gluon.jit
+def deal_tile(turn: gl.tensor) -> gl.tensor:
+    """Needs no counter. Every other turn goes backwards, which pairs long tiles with short ones."""
+    programs, own = gl.num_programs(0), gl.program_id(0)
+    return turn * programs + gl.where(turn % 2 == 0, own, programs - 1 - own)
+
+
+@gluon.jit
+def _tile_at(index: gl.tensor, call: Call, ROWS: gl.constexpr, BY_KEY: gl.constexpr) -> Tile:
+    last = gl.minimum(index, call.schedule.tiles - 1)
+    if BY_KEY:
+        tile = key_tile(last, call.schedule, call.sizes, call.extents, ROWS)
+    else:
+        tile = query_tile(last, call.schedule, call.sizes, call.extents, None, ROWS)
+    return Tile(tile.seq, tile.head, gl.where(index < call.schedule.tiles, tile.number, -1))
+
+
+@gluon.jit
+def find_tile(index: gl.tensor, counter: gl.tensor, call: Call, ROWS: gl.constexpr, BY_KEY: gl.constexpr) -> Tile:
+    """Passes over empty slots. A negative number says: no more."""
+    tile = _tile_at(index, call, ROWS, BY_KEY)
+    if call.extents.sequences is not None:
+        while (tile.number < 0) & (index < call.schedule.tiles):
+            index = claim_tile(counter)
+            tile = _tile_at(index, call, ROWS, BY_KEY)
+    return tile
+
+
+@gluon.jit
+def announce_tile(queue: Channel, count: gl.tensor, tile: Tile) -> None:
+    """The consumers are spared the divisions and the loads."""
+    FIELDS: gl.constexpr = queue.buffers.shape[1]
+    field = gl.arange(0, FIELDS, gl.BlockedLayout([FIELDS], [32], [gl.num_warps()], [0]))
+    record = gl.where(field == 0, tile.head, tile.number)
+    for i in gl.static_range(2, FIELDS):
+        record = gl.where(field == i, tile.seq[i - 2], record)
+    full = acquire(queue.ring, count)
+    slot(queue.buffers, count).store(record)
+    partition_barrier()
+    mbarrier.arrive(full)
+
+
+@gluon.jit
+def _field(record: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    return warp_uniform(gl.sum(gl.where(gl.arange(0, record.shape[0], record.type.layout) == INDEX, record, 0), 0))
+
+
+@gluon.jit
+def receive_tile(queue: Channel, count: gl.tensor, call: Call) -> Tile:
+    await_phase(queue.ring.full, count)
+    record = slot(queue.buffers, count).load(gl.BlockedLayout([queue.buffers.shape[1]], [32], [gl.num_warps()], [0]))
+    if call.extents.sequences is None:
+        seq = sequence_at(_field(record, 2), call.sizes, call.extents)
+    else:
+        seq = Sequence(
+            _field(record, 2),
+            _field(record, 3),
+            _field(record, 4),
+            _field(record, 5),
+            _field(record, 6),
+            _field(record, 7),
+        )
+    tile = Tile(seq, _field(record, 0), _field(record, 1))
+    release(queue.ring, count)
+    return tile

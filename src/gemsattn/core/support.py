@@ -1,0 +1,256 @@
+"""What is refused, and why. One list of objections serves the fallback, its counter and the error text."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .params import FLOAT8, MAX_LENGTH, FwdParams, Sequences, output_dtype
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MAX_HEAD_DIM = 512
+DESCALES = ("q_descale", "k_descale", "v_descale")
+
+
+class Objection(NamedTuple):
+    reason: str  # short and free of sizes: `stats()` counts by it
+    message: str
+    error: type[Exception] = NotImplementedError
+
+
+class Names(NamedTuple):
+    """What a front door calls its arguments."""
+
+    q: str = "q"
+    k: str = "k"
+    v: str = "v"
+    scale: str = "softmax_scale"
+    dropout: str = "dropout_p"
+    causal: str = "causal"
+    query_offsets: str = "cu_seqlens_q"
+    key_offsets: str = "cu_seqlens_k"
+    max_queries: str = "max_seqlen_q"
+    max_keys: str = "max_seqlen_k"
+    used: str = "seqused_k"
+    leftpad: str = "leftpad_k"
+    block_table: str = "block_table"
+    batch_index: str = "cache_batch_idx"
+    mask: str = "attn_mask"
+    bias: str = "attn_mask"
+
+
+def invalid(message: str, error: type[Exception] = ValueError) -> Objection:
+    return Objection("invalid input", message, error)
+
+
+def _tensor_objections(q: Tensor, k: Tensor, v: Tensor, names: Names, float8: bool) -> Iterator[Objection]:
+    if float8:
+        if q.dtype not in (FLOAT8, torch.float16, torch.bfloat16):
+            yield invalid(f"{names.q} has dtype {q.dtype}; with fp8 keys it must be fp8 or have 16 bits", TypeError)
+    elif q.dtype not in DTYPES:
+        message = f"{names.q} has dtype {q.dtype}; accepted are float16, bfloat16 and float32"
+        yield Objection(f"dtype {q.dtype}".replace("torch.", ""), message, TypeError)
+    device, (model, dtype) = q.device, (names.k, FLOAT8) if float8 else (names.q, q.dtype)
+    for name, tensor in ((names.k, k), (names.v, v)):
+        if tensor.dtype != dtype:
+            yield invalid(f"{name} has dtype {tensor.dtype}, but {model} has {dtype}", TypeError)
+        if tensor.device != device:
+            yield invalid(f"{name} is on device {tensor.device}, but {names.q} is on {device}")
+
+
+def _shape_objections(q: Tensor, k: Tensor, v: Tensor, names: Names, dense_keys: bool) -> Iterator[Objection]:
+    batch, heads, len_q, dim = q.shape
+    k_batch, k_heads, len_k, k_dim = k.shape
+    v_batch, v_heads, len_v, v_dim = v.shape
+    if k_batch != v_batch or (dense_keys and batch != k_batch):
+        message = f"{names.q}, {names.k} and {names.v} have batch sizes {batch}, {k_batch} and {v_batch}"
+        yield invalid(f"{message}; {'they' if dense_keys else 'the last two'} must be equal")
+    if k_heads != v_heads:
+        yield invalid(f"{names.k} has {k_heads} heads, but {names.v} has {v_heads}; they must be equal")
+    if heads != k_heads and (not 0 < k_heads < heads or heads % k_heads):
+        yield invalid(f"{names.q} has {heads} heads, which is not a multiple of the {k_heads} heads of {names.k}")
+    if len_k != len_v:
+        yield invalid(f"{names.k} has length {len_k}, but {names.v} has length {len_v}")
+    if dim != k_dim:
+        yield invalid(f"{names.q} has head dim {dim}, but {names.k} has head dim {k_dim}")
+    for name, size in ((names.q, dim), (names.v, v_dim)):
+        if not 1 <= size <= MAX_HEAD_DIM:
+            yield Objection("head dim", f"{name} has head dim {size}; accepted are 1 to {MAX_HEAD_DIM}")
+    for name, size in ((names.q, len_q), (names.k, len_k)):
+        if size > MAX_LENGTH:
+            yield Objection("length", f"{name} has length {size}; accepted are up to {MAX_LENGTH}")
+
+
+def _matrix_objections(
+    name: str, matrix: Tensor, dtypes: tuple[torch.dtype, ...], params: FwdParams, names: Names
+) -> Iterator[Objection]:
+    q = params.q
+    if matrix.dtype not in dtypes:
+        accepted = " or ".join([str(dtype) for dtype in dtypes])
+        if names.mask == names.bias:  # one argument is either
+            accepted = "torch.bool or torch.float32" + (f" or {q.dtype}" if q.dtype in DTYPES[:2] else "")
+        yield invalid(f"{name} has dtype {matrix.dtype}; it must be {accepted}", TypeError)
+    if matrix.device != q.device:
+        yield invalid(f"{name} is on device {matrix.device}, but {names.q} is on {q.device}")
+    scores = (params.batch, q.shape[1], *params.longest)
+    if matrix.dim() != 4 or any(size != 1 and size != full for size, full in zip(matrix.shape, scores, strict=True)):
+        yield invalid(f"{name} has shape {tuple(matrix.shape)}, which does not broadcast to {scores}")
+
+
+def _segment_objections(ids: tuple[Tensor, Tensor], params: FwdParams) -> Iterator[Objection]:
+    dtype = torch.int64 if ids[0].dtype == torch.int64 else torch.int32
+    for name, tensor, is_packed, length in (
+        ("q_segment_ids", ids[0], params.query_offsets is not None, params.q.shape[2]),
+        ("kv_segment_ids", ids[1], params.has_sequences and not params.has_cache, params.key_room),
+    ):
+        shapes: list[tuple[int, ...]] = [(1, length)] if is_packed else [(params.batch, length), (1, length)]
+        yield from _side_objections(name, tensor, dtype, shapes, params.q)
+
+
+def _masking_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
+    masking, bias = params.masking, params.scoring.bias
+    if masking.mask is not None:
+        yield from _matrix_objections(names.mask, masking.mask, (torch.bool,), params, names)
+    if bias is not None:
+        dtype = output_dtype(params.q)
+        dtypes = (dtype,) if dtype == torch.float32 else (dtype, torch.float32)
+        yield from _matrix_objections(names.bias, bias, dtypes, params, names)
+    if masking.segment_ids is not None:
+        yield from _segment_objections(masking.segment_ids, params)
+
+
+def _side_objections(
+    name: str, tensor: Tensor | None, dtype: torch.dtype, shapes: list[tuple[int, ...]], q: Tensor
+) -> Iterator[Objection]:
+    """Of a small tensor that goes with q, k and v."""
+    if tensor is None:
+        return
+    if tensor.dtype != dtype:
+        yield invalid(f"{name} has dtype {tensor.dtype}; it must be {dtype}", TypeError)
+    if tensor.device != q.device:
+        yield invalid(f"{name} is on device {tensor.device}; it must be on {q.device}")
+    if not any(tensor.dim() == len(shape) and tensor.shape == shape for shape in shapes):
+        yield invalid(f"{name} has shape {tuple(tensor.shape)}; it must be {' or '.join([str(s) for s in shapes])}")
+
+
+def _packing_objections(sequences: Sequences, offsets: str, maximum: str, params: FwdParams) -> Iterator[Objection]:
+    if sequences.offsets is not None:
+        yield from _side_objections(offsets, sequences.offsets, torch.int32, [(params.batch + 1,)], params.q)
+    if (sequences.offsets is not None) if sequences.max_length is None else sequences.max_length < 0:
+        yield invalid(f"{maximum} must be 0 or more, got {sequences.max_length}")
+
+
+def _query_objections(queries: Sequences, params: FwdParams, names: Names) -> Iterator[Objection]:
+    others = (queries.used, queries.leftpad, queries.block_table, queries.batch_index)
+    if queries.offsets is None or any(tensor is not None for tensor in others) or params.q.shape[0] != 1:
+        yield invalid(f"{names.q} must be a dense batch, or packed by {names.query_offsets}")
+    if params.key_sequences is None:
+        yield invalid(f"{names.query_offsets} needs {names.key_offsets}")
+    yield from _packing_objections(queries, names.query_offsets, names.max_queries, params)
+
+
+def _page_objections(table: Tensor, is_indexed: bool, params: FwdParams, names: Names) -> Iterator[Objection]:
+    if table.dim() != 2:
+        yield rank_objection(names.block_table, table, 2)
+        return
+    rows = max(table.shape[0], min(params.batch, 1)) if is_indexed else params.batch
+    yield from _side_objections(names.block_table, table, torch.int32, [(rows, table.shape[1])], params.q)
+    if params.key_room > MAX_LENGTH:
+        message = f"{names.block_table} has room for {params.key_room} keys; accepted are up to {MAX_LENGTH}"
+        yield Objection("length", message)
+
+
+def _key_objections(keys: Sequences, params: FwdParams, names: Names) -> Iterator[Objection]:
+    batch, entries = params.batch, params.k.shape[0]
+    if keys.offsets is not None and params.query_sequences is None:
+        yield invalid(f"{names.key_offsets} needs {names.query_offsets}")
+    yield from _packing_objections(keys, names.key_offsets, names.max_keys, params)
+    for name, tensor in ((names.used, keys.used), (names.leftpad, keys.leftpad), (names.batch_index, keys.batch_index)):
+        yield from _side_objections(name, tensor, torch.int32, [(batch,)], params.q)
+    if keys.block_table is not None:
+        yield from _page_objections(keys.block_table, keys.batch_index is not None, params, names)
+    elif keys.offsets is not None:
+        if entries != 1 or keys.batch_index is not None:
+            yield invalid(f"{names.k} is packed by {names.key_offsets}, so it cannot have a batch dimension or index")
+    elif keys.batch_index is None and entries < batch:
+        yield invalid(f"{names.k} has {entries} entries, too few for {batch} sequences")
+
+
+def _batch_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
+    """Of all that is given for each sequence."""
+    q, scoring, queries = params.q, params.scoring, params.query_sequences
+    if queries is not None:
+        if (offsets := queries.offsets) is not None and (offsets.dim() != 1 or offsets.shape[0] == 0):
+            yield invalid(f"{names.query_offsets} has shape {tuple(offsets.shape)}; it must be (sequences + 1,)")
+            return
+        yield from _query_objections(queries, params, names)
+    if params.key_sequences is not None:
+        yield from _key_objections(params.key_sequences, params, names)
+    if scoring.alibi_slopes is not None:
+        shapes: list[tuple[int, ...]] = [(q.shape[1],), (params.batch, q.shape[1])]
+        yield from _side_objections("alibi_slopes", scoring.alibi_slopes, torch.float32, shapes, q)
+    if (sinks := scoring.sinks) is not None:
+        yield from _side_objections(
+            "sinks", sinks, sinks.dtype if sinks.dtype in DTYPES else torch.float32, [(q.shape[1],)], q
+        )
+    for name, descale in zip(DESCALES, scoring.descales or (), strict=False):
+        yield from _side_objections(name, descale, torch.float32, [(params.batch, params.k.shape[1])], q)
+        if descale is not None and params.k.dtype != FLOAT8:
+            yield invalid(f"{name} needs {names.k} and {names.v} in {FLOAT8}, but {names.k} has {params.k.dtype}")
+
+
+def _feature_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
+    scoring = params.scoring
+    if not abs(scoring.scale) < 2.0**126:
+        kind = "too large for float32" if math.isfinite(scoring.scale) else "not finite"
+        yield Objection("scale", f"{names.scale}={scoring.scale} is {kind}", ValueError)
+    if params.dropout is not None:
+        if not 0 <= params.dropout.probability <= 1:
+            yield invalid(f"{names.dropout} must be between 0 and 1, got {params.dropout.probability}")
+        if params.k.dtype == FLOAT8:
+            yield Objection("dropout with fp8", f"{names.dropout} must be 0 with fp8 keys")
+    if scoring.softcap is not None and not 2.0**-120 <= scoring.softcap < 2.0**126:
+        yield invalid(f"softcap must be 0 (off), or positive and finite as a float32; got {scoring.softcap}")
+    if params.num_splits < 0:
+        yield invalid(f"num_splits must be 0 (automatic) or more, got {params.num_splits}")
+
+
+def rank_objection(name: str, tensor: Tensor, rank: int = 4) -> Objection:
+    return invalid(f"{name} has rank {tensor.dim()} (shape {tuple(tensor.shape)}); it must be {rank}")
+
+
+def has_float8_keys(params: FwdParams) -> bool:
+    """Says whether the keys are in fp8, which an entry point allows by giving descales, even if all are None."""
+    return params.scoring.descales is not None and params.k.dtype == FLOAT8
+
+
+def argument_objections(params: FwdParams, names: Names) -> list[Objection]:
+    """Returns every reason why no device could run this forward."""
+    q, k, v = params.q, params.k, params.v
+    found = list(_tensor_objections(q, k, v, names, has_float8_keys(params)))
+    if q.dim() == k.dim() == v.dim() == 4:
+        found += list(_shape_objections(q, k, v, names, params.key_sequences is None))
+        of_batch = list(_batch_objections(params, names))  # the shapes of masks follow from the sequences
+        found += of_batch or list(_masking_objections(params, names))
+    else:
+        found += [rank_objection(n, t) for n, t in ((names.q, q), (names.k, k), (names.v, v)) if t.dim() != 4]
+    found += list(_feature_objections(params, names))  # Dynamo cannot extend a list by a generator
+    return found
+
+
+def backward_objections(params: FwdParams, names: Names) -> list[Objection]:
+    """Why a call whose forward runs has no backward."""
+    keys = params.key_sequences or Sequences()
+    given = (
+        (names.block_table, keys.block_table is not None),
+        (names.batch_index, keys.batch_index is not None),
+        (f"fp8 {names.k} and {names.v}", params.k.dtype == FLOAT8),
+    )
+    return [Objection("no backward", f"attention with {name} has no backward") for name, is_given in given if is_given]
+
+
+def refuse(found: list[Objection]) -> None:
+    if found:
+        raise found[0].error("; ".join(objection.message for objection in found))

@@ -1,0 +1,79 @@
+"""Appending to a cache and attending to it: eagerly, and as ops of which Inductor copies or misplaces nothing.
+
+Caches often are views of a pool. If an op writes two tensors of one storage, Inductor (torch 2.11) copies the second;
+and it misplaces a written view whose offset is symbolic or whose base has one. So an op in a graph writes one cache,
+and takes its base and where in that it lies.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.layout import empty_like_rows
+from ..core.params import FwdParams, NewTokens, Outputs
+from ..core.support import Names
+from ..core.torch_compat import functionalized_base, hide_from_dynamo
+from .flat_call import FlatCall, flatten, schema, unflatten
+from .forward import forward
+from .kvcache import append, turns_per_token, with_appended
+from .torch_ops import call_op, define, forward_op, library
+from .validation import validate
+
+_CALL = len(FlatCall._fields)
+
+
+@hide_from_dynamo
+def append_and_forward(params: FwdParams, names: Names, new: NewTokens, out: Tensor | None) -> Outputs:
+    params = with_appended(params, new)
+    validate(params, names, new.cos, turns_per_token(params))
+    return forward(append(params, new, turns_per_token(params)), out)
+
+
+def append_and_forward_as_ops(params: FwdParams, names: Names, new: NewTokens) -> Outputs:
+    call = flatten(with_appended(params, new), names=names)
+    call_op(append_op, params.v, False, *call._replace(k=None, v=None), *new)
+    turned_q = call_op(append_op, params.k, True, *call._replace(k=None, v=None), *new)
+    return Outputs(*call_op(forward_op, *(call if new.cos is None else call._replace(q=turned_q))))
+
+
+@hide_from_dynamo
+def _decompose(cache: Tensor, *args: Any) -> Tensor:
+    base = functionalized_base(cache)
+    offset = cache.storage_offset() - base.storage_offset() * base.element_size() // cache.element_size()
+    return _append_in_base(base, cache.shape, cache.stride(), int(offset), cache.dtype, *args)
+
+
+@hide_from_dynamo
+def _append(
+    base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, is_k: bool, *args: Any
+) -> Tensor:
+    """The kernel writes both caches. What it has for the other one goes to a single row."""
+    call, new, typed = FlatCall(*args[:_CALL]), NewTokens(*args[_CALL:]), base.view(dtype)
+    cache = typed.as_strided(shape, strides, typed.storage_offset() + offset)
+    other = cache.new_empty(shape[1], 1, (new.v if is_k else new.k).shape[3]).expand(*shape[:3], -1)
+    params = unflatten(call._replace(k=cache, v=other) if is_k else call._replace(k=other, v=cache))
+    validate(params, call.names, new.cos, turns_per_token(params))
+    torch.autograd.graph.increment_version(base)
+    q = append(params, new if is_k else NewTokens(new.k, new.v), turns_per_token(params)).q
+    return _empty_q(is_k, *args) if q is call.q else q
+
+
+def _empty_q(is_k: bool, *args: Any) -> Tensor:
+    """An op cannot return its argument, so a q that does not turn is left out."""
+    q, turns = FlatCall(*args[:_CALL]).q, is_k and NewTokens(*args[_CALL:]).cos is not None
+    return empty_like_rows(q, q.shape[3]) if turns else q.new_empty(0)
+
+
+_REST = f"bool is_k, {schema(FlatCall)}, {schema(NewTokens, 'new_')}) -> Tensor"
+_append_in_base = define(
+    "_append_in_base",
+    f"(Tensor(a!) base, SymInt[] shape, SymInt[] strides, int offset, ScalarType dtype, {_REST}",
+    _append,
+    lambda _base, _shape, _strides, _offset, _dtype, *args: _empty_q(*args),
+    lambda *_: 0,
+)
+library.define(f"_append(Tensor(a!) cache, {_REST}")
+library.impl("_append", _decompose, "CompositeImplicitAutograd")
+append_op = torch.ops.gemsattn._append.default

@@ -1,0 +1,94 @@
+"""The trial itself, as `process` starts it: with the file for its notes, a GPU's index and a fingerprint."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import warnings
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ... import runtime
+from ...runtime.device import Device
+from ...runtime.failures import gist, is_circumstantial, root_cause
+from ...runtime.tables.schema import FAMILIES
+from ..backends import load_backend
+from ..devices import required_device
+from . import results
+from .calls import TrialCall, trial_calls
+from .comparison import Announce, TrialError, compare_families, compile_on, passes_of
+from .process import Note, end_with_parent
+
+_MOST_PROCESSES = 16
+
+
+def use_gpu(index: int) -> torch.device:
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _compile(family: str, call: TrialCall, direction: str, device: Device) -> None:
+    compile_on(family, call, direction, device)
+
+
+def _compile_in_processes(device: Device) -> None:
+    """Fills Triton's cache. What fails here is compiled again by its own step, which then takes the blame.
+
+    The children are forked, so they start with all imported, and they never touch the GPU.
+    """
+    if device.target is None:
+        return
+    runtime.triton_compat.hash_triton()
+    absent, calls = replace(device, cuda_index=None), list(trial_calls(torch.device("meta")))
+    jobs = [
+        (family, call, direction) for family in reversed(FAMILIES) for call in calls for direction in passes_of(call)
+    ]
+    processes = min(len(os.sched_getaffinity(0)), len(jobs), _MOST_PROCESSES)
+    with (
+        contextlib.suppress(BrokenExecutor),
+        ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool,
+    ):
+        wait([pool.submit(_compile, *job, absent) for job in jobs])
+
+
+def _hold_trial(index: int, expected_fingerprint: str, announce: Announce) -> None:
+    where = use_gpu(index)
+    device = required_device(where)
+    if results.fingerprint(device.name) != expected_fingerprint:
+        raise TrialError("the new process found another GPU, or other versions of gemsattn, PyTorch or Triton")
+    announce("importing the Hopper kernels", True)
+    results.trusted.add(results.compilers())  # or the trial would start a trial
+    load_backend("hopper", device)
+    announce("compiling", False)
+    _compile_in_processes(device)
+    announce("making the inputs", False)
+    torch.manual_seed(0)
+    for call in trial_calls(where):
+        compare_families(call, announce)
+        announce("making the inputs", False)
+
+
+def main(notes: str, index: str, expected_fingerprint: str) -> None:
+    note = Note("opening the GPU")
+
+    def announce(step: str, tries_hopper: bool) -> None:
+        nonlocal note
+        note = Note(step, tries_hopper)
+        note.write(Path(notes))
+
+    end_with_parent()
+    warnings.filterwarnings("error", "gemsattn")  # a rule that fails to compile must not be passed over
+    note.write(Path(notes))
+    try:
+        _hold_trial(int(index), expected_fingerprint, announce)
+    except Exception as error:
+        words = str(error) if isinstance(error, TrialError) else gist(root_cause(error))
+        note = Note(note.step, note.tries_hopper and not is_circumstantial(error), words)
+    note._replace(is_last=True).write(Path(notes))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

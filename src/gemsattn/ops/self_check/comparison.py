@@ -1,0 +1,91 @@
+"""Runs a call on the portable kernels and on the Hopper kernels, and compares the results."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ...core.params import FLOAT8, BwdParams, Gradients, Outputs
+from ...core.support import Names, Objection, backward_objections
+from ...runtime import tables
+from ...runtime.device import Device
+from ...runtime.passes import passes_run
+from ...runtime.tables.schema import Table
+from ..devices import required_device
+from ..dry_run import Compiled, compile_pass
+from ..forward import forward
+from ..gradients import backward
+from .calls import TrialCall
+
+# These tell a wrong kernel from a right one; the tests hold the kernels to the accuracy that we promise.
+ROW_TOLERANCE = 0.03  # bfloat16 rounds by up to 0.004
+FLOAT8_ROW_TOLERANCE = 0.15  # only the Hopper kernel rounds its weights to fp8, by up to 0.06
+LSE_TOLERANCE = 0.03
+
+_Results = TypeVar("_Results", Outputs, Gradients)
+Announce = Callable[[str, bool], None]  # a step, and whether it tries the Hopper kernels
+
+
+class TrialError(Exception):
+    pass
+
+
+def rules_of(family: str, shipped: tables.Tables) -> tables.Tables:
+    rules = [rule for table in shipped.tables for rule in table.rules if rule.tiles and rule.tiles.family == family]
+    return tables.Tables([Table(f"the {family} rules", None, tuple(rules))])
+
+
+def passes_of(trial_call: TrialCall) -> tuple[str, ...]:
+    return ("forward",) if backward_objections(trial_call.params, Names()) else ("forward", "backward")
+
+
+def compile_on(family: str, trial_call: TrialCall, direction: str, device: Device) -> Compiled | Objection:
+    with tables.override(rules_of(family, tables.shipped(device))):
+        deterministic = trial_call.deterministic and direction == "backward"
+        return compile_pass(trial_call.params, direction, deterministic, device=device)
+
+
+def _rows_agree(got: Tensor, expected: Tensor, tolerance: float) -> Tensor:
+    """Each row by its own size, since the first rows of a causal call dwarf the others. A NaN agrees with nothing."""
+    errors, sizes = (got.float() - expected.float()).norm(dim=-1), expected.float().norm(dim=-1)
+    return errors <= tolerance * (sizes + sizes.mean())
+
+
+def require_agreement(got: _Results, expected: _Results, is_float8: bool) -> None:
+    for name, ours, right in zip(got._fields, got, expected, strict=True):
+        if name == "lse":
+            agree = torch.isclose(ours, right, rtol=0, atol=LSE_TOLERANCE)
+        else:
+            agree = _rows_agree(ours, right, FLOAT8_ROW_TOLERANCE if is_float8 else ROW_TOLERANCE)
+        if wrong := int((~agree).sum()):
+            raise TrialError(f"{name} differs from the portable kernels' in {wrong} of {agree.numel()} rows")
+
+
+def _run_on(family: str, direction: str, run: Callable[[], _Results], where: torch.device) -> _Results:
+    passes_run.reset()
+    with tables.override(rules_of(family, tables.shipped(required_device(where)))):
+        results = run()
+    if where.type == "cuda":
+        torch.cuda.synchronize(where)  # a fault or a hang belongs to this step
+    if passes_run.counts() != {f"{family} {direction}": 1}:
+        raise TrialError(f"the passes that ran were {passes_run.counts()}")
+    return results
+
+
+def compare_families(trial_call: TrialCall, announce: Announce) -> None:
+    """Raises if they disagree."""
+    name, params, deterministic = trial_call
+
+    def on_both(direction: str, run: Callable[[], _Results]) -> _Results:
+        announce(f"the portable {direction} of {name}", False)
+        expected = _run_on("portable", direction, run, params.q.device)
+        announce(f"the Hopper {direction} of {name}", True)
+        require_agreement(_run_on("hopper", direction, run, params.q.device), expected, params.q.dtype == FLOAT8)
+        return expected
+
+    outputs = on_both("forward", functools.partial(forward, params))
+    if "backward" in passes_of(trial_call):
+        call = BwdParams(params, outputs, torch.randn_like(outputs.out), deterministic)
+        on_both("backward", lambda: backward(call)[0])

@@ -1,0 +1,202 @@
+"""The hook on `aten::scaled_dot_product_attention`.
+
+It takes plain eager calls, those that PyTorch would send to its math path included, and in a checkpoint only those
+that no leaf would get right. Every other call decomposes as PyTorch wishes and meets us again at a leaf, so a traced
+graph is the same with and without gemsattn. Only CUDA and ROCm have leaves: on other devices the router takes all of a
+checkpoint's calls, and what it passes on stays with PyTorch.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..api.sdpa import MASK_AND_CAUSAL, translate
+from ..core import torch_compat
+from ..core.support import Objection
+from ..core.torch_compat import (
+    backend_switches,
+    fused_backends_allowed,
+    has_plain_keys,
+    has_saved_tensor_hooks,
+    is_plain_fused_call,
+)
+from ..ops.autograd import attend_as_op
+from ..ops.binding import Binding
+from ..ops.eager import PreparedCall, Request, attend, gradient_key, prepare_call
+from ..ops.plan import NoPlanError
+from ..ops.prepared import Tensors, prepared
+from . import fallback, state
+from .counters import handled
+from .recomputation import state_for, state_of_first_run
+from .state import State
+from .stock import this_thread, with_stock_leaves
+from .stock_paths import any_input_needs_gradient, attend_anew, goes_to_a_leaf, has_leaves, on_copies, stock_path_of
+
+SDPA = torch.ops.aten.scaled_dot_product_attention.default
+
+
+_RING_DROPOUT = (
+    "dropout_p must be 0 in ring attention: PyTorch keeps only the last block's seed, "
+    "so the gradients would be wrong, on its own kernels as on gemsattn's"
+)
+_UNMASKED = Binding({"q": 0, "k": 1, "v": 2})
+_MASKED, _BIASED = _UNMASKED.with_slots(mask=3), _UNMASKED.with_slots(bias=3)
+
+
+def _is_nested(args: tuple[Any, ...]) -> bool:
+    return any(tensor is not None and tensor.is_nested for tensor in args[:4])
+
+
+def _is_checkpointed_past_leaves(is_plain: bool, args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
+    """Says whether no leaf would see a call, or see its mask as it is meant.
+
+    The answer is the same in both passes, even if one of them runs under a mode.
+    """
+    if not has_saved_tensor_hooks():
+        return False
+    is_dense_and_real = is_plain or (
+        not torch_compat.is_transformed() and torch_compat.is_real_call(*args[:4]) and not _is_nested(args)
+    )
+    # For cuDNN, PyTorch spells False as float16's `finfo.min`, which a leaf must take for a finite fill.
+    loses_false = args[3] is not None and args[3].dtype == torch.bool and args[0].dtype == torch.float16
+    return is_dense_and_real and (loses_false or not goes_to_a_leaf(args, scale, enable_gqa))
+
+
+def _math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Tensor:
+    query, key, value, mask, *flags = args
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf).to(query.dtype)
+    return torch._scaled_dot_product_attention_math(
+        query, key, value, mask, *flags, scale=scale, enable_gqa=enable_gqa
+    )[0]
+
+
+def _unseen_by_leaves(
+    args: tuple[Any, ...], scale: float | None, enable_gqa: bool, unknown: Iterable[str], strict: bool
+) -> list[Objection]:
+    """Why a call that the router passed on fell back, if no leaf of ours was there to tell."""
+    query, _, value = args[:3]
+    if not torch_compat.is_real_call(*args[:4]):
+        return []
+    if _is_nested(args):
+        return [fallback.NESTED]
+    if query.numel() > 0 and value.numel() > 0 and goes_to_a_leaf(args, scale, enable_gqa):
+        return []
+    if not torch_compat.fused_backends_allowed():
+        return [fallback.MATH_ONLY]
+    call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
+    if found := fallback.decide(call.params, call.objections, strict)[1]:
+        return found
+    if has_leaves(query):
+        return [fallback.MATH_UNDER_MODE]
+    return [Objection(name, f"{name} is not supported") for name in unknown] or [fallback.MODE_WITHOUT_LEAVES]
+
+
+def _arguments(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    **unknown: Any,
+) -> tuple[tuple[Any, ...], float | None, bool, dict[str, Any]]:
+    """Fills in the defaults, which the dispatcher drops."""
+    return (query, key, value, attn_mask, dropout_p, is_causal), scale, enable_gqa, unknown
+
+
+def _prepare(
+    tensors: Tensors, given: tuple[Any, ...], keywords: dict[str, Any], strict: bool
+) -> PreparedCall | list[Objection]:
+    """Prepares a plain eager call, or says why it falls back. With no reason, a leaf may still take it."""
+    args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
+    call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
+    if unknown or MASK_AND_CAUSAL in call.objections:
+        return []
+    if call.objections:
+        return call.objections
+    path = stock_path_of(args, scale, enable_gqa)
+    if call.leading is not None:
+        options = (*args[4:], scale, enable_gqa)
+        found = fallback.decide(call.params, [], strict)[1]
+        return found or (lambda given, _addresses: attend_anew(attend, given, options, path))
+    mask = args[3]
+    binding = _UNMASKED if mask is None else _BIASED if mask.is_floating_point() else _MASKED
+    if path.copies:
+        tensors = path.copied(tensors)
+        call = translate(*(*tensors, None)[:4], *args[4:], scale, enable_gqa)  # type: ignore[call-arg, arg-type]
+    request = Request(call.params, contiguous_output=path.contiguous_output)
+    try:
+        run = prepare_call(tensors, binding, request, may_hand_back=not strict)
+    except NoPlanError as error:
+        return [error.objection]
+    return on_copies(run, path) if path.copies else run
+
+
+def router_kernel(composite: Any) -> Callable[..., Tensor]:
+    pass_on = composite.call_boxed
+
+    def route(keyset: Any, given: tuple[Any, ...], keywords: dict[str, Any], strict: bool) -> Tensor:
+        """Serves the calls that are not plain and eager."""
+        args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
+        query, dropout_p = args[0], args[4]
+        is_plain, may_take = has_plain_keys(keyset), not unknown and fused_backends_allowed()
+        if may_take and _is_checkpointed_past_leaves(is_plain, args, scale, enable_gqa):
+            batched = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
+            if not fallback.decide(batched.params, batched.objections, strict)[1]:
+                handled.count += 1  # first: a checkpoint ends its recomputation by an exception
+                path = stock_path_of(args, scale, enable_gqa)
+                return attend_anew(attend_as_op, args[:4], (*args[4:], scale, enable_gqa), path)
+        elif dropout_p and any_input_needs_gradient(args) and torch_compat.is_ring_attention(query):
+            raise NotImplementedError(_RING_DROPOUT)
+        elif may_take and dropout_p and torch_compat.in_vmap_of_grad() and has_leaves(query):
+            out = _math(args, scale, enable_gqa)
+            fallback.report([fallback.PER_SAMPLE_DROPOUT], strict)
+            return out
+        seen_by_leaves = this_thread.leaf_calls
+        out = pass_on(keyset, *given, **keywords)
+        if this_thread.leaf_calls == seen_by_leaves and (
+            found := _unseen_by_leaves(args, scale, enable_gqa, unknown, strict)
+        ):
+            fallback.report(found, strict)
+        return out
+
+    def route_by_first_run(keyset: Any, given: tuple[Any, ...], keywords: dict[str, Any], switch: State) -> Tensor:
+        """Has a checkpoint's recomputation follow the state under which the call first ran."""
+        is_bound = has_saved_tensor_hooks() and torch_compat.is_real_call(given[0])
+        first = state_of_first_run(SDPA, switch) if is_bound else None
+        enabled, strict = first or switch
+        before, this_thread.routed_under = this_thread.routed_under, first
+        try:
+            return route(keyset, given, keywords, strict) if enabled else pass_on(keyset, *given, **keywords)
+        finally:
+            this_thread.routed_under = before
+
+    @torch_compat.hide_from_dynamo
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
+        # The dispatcher drops trailing defaults, so a call without dropout or `is_causal` has four arguments at most.
+        switch = state_for(args[0], args[4]) if len(args) > 4 and args[4] else state.current
+        if not switch.enabled and not has_saved_tensor_hooks():
+            return pass_on(keyset, *args, **kwargs)
+        if not is_plain_fused_call(keyset):
+            return route_by_first_run(keyset, args, kwargs, switch)
+        tensors, strict = args[:4], switch.strict
+        keywords = (kwargs.get("scale"), kwargs.get("enable_gqa"), len(kwargs)) if kwargs else None
+        options = args[4:], keywords, strict, gradient_key(tensors), backend_switches()
+        call, addresses = prepared(_prepare, tensors, options, args, kwargs, strict)
+        if type(call) is not list:
+            out: Tensor = call(tensors, addresses)  # type: ignore[operator]
+            handled.count += 1
+            return out
+        if not call:
+            return route(keyset, args, kwargs, strict)
+        out = with_stock_leaves(pass_on, keyset, args, kwargs)
+        fallback.report(call, strict)
+        return out
+
+    return kernel

@@ -1,0 +1,105 @@
+"""Which tables are in force on a device."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from ...core.spec import Spec
+from ..device import Device
+from .key import Query
+from .reader import read_table
+from .schema import Rule, Table
+from .user_files import Setup, survey
+
+_PACKAGE = Path(__file__).parents[2]
+# A wheel carries configs/ inside the package; a checkout has it at the top.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
+
+
+class Tables:
+    """The rules of several tables, in look-up order."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self.tables = tuple(tables)
+        self.for_spec = functools.cache(self._applicable)
+
+    def _applicable(self, spec: Spec) -> list[Rule]:
+        return [rule for table in self.tables for rule in table.rules if rule.applies_to(spec)]
+
+    def matching(self, query: Query) -> Iterator[Rule]:
+        return (rule for rule in self.for_spec(query.spec) if rule.covers_sizes(query))
+
+
+def places(device: Device, vendor: str) -> list[str]:
+    """Where in a folder a device's tables lie, from the most specific, without the suffix."""
+    return list(dict.fromkeys([*(f"{vendor}/{stem}" for stem in (device.model, device.arch, "default")), "default"]))
+
+
+@functools.cache
+def shipped(device: Device, vendor: str | None = None) -> Tables:
+    """A minor version of an NVIDIA architecture that has no table gets its major's: sm103 gets sm100's."""
+    if device.capability and not (SHIPPED / f"nvidia/{device.arch}.yaml").is_file():
+        device = replace(device, arch=f"sm{device.capability // 10}0")
+    names = [f"{place}.yaml" for place in places(device, vendor or device.vendor)]
+    return Tables([read_table(SHIPPED / name, name, is_shipped=True) for name in names if (SHIPPED / name).is_file()])
+
+
+class Shelf:
+    """The user's tables as they stood at one moment, in front of the shipped ones."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.users = {file: read_table(file.path) for file in setup.files}
+        self.for_device = functools.cache(self._gather)
+
+    def vendor(self, device: Device) -> str:
+        return self.setup.vendor or device.vendor
+
+    def _gather(self, device: Device) -> Tables:
+        *specific, last = places(device, self.vendor(device))
+        for_all = [file.place for file in self.users if "/" not in file.place and file.place != last]
+        order = dict.fromkeys([*specific, *for_all, last])
+        users = [table for place in order for file, table in self.users.items() if file.place == place]
+        return Tables([*users, *shipped(device, self.vendor(device)).tables])
+
+
+_shelf: Shelf | None = None
+_override: Tables | None = None
+# Stands for the tables in force, in the keys of what was prepared under them.
+version: object = None
+
+
+def _put_in_force(shelf: Shelf | None, override: Tables | None) -> None:
+    global _shelf, _override, version
+    _shelf, _override, version = shelf, override, override or shelf
+
+
+def shelf() -> Shelf:
+    if _shelf is None:
+        refresh()
+    return cast(Shelf, _shelf)
+
+
+def refresh() -> None:
+    """Reads the user's tables if they have changed. A broken one raises."""
+    setup = survey()
+    if _shelf is None or _shelf.setup != setup:
+        _put_in_force(Shelf(setup), _override)
+
+
+def in_force(device: Device) -> Tables:
+    return _override or shelf().for_device(device)
+
+
+@contextlib.contextmanager
+def override(tables: Tables) -> Iterator[None]:
+    """Uses only `tables`, on every device and in every thread: autograd has threads of its own."""
+    before = _override
+    _put_in_force(_shelf, tables)
+    try:
+        yield
+    finally:
+        _put_in_force(_shelf, before)

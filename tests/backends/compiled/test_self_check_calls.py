@@ -1,0 +1,43 @@
+"""The calls of the first-use check compile, on any Triton, and reach the mechanisms that they are meant to."""
+
+import json
+
+import pytest
+
+from tests.helpers import run_python
+
+pytestmark = pytest.mark.no_gpu
+
+# The forward's rows, whether it has buffers for its output, and whether there is a backward
+CALLS = [(192, True, True), (128, False, True), (128, True, True), (128, True, False), (128, True, False)]
+CALLS += [(128, True, True), (128, True, True)]
+
+
+def plans(family, index):
+    found = [
+        json.loads(line)
+        for line in run_python("-m", "tests.backends.compiled.compile_self_check", family, index).splitlines()
+    ]
+    directions = ["forward", "backward"] if CALLS[index][2] else ["forward"]
+    assert [plan["plan"] for plan in found] == [f"{family} {direction}" for direction in directions]
+    return found
+
+
+@pytest.mark.parametrize("index", range(len(CALLS)))
+def test_the_hopper_kernels_compile(index):
+    found = plans("hopper", index)
+    assert (found[0]["rows"], found[0]["out_buffers"]) == CALLS[index][:2]
+    assert not any(plan["serialised"] for plan in found)
+
+
+@pytest.mark.parametrize("index", range(len(CALLS)))
+def test_the_portable_kernels_compile(index):
+    assert plans("portable", index)
+
+
+@pytest.mark.parametrize("kept", ["None", "[*sys.modules.values()]"])
+def test_a_process_that_has_compiled_a_hopper_kernel_exits_in_silence(kept):
+    """Triton 3.9 would list the objects that it has leaked. Some libraries keep modules alive to the end."""
+    quiet = "import ctypes, os, sys; os.dup2(1, 2); from tests.kernels.compile_trial import main; main('hopper', 4)"
+    keeping = f"ctypes.pythonapi.Py_IncRef(ctypes.py_object({kept}))"
+    assert "leaked" not in run_python("-c", f"{quiet}; {keeping}", TRITON_ALWAYS_COMPILE="1")

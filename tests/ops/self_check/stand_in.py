@@ -1,0 +1,99 @@
+"""The trial's process, under the interpreter. Portable kernels stand in for the Hopper ones, and misbehave on request.
+
+Its arguments are a behaviour, a file to which each process involved adds its id, and then those of the trial.
+"""
+
+import dataclasses
+import functools
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+import types
+from pathlib import Path
+
+import torch
+
+from gemsattn.runtime import tables
+from gemsattn.runtime.device import INTERPRETER
+from gemsattn.runtime.tables.schema import Table
+
+UNKNOWN_TRITON = "3.60.0"
+
+
+def for_both_families(shipped):
+    rules = [rule for table in shipped.tables for rule in table.rules]
+    renamed = [dataclasses.replace(rule, tiles=dataclasses.replace(rule.tiles, family="hopper")) for rule in rules]
+    return tables.Tables([Table("both", None, (*rules, *renamed))])
+
+
+def stand_in(**replaced):
+    from gemsattn.backends.portable import launch as portable
+
+    members = {name: getattr(portable, name) for name in ("accepts", "reads_bool_mask", "forward", "backward")}
+    return types.SimpleNamespace(**members | replaced)
+
+
+def wrongly_scaled(params):
+    return params._replace(scoring=params.scoring._replace(scale=1.1 * params.scoring.scale))
+
+
+def _record(log, pid):
+    with Path(log).open("a") as file:
+        print(pid, file=file)
+
+
+def _raise(error):
+    raise error
+
+
+def _hang(log):
+    _record(log, subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).pid)
+    time.sleep(600)
+
+
+def _family(behaviour, log):
+    from triton.compiler.errors import CompilationError
+
+    from gemsattn.backends.portable import launch as portable
+
+    forwards = {
+        "agree": portable.forward,
+        "disagree": lambda builder, params, *rest: portable.forward(builder, wrongly_scaled(params), *rest),
+        "crash": lambda *_: os.kill(os.getpid(), signal.SIGSEGV),
+        "killed": lambda *_: os.kill(os.getpid(), signal.SIGKILL),
+        "hang": lambda *_: _hang(log),
+        "out of memory": lambda *_: _raise(torch.OutOfMemoryError("CUDA out of memory.\nSee the documentation")),
+    }
+    if behaviour == "no compile":
+        error = CompilationError("tma.load()", types.SimpleNamespace(lineno=1, col_offset=0), "TMA was renamed")
+        return stand_in(accepts=lambda *_: _raise(error))
+    return None if behaviour == "no import" else stand_in(forward=forwards[behaviour])
+
+
+def main(behaviour, log, *arguments):
+    _record(log, os.getpid())
+    assert "GEMSATTN_VENDOR" not in os.environ
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton
+
+    from gemsattn.ops.self_check import __main__ as trial
+    from gemsattn.ops.self_check.calls import trial_calls
+    from tests import quick_interpreter
+
+    quick_interpreter.install()
+    triton.__version__ = UNKNOWN_TRITON
+    both = for_both_families(tables.shipped(INTERPRETER))
+    tables.shipped = lambda _: both
+    object.__setattr__(INTERPRETER, "arch", "sm90")
+    sys.modules["gemsattn.backends.hopper.launch"] = _family(behaviour, log)
+    trial.use_gpu = lambda _: torch.device("cpu")
+    small_calls = functools.partial(trial_calls, length=9, heads=2)
+    trial.trial_calls = lambda where: itertools.islice(small_calls(where), 1, 2)
+    trial.main(*arguments)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
