@@ -26,13 +26,13 @@ ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 ON_HOPPER = ON_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
-FAMILIES = ("portable", "hopper") if ON_HOPPER else ("portable",)
+BACKENDS = ("portable", "hopper") if ON_HOPPER else ("portable",)
 EMULATING = not ON_GPU and version("triton").startswith("3.6.")  # the emulator reaches into Triton's interpreter
-TESTED_FAMILIES = ("portable", "hopper") if EMULATING else FAMILIES
+TESTED_FAMILIES = ("portable", "hopper") if EMULATING else BACKENDS
 needs_hopper = pytest.mark.skipif("hopper" not in TESTED_FAMILIES, reason="needs a Hopper GPU or the emulator")
 HALF = torch.bfloat16
 # For tests that use float32 where there is no GPU, which the Hopper kernels do not take
-native_families = pytest.mark.parametrize("family", FAMILIES, indirect=True)
+native_families = pytest.mark.parametrize("family", BACKENDS, indirect=True)
 
 FULL = Masking()
 CAUSAL = Masking(right=0)

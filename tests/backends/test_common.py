@@ -11,10 +11,10 @@ from gemsattn.backends.common.block_range import key_span, query_span
 from gemsattn.backends.common.seqlen_info import split_position
 from gemsattn.backends.common.tile_scheduler import find_slot, locate
 from gemsattn.backends.helpers import arguments
+from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.core import reference
 from gemsattn.core.params import Masking
 from gemsattn.runtime.device import Device
-from gemsattn.runtime.tables.schema import Tiles
 from tests.helpers import DEVICE, describe_call
 from tests.watching import named
 
@@ -107,7 +107,7 @@ def test_spans_are_tight_and_cover_all_that_is_visible(by_key, block_m, block_n)
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("waves", [0, 1, 2, 100])
 def test_the_schedule_takes_every_tile_once_and_ends_on_short_ones(waves):
-    tiles = Tiles("portable", 16, 16, 1, section_waves=waves)
+    tiles = PortableConfig(16, 16, 1, section_waves=waves)
     schedule = arguments.schedule(3, 7, 5, tiles, Device("", "", "", 12, 0))
     out = torch.empty(256, 3, dtype=torch.int32, device=DEVICE)
     places_kernel[1,](out, schedule)

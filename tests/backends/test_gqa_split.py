@@ -7,10 +7,10 @@ import torch
 
 import gemsattn
 from gemsattn.backends.helpers import gradient_splits
+from gemsattn.backends.hopper.config import HopperConfig
 from gemsattn.core.params import Masking
 from gemsattn.core.reference import faults
 from gemsattn.runtime.device import Device
-from gemsattn.runtime.tables.schema import Tiles
 from tests.backends.checks import both_passes, random_dout, with_dropout
 from tests.helpers import CAUSAL, FULL, TOP_LEFT, describe_call, make_qkv, needs_hopper, randn, size, with_rules
 from tests.sequences import make_call
@@ -106,7 +106,7 @@ def test_queries_split_into_parts(use, parts, deterministic, monkeypatch):
 
 def parts_of(batch, heads, key_heads, len_q, len_k, masking=FULL, mask=None, split_below=2):
     q, k = (torch.empty(batch, *shape, 128, device="meta") for shape in ((heads, len_q), (key_heads, len_k)))
-    tiles = Tiles("hopper", 64, 128, 2, split_below=split_below)
+    tiles = HopperConfig(64, 128, 2, split_below=split_below)
     return gradient_splits.gradient_parts(
         describe_call([q, k, k], masking, mask=mask), tiles, Device("", "", "", 132, 0)
     )

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gemsattn
+from gemsattn.backends.portable.config import AMD_OPTIONS
 from gemsattn.core.params import Masking
 from gemsattn.core.reference import attention, faults
 from gemsattn.ops.dry_run import compile_pass
@@ -14,7 +15,7 @@ from gemsattn.ops.eager import attend
 from gemsattn.ops.forward import forward
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe
-from gemsattn.runtime.tables.schema import AMD_OPTIONS, Table
+from gemsattn.runtime.tables.schema import Table
 from tests.backends.checks import both_passes, random_dout
 from tests.backends.shipped import RULES, call_for
 from tests.helpers import (

@@ -5,6 +5,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
+from gemsattn.backends.hopper.config import HopperConfig
+from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.core.params import Masking, Sequences
 from gemsattn.ops.backends import load_backend
 from gemsattn.ops.dry_run import compile_pass
@@ -14,7 +16,7 @@ from gemsattn.runtime.compile import CompileError
 from gemsattn.runtime.device import Device
 from gemsattn.runtime.passes import PassBuilder
 from gemsattn.runtime.tables.key import classify
-from gemsattn.runtime.tables.schema import Rule, Tiles
+from gemsattn.runtime.tables.schema import Rule
 from gemsattn.tools.tune.cases import Case
 from tests.helpers import CAUSAL, HALF, describe_call, make_qkv, with_rules
 from tests.watching import names
@@ -96,7 +98,7 @@ def test_no_rule_is_an_error():
 def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(dims, accepted):
     device, params = fake_sm90(), describe_call(make_qkv(dim=dims[0], dim_v=dims[1]), CAUSAL)
     query = classify(params, "backward", False, device)
-    assert load_backend("hopper", device).accepts(params, query.spec, Tiles("hopper", 64, 128, 2)) is accepted
+    assert load_backend("hopper", device).accepts(params, query.spec, HopperConfig(64, 128, 2)) is accepted
 
 
 @pytest.mark.parametrize(
@@ -106,7 +108,7 @@ def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(dims, acc
 def test_keys_are_split_until_the_gpu_is_full(batch, len_k, num_splits, splits):
     q, k = (torch.empty(batch, *shape, 128, dtype=torch.bfloat16, device="meta") for shape in ((32, 1), (8, len_k)))
     params = describe_call([q, k, k])._replace(num_splits=num_splits)
-    rule = Rule("", Tiles("portable", 16, 64, 3, pack_heads=True, split_below=1, split_keys=64))
+    rule = Rule("", PortableConfig(16, 64, 3, pack_heads=True, split_below=1, split_keys=64))
     main, combine = compile_pass(params, device=uncompiled_sm90(), rule=rule).launches
     assert (main.programs, combine.programs) == (batch * 8 * splits, batch * 32 * (splits > 1))
 
@@ -114,7 +116,7 @@ def test_keys_are_split_until_the_gpu_is_full(batch, len_k, num_splits, splits):
 @pytest.mark.parametrize(("total", "is_split"), [(2303, False), (256 * 2048, True)])
 def test_a_skewed_packed_batch_is_not_padded_for_splitting(total, is_split):
     q = torch.empty(1, 8, total, 128, dtype=torch.bfloat16, device="meta")
-    packed, tiles = Sequences(torch.empty(257, dtype=torch.int32), 2048), Tiles("portable", 64, 64, 2)
+    packed, tiles = Sequences(torch.empty(257, dtype=torch.int32), 2048), PortableConfig(64, 64, 2)
     params = describe_call([q, q, q])._replace(query_sequences=packed, key_sequences=packed, num_splits=4)
     _, combine, _ = compile_pass(params, device=uncompiled_sm90(), rule=Rule("", tiles)).launches
     assert combine.programs == 8 * total * is_split
@@ -123,7 +125,7 @@ def test_a_skewed_packed_batch_is_not_padded_for_splitting(total, is_split):
 @pytest.mark.parametrize(("dtype", "first"), [(torch.bool, "pack_mask"), (HALF, "survey_bias")])
 @pytest.mark.filterwarnings("error")
 def test_a_pass_is_planned_without_a_look_at_any_memory(dtype, first):
-    rule = Rule("", Tiles("portable", 16, 16, 1))
+    rule = Rule("", PortableConfig(16, 16, 1))
     with FakeTensorMode():
         params = describe_call([torch.empty(1, 1, 8, 64, dtype=HALF)] * 3, mask=torch.empty(1, 1, 8, 8, dtype=dtype))
         launches = compile_pass(params, device=uncompiled_sm90(), rule=rule).launches

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gemsattn.core import reference
-from tests.helpers import DEVICE, FAMILIES, only_family, run_python, size
+from tests.helpers import BACKENDS, DEVICE, only_family, run_python, size
 from tests.patch.against_math import outcomes
 
 HALVES = ("float16", "bfloat16")
@@ -27,7 +27,7 @@ def joined(results):
     return [torch.cat([result[i].flatten() for result in results if i < len(result)]) for i in range(5)]
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("portable", "float32"), *size([], itertools.product(FAMILIES, HALVES))])
+@pytest.mark.parametrize(("family", "dtype"), [("portable", "float32"), *size([], itertools.product(BACKENDS, HALVES))])
 def test_opinfo_samples(family, dtype, tmp_path):
     """The largest errors are taken over all samples: on one of 3 by 6 scores, unfused attention may be lucky."""
     run_python("-c", SAVE_SAMPLES, tmp_path / "samples.pt", DEVICE, dtype)

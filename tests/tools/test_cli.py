@@ -9,14 +9,14 @@ from triton.backends.compiler import GPUTarget
 from gemsattn.runtime.device import from_target
 from gemsattn.tools import demo, info
 from gemsattn.tools.cli import main
-from tests.helpers import FAMILIES, ON_GPU, ROOT, run_python
+from tests.helpers import BACKENDS, ON_GPU, ROOT, run_python
 
 
 def test_demo(capsys):
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
     setup = demo.ON_GPU if ON_GPU else demo.ON_CPU
-    calls, family = setup.steps * setup.layers, FAMILIES[-1]
+    calls, family = setup.steps * setup.layers, BACKENDS[-1]
     losses = [tuple(map(float, pair)) for pair in re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", output, re.MULTILINE)]
     assert len(losses) == setup.steps
     assert losses[-1][1] < losses[0][1]
@@ -36,7 +36,7 @@ def test_info(capsys):
     assert main(["info"]) == 0
     output = capsys.readouterr().out
     assert all(re.search(rf"^{name} +\d", output, re.MULTILINE) for name in ("gemsattn", "torch", "triton"))
-    assert f"kernels   {', '.join(FAMILIES)}\n" in output
+    assert f"kernels   {', '.join(BACKENDS)}\n" in output
     assert "default.yaml (not measured)" in output
 
 

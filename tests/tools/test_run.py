@@ -8,7 +8,7 @@ import pytest
 from gemsattn.tools import run as run_command
 from gemsattn.tools.cli import main
 from gemsattn.tools.tune import workload
-from tests.helpers import DEVICE, FAMILIES, ROOT
+from tests.helpers import BACKENDS, DEVICE, ROOT
 
 SCRIPT = f"""
 import os, sys, threading, time, torch
@@ -50,7 +50,7 @@ def test_a_script_runs_as_under_python_and_its_calls_are_counted_and_recorded(tm
     assert done.stderr.splitlines() == [
         "gemsattn: attention calls: 2 handled, 1 fallbacks",
         "gemsattn: fell back for dtype float64: 1",
-        f"gemsattn: kernels: {FAMILIES[0]} forward x 2",
+        f"gemsattn: kernels: {BACKENDS[0]} forward x 2",
         f"gemsattn: kinds of call saved in {tmp_path / 'calls.json'}: 1",
     ]
     (case,) = workload.load(tmp_path / "calls.json")

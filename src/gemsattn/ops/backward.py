@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..backends.interface import Backend
 from ..core.layout import TensorRef
 from ..core.params import BwdParams, BwdRefs, FwdRefs, Gradients, Outputs
 from ..runtime.launch import Launch
 from ..runtime.passes import PassBuilder
-from ..runtime.tables.schema import Tiles
-from .backends import Backend
+from ..runtime.tables.config import KernelConfig
 from .copies import deliver, readable, with_readable_inputs, without_negation, writable
 from .forward import has_bool_mask, mask_bits
 from .plan import FirstRulePlanner, NoPlanError, Plan, Planner
@@ -67,7 +67,7 @@ def _vanish(grad: Tensor) -> None:
 def _state_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorRef], stats: "Statistics") -> Plan:
     builder, call = planner.builder, params.forward
 
-    def state_by(backend: Backend, tiles: Tiles) -> None:
+    def state_by(backend: Backend, tiles: KernelConfig) -> None:
         parts = backends.helpers.gradient_parts(call, tiles, builder.device)
         dq, *totals = (writable(builder, grad) for grad in grads)
         dk, dv = (
@@ -116,7 +116,7 @@ def _state_bias_gradient(
     shape = (*dbias.shape[:3], call.longest[1])
     by_key = dbias if dbias.shape[3] == shape[3] else builder.padded_scratch(shape, dbias.dtype)
 
-    def state_by(backend: Backend, tiles: Tiles) -> None:
+    def state_by(backend: Backend, tiles: KernelConfig) -> None:
         backend.bias_backward(builder, params, by_key, stats, has_stats, tiles)
 
     plan = planner.state(call, "bias_gradient", state_by)

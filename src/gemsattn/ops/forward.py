@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..backends.interface import Backend
 from ..core.dropout import draw_seed_into
 from ..core.layout import TensorRef, empty_like_rows
 from ..core.params import DECODING, Dropout, FwdParams, FwdRefs, Outputs, output_dtype
 from ..runtime.passes import PassBuilder, PreparedPass
-from ..runtime.tables.schema import Tiles
-from .backends import Backend
+from ..runtime.tables.config import KernelConfig
 from .binding import bind, binding_of, new_lse, new_result
 from .copies import deliver, readable, with_readable_inputs, with_readable_sequences, writable
 from .flat_call import TENSOR_NAMES, FlatCall, flatten, unflatten
@@ -77,7 +77,7 @@ def _state_kernels(
 ) -> Plan:
     builder = planner.builder
 
-    def state_by(call: FwdRefs, backend: Backend, tiles: Tiles) -> None:
+    def state_by(call: FwdRefs, backend: Backend, tiles: KernelConfig) -> None:
         if (mask := call.masking.mask) is not None and has_bool_mask(call):
             if backend.reads_bool_mask(call, tiles):
                 mask = backends.helpers.mask_bytes(builder, mask, call.longest[1])

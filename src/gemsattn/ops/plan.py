@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 import torch
 
+from ..backends.interface import Backend
 from ..core.params import FwdRefs
 from ..core.support import Objection
 from ..runtime import tables
 from ..runtime.compile import CompileError, forget_failures
 from ..runtime.launch import Launch
 from ..runtime.passes import PassBuilder
+from ..runtime.tables.config import KernelConfig
 from ..runtime.tables.key import Query, classify
-from ..runtime.tables.schema import Rule, Tiles
-from .backends import Backend, load_backend
+from ..runtime.tables.schema import Rule
+from .backends import load_backend
 from .devices import required_device
 from .prepared import Tensors
 
@@ -25,7 +27,7 @@ watchers: list[Callable[[FwdRefs, Query], None]] = []
 class Plan(NamedTuple):
     name: str  # "hopper forward"
     rule: Rule
-    tiles: Tiles
+    tiles: KernelConfig
 
 
 class NoPlanError(NotImplementedError):
@@ -58,7 +60,11 @@ class Planner:
             return False
 
     def state(
-        self, params: FwdRefs, direction: str, state_by: Callable[[Backend, Tiles], None], deterministic: bool = False
+        self,
+        params: FwdRefs,
+        direction: str,
+        state_by: Callable[[Backend, KernelConfig], None],
+        deterministic: bool = False,
     ) -> Plan:
         """Has `state_by` state the launches under one rule after another, until they work."""
         builder, device = self.builder, self.builder.device

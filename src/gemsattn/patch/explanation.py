@@ -11,7 +11,7 @@ from ..core.support import Objection
 from ..core.torch_compat import fused_backends_allowed
 from ..ops.dry_run import compile_pass
 from ..ops.plan import NoPlanError, Plan
-from ..runtime.tables.schema import Tiles
+from ..runtime.tables.config import KernelConfig
 from . import fallback, jagged, state
 from .aten_passes import leaf_objections
 
@@ -19,7 +19,7 @@ from .aten_passes import leaf_objections
 @dataclass(frozen=True)
 class Choice:
     kernel: str  # as counted in `stats().kernels`
-    tiles: Tiles
+    tiles: KernelConfig
     rule: str
 
     def __str__(self) -> str:

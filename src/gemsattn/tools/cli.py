@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..ops.devices import NO_TRITON, has_triton
 from ..runtime.compile import THREAD_NAME
-from ..runtime.tables.schema import TableError
+from ..runtime.tables.errors import TableError
 from . import compile as compile_command
 from . import demo, info, run
 from .bench import command as bench

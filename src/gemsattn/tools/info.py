@@ -2,12 +2,14 @@
 
 import argparse
 from dataclasses import replace
+from typing import cast
 
+from ..core.params import FwdRefs
 from ..ops.backends import load_backend
 from ..runtime import tables
 from ..runtime.device import Device, describe
 from ..runtime.files import config_folder
-from ..runtime.tables.schema import FAMILIES
+from ..runtime.tables.config import BACKENDS
 from .environment import devices_at_hand, versions
 from .tune.cases import META, Case, build
 
@@ -22,7 +24,7 @@ _USUAL_CALLS = {
 
 def _first_rule(case: Case, device: Device) -> str:
     """Nothing is compiled, so its tiles may yet turn out not to fit."""
-    params, query = build(case, META), case.query(device)
+    params, query = cast(FwdRefs, build(case, META)), case.query(device)  # only shapes and dtypes are read
     for rule in tables.in_force(device).matching(query):
         if rule.tiles is None:
             if case.direction == "forward":
@@ -36,7 +38,7 @@ def device_lines(label: str, device: Device) -> list[str]:
     limits = f", {device.multiprocessors} multiprocessors, {device.shared_memory // 1024} KiB of shared memory"
     lines = [
         f"{label:10}{device.name}" + (f" ({device.arch}{limits})" if device.target else ""),
-        f"{'kernels':10}{', '.join(family for family in FAMILIES if load_backend(family, device))}",
+        f"{'kernels':10}{', '.join(family for family in BACKENDS if load_backend(family, device))}",
     ]
     in_force, shelf = tables.in_force(device).tables, tables.shelf()
     for table in in_force:

@@ -5,10 +5,10 @@ import json
 import re
 import sys
 
+from gemsattn.backends.portable.config import AMD_OPTIONS
 from gemsattn.core.support import MAX_HEAD_DIM
 from gemsattn.ops.dry_run import Compiled, compile_pass
 from gemsattn.runtime.tables.key import classify
-from gemsattn.runtime.tables.schema import AMD_OPTIONS
 from tests.backends.compiled.compile_for import GPUS
 from tests.backends.shipped import RULES, call_for
 from tests.helpers import without_length_limits

@@ -7,11 +7,11 @@ from pathlib import PurePosixPath
 import pytest
 import yaml
 
+from gemsattn.backends.portable.config import AMD_OPTIONS
 from gemsattn.core.support import Objection
 from gemsattn.ops.dry_run import compile_pass
 from gemsattn.runtime import tables
 from gemsattn.runtime.tables.reader import read_table
-from gemsattn.runtime.tables.schema import AMD_OPTIONS
 from tests.backends.compiled.compile_for import GPUS, describe_call
 from tests.backends.shipped import RULES, TABLES
 from tests.helpers import run_python

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import INTERPRETER
 from gemsattn.runtime.tables.schema import Table
@@ -23,9 +24,14 @@ from gemsattn.runtime.tables.schema import Table
 UNKNOWN_TRITON = "3.60.0"
 
 
+@dataclasses.dataclass(frozen=True)
+class Renamed(PortableConfig):
+    family = "hopper"
+
+
 def for_both_families(shipped):
     rules = [rule for table in shipped.tables for rule in table.rules]
-    renamed = [dataclasses.replace(rule, tiles=dataclasses.replace(rule.tiles, family="hopper")) for rule in rules]
+    renamed = [dataclasses.replace(rule, tiles=Renamed(**vars(rule.tiles))) for rule in rules]
     return tables.Tables([Table("both", None, (*rules, *renamed))])
 
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gemsattn.runtime.tables.errors import TableError
 from gemsattn.runtime.tables.reader import parse_table, read_table
-from gemsattn.runtime.tables.schema import TableError
 from gemsattn.runtime.tables.writer import table_text
 from tests.helpers import ROOT
 

@@ -5,17 +5,20 @@ import dataclasses
 import pytest
 import yaml
 
+from gemsattn.backends.hopper.config import HopperConfig
+from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.core.spec import Spec
 from gemsattn.runtime.tables import SHIPPED
+from gemsattn.runtime.tables.config import BACKENDS
 from gemsattn.runtime.tables.key import Query
 from gemsattn.runtime.tables.reader import canonical_dtype, parse_table, read_table
-from gemsattn.runtime.tables.schema import DTYPES, PASSES, Rule, Table, Tiles
+from gemsattn.runtime.tables.schema import DTYPES, PASSES, Rule, Table
 from gemsattn.runtime.tables.writer import table_text
 from tests.helpers import ROOT
 
 STORED = ROOT / "tests/stored/table-format-1.yaml"
 USE = "{family: portable, block_m: 16, block_n: 32, stages: 1}"
-TILES = Tiles("portable", 16, 32, 1)
+TILES = PortableConfig(16, 32, 1)
 SIZES = {"queries": 100, "keys": 200, "tiles_per_sm": 3, "group_rows": 400, "band": 200, "fill": 350}
 QUERY = Query(Spec("forward", "bfloat16", ("causal",), head_dim=64, value_dim=32), **SIZES)
 CLEAN = """\
@@ -32,7 +35,7 @@ rules:
 """
 CLEAN_RULE = Rule(
     "t.yaml rule 1",
-    Tiles("portable", 64, 32, 2, pack_heads=True),
+    PortableConfig(64, 32, 2, pack_heads=True),
     ("forward",),
     ("float16", "bfloat16"),
     required=("causal", "window"),
@@ -158,8 +161,8 @@ def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later():
         "use: {<<: [*first, *second]}",
         "use: *second",
     )
-    second = Tiles("portable", 16, 32, 3, 8)
-    assert [rule.tiles for rule in rules] == [TILES, second, Tiles("portable", 16, 32, 1, 8), second]
+    second = PortableConfig(16, 32, 3, 8)
+    assert [rule.tiles for rule in rules] == [TILES, second, PortableConfig(16, 32, 1, 8), second]
 
 
 def test_a_long_chain_of_merges_is_not_nesting():
@@ -185,7 +188,7 @@ def test_format_1_is_read_for_good():
         Rule("t rule 1", None, forward, half, excluded=("mask",), ranges={"head_dim": (129, 256)}),
         Rule(
             "t rule 2",
-            Tiles("portable", 16, 64, **decoding),
+            PortableConfig(16, 64, **decoding),
             forward,
             half,
             required=("causal", "window", "grouped", "cache", "paged", "float8_keys", "split"),
@@ -198,22 +201,20 @@ def test_format_1_is_read_for_good():
                 "group_rows": (17, 64),
             },
         ),
-        Rule("t rule 3", Tiles("portable", 16, 128, **decoding), forward, ("float8",)),
+        Rule("t rule 3", PortableConfig(16, 128, **decoding), forward, ("float8",)),
         Rule(
             "t rule 4",
-            Tiles("hopper", 192, 128, 2, mask_stages=1, out_buffers=False, section_waves=4),
+            HopperConfig(192, 128, 2, mask_stages=1, out_buffers=False, section_waves=4),
             forward,
             required=("bias",),
         ),
         Rule(
             "t rule 5",
-            Tiles("portable", 32, 128, 2, dq_block_m=128, dq_block_n=32, dq_stages=1, precision="bf16x6"),
+            PortableConfig(32, 128, 2, dq_block_m=128, dq_block_n=32, dq_stages=1, precision="bf16x6"),
             ("backward", "bias_gradient"),
             ("float32",),
         ),
-        Rule(
-            "t rule 6", Tiles("portable", 64, 32, 1, waves_per_eu=2, matrix_instr_nonkdim=16, kpack=2), PASSES, DTYPES
-        ),
+        Rule("t rule 6", PortableConfig(64, 32, 1, waves_per_eu=2, matrix_instr_nonkdim=16, kpack=2), PASSES, DTYPES),
     )
     assert read_table(STORED, "t") == Table("t", "NVIDIA H200", rules)
 
@@ -223,11 +224,21 @@ def test_a_copy_of_an_earlier_releases_table_for_sm90_is_read_whole():
     rules, entries = read_table(path).rules, yaml.safe_load(path.read_text())["rules"]
     assert len(rules) == len(entries) == 211
     for rule, entry in zip(rules, entries, strict=True):
-        assert rule.tiles == (None if entry["use"] == "pytorch" else Tiles(**entry["use"]))
+        if entry["use"] == "pytorch":
+            assert rule.tiles is None
+        else:
+            settings = dict(entry["use"])
+            assert rule.tiles == BACKENDS[settings.pop("family")](**settings)
 
 
-@pytest.mark.parametrize("field", dataclasses.fields(Tiles), ids=lambda field: field.name)
+@pytest.mark.parametrize("field", dataclasses.fields(PortableConfig), ids=lambda field: field.name)
 def test_every_setting_has_a_key(field):
-    value = getattr(TILES, field.name) or {"kpack": 1, "pack_heads": True, "first_stores": True}.get(field.name, 16)
+    value = getattr(TILES, field.name) or {"kpack": 1, "pack_heads": True}.get(field.name, 16)
     tiles = one_rule(f"use: {{<<: {USE}, {field.name}: {value}}}").tiles
     assert tiles == dataclasses.replace(TILES, **{field.name: value})
+
+
+def test_another_backends_setting_is_checked_and_has_no_effect():
+    assert one_rule(f"use: {{<<: {USE}, mask_stages: 1, first_stores: true}}").tiles == TILES
+    with pytest.raises(ValueError, match="mask_stages must be"):
+        one_rule(f"use: {{<<: {USE}, mask_stages: 0}}")

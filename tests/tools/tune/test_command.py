@@ -16,21 +16,22 @@ import pytest
 from triton.backends.compiler import GPUTarget
 
 import gemsattn
+from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.runtime import tables, workers
 from gemsattn.runtime.device import describe, from_target
 from gemsattn.runtime.tables.reader import read_table
-from gemsattn.runtime.tables.schema import Rule, Table, Tiles
+from gemsattn.runtime.tables.schema import Rule, Table
 from gemsattn.tools.cli import main
 from gemsattn.tools.environment import UsageError
 from gemsattn.tools.tune import classes, command, schedule, space, trials
 from gemsattn.tools.tune.cases import Case
 from gemsattn.tools.tune.journal import Journal
 from gemsattn.tools.tune.search import Search
-from tests.helpers import DEVICE, FAMILIES, ROOT, TOP_LEFT, assert_counts, assert_right, make_qkv, sdpa
+from tests.helpers import BACKENDS, DEVICE, ROOT, TOP_LEFT, assert_counts, assert_right, make_qkv, sdpa
 from tests.tools.tune import saboteur
 
 SMALL = Case("forward", "bfloat16", 1, 1, 1, 20, 24, 16, 16, ("causal",), top_left=True)
-GOOD = Tiles("portable", 64, 64, 1)
+GOOD = PortableConfig(64, 64, 1)
 
 
 def class_of(*cases):
@@ -93,7 +94,7 @@ def test_bad_luck_does_not_cost_the_tiles_in_force_their_place(config, tmp_path,
     def search_under(vice, case):
         rule = Rule("mine", replace(GOOD, section_waves=vice))
         with tables.override(tables.Tables([Table("mine", None, (rule,))])):
-            return Search(class_of(case), describe(DEVICE), FAMILIES)
+            return Search(class_of(case), describe(DEVICE), BACKENDS)
 
     unlucky = search_under(saboteur.RAISES_ONCE, SMALL)
     crowded = search_under(saboteur.FINDS_NO_MEMORY, replace(SMALL, keys=25))
@@ -111,7 +112,7 @@ def test_bad_candidates_are_dropped_and_the_search_goes_on(tmp_path, monkeypatch
     monkeypatch.setattr(space, "starts", lambda *_: [*bad, GOOD])
     monkeypatch.setattr(space, "neighbours", lambda *_: [])
     monkeypatch.setattr(Search, "times_to_beat", lambda *_: None)
-    search, journal = Search(class_of(SMALL), describe(DEVICE), FAMILIES), Journal(tmp_path / "journal")
+    search, journal = Search(class_of(SMALL), describe(DEVICE), BACKENDS), Journal(tmp_path / "journal")
     (times,) = sabotaged_finals([search], journal)[search]
     assert [search.outcomes[tiles][:2] for tiles in bad[1:]] == [
         ("crashes", "RuntimeError: CUDA error: an illegal memory access was encountered"),
@@ -220,7 +221,7 @@ def test_tuning_from_the_default_table_finds_the_best_family(config, tmp_path, m
     case = Case("forward", "bfloat16", 4, 16, 16, 4096, 4096, 128, 128)
     assert main(["tune", "--workload", workload_file(tmp_path, case), "--jobs", "3"]) == 0
     with gemsattn.enable(strict=True):
-        assert gemsattn.explain(*make_qkv(4096, batch=4, heads=16, dim=128)).forward.kernel == f"{FAMILIES[-1]} forward"
+        assert gemsattn.explain(*make_qkv(4096, batch=4, heads=16, dim=128)).forward.kernel == f"{BACKENDS[-1]} forward"
 
 
 @pytest.mark.no_gpu

@@ -1,6 +1,5 @@
 """The tuner's decisions, on made-up times for real GPUs' classes."""
 
-import dataclasses
 import itertools
 import math
 from dataclasses import replace
@@ -8,11 +7,14 @@ from dataclasses import replace
 import pytest
 from triton.backends.compiler import GPUTarget
 
+from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.ops.backends import load_backend
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import INTERPRETER, from_target
+from gemsattn.runtime.tables.config import BACKENDS
+from gemsattn.runtime.tables.errors import TableError
 from gemsattn.runtime.tables.reader import parse_table
-from gemsattn.runtime.tables.schema import DTYPES, FAMILIES, PASSES, Table, TableError, Tiles
+from gemsattn.runtime.tables.schema import DTYPES, PASSES, Table
 from gemsattn.runtime.tables.writer import table_text, when_text
 from gemsattn.tools.tune import classes, space, update
 from gemsattn.tools.tune.cases import META, Case, build
@@ -25,14 +27,14 @@ from tests.helpers import DEVICE
 H200 = from_target("NVIDIA H200", GPUTarget("cuda", 90, 32), 132, 232448)
 T4 = from_target("Tesla T4", GPUTarget("cuda", 75, 32), 40, 65536)
 MI300 = from_target("AMD Instinct MI300X", GPUTarget("hip", "gfx942", 64), 304, 65536)
-A, B, C = (Tiles("portable", 64, block_n, 2) for block_n in (32, 64, 128))
+A, B, C = (PortableConfig(64, block_n, 2) for block_n in (32, 64, 128))
 
 
 EVERY_DIM = (64, 128, 256, 512)
 
 
 def standard(direction="forward", name="any", device=H200):
-    found = classes.standard([direction], ["bfloat16"], [128], device, FAMILIES)
+    found = classes.standard([direction], ["bfloat16"], [128], device, BACKENDS)
     return next(calls for calls in found if calls.name == name)
 
 
@@ -52,7 +54,7 @@ def test_each_probe_lies_in_its_own_class_and_in_no_earlier_one(device):
 
 
 def test_a_large_gpu_has_every_class_and_each_dtype_of_a_class_is_checked():
-    found = classes.standard(PASSES, DTYPES, EVERY_DIM, H200, FAMILIES)
+    found = classes.standard(PASSES, DTYPES, EVERY_DIM, H200, BACKENDS)
     assert len(found) == sum(len(outline.head_dims) for each in OUTLINES.values() for outline in each)
     for calls in found:
         assert len(calls.probes) >= 2, calls
@@ -64,7 +66,7 @@ def test_the_shipped_table_is_short_and_has_the_classes_of_the_tuner_in_their_or
         return [when_text(rule) for rule in rules]
 
     rules = tables.shipped(H200).tables[0].rules
-    regions = iter(whens(calls.region for calls in classes.standard(PASSES, DTYPES, EVERY_DIM, H200, FAMILIES)))
+    regions = iter(whens(calls.region for calls in classes.standard(PASSES, DTYPES, EVERY_DIM, H200, BACKENDS)))
     assert len(rules) <= 80
     assert [when for when in whens(rule for rule in rules if rule.tiles) if when not in regions] == []
 
@@ -83,18 +85,19 @@ def test_masks_are_timed_both_sparse_and_dense(kind, visible):
 
 def steps_between(tiles, best):
     """A valley with one floor."""
-    spelled = [
-        replace(t, **{f"dq_{n}": getattr(t, f"dq_{n}") or getattr(t, n) for n in ("block_m", "block_n", "stages")})
-        for t in (tiles, best)
+    if tiles.family != best.family:
+        return 100
+    pairs = [
+        [getattr(each, name) or getattr(each, name.removeprefix("dq_")) for each in (tiles, best)]
+        for name in vars(best)
     ]
-    pairs = zip(*map(dataclasses.astuple, spelled), strict=True)
     return sum(
         0 if a == b else 6 if isinstance(a, str) else abs(math.log2(((a or 0) + 1) / ((b or 0) + 1))) for a, b in pairs
     )
 
 
 def run_search(calls, seconds_of, device=H200):
-    search, params = Search(calls, device, FAMILIES), build(calls.probes[0], META)
+    search, params = Search(calls, device, BACKENDS), build(calls.probes[0], META)
     while tiles := search.next_candidate():
         fits = load_backend(tiles.family, device).accepts(params, search.queries[0].spec, tiles)
         search.outcomes[tiles] = (
@@ -107,7 +110,7 @@ def run_search(calls, seconds_of, device=H200):
 def test_the_shipped_hopper_tiles_can_be_reached_from_the_default_table(monkeypatch, dim):
     monkeypatch.setenv("GEMSATTN_VENDOR", "generic")
     tables.refresh()
-    for calls in classes.standard(PASSES, ["bfloat16"], [dim], H200, FAMILIES):
+    for calls in classes.standard(PASSES, ["bfloat16"], [dim], H200, BACKENDS):
         shipped = tables.shipped(H200).tables[0].rules
         own = [
             rule.tiles for rule in shipped if when_text(replace(rule, dtypes=["bfloat16"])) == when_text(calls.region)
@@ -133,7 +136,7 @@ def test_the_shipped_hopper_tiles_can_be_reached_from_the_default_table(monkeypa
 )
 def test_wide_heads_have_a_hopper_start(case):
     (calls,), hopper = classes.of_workload([case]), load_backend("hopper", H200)
-    starts = [tiles for tiles in space.starts(calls, FAMILIES) if tiles.family == "hopper"]
+    starts = [tiles for tiles in space.starts(calls, BACKENDS, H200) if tiles.family == "hopper"]
     assert any(hopper.accepts(build(case, META), case.query(H200).spec, tiles) for tiles in starts)
 
 
@@ -181,7 +184,7 @@ def test_wrong_tiles_in_force_are_no_finalist():
 
 def rules_for(times, calls=None, incumbent=None):
     calls = calls or call_class()
-    search = Search(calls, H200, FAMILIES)
+    search = Search(calls, H200, BACKENDS)
     result = Result(search, times, judge(calls, search.positions, times, [incumbent]))
     rules = [rule for verdict in result.verdicts for rule in result.rules(verdict)]
     return [(rule.ranges.get(calls.axis), rule.tiles) for rule in rules]
@@ -211,7 +214,7 @@ def table_for(times_of):
     """`times_of` has the times of some classes by their names; the first is the narrowest. `None` has no result."""
     wanted = [standard(name=name) for name in times_of]
     found = {}
-    for search, times in zip(searches_of(wanted, H200, FAMILIES), times_of.values(), strict=True):
+    for search, times in zip(searches_of(wanted, H200, BACKENDS), times_of.values(), strict=True):
         each = [times] * len(search.queries)
         found[search] = Result(search, each, judge(search.calls, search.positions, each, [])) if times else "no time"
     names = {when_text(calls.region): calls.name for calls in wanted}
@@ -225,7 +228,7 @@ def test_a_narrow_class_gets_a_rule_only_if_it_beats_the_tiles_of_the_wider_one(
 
 
 def test_a_narrow_class_tries_the_tiles_of_the_wider_one():
-    narrow, wide = searches_of([standard(name="mask"), standard()], H200, FAMILIES)
+    narrow, wide = searches_of([standard(name="mask"), standard()], H200, BACKENDS)
     wide.outcomes[odd := replace(A, section_waves=7)] = Outcome(seconds=(1,) * len(wide.queries))
     while tiles := narrow.next_candidate():
         narrow.outcomes[tiles] = Outcome(seconds=(1 + (tiles == odd),) * len(narrow.queries))
@@ -234,10 +237,10 @@ def test_a_narrow_class_tries_the_tiles_of_the_wider_one():
 
 def whole_table(device, dims, unfinished=(), old=()):
     """Each class finds tiles of its own, which its number marks."""
-    wanted = classes.standard(["forward"], ["bfloat16", "float16"], dims, device, FAMILIES)
+    wanted = classes.standard(["forward"], ["bfloat16", "float16"], dims, device, BACKENDS)
     found = {}
     with tables.override(tables.Tables([Table("mine", None, tuple(old)), *tables.shipped(device).tables])):
-        searches = searches_of(wanted, device, FAMILIES)
+        searches = searches_of(wanted, device, BACKENDS)
     for number, search in enumerate(searches, len(old)):
         each = [{replace(A, section_waves=100 + number): 1}] * len(search.queries)
         result = Result(search, each, judge(search.calls, search.positions, each, []))

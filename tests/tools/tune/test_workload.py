@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import gemsattn
+from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.core.params import FLOAT8, Masking
 from gemsattn.ops import plan
 from gemsattn.ops.eager import attend
 from gemsattn.runtime.device import describe
-from gemsattn.runtime.tables.schema import Tiles
 from gemsattn.tools.environment import UsageError
 from gemsattn.tools.tune import classes, workload
 from gemsattn.tools.tune.cases import Case, build, case_of
@@ -149,7 +149,7 @@ def test_a_recorded_call_is_made_again_and_passes_the_tuners_check(recorded, nam
     for calls in classes.of_workload(cases):
         assert all(calls.region.matches(case.query(device)) for case in calls.probes)
         gemsattn.reset_stats()
-        assert Stopwatch(DEVICE).faults(calls, Tiles("portable", 64, 64, 1)) == []
+        assert Stopwatch(DEVICE).faults(calls, PortableConfig(64, 64, 1)) == []
         assert gemsattn.stats().kernels[f"portable {calls.direction}".replace("_", " ")] > 0
 
 

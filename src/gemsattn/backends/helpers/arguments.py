@@ -9,7 +9,7 @@ from ...core.layout import TensorRef, leading_strides
 from ...core.params import MAX_LENGTH, FwdRefs, Sequences
 from ...core.spec import is_positive
 from ...runtime.device import Device
-from ...runtime.tables.schema import Tiles
+from ...runtime.tables.config import KernelConfig
 from ..common.block_mask import Bits, Lists
 from ..common.call import Call
 from ..common.dropout import Dropout
@@ -29,7 +29,7 @@ def rows(tensor: TensorRef) -> Rows:
     return Rows(tensor, *leading_strides(tensor))
 
 
-def value_slices(tensor: TensorRef, tiles: Tiles) -> Sequence[TensorRef]:
+def value_slices(tensor: TensorRef, tiles: KernelConfig) -> Sequence[TensorRef]:
     """Equal parts of a row are as well aligned as dense rows of their own width."""
     if tiles.value_slices == 1:
         return (tensor,)
@@ -116,25 +116,25 @@ def segments(params: FwdRefs) -> Segments | None:
     return Segments(*ids, *(each.strides[0] * (each.shape[0] > 1) for each in ids))
 
 
-def schedule(batch: int, heads: int, ranks: int, tiles: Tiles, device: Device) -> Schedule:
+def schedule(batch: int, heads: int, ranks: int, tiles: KernelConfig, device: Device) -> Schedule:
     section = max(1, tiles.section_waves * device.multiprocessors // ranks)
     return Schedule(batch * heads * ranks, ranks, heads, section, batch * heads % section)
 
 
 def _blocks_in_order(
-    params: FwdRefs, heads: int, length: int, packed: bool, block: int, tiles: Tiles, device: Device
+    params: FwdRefs, heads: int, length: int, packed: bool, block: int, tiles: KernelConfig, device: Device
 ) -> Schedule:
     if packed:
         return schedule(1, heads, length // block + params.batch, tiles, device)
     return schedule(params.batch, heads, -(-length // block), tiles, device)
 
 
-def query_schedule(params: FwdRefs, block: int, tiles: Tiles, device: Device) -> Schedule:
+def query_schedule(params: FwdRefs, block: int, tiles: KernelConfig, device: Device) -> Schedule:
     _, heads, len_q, _ = params.q.shape
     return _blocks_in_order(params, heads, len_q, params.query_offsets is not None, block, tiles, device)
 
 
-def key_schedule(params: FwdRefs, dk: TensorRef, block: int, tiles: Tiles, device: Device) -> Schedule:
+def key_schedule(params: FwdRefs, dk: TensorRef, block: int, tiles: KernelConfig, device: Device) -> Schedule:
     _, heads, len_k, _ = dk.shape
     return _blocks_in_order(params, heads, len_k, params.key_offsets is not None, block, tiles, device)
 
@@ -167,6 +167,6 @@ def describe_call(
     )
 
 
-def precision(params: FwdRefs, tiles: Tiles, device: Device) -> str:
+def precision(params: FwdRefs, tiles: KernelConfig, device: Device) -> str:
     """The interpreter knows one precision, and 16-bit products have no other."""
     return tiles.precision if params.q.dtype.itemsize == 4 and device.target is not None else "ieee"

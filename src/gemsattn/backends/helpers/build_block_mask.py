@@ -8,7 +8,7 @@ from ...core.layout import TensorRef, leading_strides
 from ...core.params import FwdRefs
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
-from ...runtime.tables.schema import Tiles
+from ...runtime.tables.config import KernelConfig
 from ..common.block_mask import WORD, Lists
 from ..common.block_range import key_span, query_span
 from ..common.masking import Band
@@ -111,7 +111,7 @@ def list_blocks(
         tl.store(tile_counter, 0, tl.program_id(0) == 0)
 
 
-def makes_lists(params: FwdRefs, tiles: Tiles) -> bool:
+def makes_lists(params: FwdRefs, tiles: KernelConfig) -> bool:
     """A mask or a bias that comes alone, on a dense batch, can do without lists if the rule says so."""
     if not params.has_lists:
         return False

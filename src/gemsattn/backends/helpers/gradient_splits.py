@@ -11,7 +11,7 @@ from ...core.params import FwdRefs
 from ...runtime.device import Device
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
-from ...runtime.tables.schema import Tiles
+from ...runtime.tables.config import KernelConfig
 from .arguments import rows
 from .tiles import (
     Extent,
@@ -43,7 +43,7 @@ def _query_parts(programs: int, len_q: int, multiprocessors: int) -> int:
     return min(range(1, min(len_q // _PROGRAM_COST, _MOST_QUERY_PARTS) + 1), key=cost, default=1)
 
 
-def gradient_parts(params: FwdRefs, tiles: Tiles, device: Device) -> int:
+def gradient_parts(params: FwdRefs, tiles: KernelConfig, device: Device) -> int:
     """For each head of dk and dv. `backends.common.sharing` says which queries a part takes."""
     (batch, key_heads, len_k, _), (_, heads, len_q, _) = params.k.shape, params.q.shape
     group, programs = heads // key_heads, batch * key_heads * -(-len_k // tiles.block_n)

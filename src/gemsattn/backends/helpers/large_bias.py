@@ -7,7 +7,7 @@ from ...core.layout import TensorRef
 from ...core.params import BwdRefs
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
-from ...runtime.tables.schema import Tiles
+from ...runtime.tables.config import KernelConfig
 from ..common.block_mask import as_bias
 from ..common.block_range import key_span
 from ..common.call import Call
@@ -85,7 +85,7 @@ def remeasure_far_rows(
 
 
 def correct_large_bias_rows(
-    builder: PassBuilder, params: BwdRefs, bias: TensorRef, stats: Statistics, tiles: Tiles
+    builder: PassBuilder, params: BwdRefs, bias: TensorRef, stats: Statistics, tiles: KernelConfig
 ) -> None:
     call, device = params.forward._replace(dropout=None), builder.device
     order = query_schedule(call, tiles.block_m, tiles, device)

@@ -9,7 +9,7 @@ from ...core.layout import TensorRef
 from ...core.params import BwdRefs
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
-from ...runtime.tables.schema import Tiles
+from ...runtime.tables.config import KernelConfig
 from ..common.seqlen_info import Extents, Sizes
 from ..common.softmax import backward_shift
 from .arguments import extents, rows, sizes
@@ -64,7 +64,7 @@ def prepare(
     builder: PassBuilder,
     params: BwdRefs,
     stats: Statistics,
-    tiles: Tiles,
+    tiles: KernelConfig,
     dq_sum: TensorRef | None = None,
     counters: TensorRef | None = None,
 ) -> None:

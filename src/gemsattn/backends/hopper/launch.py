@@ -11,7 +11,7 @@ from ...core.spec import Spec
 from ...runtime.device import Device
 from ...runtime.launch import Launch, TensorMap
 from ...runtime.passes import PassBuilder
-from ...runtime.tables.schema import Tiles
+from ...runtime.tables.config import takes
 from ..common.tile_scheduler import Schedule
 from ..helpers.arguments import describe_call, key_schedule, query_schedule, value_slices
 from ..helpers.build_block_mask import Prepass, makes_lists
@@ -23,6 +23,7 @@ from .backward import HELD_DIM, KEYS, hopper_backward
 from .backward_keys import hopper_backward_keys
 from .backward_producer import QUERIES, Order
 from .backward_queries import hopper_backward_queries
+from .config import HopperConfig
 from .dq_reduction import PARTS
 from .forward import hopper_forward
 from .head_dim_splits import Dims
@@ -32,8 +33,6 @@ from .tensor_maps import Blocks, statistic_blocks, sum_blocks
 
 _ROWS, _QUERIES, _KEYS = ROWS.value, QUERIES.value, KEYS.value
 _REGISTER_FILE = 65536
-_WIDEST_SUM = 256  # an accumulator's columns: half of a warpgroup's registers
-_WITH_FLOAT8 = {"float8_keys", "causal", "window", "grouped"}
 
 
 def _panel(params: FwdRefs, is_forward: bool) -> int:
@@ -51,49 +50,19 @@ def _multiplied_dims(q: TensorRef, v: TensorRef, panel: int) -> Dims:
     return Dims(dim + 16 * (dim % 64 == 48), dim_v + 16 * (dim_v % 64 == 48))
 
 
-def _accepts_forward(spec: Spec, tiles: Tiles) -> bool:
-    features = spec.features
-    if "split" in features or tiles.stages < 2:
-        return False
-    if spec.head_dim > 128 and (tiles.block_m != 2 * _ROWS or not tiles.out_buffers or "cache" in features):
-        return False
-    if "float8_keys" in features:
-        plain = spec.dtype == "float8" and _WITH_FLOAT8.issuperset(features) and spec.head_dim <= 128
-        return plain and tiles.out_buffers and tiles.block_m in (2 * _ROWS, 3 * _ROWS) and tiles.block_n in (64, 128)
-    heights = (2 * _ROWS,) if "cache" in features else (2 * _ROWS, 3 * _ROWS)  # its producer needs registers
-    fewest_keys = 128 if "mask" in features else 32 if "cache" in features else 16  # TMA moves 16 bytes or more
-    most_keys = 256 if tiles.block_m == 2 * _ROWS else 128  # ptxas gives four warpgroups 128 registers a thread
-    return tiles.block_m in heights and fewest_keys <= tiles.block_n <= most_keys
-
-
-def _accepts_backward(params: FwdRefs, spec: Spec, tiles: Tiles) -> bool:
-    if "cache" in spec.features or tiles.block_m != _QUERIES:  # TMA cannot find the ends of the sequences in a cache
-        return False
-    if tiles.block_n == _KEYS:  # it holds both dk and dv in a warpgroup's registers
-        # Malformed offsets could make a tile wait for its turn for ever.
-        return spec.head_dim <= 128 and not ("deterministic" in spec.features and params.has_sequences)
-    has_dense_mask = "mask" in spec.features or "bias" in spec.features
-    return tiles.block_n == _ROWS and not has_dense_mask and spec.head_dim <= _WIDEST_SUM
-
-
-def accepts(params: FwdRefs, spec: Spec, tiles: Tiles) -> bool:
+def accepts(params: FwdRefs, spec: Spec, tiles: HopperConfig) -> bool:
     dim, dim_v, vector = params.q.shape[3], params.v.shape[3], 16 // params.k.dtype.itemsize
-    slices = tiles.value_slices if spec.direction == "forward" and dim_v > _WIDEST_SUM else 1
-    if spec.dtype == "float32" or dim % vector or dim_v % (vector * slices) or dim_v > _WIDEST_SUM * slices:
-        return False
-    if min(dim, dim_v) <= 64 < spec.head_dim <= 128:
-        return False
-    has_bias = params.scoring.bias is not None
-    if has_bias and params.masking.mask is not None:  # there is one channel for either
-        return False
-    if spec.direction == "forward":
-        return slices == tiles.value_slices and _accepts_forward(spec, tiles)
-    if has_bias and params.has_sequences:  # TMA would bring the rows behind a sequence's last, which may hold NaN
-        return False
-    return spec.direction == "backward" and _accepts_backward(params, spec, tiles)
+    slices = tiles.value_slices if spec.direction == "forward" else 1
+    return takes(tiles, spec) and not (
+        dim % vector  # TMA needs rows of whole vectors
+        or dim_v % (vector * slices)
+        or dim <= 64 < dim_v <= 128
+        or params.k.dtype != params.q.dtype
+        or (params.scoring.bias is not None and params.masking.mask is not None)  # one pipeline carries either
+    )
 
 
-def reads_bool_mask(params: FwdRefs, tiles: Tiles) -> bool:
+def reads_bool_mask(params: FwdRefs, tiles: HopperConfig) -> bool:
     """TMA needs aligned rows, which the bits have."""
     return False
 
@@ -131,7 +100,7 @@ def _is_dealt(params: FwdRefs, order: Schedule, device: Device) -> bool:
     return waves <= 2 or (has_no_band and waves <= 12 and waves * params.k.shape[2] <= 4096)
 
 
-def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, tiles: Tiles) -> None:
+def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, tiles: HopperConfig) -> None:
     """Whichever launch comes before the main one also zeroes its tile counter."""
     device, groups = builder.device, tiles.block_m // _ROWS
     order, blocks = query_schedule(params, tiles.block_m, tiles, device), Blocks(params, _panel(params, True))
@@ -179,7 +148,7 @@ def _backward_sources(params: BwdRefs, blocks: Blocks, keys: int) -> tuple[Tenso
 
 
 def _one_pass(
-    builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, tiles: Tiles
+    builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, tiles: HopperConfig
 ) -> None:
     call, width = params.forward, _panel(params.forward, False)
     blocks, dims = Blocks(call, width), _multiplied_dims(call.q, call.v, width)
@@ -207,7 +176,7 @@ def _one_pass(
 
 
 def _two_passes(
-    builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, tiles: Tiles
+    builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, tiles: HopperConfig
 ) -> None:
     call, counters = params.forward, builder.scratch((2,), torch.int32)
     blocks = Blocks(call, _panel(call, False))
@@ -238,6 +207,6 @@ def _two_passes(
 
 
 def backward(
-    builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, tiles: Tiles
+    builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, tiles: HopperConfig
 ) -> None:
     (_one_pass if tiles.block_n == _KEYS else _two_passes)(builder, params, grads, stats, tiles)

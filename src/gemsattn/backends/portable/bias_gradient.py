@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ...core.params import FwdRefs
 from ...runtime.device import Device
-from ...runtime.tables.schema import Tiles
+from ...runtime.tables.config import KernelConfig
 from ..common.block_range import key_span, needs_mask
 from ..common.call import Call
 from ..common.seqlen_info import Corner, mask_size, sequence_at
@@ -114,7 +114,7 @@ def bias_gradient(
         tl.store(pointers, narrow(total, DTYPE), inside)
 
 
-def bias_parts(params: FwdRefs, bias_shape: Sequence[int], tiles: Tiles, device: Device) -> int:
+def bias_parts(params: FwdRefs, bias_shape: Sequence[int], tiles: KernelConfig, device: Device) -> int:
     """A program sums over all that share a block of the bias."""
 
     def blocks(shape: Sequence[int]) -> int:

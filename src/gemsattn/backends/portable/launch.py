@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from ...core.layout import ROW_PADDING, TensorRef
+from ...core.layout import TensorRef
 from ...core.params import DECODING, BwdRefs, FwdRefs, Gradients
 from ...core.spec import Spec
 from ...runtime.device import Device
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
-from ...runtime.tables.schema import AMD_OPTIONS, Tiles
+from ...runtime.tables.config import takes
 from ..common.tile_scheduler import Packing, Schedule
 from ..helpers.arguments import describe_call, key_schedule, precision, query_schedule, rows, schedule, value_slices
 from ..helpers.build_block_mask import Prepass, makes_lists
@@ -19,30 +19,28 @@ from ..helpers.statistics import Statistics
 from ..helpers.tiles import Rows, rows_a_program
 from .backward import portable_backward_keys, portable_backward_queries
 from .bias_gradient import Terms, bias_gradient, bias_parts
+from .config import AMD_OPTIONS, PortableConfig
 from .forward import OVERLAPPING, PART_TAIL, Output, Parts, combine_parts, portable_forward
 
 _PART_TAIL, _OVERLAPPING = PART_TAIL.value, OVERLAPPING.value
 
 
-def accepts(params: FwdRefs, spec: Spec, tiles: Tiles) -> bool:
-    if tiles.block_m.bit_count() != 1:
-        return False
-    if spec.direction == "forward":
-        # Dropout draws for blocks of one head.
-        return spec.value_dim % tiles.value_slices == 0 and not (tiles.pack_heads and "dropout" in spec.features)
-    return max(tiles.block_m, tiles.dq_block_m or 0) <= ROW_PADDING
+def accepts(params: FwdRefs, spec: Spec, tiles: PortableConfig) -> bool:
+    return takes(tiles, spec) and (spec.direction != "forward" or spec.value_dim % tiles.value_slices == 0)
 
 
-def reads_bool_mask(params: FwdRefs, tiles: Tiles) -> bool:
+def reads_bool_mask(params: FwdRefs, tiles: PortableConfig) -> bool:
     """Without lists nothing else needs the bits."""
     return not makes_lists(params, tiles)
 
 
-def _constants(params: FwdRefs, block_m: int, block_n: int, tiles: Tiles, device: Device) -> tuple[int | str, ...]:
+def _constants(
+    params: FwdRefs, block_m: int, block_n: int, tiles: PortableConfig, device: Device
+) -> tuple[int | str, ...]:
     return params.q.shape[3], params.v.shape[3], block_m, block_n, precision(params, tiles, device)
 
 
-def _options(tiles: Tiles, device: Device, stages: int | None = None) -> tuple[tuple[str, int], ...]:
+def _options(tiles: PortableConfig, device: Device, stages: int | None = None) -> tuple[tuple[str, int], ...]:
     options = ("num_warps", tiles.warps), ("num_stages", stages or tiles.stages)
     if device.vendor == "nvidia":
         return options
@@ -65,7 +63,7 @@ def _packing(params: FwdRefs, block_m: int) -> Packing:
     return Packing(heads, block_m // heads)
 
 
-def _splits(params: FwdRefs, order: Schedule, tiles: Tiles, device: Device) -> int:
+def _splits(params: FwdRefs, order: Schedule, tiles: PortableConfig, device: Device) -> int:
     (len_q, len_k), left = params.longest, params.masking.left
     if left is not None and not params.masking.top_left:
         len_k = min(len_k, left + len_q)
@@ -96,7 +94,9 @@ def _parts(builder: PassBuilder, params: FwdRefs, count: int, dim: int) -> Parts
     return Parts(builder.scratch((params.batch, params.q.shape[1], height, count, width), torch.float32), height, count)
 
 
-def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, tiles: Tiles) -> None:
+def forward(
+    builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, tiles: PortableConfig
+) -> None:
     """Each slice of the value's columns computes the scores again, but leaves registers for more queries."""
     device, (_, heads, _, dim), packing, lists = builder.device, params.q.shape, None, None
     if tiles.pack_heads:
@@ -129,7 +129,7 @@ def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRe
 
 
 def backward(
-    builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, tiles: Tiles
+    builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, tiles: PortableConfig
 ) -> None:
     call, device, sources = params.forward, builder.device, _sources(params)
     block_m, block_n = tiles.dq_block_m or tiles.block_m, tiles.dq_block_n or tiles.block_n
@@ -157,7 +157,7 @@ def _sum_parts(total: Tensor, parts: Tensor) -> None:
 
 
 def bias_backward(
-    builder: PassBuilder, params: BwdRefs, total: TensorRef, stats: Statistics, has_stats: bool, tiles: Tiles
+    builder: PassBuilder, params: BwdRefs, total: TensorRef, stats: Statistics, has_stats: bool, tiles: PortableConfig
 ) -> None:
     call, device, shape = params.forward, builder.device, total.shape
     batch, heads, len_q = call.batch, call.q.shape[1], call.longest[0]

@@ -14,7 +14,7 @@ import torch
 from ... import runtime
 from ...runtime.device import Device
 from ...runtime.failures import gist, is_circumstantial, root_cause
-from ...runtime.tables.schema import FAMILIES
+from ...runtime.tables.config import BACKENDS
 from ..backends import load_backend
 from ..devices import required_device
 from . import results
@@ -44,7 +44,7 @@ def _compile_in_processes(device: Device) -> None:
     runtime.triton_compat.hash_triton()
     absent, calls = replace(device, cuda_index=None), list(trial_calls(torch.device("meta")))
     jobs = [
-        (family, call, direction) for family in reversed(FAMILIES) for call in calls for direction in passes_of(call)
+        (family, call, direction) for family in reversed(BACKENDS) for call in calls for direction in passes_of(call)
     ]
     processes = min(len(os.sched_getaffinity(0)), len(jobs), _MOST_PROCESSES)
     with (

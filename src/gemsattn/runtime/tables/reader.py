@@ -1,15 +1,15 @@
 """Reading a tile table that a person typed. Every fault is a `TableError` that names the file and the line."""
 
 import dataclasses
-from collections.abc import Callable, Collection
-from functools import partial
+import functools
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ...core.spec import FEATURES
 from . import values as values
-from .dead_rules import find_obstacle
-from .schema import DTYPES, FAMILIES, FORMAT, HAND_BACK, PASSES, RANGES, Rule, Table, Tiles
+from .config import BACKENDS, KernelConfig
+from .schema import DTYPES, FORMAT, HAND_BACK, PASSES, RANGES, Rule, Table, find_refusal
 from .yaml_nodes import Entry, Node, compose, read_text
 
 _DTYPE_SPELLINGS = {
@@ -25,67 +25,46 @@ def canonical_dtype(spelling: str) -> str | None:
     return next((dtype for dtype, spellings in _DTYPE_SPELLINGS.items() if word in spellings), None)
 
 
-_SIDES = (16, 32, 64, 128, 256, 512)
-_TILE_SIDE = partial(values.number, allowed=_SIDES, expected="a power of two from 16 to 512")
-_STAGES = partial(values.count, low=1, high=16)
-_WAVES = partial(values.count, high=4096)
-_USE: dict[str, Callable[[Node, str], Any]] = {
-    "family": partial(values.name, known=FAMILIES),
-    # The Hopper forward has 64 rows for each of two or three warpgroups.
-    "block_m": partial(values.number, allowed=(*_SIDES, 192), expected="a power of two from 16 to 512 (or 192)"),
-    "block_n": _TILE_SIDE,
-    "stages": _STAGES,
-    "warps": partial(values.number, allowed=(1, 2, 4, 8, 16, 32), expected="a power of two from 1 to 32"),
-    "dq_block_m": _TILE_SIDE,
-    "dq_block_n": _TILE_SIDE,
-    "dq_stages": _STAGES,
-    "mask_stages": _STAGES,
-    "value_slices": partial(values.count, low=1, high=32),
-    "pack_heads": values.flag,
-    "out_buffers": values.flag,
-    "survey": values.flag,
-    "first_stores": values.flag,
-    "precision": partial(values.name, known=("ieee", "bf16x6")),
-    "section_waves": _WAVES,
-    "split_below": _WAVES,
-    "split_keys": partial(values.count, low=1, high=2**20),
-    "waves_per_eu": partial(values.count, high=32),
-    "matrix_instr_nonkdim": partial(values.number, allowed=(0, 16, 32), expected="0, 16 or 32"),
-    "kpack": partial(values.number, allowed=(1, 2), expected="1 or 2"),
-}
-_MAY_BE_NULL = {field.name for field in dataclasses.fields(Tiles) if field.default is None}
-_KEYS: dict[str, Collection[str]] = {
-    "the table": ("format", "measured_on", "rules"),
-    "a rule": ("when", "use"),
-    "when": ("pass", "dtype", *RANGES, "with", "without"),
-    "use": _USE,
-}
+@functools.cache
+def _settings_by_key() -> dict[str, dataclasses.Field[Any]]:
+    """Returns the settings of all backends. Format 1 lets a rule carry another backend's, which have no effect."""
+    return {field.name: field for config_type in BACKENDS.values() for field in dataclasses.fields(config_type)}
+
+
+@functools.cache
+def _keys() -> dict[str, Collection[str]]:
+    return {
+        "the table": ("format", "measured_on", "rules"),
+        "a rule": ("when", "use"),
+        "when": ("pass", "dtype", *RANGES, "with", "without"),
+        "use": ("family", *_settings_by_key()),
+    }
 
 
 def _advice(word: str, value: Node, section: str) -> str:
     """For a key that `section` does not have."""
-    if home := next((other for other, keys in _KEYS.items() if word in keys), None):
+    if home := next((other for other, keys in _keys().items() if word in keys), None):
         return f"it belongs in {home}"
     if ":" in word or "=" in word:
         return "write a key, a colon, a space and the value"
     # {with: causal, window} and {keys: 1,024} end in a key without a value.
     if value.word == "" and (word.isdigit() or word in (*PASSES, *FEATURES) or canonical_dtype(word)):
         return "a comma ends a value, so a list needs brackets and a number has no separators"
-    if close := values.nearest(word, _KEYS[section]):
+    if close := values.nearest(word, _keys()[section]):
         return f"did you mean {close!r}?"
-    return f"the keys are {', '.join(_KEYS[section])}"
+    return f"the keys are {', '.join(_keys()[section])}"
 
 
 def _entries(node: Node, section: str) -> dict[str, Entry]:
     if not isinstance(node.content, dict):
-        raise node.fault(f"{section} must be a mapping of {', '.join(_KEYS[section])}, got {node}")
+        raise node.fault(f"{section} must be a mapping of {', '.join(_keys()[section])}, got {node}")
     return node.content
 
 
 def _section(node: Node, section: str, needed: Collection[str] = ()) -> dict[str, Node]:
     entries = _entries(node, section)
     for word, (key, value) in entries.items():
-        if word not in _KEYS[section]:
+        if word not in _keys()[section]:
             raise key.fault(f"unknown key {key} in {section}; {_advice(word, value, section)}")
     for word in needed:
         if word not in entries:
@@ -102,9 +81,16 @@ def _settings(use: Node) -> dict[str, Node]:
     return _section(use, "use", needed=("family", "block_m", "block_n", "stages"))
 
 
-def _tiles(settings: dict[str, Node]) -> Tiles:
-    given = {key: node for key, node in settings.items() if not (key in _MAY_BE_NULL and values.is_null(node))}
-    return Tiles(**{key: _USE[key](node, key) for key, node in given.items()})
+def _config(settings: dict[str, Node]) -> KernelConfig:
+    config_type, fields = BACKENDS[values.name(settings["family"], "family", tuple(BACKENDS))], _settings_by_key()
+    given = {
+        key: fields[key].metadata["parse"](node, key)
+        for key, node in settings.items()
+        if key != "family" and not (fields[key].default is None and values.is_null(node))
+    }
+    return config_type(
+        **{field.name: given[field.name] for field in dataclasses.fields(config_type) if field.name in given}
+    )
 
 
 def _rule(node: Node, origin: str) -> Rule:
@@ -118,10 +104,10 @@ def _rule(node: Node, origin: str) -> Rule:
         required=values.names(when["with"], "with", FEATURES) if "with" in when else (),
         excluded=values.names(when["without"], "without", FEATURES) if "without" in when else (),
         ranges={key: values.span(when[key], key) for key in RANGES if key in when},
-        tiles=_tiles(settings) if settings else None,
+        tiles=_config(settings) if settings else None,
     )
-    if obstacle := find_obstacle(rule):
-        raise (when | settings)[obstacle.key].fault(obstacle.reason)
+    if refusal := find_refusal(rule):
+        raise (when | settings)[refusal.key].fault(refusal.reason)
     return rule
 
 

@@ -3,63 +3,25 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...core.spec import Spec
+from .config import Bounds, CallSet, KernelConfig, Refusal
 from .key import Query
 
 FORMAT = 1
 HAND_BACK = "pytorch"
-FAMILIES = ("portable", "hopper")
 PASSES = ("forward", "backward", "bias_gradient")
 DTYPES = ("float16", "bfloat16", "float32", "float8")
 RANGES = ("head_dim", "queries", "keys", "tiles_per_sm", "group_rows", "band", "fill", "value_dim")
-AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
-
-
-class TableError(ValueError):
-    pass
-
-
-@dataclass(frozen=True)
-class Tiles:
-    family: str
-    block_m: int
-    block_n: int
-    stages: int
-    warps: int = 4
-    dq_block_m: int | None = None
-    dq_block_n: int | None = None
-    precision: str = "ieee"
-    section_waves: int = 0
-    split_below: int = 0
-    mask_stages: int = 2
-    out_buffers: bool = True
-    dq_stages: int | None = None
-    value_slices: int = 1
-    pack_heads: bool = False
-    split_keys: int = 256
-    waves_per_eu: int | None = None
-    matrix_instr_nonkdim: int | None = None
-    kpack: int | None = None
-    survey: bool = True
-    first_stores: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.block_m} queries x {self.block_n} keys, {self.warps} warps, {self.stages} stages"
-
-
-class Bounds(NamedTuple):
-    least: int
-    most: float  # infinite for an open range
 
 
 @dataclass(frozen=True)
 class Rule:
     origin: str
-    tiles: Tiles | None  # None hands the call back to PyTorch
+    tiles: KernelConfig | None  # None hands the call back to PyTorch
     directions: Collection[str] = PASSES
     dtypes: Collection[str] = DTYPES
     required: Collection[str] = ()
@@ -69,6 +31,9 @@ class Rule:
     def bounds(self, name: str) -> Bounds:
         least, most = self.ranges.get(name, (0, None))
         return Bounds(least, math.inf if most is None else most)
+
+    def calls(self, direction: str) -> CallSet:
+        return CallSet(direction, self.dtypes, self.required, self.bounds("head_dim"), self.bounds("value_dim"))
 
     def applies_to(self, spec: Spec) -> bool:
         """Says whether the rule matches this kind of pass at some sizes."""
@@ -106,3 +71,33 @@ class Table(NamedTuple):
     name: str
     measured_on: str | None
     rules: tuple[Rule, ...]
+
+
+def _contradictions(rule: Rule) -> Iterator[Refusal]:
+    if not rule.directions:
+        yield Refusal("pass", "pass is an empty list")
+    if not rule.dtypes:
+        yield Refusal("dtype", "dtype is an empty list")
+    for feature in rule.required:
+        if feature in rule.excluded:
+            yield Refusal("without", f"{feature} is in both with and without")
+    if rule.bounds("value_dim").least > rule.bounds("head_dim").most:
+        yield Refusal("value_dim", "value_dim lies above head_dim, which is the larger of the two dims")
+    if "paged" in rule.required and "cache" in rule.excluded:
+        yield Refusal("without", "every paged call has a cache")
+    if "deterministic" in rule.required and "backward" not in rule.directions:
+        yield Refusal("with", "only a backward is deterministic")
+
+
+def find_refusal(rule: Rule) -> Refusal | None:
+    """Says why a rule can serve no call on any device, or returns `None` if it may serve one of its passes."""
+    if contradiction := next(_contradictions(rule), None):
+        return contradiction._replace(reason=f"the rule can never match: {contradiction.reason}")
+    if rule.tiles is None:
+        return None
+    firsts = [next(rule.tiles.refusals(rule.calls(direction)), None) for direction in rule.directions]
+    refusals = [refusal for refusal in firsts if refusal is not None]
+    if len(refusals) < len(firsts):
+        return None
+    reasons = dict.fromkeys(refusal.reason for refusal in refusals)
+    return Refusal(refusals[0].key, f"no kernel can follow the rule: {'; '.join(reasons)}")

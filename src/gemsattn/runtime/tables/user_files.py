@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..files import config_folder
-from .schema import TableError
+from .errors import TableError
 
 _SUFFIXES = (".yaml", ".yml")
 

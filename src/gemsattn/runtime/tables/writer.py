@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 
 from ...core.spec import FEATURES
-from .schema import DTYPES, FORMAT, HAND_BACK, PASSES, RANGES, Rule, Tiles
+from .config import KernelConfig
+from .schema import DTYPES, FORMAT, HAND_BACK, PASSES, RANGES, Rule
 
 
 def _inline(value: dict[str, Any]) -> str:
@@ -29,12 +30,14 @@ def when_text(rule: Rule) -> str:
     return _inline(when | {key: _names(chosen, FEATURES) for key, chosen in features if chosen})
 
 
-def use_text(tiles: Tiles | None) -> str:
+def use_text(tiles: KernelConfig | None) -> str:
     """What has its default is left out."""
     if tiles is None:
         return HAND_BACK
     settings = ((field, getattr(tiles, field.name)) for field in dataclasses.fields(tiles))
-    return _inline({field.name: value for field, value in settings if value != field.default})
+    return _inline(
+        {"family": tiles.family} | {field.name: value for field, value in settings if value != field.default}
+    )
 
 
 def table_text(measured_on: str | None, rules: Iterable[Rule]) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from .schema import TableError
+from .errors import TableError
 
 MAX_SIZE = 1_000_000
 MAX_DEPTH = 20

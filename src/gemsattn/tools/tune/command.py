@@ -20,8 +20,9 @@ from ...ops.devices import required_device
 from ...runtime import tables
 from ...runtime.device import Device, describe
 from ...runtime.files import cache_folder, config_folder
+from ...runtime.tables.config import BACKENDS
 from ...runtime.tables.reader import canonical_dtype, read_table
-from ...runtime.tables.schema import FAMILIES, PASSES, Rule
+from ...runtime.tables.schema import PASSES, Rule
 from ...runtime.tables.writer import table_text
 from ...runtime.workers import Worker, spare_cores
 from ..environment import UsageError, check_writable, devices_at_hand, versions, writing
@@ -158,7 +159,7 @@ def _tune(arguments: argparse.Namespace) -> int:
     where = devices_at_hand()[0]
     if (device := describe(where)) is None:
         raise UsageError("tune needs a GPU that Triton drives; with TRITON_INTERPRET=1 it can be tried without one")
-    families = [family for family in FAMILIES if load_backend(family, device)]
+    families = [family for family in BACKENDS if load_backend(family, device)]
     wanted, path = _classes(arguments, device, families), _destination(arguments, device)
     with tables.override(_to_beat(arguments.output, device)):
         searches = searches_of(wanted, device, families)

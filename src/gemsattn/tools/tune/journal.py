@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ...runtime.files import write_whole
-from ...runtime.tables.schema import Tiles
+from ...runtime.tables.config import BACKENDS, KernelConfig
 from ..environment import writing
 from .classes import CallClass
 from .trials import Outcome
@@ -29,18 +29,18 @@ class Journal:
     def _lines(self) -> list[str]:
         return [line for line in self.path.read_text("utf-8", errors="replace").splitlines() if line]
 
-    def outcomes(self, calls: CallClass) -> dict[Tiles, Outcome]:
+    def outcomes(self, calls: CallClass) -> dict[KernelConfig, Outcome]:
         found, key = {}, digest(calls)
         for line in (line for line in self._lines() if key in line):
-            with contextlib.suppress(ValueError, TypeError):
-                _, tiles, fault, detail, seconds = json.loads(line)
-                found[Tiles(**tiles)] = Outcome(fault, detail, tuple(seconds))
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                _, backend, tiles, fault, detail, seconds = json.loads(line)
+                found[BACKENDS[backend](**tiles)] = Outcome(fault, detail, tuple(seconds))
         return found
 
-    def add(self, calls: CallClass, tiles: Tiles, outcome: Outcome) -> None:
+    def add(self, calls: CallClass, tiles: KernelConfig, outcome: Outcome) -> None:
         # The line break comes first, to end a line that a power cut or a full disk has torn.
         with writing(self.path), self.path.open("a") as file:
-            file.write("\n" + json.dumps([digest(calls), dataclasses.asdict(tiles), *outcome]))
+            file.write("\n" + json.dumps([digest(calls), tiles.family, dataclasses.asdict(tiles), *outcome]))
 
     def forget(self, classes: Collection[CallClass]) -> None:
         keys = [digest(calls) for calls in classes]

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from ...runtime.tables.schema import Tiles
+from ...runtime.tables.config import KernelConfig
 from ...runtime.workers import HINDERED, Failure, Worker, finished
 from ..bench.timing import CALLS_A_ROUND, ROUNDS
 from .journal import Journal
@@ -34,8 +34,8 @@ class Schedule:
     ) -> None:
         self._searches, self._journal, self._on_tick = searches, journal, on_tick
         self._compilers, self._stopwatch = compilers, stopwatch
-        self._compiled: deque[tuple[Search, Tiles]] = deque()
-        self._forgiven: set[tuple[Search, Tiles]] = set()
+        self._compiled: deque[tuple[Search, KernelConfig]] = deque()
+        self._forgiven: set[tuple[Search, KernelConfig]] = set()
 
     def _feed_compilers(self) -> None:
         """The class that has had the fewest turns goes first. Candidates that wait long are no longer promising."""

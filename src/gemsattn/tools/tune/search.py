@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ...runtime import tables
 from ...runtime.device import Device
-from ...runtime.tables.schema import Tiles
+from ...runtime.tables.config import KernelConfig
 from ...runtime.workers import HINDERED
 from . import space
 from .classes import CallClass
@@ -33,19 +33,19 @@ class Search:
             ]
             for query in self.queries
         ]
-        self._starts = space.starts(calls, families)
-        self._neighbours: dict[Tiles, list[Tiles]] = {}
-        self.outcomes: dict[Tiles, Outcome] = {}
-        self.pending: set[Tiles] = set()
+        self._starts = space.starts(calls, families, device)
+        self._neighbours: dict[KernelConfig, list[KernelConfig]] = {}
+        self.outcomes: dict[KernelConfig, Outcome] = {}
+        self.pending: set[KernelConfig] = set()
 
     @property
     def effort(self) -> int:
         return len(self.outcomes) + len(self.pending)
 
-    def _planner_would_take(self, tiles: Tiles) -> bool:
+    def _planner_would_take(self, tiles: KernelConfig) -> bool:
         return self.outcomes.get(tiles, Outcome()).fault not in (UNFIT, UNCOMPILED)
 
-    def incumbents(self) -> list[Tiles | None]:
+    def incumbents(self) -> list[KernelConfig | None]:
         """For each probe, the tiles that the tables give it, as far as is known. `None` if there are none."""
         return [next((t for t in tabled if t and self._planner_would_take(t)), None) for tabled in self._tabled]
 
@@ -54,7 +54,7 @@ class Search:
         outcomes = (self.outcomes[tiles] for tiles in self.incumbents() if tiles in self.outcomes)
         return next((outcome.detail for outcome in outcomes if outcome.fault == HINDERED), None)
 
-    def entrants_in_force(self, times: Sequence[Times]) -> list[Tiles | None]:
+    def entrants_in_force(self, times: Sequence[Times]) -> list[KernelConfig | None]:
         """For each probe, what runs it under plain `enable()` with the tables in force. `None` is PyTorch."""
         found = []
         for tabled, timed in zip(self._tabled, times, strict=True):
@@ -63,13 +63,13 @@ class Search:
             found.append(next(taken, None))
         return found
 
-    def _timed(self) -> dict[Tiles, tuple[float, ...]]:
+    def _timed(self) -> dict[KernelConfig, tuple[float, ...]]:
         return {tiles: outcome.seconds for tiles, outcome in self.outcomes.items() if outcome.fault is None}
 
-    def _mean(self, tiles: Tiles) -> float:
+    def _mean(self, tiles: KernelConfig) -> float:
         return statistics.geometric_mean(self.outcomes[tiles].seconds)
 
-    def leaders(self) -> list[Tiles]:
+    def leaders(self) -> list[KernelConfig]:
         """The best; the best on each probe, if the class may be cut; the best of another family, if that is close."""
         if not (timed := self._timed()):
             return []
@@ -80,11 +80,11 @@ class Search:
         close = [_fastest(rivals)] if rivals and min(rivals.values()) < _WORTH_EXPLORING * self._mean(best) else []
         return list(dict.fromkeys([best, *on_probes, *close]))
 
-    def _wider_tiles(self) -> list[Tiles]:
+    def _wider_tiles(self) -> list[KernelConfig]:
         found = [tiles for wider in self.wider for tiles in (*wider.leaders()[:1], *wider.incumbents()) if tiles]
         return [tiles for tiles in found if tiles.family == "portable" or not self.calls.is_portable]
 
-    def _candidates(self) -> Iterator[Tiles]:
+    def _candidates(self) -> Iterator[KernelConfig]:
         yield from filter(None, self.incumbents())
         yield from self._wider_tiles()
         families_timed = {tiles.family for tiles in self._timed()}
@@ -95,15 +95,15 @@ class Search:
             yield from self._neighbours[leader]
         yield from self._starts
 
-    def next_candidate(self) -> Tiles | None:
+    def next_candidate(self) -> KernelConfig | None:
         return next((t for t in self._candidates() if t not in self.outcomes and t not in self.pending), None)
 
-    def times_to_beat(self, tiles: Tiles) -> tuple[float, ...] | None:
+    def times_to_beat(self, tiles: KernelConfig) -> tuple[float, ...] | None:
         """Returns the leader's times, or `None` for a candidate that must have a whole trial in any case."""
         leaders = self.leaders()
         return self.outcomes[leaders[0]].seconds if leaders and tiles not in self.incumbents() else None
 
-    def finalists(self) -> list[Tiles]:
+    def finalists(self) -> list[KernelConfig]:
         """None until the incumbents have been tried: a rule must not replace what it has not beaten."""
         incumbents, timed = [tiles for tiles in self.incumbents() if tiles], self._timed()
         if any(tiles not in self.outcomes for tiles in incumbents):
@@ -122,7 +122,7 @@ def searches_of(classes: Sequence[CallClass], device: Device, families: Sequence
     return searches
 
 
-def _fastest(seconds: dict[Tiles, float]) -> Tiles:
+def _fastest(seconds: dict[KernelConfig, float]) -> KernelConfig:
     """The earliest of those that tie, so that noise does not move the search about."""
     least = min(seconds.values())
     return next(tiles for tiles, its in seconds.items() if its <= least * NOISE)

@@ -17,7 +17,8 @@ from ...ops.forward import forward
 from ...ops.gradients import backward, bias_gradient
 from ...runtime import tables
 from ...runtime.device import Device
-from ...runtime.tables.schema import PASSES, Rule, Table, Tiles
+from ...runtime.tables.config import KernelConfig
+from ...runtime.tables.schema import PASSES, Rule, Table
 from ...runtime.workers import beat, failure_of
 from ..bench.timing import Call, gpu_seconds, race
 from .cases import META, Case, build
@@ -33,7 +34,7 @@ LAUNCH_SECONDS = 7e-6
 _HAND_BACK_LAUNCHES = 3  # the way through the hook and PyTorch's own choice of kernel costs about as much
 _AS_SDPA = frozenset(("causal", "grouped", "mask", "bias", "dropout", "nonpositive_scale"))
 
-Times = dict[Tiles | None, float]  # of one call; `None` is PyTorch
+Times = dict[KernelConfig | None, float]  # of one call; `None` is PyTorch
 
 
 class Outcome(NamedTuple):
@@ -124,7 +125,7 @@ def _timer(call: Call, where: torch.device) -> float:
     return seconds
 
 
-def _race(entrants: Mapping[Tiles | None, _Entrant], where: torch.device, rounds: int) -> Times:
+def _race(entrants: Mapping[KernelConfig | None, _Entrant], where: torch.device, rounds: int) -> Times:
     on_gpu = race({tiles: entrant.call for tiles, entrant in entrants.items()}, _timer, where, rounds)
     return {tiles: on_gpu[tiles] + entrant.launches * LAUNCH_SECONDS for tiles, entrant in entrants.items()}
 
@@ -135,7 +136,7 @@ class Compiler:
 
     device: Device
 
-    def compile(self, calls: CallClass, tiles: Tiles) -> Outcome:
+    def compile(self, calls: CallClass, tiles: KernelConfig) -> Outcome:
         rule, device = replace(calls.region, tiles=tiles), self.device
         try:
             for case in calls.probes:
@@ -195,7 +196,7 @@ class Stopwatch:
 
     where: torch.device
 
-    def faults(self, calls: CallClass, tiles: Tiles) -> list[str]:
+    def faults(self, calls: CallClass, tiles: KernelConfig) -> list[str]:
         forced = _Forced(replace(calls.region, tiles=tiles, ranges={}), self.where)
         for case in checks(calls, required_device(self.where)):
             torch.manual_seed(0)
@@ -206,7 +207,7 @@ class Stopwatch:
             beat()
         return []
 
-    def trial(self, calls: CallClass, tiles: Tiles, best: Sequence[float] | None = None) -> Outcome:
+    def trial(self, calls: CallClass, tiles: KernelConfig, best: Sequence[float] | None = None) -> Outcome:
         """`best` has the leader's time on each probe. A candidate far behind that is not timed to the end.
 
         Only one that beats it somewhere is checked, since no other can steer the search. The final checks again.
@@ -222,14 +223,14 @@ class Stopwatch:
             return Outcome(WRONG, "; ".join(found))
         return Outcome(seconds=tuple(seconds))
 
-    def final(self, calls: CallClass, finalists: Sequence[Tiles], rounds: int) -> list[Times]:
+    def final(self, calls: CallClass, finalists: Sequence[KernelConfig], rounds: int) -> list[Times]:
         """Trials lie minutes apart, and clocks drift. Here PyTorch and the finalists, checked again, take turns."""
         right = [tiles for tiles in finalists if not self.faults(calls, tiles)]
         forced = {tiles: _Forced(replace(calls.region, tiles=tiles), self.where) for tiles in right}
         found = []
         for case in calls.probes:
             params = build(case, self.where)
-            entrants: dict[Tiles | None, _Entrant] = {t: its.entrant(case, params) for t, its in forced.items()}
+            entrants: dict[KernelConfig | None, _Entrant] = {t: its.entrant(case, params) for t, its in forced.items()}
             if (stock := _stock_call(case, params)) is not None:
                 entrants[None] = _Entrant(stock, _HAND_BACK_LAUNCHES)
             found.append(_race(entrants, self.where, rounds))

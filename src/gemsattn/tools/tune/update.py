@@ -7,10 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...runtime.files import write_whole
-from ...runtime.tables.dead_rules import find_obstacle
 from ...runtime.tables.key import Query
 from ...runtime.tables.reader import parse_table, read_table
-from ...runtime.tables.schema import Rule, Table
+from ...runtime.tables.schema import Rule, Table, find_refusal
 from ...runtime.tables.writer import table_text
 
 
@@ -43,7 +42,7 @@ def within(rule: Rule, region: Rule) -> Rule | None:
     dtypes = [dtype for dtype in region.dtypes if dtype in rule.dtypes]
     required, excluded = {*rule.required, *region.required}, {*rule.excluded, *region.excluded}
     part = Rule(region.origin, rule.tiles, region.directions, dtypes, required, excluded, ranges)
-    return None if find_obstacle(part) else part
+    return None if find_refusal(part) else part
 
 
 def _lies_in(piece: Rule, region: Rule) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...runtime.tables.schema import Rule, Tiles
+from ...runtime.tables.config import KernelConfig
+from ...runtime.tables.schema import Rule
 from .classes import CallClass
 from .search import Search
 from .trials import NOISE, Times
@@ -27,20 +28,24 @@ class Verdict(NamedTuple):
 
     region: Rule
     probes: list[int]
-    tiles: Tiles
+    tiles: KernelConfig
     hands_back: bool
     cost: float
     is_covered: bool = False  # a later, wider rule has the same tiles
 
     @property
-    def entrant(self) -> Tiles | None:
+    def entrant(self) -> KernelConfig | None:
         return None if self.hands_back else self.tiles
 
 
 def _verdict(
-    region: Rule, probes: list[int], times: Sequence[Times], incumbents: Collection[Tiles | None], margin: float | None
+    region: Rule,
+    probes: list[int],
+    times: Sequence[Times],
+    incumbents: Collection[KernelConfig | None],
+    margin: float | None,
 ) -> Verdict:
-    def cost(entrant: Tiles | None, handicap: float) -> float:
+    def cost(entrant: KernelConfig | None, handicap: float) -> float:
         return sum(math.log(times[probe].get(entrant, math.inf) * handicap) for probe in probes)
 
     costs = {tiles: cost(tiles, 1) for tiles in times[0] if tiles is not None}
@@ -61,7 +66,7 @@ def _partitions(calls: CallClass, positions: Sequence[int]) -> Iterator[list[tup
 
 
 def judge(
-    calls: CallClass, positions: Sequence[int], times: Sequence[Times], incumbents: Collection[Tiles | None]
+    calls: CallClass, positions: Sequence[int], times: Sequence[Times], incumbents: Collection[KernelConfig | None]
 ) -> list[Verdict]:
     """`positions` are those of the probes along the class's axis."""
     margin = DECODING_MARGIN if calls.probes[0].is_decoding else HAND_BACK_MARGIN

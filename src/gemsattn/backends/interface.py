@@ -1,0 +1,50 @@
+"""What the planner and the tuner ask of a backend. Each `config` is of the backend's own type."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..core.layout import TensorRef
+from ..core.params import BwdRefs, FwdRefs, Gradients
+from ..core.spec import Spec
+from ..runtime.device import Device
+from ..runtime.passes import PassBuilder
+from ..runtime.tables.config import KernelConfig
+from .search import Problem
+
+if TYPE_CHECKING:
+    from .helpers.statistics import Statistics
+
+
+class Backend(Protocol):
+    """A backend's `launch` module. It adds launches to a builder, and never sees a tensor."""
+
+    def accepts(self, params: FwdRefs, spec: Spec, config: Any) -> bool:
+        """Says whether it takes a call: the config has no refusal, and nothing that a `Spec` leaves out objects."""
+
+    def reads_bool_mask(self, params: FwdRefs, config: Any) -> bool:
+        """Says whether the forward takes a bool mask as bytes. Otherwise it gets bits, as every backward does."""
+
+    def forward(
+        self, builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, config: Any
+    ) -> None:
+        """Adds the launches that write `out`, and `lse` if it is wanted."""
+
+    def backward(
+        self, builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: "Statistics", config: Any
+    ) -> None:
+        """Adds the launches that fill in `stats` and write `grads`, whose dk and dv may be split over more heads."""
+
+    def bias_backward(
+        self, builder: PassBuilder, params: BwdRefs, total: TensorRef, stats: "Statistics", has_stats: bool, config: Any
+    ) -> None:
+        """Adds the launches that sum the bias's gradient into `total`. A backend that refuses that pass has none."""
+
+
+class SearchSpace(Protocol):
+    """A backend's `search` module."""
+
+    def starts(self, problem: Problem) -> list[KernelConfig]:
+        """Returns the configs from which a search sets out, the most promising first."""
+
+    def neighbours(self, config: Any, problem: Problem, device: Device) -> Iterator[KernelConfig]:
+        """Yields the configs that are one step away, in the setting that matters most first."""
