@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 COVERAGE_FLOOR := 97
 HAS_GPU := $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 PYTEST := $(BIN)/python -m pytest
-OUR_KERNELS := regex=hopper_|portable_|_backward|pack_mask|survey_bias|list_blocks|remeasure_far_rows|bias_gradient|combine_parts|append_tokens|fill_output_rows|fill_gradient_rows|transpose_values|zero_counter|align_rows|add_gradient_parts
+OUR_KERNELS := regex=hopper_|portable_|backward_p|pack_mask|classify_bias|build_block_mask|recompute_large_bias_lse|bias_gradient|combine_splits|append_tokens|fill_output_rows|fill_gradient_rows|transpose_values|zero_counter|align_rows|sum_gradient_splits
 NEWEST := .venv-newest/bin/python
 NEWEST_KERNELS := append bias caches common decoding dropout float8 malformed masks numerics packed block_mask scoring
 NEWEST_TESTS := tests/patch tests/backends/compiled/test_self_check_calls.py $(NEWEST_KERNELS:%=tests/backends/test_%.py) \

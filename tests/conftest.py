@@ -22,7 +22,7 @@ import gemsattn  # noqa: E402
 from gemsattn.ops import prepared  # noqa: E402
 from gemsattn.runtime import tables  # noqa: E402
 from tests import promises, quick_interpreter, watching  # noqa: E402
-from tests.helpers import ON_GPU, TESTED_FAMILIES, family_tables, in_force, only_family  # noqa: E402
+from tests.helpers import ON_GPU, TESTED_BACKENDS, backend_tables, in_force, only_backend  # noqa: E402
 
 torch.set_num_threads(1)
 if not ON_GPU:
@@ -49,23 +49,23 @@ def _fresh_state():
     torch.cuda.empty_cache()  # the workers share one GPU
 
 
-@pytest.fixture(params=TESTED_FAMILIES)
+@pytest.fixture(params=TESTED_BACKENDS)
 def family(request):
     """Runs a test on each kernel family that this machine has or emulates, and on no other."""
-    with only_family(request.param):
+    with only_backend(request.param):
         yield request.param
 
 
 @pytest.fixture
 def portable():
-    with only_family("portable"):
+    with only_backend("portable"):
         yield "portable"
 
 
 @pytest.fixture
 def only_deterministic_backwards():
     """Any other finds no rule."""
-    (table,) = family_tables("portable").tables
+    (table,) = backend_tables("portable").tables
     rules = [dataclasses.replace(rule, directions=("forward",)) for rule in table.rules if "forward" in rule.directions]
     rules += [
         dataclasses.replace(rule, required=(*rule.required, "deterministic"))

@@ -28,11 +28,11 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 ON_HOPPER = ON_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 BACKENDS = ("portable", "hopper") if ON_HOPPER else ("portable",)
 EMULATING = not ON_GPU and version("triton").startswith("3.6.")  # the emulator reaches into Triton's interpreter
-TESTED_FAMILIES = ("portable", "hopper") if EMULATING else BACKENDS
-needs_hopper = pytest.mark.skipif("hopper" not in TESTED_FAMILIES, reason="needs a Hopper GPU or the emulator")
+TESTED_BACKENDS = ("portable", "hopper") if EMULATING else BACKENDS
+needs_hopper = pytest.mark.skipif("hopper" not in TESTED_BACKENDS, reason="needs a Hopper GPU or the emulator")
 HALF = torch.bfloat16
 # For tests that use float32 where there is no GPU, which the Hopper kernels do not take
-native_families = pytest.mark.parametrize("family", BACKENDS, indirect=True)
+native_backends = pytest.mark.parametrize("family", BACKENDS, indirect=True)
 
 FULL = Masking()
 CAUSAL = Masking(right=0)
@@ -58,15 +58,15 @@ def without_length_limits(rule):
 
 
 def with_tiles(rule, **changes):
-    return dataclasses.replace(rule, tiles=dataclasses.replace(rule.tiles, **changes))
+    return dataclasses.replace(rule, config=dataclasses.replace(rule.config, **changes))
 
 
 @functools.cache
-def family_tables(family):
-    shipped = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.tiles]
+def backend_tables(family):
+    shipped = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.config]
     own = read_table(tables.SHIPPED / "nvidia/sm90.yaml", "nvidia/sm90.yaml").rules if family == "hopper" else shipped
     # Tests are short, and would otherwise never meet the lists of a bias.
-    rules = [with_tiles(rule, survey=True) for rule in own if rule.tiles and rule.tiles.family == family]
+    rules = [with_tiles(rule, survey=True) for rule in own if rule.config and rule.config.family == family]
     for_both = [
         dataclasses.replace(r, directions=("bias_gradient",)) for r in shipped if "bias_gradient" in r.directions
     ]
@@ -77,26 +77,26 @@ def family_tables(family):
 def in_force(*given):
     """Without a GPU, rules for the Hopper kernels bring the emulator with them."""
     with contextlib.ExitStack() as stack:
-        if EMULATING and any(rule.tiles and rule.tiles.family == "hopper" for table in given for rule in table.rules):
+        if EMULATING and any(rule.config and rule.config.family == "hopper" for table in given for rule in table.rules):
             from tests.emulator import emulating
 
             stack.enter_context(emulating())
         yield stack.enter_context(tables.override(tables.Tables(given)))
 
 
-def only_family(family):
-    return in_force(*family_tables(family).tables)
+def only_backend(family):
+    return in_force(*backend_tables(family).tables)
 
 
 def preferring(family):
     """The portable kernels take what the family declines."""
-    return in_force(*family_tables(family).tables, *family_tables("portable").tables)
+    return in_force(*backend_tables(family).tables, *backend_tables("portable").tables)
 
 
 def with_rules(*rules):
     """Puts rules, written in YAML, before the portable ones."""
     table = parse_table(f"{{format: 1, measured_on: null, rules: [{', '.join(rules)}]}}", "test.yaml")
-    return in_force(table, *family_tables("portable").tables)
+    return in_force(table, *backend_tables("portable").tables)
 
 
 def randn(*shape, dtype=HALF):

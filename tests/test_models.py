@@ -6,7 +6,7 @@ import transformers
 
 import gemsattn
 from gemsattn.tools.transformer import Transformer, counting_tokens
-from tests.helpers import DEVICE, HALF, ON_GPU, assert_counts, compile_whole, native_families, size
+from tests.helpers import DEVICE, HALF, ON_GPU, assert_counts, compile_whole, native_backends, size
 
 STEPS, VOCABULARY = 50, 64
 BATCH, LENGTH, LAYERS = size((1, 24, 1), (4, 700, 2))
@@ -37,7 +37,7 @@ def check_training(family, make_model, loss_of):
     assert_counts(family, forward=STEPS * LAYERS, backward=STEPS * LAYERS, handled=STEPS * LAYERS)
 
 
-@native_families
+@native_backends
 def test_llama_follows_the_stock_loss_curve(family):
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
@@ -55,7 +55,7 @@ def test_llama_follows_the_stock_loss_curve(family):
     )
 
 
-@native_families
+@native_backends
 def test_a_compiled_transformer_follows_the_stock_loss_curve(family):
     def make_model():
         model = Transformer(VOCABULARY, LENGTH, width=size(64, 512), heads=size(2, 8), layers=LAYERS)

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import gemsattn
-from tests.helpers import DEVICE, HALF, ON_GPU, assert_counts, compile_whole, native_families, randn, size
+from tests.helpers import DEVICE, HALF, ON_GPU, assert_counts, compile_whole, native_backends, randn, size
 
 HEADS, DIM, VOCABULARY, LENGTH = 2, size(16, 64), 50, size(20, 300)
 WIDTH = HEADS * DIM
@@ -100,7 +100,7 @@ def assert_agrees(model, name, prepare=lambda model: model):
 
 
 @pytest.mark.parametrize("name", [*CONFIGS, "multihead"])
-@native_families
+@native_backends
 def test_it_agrees_with_stock(family, name):
     """In `eval()`, because dropout's patterns differ."""
     assert_agrees(make_model(name).eval(), name)
@@ -109,7 +109,7 @@ def test_it_agrees_with_stock(family, name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "multihead"])
-@native_families
+@native_backends
 def test_it_learns_with_its_dropout(family, name):
     model, (batch, real) = make_model(name).train(), make_batch(name)
     optimizer, target = torch.optim.Adam(model.parameters(), 1e-2), randn(WIDTH).float()
@@ -148,7 +148,7 @@ def checkpointed(model):
     return model
 
 
-@native_families
+@native_backends
 def test_llama_checkpointed(family):
     assert_agrees(make_model("llama", use_cache=False).train(), "llama", checkpointed)
     assert_counts(family, forward=3, backward=1, handled=3)

@@ -25,7 +25,7 @@ def arguments(layout, lens_q, lens_k, **options):
     params = make_call(
         lens_q, lens_k[:1] * len(lens_k) if keys == "dense" else lens_k, keys, queries=queries, **options
     )
-    q, k, v = (tensor.transpose(1, 2) for tensor in params[:3])
+    q, k, v = (tensor.transpose(1, 2) for tensor in params.qkv)
     args = {"q": q, "k": k, "v": v}
     if (where := params.query_sequences) is not None:
         args |= {"q": q[0], "cu_seqlens_q": where.offsets, "max_seqlen_q": where.max_length}

@@ -34,7 +34,7 @@ def heads_first(tensor):
 
 def tensors(params):
     """q, k and v as a caller holds them."""
-    q, k, v = (tensor.transpose(1, 2) for tensor in params[:3])
+    q, k, v = (tensor.transpose(1, 2) for tensor in params.qkv)
     if params.query_sequences is None:
         return {"q": q, "k": k, "v": v}
     is_paged = params.key_sequences.block_table is not None
@@ -58,7 +58,7 @@ def descale_arguments(params):
 def assert_differentiates(out, params):
     """An output in the caller's layout, and the gradients that it gives the tensors of `params`."""
     dout = randn(*out.shape)
-    grads = torch.autograd.grad(out, params[:3], dout)
+    grads = torch.autograd.grad(out, params.qkv, dout)
     faults = reference.faults([heads_first(out), *grads], params, heads_first(dout))
     assert not faults, faults
 
@@ -71,12 +71,12 @@ def assert_ran(*kernels):
 
 def watch_forward(monkeypatch):
     """The calls that reach the kernels, for arguments that leave no trace in a result."""
-    seen, state = [], Planner.state
+    seen, state = [], Planner.choose
 
     def watched(planner, params, direction, *args):
         if direction == "forward":
             planner.builder.call(lambda k, v: seen.append(params._replace(k=k, v=v)), params.k, params.v)
         return state(planner, params, direction, *args)
 
-    monkeypatch.setattr(Planner, "state", watched)
+    monkeypatch.setattr(Planner, "choose", watched)
     return seen

@@ -45,7 +45,7 @@ def test_every_option_and_the_probabilities(family):
     given = {**tensors(params), **offsets(params), **options, "window_size": (6, 2)}
     out, _, p = compiled(**given, dropout_p=0.2, return_attn_probs=True)
     (len_q, len_k), dout = params.longest, randn(*out.shape)
-    got = [heads_first(out), *torch.autograd.grad(out, params[:3], dout)]
+    got = [heads_first(out), *torch.autograd.grad(out, params.qkv, dout)]
     assert reference.faults(got, scored(params, **options), heads_first(dout), ~p[..., :len_q, :len_k].signbit()) == []
     assert_counts(family, forward=1, backward=1)
 

@@ -176,7 +176,7 @@ def test_second_derivatives(family):
 
     def curvature(out):
         (dq,) = torch.autograd.grad(out, params.q, heads_first(dout), create_graph=True)
-        return torch.autograd.grad(dq.float().square().sum(), params[:3])
+        return torch.autograd.grad(dq.float().square().sum(), params.qkv)
 
     ours = curvature(heads_first(flash_attn_varlen_func(**tensors(params), **offsets(params), causal=True)))
     torch.testing.assert_close(ours, curvature(reference.attention(params, torch.float32).out.to(dout.dtype)))

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gemsattn
 from gemsattn.core import reference, support, torch_compat
 from gemsattn.core.params import FLOAT8, BwdParams, Dropout
-from gemsattn.ops.devices import objections
+from gemsattn.ops.devices import unsupported_reasons
 from gemsattn.ops.forward import forward
 from gemsattn.ops.gradients import backward
 from gemsattn.runtime.launch import FlatLaunch
@@ -106,7 +106,7 @@ def assert_outputs(outputs, params):
 
 
 def _fenced_forward(params):
-    assert objections(params, support.Names()) == []
+    assert unsupported_reasons(params, support.Names()) == []
     with fences():
         return forward(params)
 

@@ -10,7 +10,7 @@ from tests.helpers import CAUSAL, FULL, randn, size
 from tests.sequences import make_call
 
 TABLES = [read_table(path, path.relative_to(SHIPPED).as_posix()) for path in sorted(SHIPPED.rglob("*.yaml"))]
-RULES = {rule.origin: rule for table in TABLES for rule in table.rules if rule.tiles}
+RULES = {rule.origin: rule for table in TABLES for rule in table.rules if rule.config}
 
 
 def call_for(rule):
@@ -30,7 +30,7 @@ def call_for(rule):
     }
     shape["key_dtype"] = FLOAT8 if "float8_keys" in rule.required else dtype
     params = make_call([len_q] * batch, [len_k] * batch, keys, masking, **shape)
-    for tensor in params[:3]:
+    for tensor in params.qkv:
         tensor.requires_grad_(tuple(rule.directions) != ("forward",))
     if "mask" in rule.required:
         params = params.with_dense_mask(randn(1, 1, *params.longest) > 0)

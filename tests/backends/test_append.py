@@ -27,7 +27,7 @@ def new_tokens(params, count, turning=0, interleaved=True, dtype=None):
     k, v = (randn(*shape, dtype=dtype or params.q.dtype).transpose(1, 2) for shape in shapes)
     if not turning:
         return NewTokens(k, v)
-    angles = torch.rand(params.key_room, turning // 2, device=DEVICE) * math.tau
+    angles = torch.rand(params.key_capacity, turning // 2, device=DEVICE) * math.tau
     return NewTokens(k, v, angles.cos().to(params.q.dtype), angles.sin().to(params.q.dtype), interleaved)
 
 
@@ -57,7 +57,7 @@ def expected_caches(params, new):
     k, v = params.k.double(), params.v.double()
     written = torch.zeros(k.shape[:3], dtype=torch.bool, device=DEVICE)
     for b, used in enumerate(params.key_sequences.used.tolist()):
-        for i in range(min(new.k.shape[2], params.key_room - used)):
+        for i in range(min(new.k.shape[2], params.key_capacity - used)):
             where = slot(params, b, used + i)
             k[where], v[where], written[where] = turned(new.k[b, :, i], new, used + i), new.v[b, :, i].double(), True
     return k, v, written
@@ -191,7 +191,7 @@ def test_16_bit_tokens_are_quantised_and_saturate(portable):
 @pytest.mark.gpu
 def test_more_sequences_than_a_grid_axis_holds():
     params = call_with_room("cached", 2, lens_k=(0,), heads=1, key_heads=1, leftpad=[0], batch_index=[0])
-    q, k, v = (tensor.repeat(66000, 1, 1, 1) for tensor in params[:3])
+    q, k, v = (tensor.repeat(66000, 1, 1, 1) for tensor in params.qkv)
     numbers = torch.arange(66000, dtype=torch.int32, device=DEVICE)
     params = with_keys(params._replace(q=q, k=k, v=v), used=numbers * 0, leftpad=numbers * 0, batch_index=numbers)
     new = new_tokens(params, 2)

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from gemsattn.backends.common.block_range import key_span, query_span
+from gemsattn.backends.common.block_range import key_block_range, query_block_range
 from gemsattn.backends.common.seqlen_info import split_position
 from gemsattn.backends.common.tile_scheduler import find_slot, locate
 from gemsattn.backends.helpers import arguments
@@ -25,17 +25,17 @@ BLOCKS = 16
 def spans_kernel(out, band, sizes, BY_KEY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     tiles = tl.arange(0, 16)
     if BY_KEY:
-        span = query_span(tiles * BLOCK_N, band, sizes, BLOCK_M, BLOCK_N)
+        block_range = query_block_range(tiles * BLOCK_N, band, sizes, BLOCK_M, BLOCK_N)
     else:
-        span = key_span(tiles * BLOCK_M, band, sizes, BLOCK_M, BLOCK_N)
+        block_range = key_block_range(tiles * BLOCK_M, band, sizes, BLOCK_M, BLOCK_N)
     for field in tl.static_range(4):
-        tl.store(out + 4 * tiles + field, span[field])
+        tl.store(out + 4 * tiles + field, block_range[field])
 
 
 @triton.jit
-def places_kernel(out, schedule):
+def places_kernel(out, scheduler):
     tiles = tl.arange(0, 256)
-    place = locate(tiles, schedule)
+    place = locate(tiles, scheduler)
     for field in tl.static_range(3):
         tl.store(out + 3 * tiles + field, place[field])
 
@@ -84,14 +84,14 @@ def test_positions_split_exactly_into_pages(size):
 @pytest.mark.parametrize("by_key", [False, True])
 def test_spans_are_tight_and_cover_all_that_is_visible(by_key, block_m, block_n):
     widths = (None, 0, 63, 128, 300)
-    for len_q, len_k, left, right in itertools.product((1, 192, 513), (64, 257, 640), widths, widths):
+    for len_q, len_k, left, right in itertools.qk((1, 192, 513), (64, 257, 640), widths, widths):
         q, k = torch.empty(1, 1, len_q, 1), torch.empty(1, 1, len_k, 1)
         params = describe_call([q, k, k], Masking(left, right))
         out = torch.empty(BLOCKS, 4, dtype=torch.int32, device=DEVICE)
         spans_kernel[1,](out, arguments.band(params), arguments.sizes(params), by_key, block_m, block_n)
         visible = reference.visibility(params)
         tile, block = (block_n, block_m) if by_key else (block_m, block_n)
-        for rows, (first, stop, clear_first, clear_stop) in zip(
+        for rows, (first, stop, full_first, full_stop) in zip(
             (visible.T if by_key else visible).split(tile), out.tolist(), strict=False
         ):
             blocks = rows.split(block, 1)
@@ -100,7 +100,7 @@ def test_spans_are_tight_and_cover_all_that_is_visible(by_key, block_m, block_n)
             assert list(range(first, stop)) == seen or (not seen and stop == first + 1) or len(rows) < tile
             assert set(seen) <= set(range(first, stop))
             whole = [index for index, part in enumerate(blocks) if part.all() and part.shape == (tile, block)]
-            clear = [index for index in range(first, stop) if clear_first <= index < clear_stop]
+            clear = [index for index in range(first, stop) if full_first <= index < full_stop]
             assert clear == whole or (len(rows) < tile and not by_key and all(blocks[i].all() for i in clear))
 
 
@@ -108,10 +108,10 @@ def test_spans_are_tight_and_cover_all_that_is_visible(by_key, block_m, block_n)
 @pytest.mark.parametrize("waves", [0, 1, 2, 100])
 def test_the_schedule_takes_every_tile_once_and_ends_on_short_ones(waves):
     tiles = PortableConfig(16, 16, 1, section_waves=waves)
-    schedule = arguments.schedule(3, 7, 5, tiles, Device("", "", "", 12, 0))
+    scheduler = arguments.make_scheduler(3, 7, 5, tiles, Device("", "", "", 12, 0))
     out = torch.empty(256, 3, dtype=torch.int32, device=DEVICE)
-    places_kernel[1,](out, schedule)
-    places = out[: schedule.tiles].tolist()
-    assert sorted(map(tuple, places)) == list(itertools.product(range(3), range(7), range(5)))
-    last_section = [rank for *_, rank in places[-5 * schedule.section_heads :]]
+    places_kernel[1,](out, scheduler)
+    places = out[: scheduler.tiles].tolist()
+    assert sorted(map(tuple, places)) == list(itertools.qk(range(3), range(7), range(5)))
+    last_section = [rank for *_, rank in places[-5 * scheduler.swizzle_heads :]]
     assert last_section == sorted(last_section)

@@ -11,7 +11,7 @@ from tests.helpers import (
     DEVICE,
     FULL,
     HALF,
-    TESTED_FAMILIES,
+    TESTED_BACKENDS,
     assert_counts,
     assert_right,
     check_kernels,
@@ -19,7 +19,7 @@ from tests.helpers import (
     in_form,
     make_qkv,
     next_dropout,
-    only_family,
+    only_backend,
     randn,
     size,
     with_rules,
@@ -74,12 +74,12 @@ def test_the_pattern_does_not_depend_on_the_tiles():
         check_kernels("portable", make_qkv(50, 70, heads=1), CAUSAL, dropout_p=0.5)
 
 
-@pytest.mark.parametrize("later", TESTED_FAMILIES)
+@pytest.mark.parametrize("later", TESTED_BACKENDS)
 def test_the_backward_may_be_another_familys_and_come_after_other_draws(family, later):
     qkv, dropout = make_qkv(), next_dropout(0.4)
     out = attend(describe_call(qkv, CAUSAL, dropout=Dropout(0.4))).out
     assert_counts(family, forward=1)
-    with only_family(later):
+    with only_backend(later):
         assert_right(out, qkv, CAUSAL, dropout=dropout)
     assert_counts(later, backward=1)
 

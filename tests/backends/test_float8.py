@@ -70,7 +70,7 @@ def test_any_descales_of_all_float8(family, change):
 def test_small_weights_do_not_vanish(family):
     """One key outweighs each other one 2000 times, which is beyond e4m3 unless the weights are scaled up."""
     params = scored(all_float8(FULL, size((3, 300), (200, 2000)), batch=1, heads=1, key_heads=1), scale=1.0)
-    q, k, v = (torch.zeros(tensor.shape, device=DEVICE) for tensor in params[:3])
+    q, k, v = (torch.zeros(tensor.shape, device=DEVICE) for tensor in params.qkv)
     q[..., 0], k[:, :, 0, 0], v[:, :, 1:] = 1, 7.5, 1
     params = params._replace(q=q.to(FLOAT8), k=k.to(FLOAT8), v=v.to(FLOAT8))
     params = with_descales(params, lambda *each: map(torch.ones_like, each))

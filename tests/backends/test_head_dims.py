@@ -11,9 +11,9 @@ from tests.helpers import (
     CAUSAL,
     FULL,
     HALF,
+    backend_tables,
     check_kernels,
     describe_call,
-    family_tables,
     in_force,
     in_form,
     make_qkv,
@@ -35,7 +35,7 @@ ONE_OF_EACH = [(32, 32), (80, 80), (192, 128), (256, 256)]
 
 def with_forwards(**changes):
     """The Hopper rules, with changed tiles for the forward."""
-    rules = family_tables("hopper").tables[0].rules
+    rules = backend_tables("hopper").tables[0].rules
     changed = (with_tiles(rule, **changes) if rule.directions == ("forward",) else rule for rule in rules)
     return in_force(Table("changed", None, tuple(changed)))
 

@@ -35,7 +35,7 @@ def fenced(tensor):
 
 
 def with_fenced_inputs(params):
-    q, k, v = map(fenced, params[:3])
+    q, k, v = map(fenced, params.qkv)
     return params._replace(q=q, k=k, v=v)
 
 
@@ -242,7 +242,7 @@ def test_appending_to_no_slot_changes_none(portable, keys, field, numbers):
     with fences():
         params = with_fenced_inputs(with_bad(cache_call(keys, 1), field, numbers))
         before = params.k.clone(), params.v.clone()
-        new = NewTokens(*(fenced(randn(*shape)) for shape in ((3, 1, 1, 64),) * 2 + ((params.key_room, 32),) * 2))
+        new = NewTokens(*(fenced(randn(*shape)) for shape in ((3, 1, 1, 64),) * 2 + ((params.key_capacity, 32),) * 2))
         following = append(params, new, True)
         assert_appended()
         out = forward(following).out

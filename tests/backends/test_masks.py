@@ -20,9 +20,9 @@ from tests.helpers import (
     additive,
     assert_counts,
     assert_right,
+    backend_tables,
     check_kernels,
     describe_call,
-    family_tables,
     in_force,
     in_form,
     make_qkv,
@@ -178,15 +178,15 @@ def test_a_row_of_finfo_min_averages_the_values(family, mask_dtype):
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo(HALF).min])
 def test_a_bias_without_the_survey(family, fill, masking):
     """With hidden, clear and partial blocks, and a row of nothing but the fill."""
-    qkv, rules = make_qkv(size(140, 700), size(270, 801), heads=size(1, 20)), family_tables(family).tables[0].rules
+    qkv, rules = make_qkv(size(140, 700), size(270, 801), heads=size(1, 20)), backend_tables(family).tables[0].rules
     visible = randn(1, 1, qkv[0].shape[2], qkv[1].shape[2]) > 0
     visible[..., :128], visible[..., 128:256], visible[..., 5, :] = False, True, False
     unsurveyed = Table("unsurveyed", None, tuple(with_tiles(rule, survey=False) for rule in rules))
     with in_force(unsurveyed), launched() as launches:
         check_kernels(family, qkv, masking, mask=additive(visible, fill))
     kernels = set(names(launches))
-    assert {f"{family}_forward", "prepare_backward"} <= kernels
-    assert not {"survey_bias", "list_blocks"} & kernels
+    assert {f"{family}_forward", "backward_preprocess"} <= kernels
+    assert not {"classify_bias", "build_block_mask"} & kernels
 
 
 @pytest.mark.memcheck
@@ -200,11 +200,11 @@ def test_a_bool_mask_without_the_survey(family, len_q, stored, masking):
     shape = [1 if axis == "_" else n for axis, n in zip(stored, (2, 4, len_q, len_k), strict=True)]
     visible = (randn(math.prod(shape) + 1) > 0)[1:].view(shape)
     visible[..., :128], visible[0, 0, -1] = False, False
-    rules = family_tables(family).tables[0].rules
+    rules = backend_tables(family).tables[0].rules
     with in_force(Table("unsurveyed", None, tuple(with_tiles(rule, survey=False) for rule in rules))):
         with launched() as launches:
             check_kernels(family, qkv, masking, mask=visible)
-        assert "list_blocks" not in names(launches)
+        assert "build_block_mask" not in names(launches)
 
 
 def test_a_row_of_finfo_min_averages_the_values_in_float32(portable):

@@ -180,7 +180,7 @@ def test_a_fresh_thread_needs_no_context(family):
     params = describe_call(make_qkv(grad=False))
     forward(params)  # leaves its blocks in the allocator's cache
     with ThreadPoolExecutor(1) as pool:
-        assert_right(pool.submit(forward, params).result().out, params[:3])
+        assert_right(pool.submit(forward, params).result().out, params.qkv)
     assert_counts(family, forward=2)
 
 

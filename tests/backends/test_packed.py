@@ -99,7 +99,7 @@ def test_one_query_each_is_not_assumed(family, margins):
 def test_spare_rows_are_cleared(family, margins, heads):
     params = make_call((5, 20), (9, 4), masking=CAUSAL, heads=heads, margins=margins)._replace(empty_lse=-math.inf)
     dout = packed(random_rows((5, 20), heads, 64), *margins)[0]
-    for result, source in zip(check_both(family, params, dout), (dout, *params[:3]), strict=True):
+    for result, source in zip(check_both(family, params, dout), (dout, *params.qkv), strict=True):
         assert not result[source.isnan()].any()
 
 

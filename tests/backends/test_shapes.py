@@ -162,16 +162,16 @@ def test_log_sum_exp(family, masking):
     assert_counts(family, forward=1)
 
 
-SHIPPED_RULES = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.tiles]
-EMULATED_RULES = [rule for rule in RULES.values() if rule.tiles.family == "hopper" and EMULATING]
+SHIPPED_RULES = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.config]
+EMULATED_RULES = [rule for rule in RULES.values() if rule.config.family == "hopper" and EMULATING]
 
 
 def foreign_rules():
     """One for each distinct use of tiles in the other GPUs' tables. Only Hopper is known to have room for them all."""
     distinct = {}
     for rule in [*SHIPPED_RULES, *RULES.values()] if ON_HOPPER or not ON_GPU else []:
-        if rule.tiles.family == "portable":
-            tiles = dataclasses.replace(rule.tiles, **dict.fromkeys(AMD_OPTIONS))
+        if rule.config.family == "portable":
+            tiles = dataclasses.replace(rule.config, **dict.fromkeys(AMD_OPTIONS))
             call = rule.directions, rule.dtypes[0], rule.required, rule.ranges.get("head_dim")
             distinct.setdefault((tiles, call), rule)
     return [rule for rule in distinct.values() if rule not in SHIPPED_RULES]
@@ -187,7 +187,7 @@ def check_rule(rule):
         deterministic = "deterministic" in rule.required
         plans = [compile_pass(params, direction, deterministic).plan for direction in rule.directions]
         got, dout = [attend(params, deterministic=deterministic).out], None
-        if learned := [t for t in (*params[:3], params.dense_mask) if t is not None and t.requires_grad]:
+        if learned := [t for t in (*params.qkv, params.dense_mask) if t is not None and t.requires_grad]:
             dout = random_dout(params)
             got += torch.autograd.grad(got[0], learned, dout)
     assert faults(got, params, dout) == []

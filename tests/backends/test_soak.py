@@ -18,8 +18,8 @@ from tests.helpers import (
     HALF,
     ON_GPU,
     assert_counts,
+    backend_tables,
     describe_call,
-    family_tables,
     in_force,
     make_qkv,
     needs_hopper,
@@ -71,7 +71,7 @@ def draw_case(draw, dim, group, masking, has_mask, deterministic):
 
 
 def both_passes(case):
-    q, k, v = (tensor.detach().requires_grad_() for tensor in case.params[:3])  # shared leaves would tie the streams
+    q, k, v = (tensor.detach().requires_grad_() for tensor in case.params.qkv)  # shared leaves would tie the streams
     out = attend(case.params._replace(q=q, k=k, v=v), deterministic=case.deterministic).out
     return out.detach(), *torch.autograd.grad(out, (q, k, v), case.dout)
 
@@ -136,7 +136,7 @@ def test_two_streams_at_random_shapes(family):
 @needs_hopper
 def test_two_streams_of_tiles_that_wait_for_their_first():
     """The table asks for that on more work than these calls have."""
-    (table,), rounds = family_tables("hopper").tables, size(1, ROUNDS // 2)
+    (table,), rounds = backend_tables("hopper").tables, size(1, ROUNDS // 2)
     with in_force(table._replace(rules=tuple(with_tiles(rule, first_stores=True) for rule in table.rules))):
         overlapped, calls = soak(rounds, SHAPES_A_ROUND), rounds * SHAPES_A_ROUND * REPEATS
     assert_counts("hopper", forward=calls, backward=calls)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import CAUSAL, EMULATING, check_kernels, make_qkv, only_family
+from tests.helpers import CAUSAL, EMULATING, check_kernels, make_qkv, only_backend
 
 pytestmark = [pytest.mark.no_gpu, pytest.mark.skipif(not EMULATING, reason="the emulator needs Triton 3.6")]
 
@@ -21,7 +21,7 @@ def one_product_less(wait):
 def without_waiting(_):
     from tests.emulator import kernels
 
-    return lambda ring, count: kernels("pipeline").slot(ring.full, count)
+    return lambda barriers, count: kernels("pipeline").slot(barriers.full, count)
 
 
 def one_row_down(block):
@@ -31,14 +31,14 @@ def one_row_down(block):
 @pytest.mark.parametrize(
     ("module", "name", "fault", "message"),
     [
-        ("forward", "release", nothing, "deadlock"),
-        ("backward", "release", nothing, "deadlock"),
+        ("forward", "consumer_release", nothing, "deadlock"),
+        ("backward", "consumer_release", nothing, "deadlock"),
         ("forward", "warpgroup_mma_wait", one_product_less, "used before it has been waited for"),
         ("forward", "tma_store_wait", nothing, "ends with work in flight"),
         ("head_dim_splits", "tma_store_wait", nothing, "overwritten while it was being read"),
-        ("backward", "await_outbox", nothing, "overwritten|deadlock|" + WRONG),
+        ("backward", "await_staging", nothing, "overwritten|deadlock|" + WRONG),
         ("dq_reduction", "pair_barrier", nothing, "deadlock|" + WRONG),
-        ("head_dim_splits", "acquire", without_waiting, "too many arrivals"),
+        ("head_dim_splits", "producer_acquire", without_waiting, "too many arrivals"),
         ("softmax", "warp_any", nothing, WRONG),
         ("dq_reduction", "publish_count", nothing, "deadlock"),
         ("dq_reduction", "await_phase", nothing, "too many arrivals|overwritten|deadlock|" + WRONG),
@@ -55,5 +55,5 @@ def test_a_broken_step_is_noticed(module, name, fault, message, monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: module == "dq_reduction")
     q, k, v = make_qkv(300, dim=128, grad=False)
     k[:, :, 200] *= 100  # far beyond the first block's shift
-    with only_family("hopper"), pytest.raises((InterpreterError, AssertionError), match=message):
+    with only_backend("hopper"), pytest.raises((InterpreterError, AssertionError), match=message):
         check_kernels("hopper", [q, k, v], CAUSAL)

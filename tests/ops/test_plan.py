@@ -15,7 +15,7 @@ from gemsattn.runtime import tables
 from gemsattn.runtime.compile import CompileError
 from gemsattn.runtime.device import Device
 from gemsattn.runtime.passes import PassBuilder
-from gemsattn.runtime.tables.key import classify
+from gemsattn.runtime.tables.key import config_key_of
 from gemsattn.runtime.tables.schema import Rule
 from gemsattn.tools.tune.cases import Case
 from tests.helpers import CAUSAL, HALF, describe_call, make_qkv, with_rules
@@ -58,7 +58,7 @@ def test_a_rule_may_ask_for_the_width_of_the_band(left, right, band):
 )
 def test_the_fill_counts_the_tiles_of_a_whole_group(direction, batch, len_q, len_k, fill):
     params = describe_call(make_qkv(len_q, len_k, batch=batch, heads=8, key_heads=2, dim=8))
-    assert classify(params, direction, False, fake_sm90()).fill == fill
+    assert config_key_of(params, direction, False, fake_sm90()).fill == fill
 
 
 def test_rules_that_the_kernels_cannot_follow_fall_through():
@@ -83,8 +83,8 @@ def test_a_rule_that_fails_to_compile_is_passed_over_with_a_warning(monkeypatch)
 
 def test_many_short_sequences_do_not_get_the_hopper_backwards_padding():
     device, params = fake_sm90(), describe_call(make_qkv(16, batch=300))
-    rules = tables.shipped(device).matching(classify(params, "backward", False, device))
-    assert next(rules).tiles.family == "portable"
+    rules = tables.shipped(device).matching(config_key_of(params, "backward", False, device))
+    assert next(rules).config.family == "portable"
 
 
 def test_no_rule_is_an_error():
@@ -97,7 +97,7 @@ def test_no_rule_is_an_error():
 )
 def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(dims, accepted):
     device, params = fake_sm90(), describe_call(make_qkv(dim=dims[0], dim_v=dims[1]), CAUSAL)
-    query = classify(params, "backward", False, device)
+    query = config_key_of(params, "backward", False, device)
     assert load_backend("hopper", device).accepts(params, query.spec, HopperConfig(64, 128, 2)) is accepted
 
 
@@ -122,14 +122,14 @@ def test_a_skewed_packed_batch_is_not_padded_for_splitting(total, is_split):
     assert combine.programs == 8 * total * is_split
 
 
-@pytest.mark.parametrize(("dtype", "first"), [(torch.bool, "pack_mask"), (HALF, "survey_bias")])
+@pytest.mark.parametrize(("dtype", "first"), [(torch.bool, "pack_mask"), (HALF, "classify_bias")])
 @pytest.mark.filterwarnings("error")
 def test_a_pass_is_planned_without_a_look_at_any_memory(dtype, first):
     rule = Rule("", PortableConfig(16, 16, 1))
     with FakeTensorMode():
         params = describe_call([torch.empty(1, 1, 8, 64, dtype=HALF)] * 3, mask=torch.empty(1, 1, 8, 8, dtype=dtype))
         launches = compile_pass(params, device=uncompiled_sm90(), rule=rule).launches
-    assert names(launch for launch in launches if launch.programs) == [first, "list_blocks", "portable_forward"]
+    assert names(launch for launch in launches if launch.programs) == [first, "build_block_mask", "portable_forward"]
 
 
 JOBS = {  # features, head dim, batches, lengths
@@ -146,4 +146,4 @@ def test_a_job_meets_few_rules_whatever_its_lengths_and_batches(job, direction):
     (features, dim, batches, lengths), device = JOBS[job], fake_sm90()
     heads = (16, 4 if "grouped" in features else 16)
     cases = [Case(direction, "bfloat16", batch, *heads, n, n, dim, dim, features) for batch in batches for n in lengths]
-    assert len({next(tables.shipped(device).matching(case.query(device))).origin for case in cases}) <= 4
+    assert len({next(tables.shipped(device).matching(case.config_key(device))).origin for case in cases}) <= 4

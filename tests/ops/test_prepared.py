@@ -27,7 +27,9 @@ def checked(monkeypatch):
     """The calls that went the long way."""
     calls = []
     for module in (sdpa, flash_args, attention_module):
-        monkeypatch.setattr(module, "objections", lambda *a, real=module.objections: calls.append(1) or real(*a))
+        monkeypatch.setattr(
+            module, "unsupported_reasons", lambda *a, real=module.unsupported_reasons: calls.append(1) or real(*a)
+        )
     return calls
 
 

@@ -41,7 +41,7 @@ def assert_right_after_backward(out, params):
     """Reentrant checkpoints do not work with `autograd.grad`."""
     dout = randn(*out.shape)
     out.backward(dout)
-    assert reference.faults([out, *(t.grad for t in params[:3])], params, dout) == []
+    assert reference.faults([out, *(t.grad for t in params.qkv)], params, dout) == []
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gemsattn.core import reference
-from tests.helpers import BACKENDS, DEVICE, only_family, run_python, size
+from tests.helpers import BACKENDS, DEVICE, only_backend, run_python, size
 from tests.patch.against_math import outcomes
 
 HALVES = ("float16", "bfloat16")
@@ -31,7 +31,7 @@ def joined(results):
 def test_opinfo_samples(family, dtype, tmp_path):
     """The largest errors are taken over all samples: on one of 3 by 6 scores, unfused attention may be lucky."""
     run_python("-c", SAVE_SAMPLES, tmp_path / "samples.pt", DEVICE, dtype)
-    with only_family(family):
+    with only_backend(family):
         each = [outcomes(family, *args, **kwargs) for args, kwargs in torch.load(tmp_path / "samples.pt")]
     assert len(each) >= 25
     assert reference.compare(*map(joined, zip(*each, strict=True))) == []

@@ -14,7 +14,7 @@ from gemsattn.core.params import Masking
 from gemsattn.core.torch_compat import schema_defaults, varlen_op
 from gemsattn.ops.forward import forward as run_forward
 from gemsattn.patch.adapters.varlen import FLASH as FLASH_LEAF
-from gemsattn.patch.aten_passes import leaf_objections
+from gemsattn.patch.aten_passes import aten_reasons
 from gemsattn.patch.varlen_backend import hook_backend_choice
 from tests.helpers import CAUSAL, DEVICE, FULL, assert_counts, randn, with_rules
 from tests.patch.test_varlen import HAND_BACK, LENS_K, described, head_major, inputs
@@ -130,7 +130,7 @@ def test_pages_and_splits(portable, has_key_offsets):
             out = head_major(aten._flash_attention_forward(*paged, **options)[0])
     else:
         call = FLASH_LEAF.forward(*paged, **options)
-        assert leaf_objections(call) == []
+        assert aten_reasons(call) == []
         out = run_forward(call.params).out
     assert reference.faults([out], described(args, CAUSAL)) == []
     assert set(gemsattn.stats().kernels) == {"portable forward"}

@@ -147,7 +147,7 @@ def test_each_call_brings_its_own_addresses_to_both_passes(driver):
         kept.append(inputs := qkv(700, 700, grad=True))
         kept.append(out := gemsattn.scaled_dot_product_attention(*inputs, is_causal=True))
         torch.autograd.grad(out, inputs, out)
-    kernels = ["hopper_forward", "prepare_backward", "hopper_backward", "finish_backward"]
+    kernels = ["hopper_forward", "backward_preprocess", "hopper_backward", "backward_postprocess"]
     assert [launch.name for launch in driver.launches] == kernels * 2
     assert {launch.stream for launch in driver.launches} == {threading.get_ident() + 1}
     forward = driver.launches[0]
@@ -166,7 +166,7 @@ def test_a_short_decoding_and_a_short_masked_call_take_one_launch(driver, len_q,
 def test_the_join_of_split_keys_is_a_dependent_launch(driver):
     gemsattn.scaled_dot_product_attention(*qkv(1, 20_000, batch=1))
     launches = [(launch.name, launch.is_dependent) for launch in driver.launches]
-    assert launches == [("portable_forward", False), ("combine_parts", True)]
+    assert launches == [("portable_forward", False), ("combine_splits", True)]
 
 
 def test_threads_that_launch_at_once_keep_their_own_parameters_and_streams(driver):
@@ -209,7 +209,7 @@ def test_a_compiled_workload_has_the_binaries_for_other_lengths_and_batches(driv
     for batch, length in [(2, 50), (1, 17), (64, 40), (3, 700), (40, 300), (2, 2500)]:
         train_and_decode(batch, length)
     assert [key[1][0] for key in binaries if key not in compiled] == []
-    assert {"hopper_forward", "portable_forward", "combine_parts"} <= {launch.name for launch in driver.launches}
+    assert {"hopper_forward", "portable_forward", "combine_splits"} <= {launch.name for launch in driver.launches}
 
 
 def test_a_triton_that_passes_parameters_otherwise_is_not_launched(driver, monkeypatch):

@@ -62,7 +62,7 @@ def test_it_fills_the_cache_without_a_gpu(tmp_path, arch, binary):
     assert "Kinds of pass: 1." in done.stdout
     names = [path.stem for path in tmp_path.rglob(f"*.{binary}")]
     assert f"Kernels in {tmp_path / 'cache'}: {len(names)}." in done.stdout
-    assert set(names) == {"combine_parts", "portable_forward"}
+    assert set(names) == {"combine_splits", "portable_forward"}
 
 
 @pytest.mark.gpu

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..core.params import FLOAT8, Dropout, FwdParams, Scoring, Sequences, scale_or_default
-from ..core.support import Names, rank_objection, refuse
+from ..core.support import Names, refuse, wrong_rank
 from ..core.torch_compat import is_observed
-from ..ops.devices import objections
+from ..ops.devices import unsupported_reasons
 from ..ops.eager import Request, attend
 from ..ops.gathering import gathered, needs_gathering
 from ..ops.validation import validate
@@ -26,7 +26,7 @@ NAMES = Names(scale="scale", mask="mask", bias="bias")
 def _operand(name: str, tensor: Tensor, rank: int) -> Tensor:
     checks.dense(**{name: tensor})
     if tensor.dim() != rank:
-        refuse([rank_objection(name, tensor, rank)])
+        refuse([wrong_rank(name, tensor, rank)])
     return heads_first(tensor if tensor.dtype == FLOAT8 else autocast(tensor))
 
 
@@ -87,9 +87,9 @@ def translate(
     params = FwdParams(q, k, v, scoring, masking, None, queries, keys, empty_lse=-math.inf)
     if given("mask") is not None or bias is not None:
         if not is_dense:  # first, since the sequences say how to read a mask
-            refuse(objections(params, NAMES))
+            refuse(unsupported_reasons(params, NAMES))
         params = with_matrices(params, given("mask"), None if bias is None else autocast(bias))
-    refuse(objections(params, NAMES))
+    refuse(unsupported_reasons(params, NAMES))
     if not 0 <= (dropout_p := checks.number("dropout_p", dropout_p)) <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
     return params._replace(dropout=Dropout(dropout_p)) if dropout_p else params

@@ -54,7 +54,7 @@ def segment_ids(of_queries: Tensor | None, of_keys: Tensor | None) -> tuple[Tens
 
 def _check_width(name: str, width: int, keys: Sequences, params: FwdParams) -> None:
     """Left padding takes columns that `max_seqlen_k` does not count. Where packed keys end, only the device knows."""
-    needed = params.key_room
+    needed = params.key_capacity
     if keys.offsets is not None and not params.is_paged:
         if not is_checking() or is_observed(keys.offsets, keys.used) or is_capturing(params.q):
             return

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..core.support import Objection, invalid
+from ..core.support import UnsupportedReason, invalid
 
 
 class Batched(NamedTuple):
@@ -68,7 +68,7 @@ def _is_batched(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
     return batch == k_batch == v_batch and k_heads == v_heads and (heads == k_heads or grouped)
 
 
-def to_batched(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable_gqa: bool) -> Batched | Objection:
+def to_batched(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable_gqa: bool) -> Batched | UnsupportedReason:
     """Autograd sums the gradients of whatever is expanded here."""
     if _is_batched(q, k, v, enable_gqa) and (mask is None or mask.dim() <= 4):
         return Batched(q, k, v, None if mask is None else with_rank(mask, 4), None)

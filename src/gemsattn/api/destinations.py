@@ -59,7 +59,7 @@ def forward_into(
         checks.destinations(out=out)
     target = None
     if not needs_op(params, out, *(() if new is None else (new.k, new.v, new.cos, new.sin))):
-        target = _target(out, params[:3])
+        target = _target(out, params.qkv)
         written, lse = _forward_eagerly(params, names, target, new)
     elif new is None:
         written, lse = call_op(forward_op, *flatten(params, names=names))
@@ -91,7 +91,7 @@ def backward_into(
     for name, tensor in (("dout", dout), ("out", out)):
         _check_rows(name, tensor, q, params.v.shape[3], is_packed)
     checks.matches("softmax_lse", lse, q.shape[1 if is_packed else 0 : 3], torch.float32, q.device)
-    for name, grad, source, packing in zip(("dq", "dk", "dv"), given, params[:3], packings, strict=True):
+    for name, grad, source, packing in zip(("dq", "dk", "dv"), given, params.qkv, packings, strict=True):
         if grad is not None:
             _check_rows(name, grad, source, source.shape[3], packing)
     checks.destinations(dq=given[0], dk=given[1], dv=given[2])
@@ -102,7 +102,7 @@ def backward_into(
         flat = flatten(params, deterministic, names)._replace(has_all_keys=False)
         *grads, _, delta = call_op(backward_op, dout, *outputs, None, *flat)
     else:
-        targets = [_target(grad, (dout, *outputs, *params[:3])) for grad in given]
+        targets = [_target(grad, (dout, *outputs, *params.qkv)) for grad in given]
         call = BwdParams(params, outputs, dout, deterministic, has_all_keys=False)
         *grads, delta = _backward_eagerly(call, names, targets)
     dq, dk, dv = [_result(*result) for result in zip(grads, given, targets, packings, strict=True)]

@@ -17,8 +17,8 @@ from ..core.params import (
     output_dtype,
     scale_or_default,
 )
-from ..core.support import DESCALES, Names, rank_objection, refuse
-from ..ops.devices import objections
+from ..core.support import DESCALES, Names, refuse, wrong_rank
+from ..ops.devices import unsupported_reasons
 from . import checks
 
 ROUNDING = 128  # of the lengths in FlashAttention's own buffers
@@ -125,7 +125,7 @@ def translate(
     for name, tensor, rank in ((names.q, q, query_rank), (names.k, k, key_rank), (names.v, v, key_rank)):
         checks.dense(**{name: tensor})
         if tensor.dim() != rank:
-            refuse([rank_objection(name, tensor, rank)])
+            refuse([wrong_rank(name, tensor, rank)])
     dropout_p = checks.number(names.dropout, options.dropout_p)
     params = FwdParams(
         heads_first(q),
@@ -138,7 +138,7 @@ def translate(
         keys,
         num_splits=checks.integer("num_splits", options.num_splits),
     )
-    refuse(objections(params, names))
+    refuse(unsupported_reasons(params, names))
     return params
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..core.layout import empty_with_padded_rows
 from ..core.params import FwdParams, Scoring, Sequences
-from ..core.support import Names, rank_objection, refuse
-from ..ops.devices import objections
+from ..core.support import Names, refuse, wrong_rank
+from ..ops.devices import unsupported_reasons
 from ..ops.eager import attend
 from . import checks
 from .casting import autocast
@@ -24,7 +24,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, attn_bias: Tensor, offsets: Tensor) 
     checks.dense(q=q, k=k, v=v, attn_bias=attn_bias, offsets=offsets)
     checks.matrix("attn_bias", attn_bias)
     ranks = ("q", q, 2), ("k", k, 3), ("v", v, 2), ("attn_bias", attn_bias, 3), ("offsets", offsets, 1)
-    refuse([rank_objection(name, tensor, rank) for name, tensor, rank in ranks if tensor.dim() != rank])
+    refuse([wrong_rank(name, tensor, rank) for name, tensor, rank in ranks if tensor.dim() != rank])
     batch, _, width = k.shape
     dtype = torch.int32 if offsets.dtype == torch.int32 else torch.int64
     checks.matches("offsets", offsets, (batch + 1,), dtype, k.device)
@@ -61,5 +61,5 @@ def jagged_dense_flash_attention(
         key_sequences=Sequences(offsets, longest, offsets.diff().clamp(max=longest)),
         empty_lse=-math.inf,
     )
-    refuse(objections(params, NAMES))
+    refuse(unsupported_reasons(params, NAMES))
     return attend(params, names=NAMES).out.view(batch, width, v.shape[1])

@@ -10,7 +10,7 @@ from ..core.params import MAX_LENGTH, FwdParams, NewTokens, Sequences
 from ..core.support import Names
 from ..core.torch_compat import is_observed
 from ..ops.eager import Request
-from ..ops.kvcache import turns_per_token
+from ..ops.kvcache import rotates_per_token
 from . import checks
 from .destinations import forward_into
 from .entry import EntryPoint, slots_of
@@ -64,7 +64,7 @@ def _new_tokens(
 
 def _check_room(params: FwdParams, names: Names, new: NewTokens) -> None:
     """Refuses, as FlashAttention does, the shapes under which lengths on the device could lead too far."""
-    room = params.key_room
+    room = params.key_capacity
     if new.k.shape[2] > room:
         raise ValueError(f"k has {new.k.shape[2]} new tokens, but a sequence of {names.k} has room for {room}")
     if new.cos is not None and new.cos.shape[0] < room:
@@ -75,9 +75,9 @@ def _check_room(params: FwdParams, names: Names, new: NewTokens) -> None:
 def _check_common_length(length: int, params: FwdParams, names: Names, new: NewTokens | None) -> None:
     """A length that the host knows needs no `GEMSATTN_CHECK`."""
     appended = 0 if new is None else new.k.shape[2]
-    if not 0 <= length <= params.key_room - appended:
-        raise ValueError(f"{names.used} is {length}; it must be from 0 to {params.key_room - appended}")
-    positions = max(appended, params.q.shape[2] if turns_per_token(params) else 1)
+    if not 0 <= length <= params.key_capacity - appended:
+        raise ValueError(f"{names.used} is {length}; it must be from 0 to {params.key_capacity - appended}")
+    positions = max(appended, params.q.shape[2] if rotates_per_token(params) else 1)
     if new is not None and new.cos is not None and length + positions > new.cos.shape[0]:
         raise ValueError(f"{names.used} is {length}, which leads beyond the {new.cos.shape[0]} rows of rotary_cos")
 

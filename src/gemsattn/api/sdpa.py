@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..core.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
-from ..core.support import Names, Objection, invalid, refuse
-from ..ops.devices import objections
+from ..core.support import Names, UnsupportedReason, invalid, refuse
+from ..ops.devices import unsupported_reasons
 from ..ops.eager import Request, attend
 from . import checks
 from .broadcast import to_batched
@@ -16,12 +16,14 @@ from .subclasses import causal_masking
 
 NAMES = Names("query", "key", "value", scale="scale")
 # Some of PyTorch's backends apply both, and others raise. Under `enable()` it decides, and the leaves apply both.
-MASK_AND_CAUSAL = Objection("attn_mask with is_causal", "attn_mask must be None when is_causal=True", ValueError)
+MASK_AND_CAUSAL = UnsupportedReason(
+    "attn_mask with is_causal", "attn_mask must be None when is_causal=True", ValueError
+)
 
 
 class SdpaCall(NamedTuple):
     params: FwdParams
-    objections: list[Objection]
+    unsupported_reasons: list[UnsupportedReason]
     leading: tuple[int, ...] | None = None
 
     def shaped(self, out: Tensor) -> Tensor:
@@ -41,13 +43,13 @@ def translate(
 ) -> SdpaCall:
     scoring = Scoring(scale_or_default(scale, query))
     batched = to_batched(query, key, value, attn_mask, enable_gqa)
-    if isinstance(batched, Objection):
+    if isinstance(batched, UnsupportedReason):
         return SdpaCall(FwdParams(query, key, value, scoring), [batched])
     masking, dropout = Masking(right=0 if is_causal else None, top_left=True), Dropout(dropout_p) if dropout_p else None
     params = FwdParams(batched.q, batched.k, batched.v, scoring, masking, dropout)
     if attn_mask is not None:
         params = params.with_dense_mask(batched.mask)
-    found = objections(params, NAMES)
+    found = unsupported_reasons(params, NAMES)
     if attn_mask is not None and is_causal:
         found.append(MASK_AND_CAUSAL)
     return SdpaCall(params, found, batched.leading)
@@ -83,12 +85,12 @@ def translate_direct(
     is_causal, enable_gqa = checks.flag("is_causal", is_causal), checks.flag("enable_gqa", enable_gqa)
     query, key, value = autocast(query), autocast(key), autocast(value)
     call = translate(query, key, value, attn_mask if band is None else None, dropout_p, is_causal, scale, enable_gqa)
-    return call if band is None or call.objections else _with_causal_bias(call, attn_mask, band, is_causal)
+    return call if band is None or call.unsupported_reasons else _with_causal_bias(call, attn_mask, band, is_causal)
 
 
 def _request(*arguments: Any) -> Request | None:
     call = translate_direct(*arguments)
-    refuse(call.objections)
+    refuse(call.unsupported_reasons)
     return Request(call.params) if call.leading is None else None
 
 
@@ -114,5 +116,5 @@ def scaled_dot_product_attention(
     if (out := _SDPA.attend(tensors, options)) is not None:
         return out
     call = translate_direct(*tensors, *options)
-    refuse(call.objections)
+    refuse(call.unsupported_reasons)
     return call.shaped(attend(call.params).out)

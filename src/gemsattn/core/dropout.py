@@ -33,5 +33,5 @@ def threshold(probability: float) -> int:
     return min(round(probability * DRAWS), DRAWS - 1)
 
 
-def rescale(probability: float) -> float:
+def keep_scale(probability: float) -> float:
     return 1 / (1 - probability) if probability < 1 else 0.0

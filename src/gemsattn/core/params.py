@@ -101,6 +101,10 @@ class FwdParams(NamedTuple, Generic[T]):
     num_splits: int = 0  # of the keys, in the forward; 0 leaves it to the tables
 
     @property
+    def qkv(self) -> tuple[T, T, T]:
+        return self.q, self.k, self.v
+
+    @property
     def has_sequences(self) -> bool:
         return self.key_sequences is not None or self.query_sequences is not None
 
@@ -127,7 +131,7 @@ class FwdParams(NamedTuple, Generic[T]):
         return self.q.shape[0] if (offsets := self.query_offsets) is None else offsets.shape[0] - 1
 
     @property
-    def key_room(self) -> int:
+    def key_capacity(self) -> int:
         """No sequence can reach beyond this row."""
         keys = self.key_sequences
         return self.k.shape[2] * (1 if keys is None or keys.block_table is None else keys.block_table.shape[1])
@@ -135,7 +139,7 @@ class FwdParams(NamedTuple, Generic[T]):
     @property
     def longest(self) -> tuple[int, int]:
         """The most queries and keys in a sequence, as far as the host knows."""
-        queries, keys, len_q, len_k = self.query_sequences, self.key_sequences, self.q.shape[2], self.key_room
+        queries, keys, len_q, len_k = self.query_sequences, self.key_sequences, self.q.shape[2], self.key_capacity
         return (
             len_q if queries is None or queries.max_length is None else min(queries.max_length, len_q),
             len_k if keys is None or keys.max_length is None else min(keys.max_length, len_k),
@@ -144,12 +148,12 @@ class FwdParams(NamedTuple, Generic[T]):
     @property
     def is_empty(self) -> bool:
         """No score exists, so no attention kernel runs."""
-        if 0 in self.q.shape or 0 in self.k.shape or self.batch == 0 or self.key_room == 0:
+        if 0 in self.q.shape or 0 in self.k.shape or self.batch == 0 or self.key_capacity == 0:
             return True
-        return self.has_sequences and self.has_lists and 0 in self.longest
+        return self.has_sequences and self.has_tensor_mask and 0 in self.longest
 
     @property
-    def has_lists(self) -> bool:
+    def has_tensor_mask(self) -> bool:
         """Whether a pre-pass finds the blocks that each tile visits, unless a rule does without the survey."""
         return self.dense_mask is not None or self.masking.segment_ids is not None
 

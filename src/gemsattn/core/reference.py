@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .dropout import rescale, threshold
+from .dropout import keep_scale, threshold
 from .padded_batch import packed, padded, padded_ids, places
 from .params import FLOAT8, Dropout, FwdParams, Outputs, Sequences, output_dtype
 
@@ -79,7 +79,7 @@ def kept(params: FwdParams, dropout: Dropout, flat_heads: Tensor | None = None) 
 
 def _operands(params: FwdParams, dtype: torch.dtype) -> list[Tensor]:
     """q, k and v as a dequantised, padded batch, with a head of each for every query head."""
-    operands = [tensor.to(dtype) for tensor in params[:3]]
+    operands = [tensor.to(dtype) for tensor in params.qkv]
     if params.has_sequences:
         (of_queries, of_keys), (q, k, v) = places(params), operands
         seen = visibility(params).any(2).any(1)
@@ -130,7 +130,7 @@ def attention(params: FwdParams, dtype: torch.dtype = torch.float64, keep: Tenso
     if params.q.dtype == FLOAT8 and dtype == output_dtype(params.q) and weights.numel():
         weights = _rounded_to_float8(weights)
     if (dropout := params.dropout) is not None:
-        weights = weights * (kept(params, dropout) if keep is None else keep) * rescale(dropout.probability)
+        weights = weights * (kept(params, dropout) if keep is None else keep) * keep_scale(dropout.probability)
     if params.query_sequences is None:
         return Outputs(weights @ v, lse)
     of_queries, total = places(params)[0], params.q.shape[2]
@@ -157,13 +157,13 @@ def results(
     if dout is None:
         with torch.no_grad():
             return [attention(params, dtype, keep).out]
-    q, k, v = (tensor.detach().to(dtype).requires_grad_() for tensor in params[:3])
+    q, k, v = (tensor.detach().to(dtype).requires_grad_() for tensor in params.qkv)
     learned: dict[str, Any] = {
         name: tensor.detach().to(torch.promote_types(tensor.dtype, dtype)).requires_grad_()
         for name, tensor in _learned(params).items()
     }
     with torch.enable_grad():
-        out, lse = attention(FwdParams(q, k, v, params.scoring._replace(**learned), *params[4:]), dtype, keep)
+        out, lse = attention(params._replace(q=q, k=k, v=v, scoring=params.scoring._replace(**learned)), dtype, keep)
     outputs, incoming = ([out], [dout.to(dtype)]) if dlse is None else ([out, lse], [dout.to(dtype), dlse.to(lse)])
     return [out.detach(), *torch.autograd.grad(outputs, [q, k, v, *learned.values()], incoming)]
 

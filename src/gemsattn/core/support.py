@@ -14,7 +14,7 @@ MAX_HEAD_DIM = 512
 DESCALES = ("q_descale", "k_descale", "v_descale")
 
 
-class Objection(NamedTuple):
+class UnsupportedReason(NamedTuple):
     reason: str  # short and free of sizes: `stats()` counts by it
     message: str
     error: type[Exception] = NotImplementedError
@@ -41,17 +41,17 @@ class Names(NamedTuple):
     bias: str = "attn_mask"
 
 
-def invalid(message: str, error: type[Exception] = ValueError) -> Objection:
-    return Objection("invalid input", message, error)
+def invalid(message: str, error: type[Exception] = ValueError) -> UnsupportedReason:
+    return UnsupportedReason("invalid input", message, error)
 
 
-def _tensor_objections(q: Tensor, k: Tensor, v: Tensor, names: Names, float8: bool) -> Iterator[Objection]:
+def _tensor_reasons(q: Tensor, k: Tensor, v: Tensor, names: Names, float8: bool) -> Iterator[UnsupportedReason]:
     if float8:
         if q.dtype not in (FLOAT8, torch.float16, torch.bfloat16):
             yield invalid(f"{names.q} has dtype {q.dtype}; with fp8 keys it must be fp8 or have 16 bits", TypeError)
     elif q.dtype not in DTYPES:
         message = f"{names.q} has dtype {q.dtype}; accepted are float16, bfloat16 and float32"
-        yield Objection(f"dtype {q.dtype}".replace("torch.", ""), message, TypeError)
+        yield UnsupportedReason(f"dtype {q.dtype}".replace("torch.", ""), message, TypeError)
     device, (model, dtype) = q.device, (names.k, FLOAT8) if float8 else (names.q, q.dtype)
     for name, tensor in ((names.k, k), (names.v, v)):
         if tensor.dtype != dtype:
@@ -60,7 +60,7 @@ def _tensor_objections(q: Tensor, k: Tensor, v: Tensor, names: Names, float8: bo
             yield invalid(f"{name} is on device {tensor.device}, but {names.q} is on {device}")
 
 
-def _shape_objections(q: Tensor, k: Tensor, v: Tensor, names: Names, dense_keys: bool) -> Iterator[Objection]:
+def _shape_reasons(q: Tensor, k: Tensor, v: Tensor, names: Names, dense_keys: bool) -> Iterator[UnsupportedReason]:
     batch, heads, len_q, dim = q.shape
     k_batch, k_heads, len_k, k_dim = k.shape
     v_batch, v_heads, len_v, v_dim = v.shape
@@ -77,15 +77,15 @@ def _shape_objections(q: Tensor, k: Tensor, v: Tensor, names: Names, dense_keys:
         yield invalid(f"{names.q} has head dim {dim}, but {names.k} has head dim {k_dim}")
     for name, size in ((names.q, dim), (names.v, v_dim)):
         if not 1 <= size <= MAX_HEAD_DIM:
-            yield Objection("head dim", f"{name} has head dim {size}; accepted are 1 to {MAX_HEAD_DIM}")
+            yield UnsupportedReason("head dim", f"{name} has head dim {size}; accepted are 1 to {MAX_HEAD_DIM}")
     for name, size in ((names.q, len_q), (names.k, len_k)):
         if size > MAX_LENGTH:
-            yield Objection("length", f"{name} has length {size}; accepted are up to {MAX_LENGTH}")
+            yield UnsupportedReason("length", f"{name} has length {size}; accepted are up to {MAX_LENGTH}")
 
 
-def _matrix_objections(
+def _matrix_reasons(
     name: str, matrix: Tensor, dtypes: tuple[torch.dtype, ...], params: FwdParams, names: Names
-) -> Iterator[Objection]:
+) -> Iterator[UnsupportedReason]:
     q = params.q
     if matrix.dtype not in dtypes:
         accepted = " or ".join([str(dtype) for dtype in dtypes])
@@ -99,31 +99,31 @@ def _matrix_objections(
         yield invalid(f"{name} has shape {tuple(matrix.shape)}, which does not broadcast to {scores}")
 
 
-def _segment_objections(ids: tuple[Tensor, Tensor], params: FwdParams) -> Iterator[Objection]:
+def _segment_reasons(ids: tuple[Tensor, Tensor], params: FwdParams) -> Iterator[UnsupportedReason]:
     dtype = torch.int64 if ids[0].dtype == torch.int64 else torch.int32
     for name, tensor, is_packed, length in (
         ("q_segment_ids", ids[0], params.query_offsets is not None, params.q.shape[2]),
-        ("kv_segment_ids", ids[1], params.has_sequences and not params.has_cache, params.key_room),
+        ("kv_segment_ids", ids[1], params.has_sequences and not params.has_cache, params.key_capacity),
     ):
         shapes: list[tuple[int, ...]] = [(1, length)] if is_packed else [(params.batch, length), (1, length)]
-        yield from _side_objections(name, tensor, dtype, shapes, params.q)
+        yield from _side_reasons(name, tensor, dtype, shapes, params.q)
 
 
-def _masking_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
+def _masking_reasons(params: FwdParams, names: Names) -> Iterator[UnsupportedReason]:
     masking, bias = params.masking, params.scoring.bias
     if masking.mask is not None:
-        yield from _matrix_objections(names.mask, masking.mask, (torch.bool,), params, names)
+        yield from _matrix_reasons(names.mask, masking.mask, (torch.bool,), params, names)
     if bias is not None:
         dtype = output_dtype(params.q)
         dtypes = (dtype,) if dtype == torch.float32 else (dtype, torch.float32)
-        yield from _matrix_objections(names.bias, bias, dtypes, params, names)
+        yield from _matrix_reasons(names.bias, bias, dtypes, params, names)
     if masking.segment_ids is not None:
-        yield from _segment_objections(masking.segment_ids, params)
+        yield from _segment_reasons(masking.segment_ids, params)
 
 
-def _side_objections(
+def _side_reasons(
     name: str, tensor: Tensor | None, dtype: torch.dtype, shapes: list[tuple[int, ...]], q: Tensor
-) -> Iterator[Objection]:
+) -> Iterator[UnsupportedReason]:
     """Of a small tensor that goes with q, k and v."""
     if tensor is None:
         return
@@ -135,42 +135,44 @@ def _side_objections(
         yield invalid(f"{name} has shape {tuple(tensor.shape)}; it must be {' or '.join([str(s) for s in shapes])}")
 
 
-def _packing_objections(sequences: Sequences, offsets: str, maximum: str, params: FwdParams) -> Iterator[Objection]:
+def _packing_reasons(
+    sequences: Sequences, offsets: str, maximum: str, params: FwdParams
+) -> Iterator[UnsupportedReason]:
     if sequences.offsets is not None:
-        yield from _side_objections(offsets, sequences.offsets, torch.int32, [(params.batch + 1,)], params.q)
+        yield from _side_reasons(offsets, sequences.offsets, torch.int32, [(params.batch + 1,)], params.q)
     if (sequences.offsets is not None) if sequences.max_length is None else sequences.max_length < 0:
         yield invalid(f"{maximum} must be 0 or more, got {sequences.max_length}")
 
 
-def _query_objections(queries: Sequences, params: FwdParams, names: Names) -> Iterator[Objection]:
+def _query_reasons(queries: Sequences, params: FwdParams, names: Names) -> Iterator[UnsupportedReason]:
     others = (queries.used, queries.leftpad, queries.block_table, queries.batch_index)
     if queries.offsets is None or any(tensor is not None for tensor in others) or params.q.shape[0] != 1:
         yield invalid(f"{names.q} must be a dense batch, or packed by {names.query_offsets}")
     if params.key_sequences is None:
         yield invalid(f"{names.query_offsets} needs {names.key_offsets}")
-    yield from _packing_objections(queries, names.query_offsets, names.max_queries, params)
+    yield from _packing_reasons(queries, names.query_offsets, names.max_queries, params)
 
 
-def _page_objections(table: Tensor, is_indexed: bool, params: FwdParams, names: Names) -> Iterator[Objection]:
+def _page_reasons(table: Tensor, is_indexed: bool, params: FwdParams, names: Names) -> Iterator[UnsupportedReason]:
     if table.dim() != 2:
-        yield rank_objection(names.block_table, table, 2)
+        yield wrong_rank(names.block_table, table, 2)
         return
     rows = max(table.shape[0], min(params.batch, 1)) if is_indexed else params.batch
-    yield from _side_objections(names.block_table, table, torch.int32, [(rows, table.shape[1])], params.q)
-    if params.key_room > MAX_LENGTH:
-        message = f"{names.block_table} has room for {params.key_room} keys; accepted are up to {MAX_LENGTH}"
-        yield Objection("length", message)
+    yield from _side_reasons(names.block_table, table, torch.int32, [(rows, table.shape[1])], params.q)
+    if params.key_capacity > MAX_LENGTH:
+        message = f"{names.block_table} has room for {params.key_capacity} keys; accepted are up to {MAX_LENGTH}"
+        yield UnsupportedReason("length", message)
 
 
-def _key_objections(keys: Sequences, params: FwdParams, names: Names) -> Iterator[Objection]:
+def _key_reasons(keys: Sequences, params: FwdParams, names: Names) -> Iterator[UnsupportedReason]:
     batch, entries = params.batch, params.k.shape[0]
     if keys.offsets is not None and params.query_sequences is None:
         yield invalid(f"{names.key_offsets} needs {names.query_offsets}")
-    yield from _packing_objections(keys, names.key_offsets, names.max_keys, params)
+    yield from _packing_reasons(keys, names.key_offsets, names.max_keys, params)
     for name, tensor in ((names.used, keys.used), (names.leftpad, keys.leftpad), (names.batch_index, keys.batch_index)):
-        yield from _side_objections(name, tensor, torch.int32, [(batch,)], params.q)
+        yield from _side_reasons(name, tensor, torch.int32, [(batch,)], params.q)
     if keys.block_table is not None:
-        yield from _page_objections(keys.block_table, keys.batch_index is not None, params, names)
+        yield from _page_reasons(keys.block_table, keys.batch_index is not None, params, names)
     elif keys.offsets is not None:
         if entries != 1 or keys.batch_index is not None:
             yield invalid(f"{names.k} is packed by {names.key_offsets}, so it cannot have a batch dimension or index")
@@ -178,46 +180,46 @@ def _key_objections(keys: Sequences, params: FwdParams, names: Names) -> Iterato
         yield invalid(f"{names.k} has {entries} entries, too few for {batch} sequences")
 
 
-def _batch_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
+def _batch_reasons(params: FwdParams, names: Names) -> Iterator[UnsupportedReason]:
     """Of all that is given for each sequence."""
     q, scoring, queries = params.q, params.scoring, params.query_sequences
     if queries is not None:
         if (offsets := queries.offsets) is not None and (offsets.dim() != 1 or offsets.shape[0] == 0):
             yield invalid(f"{names.query_offsets} has shape {tuple(offsets.shape)}; it must be (sequences + 1,)")
             return
-        yield from _query_objections(queries, params, names)
+        yield from _query_reasons(queries, params, names)
     if params.key_sequences is not None:
-        yield from _key_objections(params.key_sequences, params, names)
+        yield from _key_reasons(params.key_sequences, params, names)
     if scoring.alibi_slopes is not None:
         shapes: list[tuple[int, ...]] = [(q.shape[1],), (params.batch, q.shape[1])]
-        yield from _side_objections("alibi_slopes", scoring.alibi_slopes, torch.float32, shapes, q)
+        yield from _side_reasons("alibi_slopes", scoring.alibi_slopes, torch.float32, shapes, q)
     if (sinks := scoring.sinks) is not None:
-        yield from _side_objections(
+        yield from _side_reasons(
             "sinks", sinks, sinks.dtype if sinks.dtype in DTYPES else torch.float32, [(q.shape[1],)], q
         )
     for name, descale in zip(DESCALES, scoring.descales or (), strict=False):
-        yield from _side_objections(name, descale, torch.float32, [(params.batch, params.k.shape[1])], q)
+        yield from _side_reasons(name, descale, torch.float32, [(params.batch, params.k.shape[1])], q)
         if descale is not None and params.k.dtype != FLOAT8:
             yield invalid(f"{name} needs {names.k} and {names.v} in {FLOAT8}, but {names.k} has {params.k.dtype}")
 
 
-def _feature_objections(params: FwdParams, names: Names) -> Iterator[Objection]:
+def _feature_reasons(params: FwdParams, names: Names) -> Iterator[UnsupportedReason]:
     scoring = params.scoring
     if not abs(scoring.scale) < 2.0**126:
         kind = "too large for float32" if math.isfinite(scoring.scale) else "not finite"
-        yield Objection("scale", f"{names.scale}={scoring.scale} is {kind}", ValueError)
+        yield UnsupportedReason("scale", f"{names.scale}={scoring.scale} is {kind}", ValueError)
     if params.dropout is not None:
         if not 0 <= params.dropout.probability <= 1:
             yield invalid(f"{names.dropout} must be between 0 and 1, got {params.dropout.probability}")
         if params.k.dtype == FLOAT8:
-            yield Objection("dropout with fp8", f"{names.dropout} must be 0 with fp8 keys")
+            yield UnsupportedReason("dropout with fp8", f"{names.dropout} must be 0 with fp8 keys")
     if scoring.softcap is not None and not 2.0**-120 <= scoring.softcap < 2.0**126:
         yield invalid(f"softcap must be 0 (off), or positive and finite as a float32; got {scoring.softcap}")
     if params.num_splits < 0:
         yield invalid(f"num_splits must be 0 (automatic) or more, got {params.num_splits}")
 
 
-def rank_objection(name: str, tensor: Tensor, rank: int = 4) -> Objection:
+def wrong_rank(name: str, tensor: Tensor, rank: int = 4) -> UnsupportedReason:
     return invalid(f"{name} has rank {tensor.dim()} (shape {tuple(tensor.shape)}); it must be {rank}")
 
 
@@ -226,21 +228,21 @@ def has_float8_keys(params: FwdParams) -> bool:
     return params.scoring.descales is not None and params.k.dtype == FLOAT8
 
 
-def argument_objections(params: FwdParams, names: Names) -> list[Objection]:
+def argument_reasons(params: FwdParams, names: Names) -> list[UnsupportedReason]:
     """Returns every reason why no device could run this forward."""
     q, k, v = params.q, params.k, params.v
-    found = list(_tensor_objections(q, k, v, names, has_float8_keys(params)))
+    found = list(_tensor_reasons(q, k, v, names, has_float8_keys(params)))
     if q.dim() == k.dim() == v.dim() == 4:
-        found += list(_shape_objections(q, k, v, names, params.key_sequences is None))
-        of_batch = list(_batch_objections(params, names))  # the shapes of masks follow from the sequences
-        found += of_batch or list(_masking_objections(params, names))
+        found += list(_shape_reasons(q, k, v, names, params.key_sequences is None))
+        of_batch = list(_batch_reasons(params, names))  # the shapes of masks follow from the sequences
+        found += of_batch or list(_masking_reasons(params, names))
     else:
-        found += [rank_objection(n, t) for n, t in ((names.q, q), (names.k, k), (names.v, v)) if t.dim() != 4]
-    found += list(_feature_objections(params, names))  # Dynamo cannot extend a list by a generator
+        found += [wrong_rank(n, t) for n, t in ((names.q, q), (names.k, k), (names.v, v)) if t.dim() != 4]
+    found += list(_feature_reasons(params, names))  # Dynamo cannot extend a list by a generator
     return found
 
 
-def backward_objections(params: FwdParams, names: Names) -> list[Objection]:
+def no_backward_reasons(params: FwdParams, names: Names) -> list[UnsupportedReason]:
     """Why a call whose forward runs has no backward."""
     keys = params.key_sequences or Sequences()
     given = (
@@ -248,9 +250,13 @@ def backward_objections(params: FwdParams, names: Names) -> list[Objection]:
         (names.batch_index, keys.batch_index is not None),
         (f"fp8 {names.k} and {names.v}", params.k.dtype == FLOAT8),
     )
-    return [Objection("no backward", f"attention with {name} has no backward") for name, is_given in given if is_given]
+    return [
+        UnsupportedReason("no backward", f"attention with {name} has no backward")
+        for name, is_given in given
+        if is_given
+    ]
 
 
-def refuse(found: list[Objection]) -> None:
+def refuse(found: list[UnsupportedReason]) -> None:
     if found:
-        raise found[0].error("; ".join(objection.message for objection in found))
+        raise found[0].error("; ".join(reason.message for reason in found))

@@ -11,7 +11,7 @@ from ..core.dropout import seeded
 from ..core.layout import stored_copy
 from ..core.padded_batch import is_cut
 from ..core.params import FwdParams, Outputs
-from ..core.support import Names, backward_objections, refuse
+from ..core.support import Names, no_backward_reasons, refuse
 from ..core.torch_compat import has_saved_tensor_hooks, is_observed, needs_dispatch
 from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, TENSORS, FlatCall, flatten, unflatten
 from .gradients import ROW_GRADIENTS, run_backward
@@ -26,7 +26,7 @@ def _differentiable_gradients(
     # The views keep the inputs apart when they are one tensor.
     sources = {name: (tensor := getattr(call, name)).view_as(tensor) for name in wanted}
     params = unflatten(call._replace(**sources))
-    refuse(backward_objections(params, call.names))
+    refuse(no_backward_reasons(params, call.names))
     with torch.autocast(dout.device.type, enabled=False):
         out, lse = reference.attention(params, torch.float32)
         results, incoming = (

@@ -31,7 +31,7 @@ class Destinations(NamedTuple):
     keeps_delta: bool = False  # `sum(out * dout)` becomes a result
 
 
-class StatedBackward(NamedTuple):
+class PlannedBackward(NamedTuple):
     plans: list[Plan]
     delta: TensorRef
 
@@ -64,11 +64,11 @@ def _vanish(grad: Tensor) -> None:
     grad.mul_(0)  # which keeps a NaN
 
 
-def _state_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorRef], stats: "Statistics") -> Plan:
+def _plan_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorRef], stats: "Statistics") -> Plan:
     builder, call = planner.builder, params.forward
 
-    def state_by(backend: Backend, tiles: KernelConfig) -> None:
-        parts = backends.helpers.gradient_parts(call, tiles, builder.device)
+    def add_launches(backend: Backend, config: KernelConfig) -> None:
+        parts = backends.helpers.gradient_split_count(call, config, builder.device)
         dq, *totals = (writable(builder, grad) for grad in grads)
         dk, dv = (
             total
@@ -78,13 +78,13 @@ def _state_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorR
         )
         into = Gradients(dq, dk, dv)
         _zero_unused_keys(builder, call, into)
-        backend.backward(builder, params, into, stats, tiles)
+        backend.backward(builder, params, into, stats, config)
         _fill_packed_gradients(builder, call, into)
-        backends.helpers.add_parts(builder, (dk, dv), totals)
+        backends.helpers.sum_splits(builder, (dk, dv), totals)
         for written, grad in zip((dq, *totals), grads, strict=True):
             deliver(builder, written, grad)
 
-    plan = planner.state(call, "backward", state_by, params.deterministic)
+    plan = planner.choose(call, "backward", add_launches, params.deterministic)
     if call.k.shape[2] == 1 and params.ignores_shared_scores:
         # The weight is 1 whatever the score, and an optimizer would amplify rounding errors.
         builder.call(_vanish, grads.dq)
@@ -92,10 +92,10 @@ def _state_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorR
     return plan
 
 
-def _sink_gradient(dsinks: Tensor, sinks: Tensor, shift: Tensor, delta: Tensor, origin: Tensor | None) -> None:
+def _sink_gradient(dsinks: Tensor, sinks: Tensor, lse_log2: Tensor, delta: Tensor, score_base: Tensor | None) -> None:
     """It is that of a score whose value is 0, summed over all rows."""
-    logits = sinks.float()[:, None] if origin is None else sinks.float()[:, None] - origin
-    weights = (logits / math.log(2) - shift).clamp_(max=0).exp2_()
+    logits = sinks.float()[:, None] if score_base is None else sinks.float()[:, None] - score_base
+    weights = (logits / math.log(2) - lse_log2).clamp_(max=0).exp2_()
     dsinks.copy_(weights.mul_(delta).sum((0, 2)).neg_())
 
 
@@ -108,7 +108,7 @@ def _sum_keys(total: Tensor, by_key: Tensor) -> None:
     torch.sum(by_key, 3, keepdim=True, out=total)
 
 
-def _state_bias_gradient(
+def _plan_bias_gradient(
     planner: Planner, params: BwdRefs, dbias: TensorRef, stats: "Statistics", has_stats: bool
 ) -> Plan:
     """The gradient is summed to the shape of `dbias`."""
@@ -116,16 +116,16 @@ def _state_bias_gradient(
     shape = (*dbias.shape[:3], call.longest[1])
     by_key = dbias if dbias.shape[3] == shape[3] else builder.padded_scratch(shape, dbias.dtype)
 
-    def state_by(backend: Backend, tiles: KernelConfig) -> None:
-        backend.bias_backward(builder, params, by_key, stats, has_stats, tiles)
+    def add_launches(backend: Backend, config: KernelConfig) -> None:
+        backend.bias_backward(builder, params, by_key, stats, has_stats, config)
 
-    plan = planner.state(call, "bias_gradient", state_by)
+    plan = planner.choose(call, "bias_gradient", add_launches)
     if by_key is not dbias:
         builder.call(_sum_keys, dbias, by_key)
     return plan
 
 
-def state_backward(planner: Planner, params: BwdRefs, into: Destinations) -> StatedBackward:
+def plan_backward(planner: Planner, params: BwdRefs, into: Destinations) -> PlannedBackward:
     """States all steps of a backward."""
     builder, plans = planner.builder, []
     stats = backends.helpers.reserve_statistics(builder, params.forward, into.keeps_delta)
@@ -134,22 +134,24 @@ def state_backward(planner: Planner, params: BwdRefs, into: Destinations) -> Sta
             builder.call(Tensor.zero_, tensor)
         if into.dsinks is not None and params.dlse is not None:
             builder.call(_sink_gradient_without_keys, into.dsinks, params.outputs.lse, params.dlse)
-        return StatedBackward([], stats.delta)
+        return PlannedBackward([], stats.delta)
 
     params = _with_readable_inputs(builder, params)
     if into.grads is not None:
-        plans.append(_state_gradients(planner, params, into.grads, stats))
+        plans.append(_plan_gradients(planner, params, into.grads, stats))
     if into.dsinks is not None:
-        builder.call(_sink_gradient, into.dsinks, params.forward.scoring.sinks, stats.shift, stats.delta, stats.origin)
+        builder.call(
+            _sink_gradient, into.dsinks, params.forward.scoring.sinks, stats.lse_log2, stats.delta, stats.score_base
+        )
     if into.dbias is not None:
         if into.dbias.shape[3] == 1 and params.ignores_shared_scores:
             builder.call(Tensor.zero_, into.dbias)
         else:
-            plans.append(_state_bias_gradient(planner, params, into.dbias, stats, into.grads is not None))
-    return StatedBackward(plans, stats.delta)
+            plans.append(_plan_bias_gradient(planner, params, into.dbias, stats, into.grads is not None))
+    return PlannedBackward(plans, stats.delta)
 
 
-def state_unrun_backward(
+def plan_dry_backward(
     planner: Planner, params: FwdRefs, directions: Collection[str], deterministic: bool
 ) -> list[Plan]:
     """States the backward of a call on memory of its own, which is enough to choose its rules and compile them."""
@@ -161,7 +163,7 @@ def state_unrun_backward(
     if bias is not None and "bias_gradient" in directions:
         dbias = builder.padded_scratch(bias.shape, bias.dtype)
     into = Destinations(grads if "backward" in directions else None, dbias=dbias)
-    return state_backward(planner, BwdParams(params, outputs, out, deterministic), into).plans
+    return plan_backward(planner, BwdParams(params, outputs, out, deterministic), into).plans
 
 
 def expect_backward(planner: Planner, params: FwdRefs, with_bias: bool = False, deterministic: bool = False) -> None:
@@ -172,9 +174,7 @@ def expect_backward(planner: Planner, params: FwdRefs, with_bias: bool = False, 
     def launches() -> list[Launch]:
         later = FirstRulePlanner(PassBuilder((), where, device))
         try:
-            state_unrun_backward(
-                later, params, directions, deterministic or torch.are_deterministic_algorithms_enabled()
-            )
+            plan_dry_backward(later, params, directions, deterministic or torch.are_deterministic_algorithms_enabled())
         except NoPlanError:  # the backward will say so, if it is ever run
             return []
         return later.builder.launches

@@ -8,13 +8,13 @@ import torch
 from ..core.params import FLOAT8, FwdParams
 from ..core.support import (
     Names,
-    Objection,
-    argument_objections,
+    UnsupportedReason,
+    argument_reasons,
     has_float8_keys,
 )
 from ..runtime.device import Device, describe
 
-NO_TRITON = Objection(
+NO_TRITON = UnsupportedReason(
     "no Triton",
     "Triton is not installed. PyTorch's builds for GPUs bring their own; beside its build for the CPU, "
     "`pip install triton`",
@@ -22,9 +22,11 @@ NO_TRITON = Objection(
 )
 
 
-def device_objection(name: str, device: torch.device) -> Objection:
+def unsupported_device(name: str, device: torch.device) -> UnsupportedReason:
     accepted = "accelerators that Triton drives, and the CPU with TRITON_INTERPRET=1"
-    return Objection(f"device {device.type}", f"{name} is on device {device}; accepted are {accepted}", ValueError)
+    return UnsupportedReason(
+        f"device {device.type}", f"{name} is on device {device}; accepted are {accepted}", ValueError
+    )
 
 
 @functools.cache
@@ -34,21 +36,23 @@ def has_triton() -> bool:
 
 def required_device(where: torch.device) -> Device:
     if (device := describe(where)) is None:
-        objection = device_objection("q", where)
-        raise objection.error(objection.message)
+        reason = unsupported_device("q", where)
+        raise reason.error(reason.message)
     return device
 
 
-def objections(params: FwdParams, names: Names) -> list[Objection]:
+def unsupported_reasons(params: FwdParams, names: Names) -> list[UnsupportedReason]:
     """Returns every reason why our kernels cannot run this forward on its device."""
-    found, where = argument_objections(params, names), params.q.device
+    found, where = argument_reasons(params, names), params.q.device
     # A trace cannot ask the driver; there the planner refuses the device when the graph runs.
     if not torch.compiler.is_compiling():
         if not has_triton():
             found.append(NO_TRITON)
         elif (device := describe(where)) is None:
-            found.append(device_objection(names.q, where))
+            found.append(unsupported_device(names.q, where))
         elif has_float8_keys(params) and not device.has_float8:
             unable = "cannot" if device.capability else "is not known to"
-            found.append(Objection("fp8", f"{names.k} has dtype {FLOAT8}, which {device.name} {unable} compute with"))
+            found.append(
+                UnsupportedReason("fp8", f"{names.k} has dtype {FLOAT8}, which {device.name} {unable} compute with")
+            )
     return found

@@ -11,19 +11,19 @@ from torch import Tensor
 
 from ..core.layout import TensorRef
 from ..core.params import FwdParams, FwdRefs, NewTokens, output_dtype
-from ..core.support import Objection
+from ..core.support import UnsupportedReason
 from ..runtime.compile import find_binaries
 from ..runtime.device import Device
 from ..runtime.launch import FlatLaunch, Launch
 from ..runtime.passes import PassBuilder
-from ..runtime.tables.key import Query
+from ..runtime.tables.key import ConfigKey
 from ..runtime.tables.schema import Rule
-from .backward import state_unrun_backward
+from .backward import plan_dry_backward
 from .binding import bind, binding_of
 from .devices import required_device
 from .flat_call import TENSOR_NAMES, flatten
-from .forward import state_forward, with_new_seed
-from .kvcache import NEW_NAMES, bind_new_tokens, state_append, turns_per_token
+from .forward import plan_forward, with_new_seed
+from .kvcache import NEW_NAMES, bind_new_tokens, plan_append, rotates_per_token
 from .plan import NoPlanError, Plan, Planner
 
 
@@ -33,7 +33,7 @@ class Compiled(NamedTuple):
     binaries: list[Any]  # Triton's, one for each launch; none under the interpreter
 
 
-class _UnrunBuilder(PassBuilder):
+class _DryRunBuilder(PassBuilder):
     def ref(self, slot: int, view: Tensor | None = None) -> TensorRef:
         """Reads no address, which a wrapper or a fake tensor lacks. Alignment changes no binary."""
         assert view is not None
@@ -45,7 +45,7 @@ class _OneRulePlanner(Planner):
         super().__init__(builder)
         self._rule = rule
 
-    def rules(self, params: FwdRefs, query: Query) -> Iterable[Rule]:
+    def rules(self, params: FwdRefs, config_key: ConfigKey) -> Iterable[Rule]:
         return [self._rule]
 
     def fits(self, rule: Rule) -> bool:
@@ -61,23 +61,23 @@ def compile_pass(
     rule: Rule | None = None,
     may_hand_back: bool = False,
     new: NewTokens | None = None,
-) -> Compiled | Objection:
+) -> Compiled | UnsupportedReason:
     """Compiles one pass by the tables in force. A given `rule` is tried alone, and raises if it fails to compile."""
     tensors = (*flatten(params).tensors, *((None,) * 4 if new is None else (new.k, new.v, new.cos, new.sin)))
     binding, where = binding_of((*TENSOR_NAMES, *NEW_NAMES), tensors), params.q.device
-    builder = _UnrunBuilder(tensors, where, device or required_device(where))
+    builder = _DryRunBuilder(tensors, where, device or required_device(where))
     planner = Planner(builder, may_hand_back) if rule is None else _OneRulePlanner(builder, rule)
     refs = with_new_seed(builder, bind(builder, params, binding))
     if new is not None:
-        refs = state_append(builder, refs, bind_new_tokens(builder, new, binding), turns_per_token(refs))
+        refs = plan_append(builder, refs, bind_new_tokens(builder, new, binding), rotates_per_token(refs))
     try:
         if direction == "forward":
             out = builder.scratch((*refs.q.shape[:3], refs.v.shape[3]), output_dtype(refs.q))
-            plan = state_forward(planner, refs, out, builder.scratch(refs.q.shape[:3], torch.float32))
+            plan = plan_forward(planner, refs, out, builder.scratch(refs.q.shape[:3], torch.float32))
         else:
-            plan = next(iter(state_unrun_backward(planner, refs, (direction,), deterministic)), None)
+            plan = next(iter(plan_dry_backward(planner, refs, (direction,), deterministic)), None)
     except NoPlanError as error:
-        return error.objection
+        return error.reason
     launches = builder.launches
     binaries = [] if builder.device.target is None else find_binaries([*map(FlatLaunch, launches)], builder.device)
     return Compiled(plan, launches, [binary.compiled for binary in binaries])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.layout import stored_copy
 from ..core.params import FwdParams, NewTokens, Outputs, needs_gradient
-from ..core.support import Names, backward_objections
+from ..core.support import Names, no_backward_reasons
 from ..core.torch_compat import (
     bare_apply,
     has_saved_tensor_hooks,
@@ -23,9 +23,9 @@ from .autograd import attend_as_op, gradients
 from .backward import expect_backward
 from .binding import Binding, bind, binding_of, new_lse, new_result
 from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, TENSOR_NAMES, FlatCall, flatten
-from .forward import empty_output, has_bool_mask, mask_bits, state_forward, with_new_seed
+from .forward import empty_output, has_bool_mask, mask_bits, plan_forward, with_new_seed
 from .gradients import prepare_gradients
-from .kvcache import NEW_NAMES, bind_new_tokens, state_append, turns_per_token
+from .kvcache import NEW_NAMES, bind_new_tokens, plan_append, rotates_per_token
 from .plan import new_planner
 from .prepared import Tensors, prepared
 from .torch_ops import needs_op
@@ -180,14 +180,14 @@ def prepare_call(tensors: Tensors, binding: Binding, request: Request, may_hand_
     builder = planner.builder
     refs = with_new_seed(builder, bind(builder, params, binding))
     if request.new is not None:
-        refs = state_append(builder, refs, bind_new_tokens(builder, request.new, binding), turns_per_token(refs))
+        refs = plan_append(builder, refs, bind_new_tokens(builder, request.new, binding), rotates_per_token(refs))
     example = empty_output(params.q, params.v)
     out = new_result(
         builder, binding, "out", example.new_empty(example.shape) if request.contiguous_output else example
     )
     if not (request.is_differentiable and needs_gradient(params)):
         lse = new_lse(builder, binding, refs) if request.returns_lse else None
-        state_forward(planner, refs, out, lse)
+        plan_forward(planner, refs, out, lse)
         return _without_autograd(builder.build(), out.slot, None if lse is None else lse.slot)
 
     lse, bits, unsaved = new_lse(builder, binding, refs), None, None
@@ -198,10 +198,10 @@ def prepare_call(tensors: Tensors, binding: Binding, request: Request, may_hand_
         # The bits are saved, not the mask: the backward reads an eighth, and the caller may reuse the tensor.
         bits = mask_bits(builder, refs, is_result=True)
         saved["mask"], unsaved = bits.slot, binding.slots["mask"]
-    if not backward_objections(params, request.names):
+    if not no_backward_reasons(params, request.names):
         bias = params.scoring.bias
         expect_backward(planner, refs, bias is not None and bias.requires_grad, request.deterministic)
-    state_forward(planner, refs, out, lse, bits)
+    plan_forward(planner, refs, out, lse, bits)
     call = _DifferentiableCall(builder.build(), binding.with_slots(**saved), request, tensors, unsaved)
     return _with_constants_detached(call, tensors, binding)
 

@@ -45,7 +45,7 @@ def scores(params: FwdParams) -> int:
         or not is_real_call(queries.offsets, keys.offsets, keys.used, keys.leftpad)
     ):
         return params.q.shape[1] * batch * band_area(*params.longest, params.masking)
-    lengths = zip(_lengths(queries, params.q.shape[2], batch), _lengths(keys, params.key_room, batch), strict=True)
+    lengths = zip(_lengths(queries, params.q.shape[2], batch), _lengths(keys, params.key_capacity, batch), strict=True)
     return params.q.shape[1] * sum(band_area(len_q, len_k, params.masking) for len_q, len_k in lengths)
 
 

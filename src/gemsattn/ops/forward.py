@@ -48,7 +48,7 @@ def _fill_without_keys(empty_lse: float, lse: Tensor, sinks: Tensor | None, offs
         lse.masked_fill_((rows < offsets[0]) | (rows >= offsets[-1]), empty_lse)
 
 
-def _state_empty(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None) -> None:
+def _plan_empty(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None) -> None:
     builder.call(Tensor.zero_, out)
     if lse is not None:
         fill = functools.partial(_fill_without_keys, params.empty_lse)
@@ -64,7 +64,7 @@ def _may_mix_decoding(params: FwdRefs) -> bool:
     keys = params.key_sequences
     if params.query_sequences is None or keys is None or (keys.used is None and not params.is_paged):
         return False
-    return params.batch > 1 and params.longest[0] > DECODING and not params.has_lists
+    return params.batch > 1 and params.longest[0] > DECODING and not params.has_tensor_mask
 
 
 def _with_queries(params: FwdRefs, **fields: int) -> FwdRefs:
@@ -72,36 +72,36 @@ def _with_queries(params: FwdRefs, **fields: int) -> FwdRefs:
     return params._replace(query_sequences=params.query_sequences._replace(**fields))  # type: ignore[arg-type]
 
 
-def _state_kernels(
+def _plan_kernels(
     planner: Planner, params: FwdRefs, out: TensorRef, lse: TensorRef | None, bits: TensorRef | None
 ) -> Plan:
     builder = planner.builder
 
-    def state_by(call: FwdRefs, backend: Backend, tiles: KernelConfig) -> None:
+    def add_launches(call: FwdRefs, backend: Backend, config: KernelConfig) -> None:
         if (mask := call.masking.mask) is not None and has_bool_mask(call):
-            if backend.reads_bool_mask(call, tiles):
+            if backend.reads_bool_mask(call, config):
                 mask = backends.helpers.mask_bytes(builder, mask, call.longest[1])
             else:
                 mask = bits or mask_bits(builder, call)
             call = call._replace(masking=call.masking._replace(mask=mask))
-        backend.forward(builder, call, out, lse, tiles)
+        backend.forward(builder, call, out, lse, config)
 
     if params.query_sequences is not None and _may_mix_decoding(params):
         # Where prefill and decoding share a batch, each gets the kernel that suits it. Most decodings have one query.
         mark = builder.mark()
         try:
-            decoding = functools.partial(state_by, _with_queries(params, max_length=DECODING, leaves_longer=True))
-            if planner.state(_with_queries(params, max_length=1), "forward", decoding).tiles.pack_heads:
-                prefill = functools.partial(state_by, _with_queries(params, min_length=DECODING + 1))
-                if not (plan := planner.state(params, "forward", prefill)).tiles.pack_heads:
+            decoding = functools.partial(add_launches, _with_queries(params, max_length=DECODING, leaves_longer=True))
+            if planner.choose(_with_queries(params, max_length=1), "forward", decoding).config.pack_heads:
+                prefill = functools.partial(add_launches, _with_queries(params, min_length=DECODING + 1))
+                if not (plan := planner.choose(params, "forward", prefill)).config.pack_heads:
                     return plan
         except NoPlanError:
             pass  # the whole batch may still find a rule, and otherwise raises below
         builder.take_back_to(mark)
-    return planner.state(params, "forward", functools.partial(state_by, params))
+    return planner.choose(params, "forward", functools.partial(add_launches, params))
 
 
-def state_forward(
+def plan_forward(
     planner: Planner, params: FwdRefs, out: TensorRef, lse: TensorRef | None, bits: TensorRef | None = None
 ) -> Plan | None:
     """States all steps of a forward. `lse` is contiguous, and `bits` are those of a bool mask if it is packed already.
@@ -110,10 +110,10 @@ def state_forward(
     """
     builder = planner.builder
     if params.is_empty:
-        _state_empty(builder, params, out, lse)
+        _plan_empty(builder, params, out, lse)
         return None
     written = writable(builder, out)
-    plan = _state_kernels(planner, with_readable_inputs(builder, params), written, lse, bits)
+    plan = _plan_kernels(planner, with_readable_inputs(builder, params), written, lse, bits)
     deliver(builder, written, out)
     return plan
 
@@ -127,7 +127,7 @@ def _prepare(tensors: Tensors, call: FlatCall) -> tuple[PreparedPass, int, int]:
     else:
         out = new_result(builder, binding, "out", empty_output(params.q, params.v))
     lse = new_lse(builder, binding, refs)
-    state_forward(planner, refs, out, lse)
+    plan_forward(planner, refs, out, lse)
     return builder.build(), out.slot, lse.slot
 
 

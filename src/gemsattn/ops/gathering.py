@@ -47,7 +47,7 @@ def _without_descales(params: FwdParams) -> FwdParams:
     if (descales := params.scoring.descales) is None:
         return params
     offsets = params.query_offsets, params.key_offsets, params.key_offsets
-    sides = zip(params[:3], descales, offsets, strict=True)
+    sides = zip(params.qkv, descales, offsets, strict=True)
     q, k, v = [_dequantised(*side, output_dtype(params.q)) for side in sides]
     return params._replace(q=q, k=k, v=v, scoring=params.scoring._replace(descales=None))
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..core.layout import TensorRef, empty_like_rows, padded_shape
 from ..core.params import BwdParams, Gradients, Outputs
-from ..core.support import backward_objections, refuse
+from ..core.support import no_backward_reasons, refuse
 from ..runtime.passes import PassBuilder, PreparedPass
-from .backward import Destinations, state_backward
+from .backward import Destinations, plan_backward
 from .binding import Binding, bind, binding_of
 from .flat_call import TENSOR_NAMES, FlatCall, flatten, unflatten
 from .plan import new_planner
@@ -58,7 +58,7 @@ def _row_gradients(
 def prepare_gradients(tensors: Tensors, binding: Binding, call: FlatCall, wanted: Collection[str]) -> PreparedBackward:
     """`wanted` names tensors of the call, and perhaps "delta". The binding also has the outputs and their gradients."""
     params = unflatten(call)
-    refuse(backward_objections(params, call.names))
+    refuse(no_backward_reasons(params, call.names))
     planner = new_planner(tensors, params.q.device)
     builder, slots = planner.builder, dict[str, int]()
 
@@ -76,7 +76,7 @@ def prepare_gradients(tensors: Tensors, binding: Binding, call: FlatCall, wanted
     deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
     outputs, refs = Outputs(ref("out"), ref("lse")), bind(builder, params, binding)
     backward = BwdParams(refs, outputs, ref("dout"), deterministic, call.has_all_keys, ref("dlse"))
-    slots["delta"] = state_backward(planner, backward, Destinations(grads, dsinks, dbias, "delta" in wanted)).delta.slot
+    slots["delta"] = plan_backward(planner, backward, Destinations(grads, dsinks, dbias, "delta" in wanted)).delta.slot
     return PreparedBackward(builder.build(), slots)
 
 

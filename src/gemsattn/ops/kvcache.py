@@ -22,7 +22,7 @@ def with_appended(params: FwdParams[T], new: NewTokens[T]) -> FwdParams[T]:
     return params._replace(key_sequences=params.key_sequences._replace(appended=new.k.shape[2]))
 
 
-def turns_per_token(params: FwdParams[T]) -> bool:
+def rotates_per_token(params: FwdParams[T]) -> bool:
     """Says, by FlashAttention's rule, whether each query has a position of its own or all have the first one's."""
     return params.masking.left is not None or params.masking.right is not None
 
@@ -33,32 +33,32 @@ def bind_new_tokens(builder: PassBuilder, new: NewTokens, binding: Binding) -> N
     return NewTokens(cast(TensorRef, k), cast(TensorRef, v), cos, sin, new.interleaved)
 
 
-def state_append(
+def plan_append(
     builder: PassBuilder,
     params: FwdRefs,
     new: NewTokens[TensorRef],
     q_per_token: bool,
-    turned_q: TensorRef | None = None,
+    rotated_q: TensorRef | None = None,
 ) -> FwdRefs:
     """States the writing into `params.k` and `params.v`, and returns the call that attends to the longer cache."""
     params = with_appended(params, new)
-    if 0 in (params.batch, *params.k.shape, params.key_room):
+    if 0 in (params.batch, *params.k.shape, params.key_capacity):
         return params
     params = with_readable_sequences(builder, params)
-    turned_q = params.q if new.cos is None else turned_q or builder.scratch(params.q.shape, params.q.dtype)
-    backends.helpers.append(builder, params, new, turned_q, q_per_token)
+    rotated_q = params.q if new.cos is None else rotated_q or builder.scratch(params.q.shape, params.q.dtype)
+    backends.helpers.append(builder, params, new, rotated_q, q_per_token)
     builder.count_as("cache append")
-    return params._replace(q=turned_q)
+    return params._replace(q=rotated_q)
 
 
 def _prepare(tensors: Tensors, params: FwdParams, new: NewTokens, q_per_token: bool) -> tuple[PreparedPass, int]:
     binding, where = binding_of((*TENSOR_NAMES, *NEW_NAMES), tensors), params.q.device
     builder = PassBuilder(tensors, where, required_device(where))
-    turned_q = (
+    rotated_q = (
         None if new.cos is None else new_result(builder, binding, "q", empty_like_rows(params.q, params.q.shape[3]))
     )
     refs, new_refs = bind(builder, params, binding), bind_new_tokens(builder, new, binding)
-    slot = state_append(builder, refs, new_refs, q_per_token, turned_q).q.slot
+    slot = plan_append(builder, refs, new_refs, q_per_token, rotated_q).q.slot
     return builder.build(), slot
 
 

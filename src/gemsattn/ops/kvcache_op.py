@@ -17,7 +17,7 @@ from ..core.support import Names
 from ..core.torch_compat import functionalized_base, hide_from_dynamo
 from .flat_call import FlatCall, flatten, schema, unflatten
 from .forward import forward
-from .kvcache import append, turns_per_token, with_appended
+from .kvcache import append, rotates_per_token, with_appended
 from .torch_ops import call_op, define, forward_op, library
 from .validation import validate
 
@@ -27,15 +27,15 @@ _CALL = len(FlatCall._fields)
 @hide_from_dynamo
 def append_and_forward(params: FwdParams, names: Names, new: NewTokens, out: Tensor | None) -> Outputs:
     params = with_appended(params, new)
-    validate(params, names, new.cos, turns_per_token(params))
-    return forward(append(params, new, turns_per_token(params)), out)
+    validate(params, names, new.cos, rotates_per_token(params))
+    return forward(append(params, new, rotates_per_token(params)), out)
 
 
 def append_and_forward_as_ops(params: FwdParams, names: Names, new: NewTokens) -> Outputs:
     call = flatten(with_appended(params, new), names=names)
     call_op(append_op, params.v, False, *call._replace(k=None, v=None), *new)
-    turned_q = call_op(append_op, params.k, True, *call._replace(k=None, v=None), *new)
-    return Outputs(*call_op(forward_op, *(call if new.cos is None else call._replace(q=turned_q))))
+    rotated_q = call_op(append_op, params.k, True, *call._replace(k=None, v=None), *new)
+    return Outputs(*call_op(forward_op, *(call if new.cos is None else call._replace(q=rotated_q))))
 
 
 @hide_from_dynamo
@@ -54,9 +54,9 @@ def _append(
     cache = typed.as_strided(shape, strides, typed.storage_offset() + offset)
     other = cache.new_empty(shape[1], 1, (new.v if is_k else new.k).shape[3]).expand(*shape[:3], -1)
     params = unflatten(call._replace(k=cache, v=other) if is_k else call._replace(k=other, v=cache))
-    validate(params, call.names, new.cos, turns_per_token(params))
+    validate(params, call.names, new.cos, rotates_per_token(params))
     torch.autograd.graph.increment_version(base)
-    q = append(params, new if is_k else NewTokens(new.k, new.v), turns_per_token(params)).q
+    q = append(params, new if is_k else NewTokens(new.k, new.v), rotates_per_token(params)).q
     return _empty_q(is_k, *args) if q is call.q else q
 
 

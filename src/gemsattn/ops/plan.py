@@ -8,32 +8,32 @@ import torch
 
 from ..backends.interface import Backend
 from ..core.params import FwdRefs
-from ..core.support import Objection
+from ..core.support import UnsupportedReason
 from ..runtime import tables
 from ..runtime.compile import CompileError, forget_failures
 from ..runtime.launch import Launch
 from ..runtime.passes import PassBuilder
 from ..runtime.tables.config import KernelConfig
-from ..runtime.tables.key import Query, classify
+from ..runtime.tables.key import ConfigKey, config_key_of
 from ..runtime.tables.schema import Rule
 from .backends import load_backend
 from .devices import required_device
 from .prepared import Tensors
 
 # They see each pass that is planned, also if it is then handed back. A cached layout is not planned again.
-watchers: list[Callable[[FwdRefs, Query], None]] = []
+watchers: list[Callable[[FwdRefs, ConfigKey], None]] = []
 
 
 class Plan(NamedTuple):
     name: str  # "hopper forward"
     rule: Rule
-    tiles: KernelConfig
+    config: KernelConfig
 
 
 class NoPlanError(NotImplementedError):
-    def __init__(self, objection: Objection) -> None:
-        super().__init__(objection.message)
-        self.objection = objection
+    def __init__(self, reason: UnsupportedReason) -> None:
+        super().__init__(reason.message)
+        self.reason = reason
 
 
 class Planner:
@@ -45,10 +45,10 @@ class Planner:
         self.needed_later: Callable[[], Iterable[Launch]] = tuple
         self._failure: str | None = None  # of the last rule that did not compile
 
-    def rules(self, params: FwdRefs, query: Query) -> Iterable[Rule]:
+    def rules(self, params: FwdRefs, config_key: ConfigKey) -> Iterable[Rule]:
         for watch in watchers:
-            watch(params, query)
-        return tables.in_force(self.builder.device).matching(query)
+            watch(params, config_key)
+        return tables.in_force(self.builder.device).matching(config_key)
 
     def fits(self, rule: Rule) -> bool:
         """Compiles what has been stated by a rule."""
@@ -59,36 +59,38 @@ class Planner:
             warnings.warn(self._failure, stacklevel=2)
             return False
 
-    def state(
+    def choose(
         self,
         params: FwdRefs,
         direction: str,
-        state_by: Callable[[Backend, KernelConfig], None],
+        add_launches: Callable[[Backend, KernelConfig], None],
         deterministic: bool = False,
     ) -> Plan:
-        """Has `state_by` state the launches under one rule after another, until they work."""
+        """Has `add_launches` state the launches under one rule after another, until they work."""
         builder, device = self.builder, self.builder.device
-        query = classify(params, direction, deterministic, device)
+        config_key = config_key_of(params, direction, deterministic, device)
         self._failure = None
-        for rule in self.rules(params, query):
-            if (tiles := rule.tiles) is None:
+        for rule in self.rules(params, config_key):
+            if (config := rule.config) is None:
                 if self.may_hand_back and self._failure is not None:
-                    raise NoPlanError(Objection("no kernel", self._failure))
+                    raise NoPlanError(UnsupportedReason("no kernel", self._failure))
                 if self.may_hand_back:
                     message = f"{rule.origin} hands this call back to PyTorch, which is faster"
-                    raise NoPlanError(Objection("faster in PyTorch", message))
-            elif (backend := load_backend(tiles.family, device)) and backend.accepts(params, query.spec, tiles):
+                    raise NoPlanError(UnsupportedReason("faster in PyTorch", message))
+            elif (backend := load_backend(config.family, device)) and backend.accepts(params, config_key.spec, config):
                 mark = builder.mark()
-                state_by(backend, tiles)
+                add_launches(backend, config)
                 if self.fits(rule):
-                    builder.count_as(name := f"{tiles.family} {direction}".replace("_", " "))
-                    return Plan(name, rule, tiles)
+                    builder.count_as(name := f"{config.family} {direction}".replace("_", " "))
+                    return Plan(name, rule, config)
                 builder.take_back_to(mark)
         if not self.may_hand_back:  # the call raises, and whoever repeats it may have freed the disk
             forget_failures()
         names = ", ".join(table.name for table in tables.in_force(device).tables)
         raise NoPlanError(
-            Objection("no kernel", f"no rule in {names} gives a kernel that fits {device.name} for {query}")
+            UnsupportedReason(
+                "no kernel", f"no rule in {names} gives a kernel that fits {device.name} for {config_key}"
+            )
         )
 
 
@@ -99,8 +101,8 @@ def new_planner(tensors: Tensors, where: torch.device, may_hand_back: bool = Fal
 class FirstRulePlanner(Planner):
     """Takes the first rule that a backend accepts, without compiling anything and without being watched."""
 
-    def rules(self, params: FwdRefs, query: Query) -> Sequence[Rule]:
-        return [*tables.in_force(self.builder.device).matching(query)]
+    def rules(self, params: FwdRefs, config_key: ConfigKey) -> Sequence[Rule]:
+        return [*tables.in_force(self.builder.device).matching(config_key)]
 
     def fits(self, rule: Rule) -> bool:
         return True

@@ -19,7 +19,7 @@ from .validation import validate_flat
 def needs_op(params: FwdParams, *others: Tensor | None) -> bool:
     scoring, masking = params.scoring, params.masking
     if params.key_sequences is None and scoring.descales is None and masking.segment_ids is None:
-        return is_observed(*params[:3], masking.mask, scoring.bias, scoring.alibi_slopes, scoring.sinks, *others)
+        return is_observed(*params.qkv, masking.mask, scoring.bias, scoring.alibi_slopes, scoring.sinks, *others)
     return torch.compiler.is_compiling() or is_observed(*flatten(params).tensors, *others)
 
 

@@ -92,9 +92,11 @@ def _faults(
         query_lengths = _spans(queries.offsets)
         yield from _maximum_faults(names.max_queries, queries.max_length, query_lengths)
 
-    rooms = spans = [params.key_room] * batch
+    rooms = spans = [params.key_capacity] * batch
     if keys.offsets is not None and (table is None or keys.used is None):
-        yield from _offset_faults(names.key_offsets, keys.offsets, names.k, params.key_room if table is None else None)
+        yield from _offset_faults(
+            names.key_offsets, keys.offsets, names.k, params.key_capacity if table is None else None
+        )
         spans = _spans(keys.offsets)
         rooms = spans if table is None else rooms
     used, starts = _values(keys.used, spans), _values(keys.leftpad, [0] * batch)

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from ..core.support import Objection
+from ..core.support import UnsupportedReason
 from ..core.torch_compat import has_saved_tensor_hooks, hide_from_dynamo
 from ..ops.binding import binding_of
 from ..ops.prepared import Tensors, prepared
 from ..ops.validation import is_checking, validate
 from . import fallback, state
 from .adapters.calls import NAMES, BackwardCall, ForwardCall
-from .aten_passes import LeafPass, prepare_backward, prepare_forward
+from .aten_passes import LeafPass, backward_preprocess, prepare_forward
 from .counters import handled
 from .pairing import Mark, guess_mark, leave_mark, read_mark
 from .recomputation import state_for, state_of_first_run
@@ -45,7 +45,7 @@ def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> 
     schema, run_stock = Schema(op), _call_boxed(op, stock)
     dropout_place = schema.places["dropout_p"]
 
-    def prepare(tensors: Tensors, args: Any, kwargs: Any, strict: bool) -> LeafPass | list[Objection]:
+    def prepare(tensors: Tensors, args: Any, kwargs: Any, strict: bool) -> LeafPass | list[UnsupportedReason]:
         return prepare_forward(tensors, binding_of(schema.names, tensors), adapter(*args, **kwargs), strict)
 
     @hide_from_dynamo
@@ -90,7 +90,7 @@ def backward_kernel(op: Any, adapter: Callable[..., BackwardCall], stock: Any) -
         return call._replace(params=params)
 
     def prepare(tensors: Tensors, args: Any, kwargs: Any, mark: Mark) -> LeafPass | bool:
-        return prepare_backward(tensors, binding_of(names, tensors), adapt(args, kwargs, mark)) or False
+        return backward_preprocess(tensors, binding_of(names, tensors), adapt(args, kwargs, mark)) or False
 
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,11 +11,11 @@ from torch import Tensor
 from ..core.dropout import draw_seed_into
 from ..core.layout import TensorRef
 from ..core.params import BwdParams, Dropout, FwdRefs, Gradients, Outputs
-from ..core.support import Objection
-from ..ops.backward import Destinations, expect_backward, state_backward
+from ..core.support import UnsupportedReason
+from ..ops.backward import Destinations, expect_backward, plan_backward
 from ..ops.binding import Binding, bind
-from ..ops.devices import objections
-from ..ops.forward import state_forward
+from ..ops.devices import unsupported_reasons
+from ..ops.forward import plan_forward
 from ..ops.gradients import new_bias_gradient
 from ..ops.plan import NoPlanError, new_planner
 from ..ops.prepared import Tensors
@@ -39,9 +39,9 @@ class LeafPass:
         return self._pick(self._constants + self._pass.run(tensors, addresses))
 
 
-def leaf_objections(call: ForwardCall) -> list[Objection]:
-    unknown = [Objection(name, f"{name} is not supported") for name in call.unsupported]
-    return objections(call.params, NAMES) + unknown
+def aten_reasons(call: ForwardCall) -> list[UnsupportedReason]:
+    unknown = [UnsupportedReason(name, f"{name} is not supported") for name in call.unsupported]
+    return unsupported_reasons(call.params, NAMES) + unknown
 
 
 def _draw_seed_and_offset(first: Tensor, second: Tensor) -> None:
@@ -68,9 +68,11 @@ def _copy_padded(whole: Tensor, rows: Tensor, lse: Tensor) -> None:
     rows.copy_(lse)
 
 
-def prepare_forward(tensors: Tensors, binding: Binding, call: ForwardCall, strict: bool) -> LeafPass | list[Objection]:
+def prepare_forward(
+    tensors: Tensors, binding: Binding, call: ForwardCall, strict: bool
+) -> LeafPass | list[UnsupportedReason]:
     """Returns the reasons instead if the call falls back."""
-    if found := leaf_objections(call):
+    if found := aten_reasons(call):
         return found
     planner, examples = new_planner(tensors, call.params.q.device, may_hand_back=not strict), call.results()
     builder = planner.builder
@@ -84,15 +86,15 @@ def prepare_forward(tensors: Tensors, binding: Binding, call: ForwardCall, stric
         bias = call.params.scoring.bias
         expect_backward(planner, params, with_bias=bias is not None and bias.requires_grad)
     try:
-        state_forward(planner, params, builder.ref(results[0], examples.out), written)
+        plan_forward(planner, params, builder.ref(results[0], examples.out), written)
     except NoPlanError as error:
-        return [error.objection]
+        return [error.reason]
     return LeafPass(builder, results, params.has_sequences)
 
 
 def _is_well_formed(params: BwdParams) -> bool:
     q, v = params.forward.q, params.forward.v
-    return not objections(params.forward, NAMES) and all(
+    return not unsupported_reasons(params.forward, NAMES) and all(
         tensor is not None
         and (tensor.shape, tensor.dtype, tensor.device) == ((*q.shape[:3], v.shape[3]), q.dtype, q.device)
         for tensor in (params.dout, params.outputs.out)
@@ -106,7 +108,7 @@ def _has_lse(params: BwdParams) -> bool:
     return whole and (lse.dtype, lse.device) == (torch.float32, q.device)
 
 
-def prepare_backward(tensors: Tensors, binding: Binding, call: BackwardCall) -> LeafPass | None:
+def backward_preprocess(tensors: Tensors, binding: Binding, call: BackwardCall) -> LeafPass | None:
     """Returns `None` for a call that our kernels cannot take."""
     given, slots = call.params, binding.slots
     if call.unsupported or not _is_well_formed(given):
@@ -118,7 +120,7 @@ def prepare_backward(tensors: Tensors, binding: Binding, call: BackwardCall) -> 
     else:
         out = builder.scratch(given.outputs.out.shape, params.q.dtype)
         outputs = Outputs(out, builder.scratch(params.q.shape[:3], torch.float32))
-        state_forward(planner, params, outputs.out, outputs.lse)
+        plan_forward(planner, params, outputs.out, outputs.lse)
 
     results: list[_Slot | None] = []
     grads: list[TensorRef] = []
@@ -132,5 +134,5 @@ def prepare_backward(tensors: Tensors, binding: Binding, call: BackwardCall) -> 
         results.append(None if dbias is None else _Slot(dbias.slot))
     dout, deterministic = builder.ref(slots["dout"], given.dout), torch.are_deterministic_algorithms_enabled()
     backward = BwdParams(params, outputs, dout, deterministic, given.has_all_keys)
-    state_backward(planner, backward, Destinations(Gradients(*grads), dbias=dbias))
+    plan_backward(planner, backward, Destinations(Gradients(*grads), dbias=dbias))
     return LeafPass(builder, results, params.has_sequences)

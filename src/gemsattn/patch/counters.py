@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..runtime.counters import Tallies, Tally
+from ..runtime.counters import Counter, Counters
 from ..runtime.passes import passes_run
 
 
@@ -14,7 +14,7 @@ class Stats:
     kernels: dict[str, int]  # passes by family, as in "hopper backward"; direct calls count here too
 
 
-handled, fallbacks = Tally(), Tallies()
+handled, fallbacks = Counter(), Counters()
 
 
 def stats() -> Stats:

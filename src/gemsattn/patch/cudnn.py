@@ -6,12 +6,14 @@ It stands at the autograd key. At the backend's, every dense call that PyTorch r
 from collections.abc import Callable
 from typing import Any
 
-from ..core.support import Objection
+from ..core.support import UnsupportedReason
 from ..core.torch_compat import hide_from_dynamo, is_real_call
 from . import fallback, state
 from .stock import this_thread
 
-_DIRECT = Objection("cuDNN's own op", "aten::_cudnn_attention_forward was called, for jagged tensors or directly")
+_DIRECT = UnsupportedReason(
+    "cuDNN's own op", "aten::_cudnn_attention_forward was called, for jagged tensors or directly"
+)
 
 
 def cudnn_kernel(stock: Any) -> Callable[..., Any]:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ..api.sdpa import translate_direct
 from ..core.params import FwdParams
-from ..core.support import Objection
+from ..core.support import UnsupportedReason
 from ..core.torch_compat import fused_backends_allowed
 from ..ops.dry_run import compile_pass
 from ..ops.plan import NoPlanError, Plan
 from ..runtime.tables.config import KernelConfig
 from . import fallback, jagged, state
-from .aten_passes import leaf_objections
+from .aten_passes import aten_reasons
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class Explanation:
 
 
 def _choice(plan: Plan) -> Choice:
-    return Choice(plan.name, plan.tiles, plan.rule.origin)
+    return Choice(plan.name, plan.config, plan.rule.origin)
 
 
 def _later_choice(params: FwdParams, direction: str) -> Choice | None:
     compiled = compile_pass(params, direction, direction == "backward" and torch.are_deterministic_algorithms_enabled())
-    if isinstance(compiled, Objection):
+    if isinstance(compiled, UnsupportedReason):
         raise NoPlanError(compiled)
     return compiled.plan and _choice(compiled.plan)
 
@@ -75,14 +75,14 @@ def explain(
     elif jagged.is_a_dense_batch(query, key, value):
         return explain(query.values(), key.values(), value.values(), *arguments[3:])
     elif call := jagged.leaf_call(*arguments):
-        params, found = call.params, leaf_objections(call)
+        params, found = call.params, aten_reasons(call)
     else:
         return Explanation(reasons=(fallback.NESTED.message,))
     if not fused_backends_allowed():
         found.append(fallback.MATH_ONLY)
     plan, found = fallback.decide(params, found, state.current.strict)
     if plan is None:
-        return Explanation(reasons=tuple(objection.message for objection in found))
+        return Explanation(reasons=tuple(reason.message for reason in found))
     needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (query, key, value, attn_mask)]
     backward = _later_choice(params, "backward") if any(needs[:3]) else None
     return Explanation(_choice(plan), backward, _later_choice(params, "bias_gradient") if needs[3] else None)

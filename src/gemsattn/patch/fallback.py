@@ -1,44 +1,46 @@
 """When the hooks leave a valid call to PyTorch, and what happens then."""
 
 from ..core.params import FwdParams
-from ..core.support import Objection
+from ..core.support import UnsupportedReason
 from ..ops.dry_run import compile_pass
 from ..ops.plan import Plan
 from .counters import fallbacks
 
-MATH_ONLY = Objection("sdpa_kernel(MATH)", "sdpa_kernel allows only the math backend")
-MATH_UNDER_MODE = Objection(
+MATH_ONLY = UnsupportedReason("sdpa_kernel(MATH)", "sdpa_kernel allows only the math backend")
+MATH_UNDER_MODE = UnsupportedReason(
     "math path under a mode",
     "under a dispatch mode or a function transform only PyTorch's fused paths reach gemsattn, "
     "and PyTorch chose its math path",
 )
-MODE_WITHOUT_LEAVES = Objection(
+MODE_WITHOUT_LEAVES = UnsupportedReason(
     "mode or transform",
     "under a dispatch mode or a function transform only calls on CUDA and ROCm devices reach gemsattn",
 )
-PER_SAMPLE_DROPOUT = Objection(
+PER_SAMPLE_DROPOUT = UnsupportedReason(
     "dropout under vmap of grad",
     "under vmap PyTorch runs a fused forward for all samples at once and its backward for each, "
     "which would pair different dropout patterns",
 )
-NESTED = Objection(
+NESTED = UnsupportedReason(
     "nested tensor",
     "nested tensors reach gemsattn only with the jagged layout, and only where PyTorch chooses flash attention: "
     "on a CUDA GPU, in 16 bits, with one head dim that is a multiple of 8 up to 256, and with no empty sequence",
 )
 
 
-def decide(params: FwdParams, found: list[Objection], strict: bool) -> tuple[Plan | None, list[Objection]]:
+def decide(
+    params: FwdParams, found: list[UnsupportedReason], strict: bool
+) -> tuple[Plan | None, list[UnsupportedReason]]:
     """Adds the tables' word to what `support` found. An empty call is ours, and needs no plan."""
     if found:
         return None, found
     compiled = compile_pass(params, may_hand_back=not strict)
-    return (None, [compiled]) if isinstance(compiled, Objection) else (compiled.plan, [])
+    return (None, [compiled]) if isinstance(compiled, UnsupportedReason) else (compiled.plan, [])
 
 
-def report(found: list[Objection], strict: bool) -> None:
+def report(found: list[UnsupportedReason], strict: bool) -> None:
     """To be called once PyTorch has run the call, so that invalid input gets PyTorch's own error."""
     if strict:
-        messages = "; ".join(objection.message for objection in found)
+        messages = "; ".join(reason.message for reason in found)
         raise NotImplementedError(f"gemsattn is strict, and this call falls back to PyTorch: {messages}")
     fallbacks.of(found[0].reason).count += 1

@@ -10,14 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..core.support import Objection
+from ..core.support import UnsupportedReason
 from ..core.torch_compat import hide_from_dynamo
 from . import fallback, state
 from .stock import with_stock_leaves
 
 MULTI_HEAD = torch.ops.aten._native_multi_head_attention.default
-_NEED_WEIGHTS = Objection("need_weights", "need_weights=True asks for the matrix of weights, which no fused kernel has")
-_MALFORMED = Objection("multi-head attention", "its tensors are not batches of rows with one shape and a mask to match")
+_NEED_WEIGHTS = UnsupportedReason(
+    "need_weights", "need_weights=True asks for the matrix of weights, which no fused kernel has"
+)
+_MALFORMED = UnsupportedReason(
+    "multi-head attention", "its tensors are not batches of rows with one shape and a mask to match"
+)
 _KEY_PADDING = 1  # the `mask_type` of a `(B, L)` mask; the others are `(L, L)` and `(B, H, L, L)`
 
 
@@ -47,7 +51,7 @@ def _sdpa_mask(call: _Arguments) -> Tensor | None:
     return visible[:, None, None] if call.mask_type == _KEY_PADDING and visible.dim() == 2 else visible
 
 
-def _objection(call: _Arguments) -> Objection | None:
+def _objection(call: _Arguments) -> UnsupportedReason | None:
     if call.need_weights:
         return _NEED_WEIGHTS
     query, mask = call.query, call.mask
@@ -79,10 +83,10 @@ def multi_head_kernel(stock: Any) -> Callable[..., Any]:
         if not enabled:
             return pass_on(keyset, *args)
         call = _Arguments(*args)
-        if (objection := _objection(call)) is None:
+        if (reason := _objection(call)) is None:
             return _through_sdpa(call), None
         results = with_stock_leaves(pass_on, keyset, args, {})
-        fallback.report([objection], strict)
+        fallback.report([reason], strict)
         return results
 
     return kernel

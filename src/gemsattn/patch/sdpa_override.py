@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..api.sdpa import MASK_AND_CAUSAL, translate
 from ..core import torch_compat
-from ..core.support import Objection
+from ..core.support import UnsupportedReason
 from ..core.torch_compat import (
     backend_switches,
     fused_backends_allowed,
@@ -75,7 +75,7 @@ def _math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Tenso
 
 def _unseen_by_leaves(
     args: tuple[Any, ...], scale: float | None, enable_gqa: bool, unknown: Iterable[str], strict: bool
-) -> list[Objection]:
+) -> list[UnsupportedReason]:
     """Why a call that the router passed on fell back, if no leaf of ours was there to tell."""
     query, _, value = args[:3]
     if not torch_compat.is_real_call(*args[:4]):
@@ -87,11 +87,11 @@ def _unseen_by_leaves(
     if not torch_compat.fused_backends_allowed():
         return [fallback.MATH_ONLY]
     call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
-    if found := fallback.decide(call.params, call.objections, strict)[1]:
+    if found := fallback.decide(call.params, call.unsupported_reasons, strict)[1]:
         return found
     if has_leaves(query):
         return [fallback.MATH_UNDER_MODE]
-    return [Objection(name, f"{name} is not supported") for name in unknown] or [fallback.MODE_WITHOUT_LEAVES]
+    return [UnsupportedReason(name, f"{name} is not supported") for name in unknown] or [fallback.MODE_WITHOUT_LEAVES]
 
 
 def _arguments(
@@ -112,14 +112,14 @@ def _arguments(
 
 def _prepare(
     tensors: Tensors, given: tuple[Any, ...], keywords: dict[str, Any], strict: bool
-) -> PreparedCall | list[Objection]:
+) -> PreparedCall | list[UnsupportedReason]:
     """Prepares a plain eager call, or says why it falls back. With no reason, a leaf may still take it."""
     args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
     call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
-    if unknown or MASK_AND_CAUSAL in call.objections:
+    if unknown or MASK_AND_CAUSAL in call.unsupported_reasons:
         return []
-    if call.objections:
-        return call.objections
+    if call.unsupported_reasons:
+        return call.unsupported_reasons
     path = stock_path_of(args, scale, enable_gqa)
     if call.leading is not None:
         options = (*args[4:], scale, enable_gqa)
@@ -134,7 +134,7 @@ def _prepare(
     try:
         run = prepare_call(tensors, binding, request, may_hand_back=not strict)
     except NoPlanError as error:
-        return [error.objection]
+        return [error.reason]
     return on_copies(run, path) if path.copies else run
 
 
@@ -148,7 +148,7 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
         is_plain, may_take = has_plain_keys(keyset), not unknown and fused_backends_allowed()
         if may_take and _is_checkpointed_past_leaves(is_plain, args, scale, enable_gqa):
             batched = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
-            if not fallback.decide(batched.params, batched.objections, strict)[1]:
+            if not fallback.decide(batched.params, batched.unsupported_reasons, strict)[1]:
                 handled.count += 1  # first: a checkpoint ends its recomputation by an exception
                 path = stock_path_of(args, scale, enable_gqa)
                 return attend_anew(attend_as_op, args[:4], (*args[4:], scale, enable_gqa), path)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from ..core.support import Objection
+from ..core.support import UnsupportedReason
 from ..core.torch_compat import hide_from_dynamo, schema_defaults
 from ..ops.prepared import Tensors, prepared
 from . import fallback, state
 from .adapters.varlen import call_of_varlen_attn, flash_arguments
-from .aten_passes import leaf_objections
+from .aten_passes import aten_reasons
 from .pairing import is_under_our_node, leave_mark, read_mark
 from .stock import with_stock_leaves
 
@@ -28,12 +28,12 @@ def _by_name(defaults: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, 
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
-def _decide(_tensors: Tensors, given: dict[str, Any], strict: bool) -> list[Objection]:
+def _decide(_tensors: Tensors, given: dict[str, Any], strict: bool) -> list[UnsupportedReason]:
     call = call_of_varlen_attn(given)
-    return fallback.decide(call.params, leaf_objections(call), strict)[1]
+    return fallback.decide(call.params, aten_reasons(call), strict)[1]
 
 
-def _objections(given: dict[str, Any], strict: bool) -> list[Objection]:
+def _objections(given: dict[str, Any], strict: bool) -> list[UnsupportedReason]:
     tensors = [value for value in given.values() if isinstance(value, Tensor)]
     options = repr([... if isinstance(value, Tensor) else value for value in given.values()])
     return prepared(_decide, tensors, (options, strict), given, strict)[0]

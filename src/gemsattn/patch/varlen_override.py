@@ -18,7 +18,7 @@ from ..ops.validation import is_checking
 from . import state
 from .adapters.calls import NAMES
 from .adapters.varlen import call_of_varlen_attn
-from .aten_passes import leaf_objections
+from .aten_passes import aten_reasons
 from .counters import handled
 
 _TENSORS = ("q", "k", "v", "query_offsets", "key_offsets")
@@ -28,7 +28,7 @@ _WINDOW = 9  # its place among the arguments; later versions of PyTorch add more
 def _prepare(tensors: Tensors, names: Sequence[str], args: Sequence[Any], strict: bool) -> PreparedCall | bool:
     given = dict(zip(names, args, strict=False))
     call = call_of_varlen_attn(given)
-    if any(tensor is None for tensor in tensors) or leaf_objections(call):
+    if any(tensor is None for tensor in tensors) or aten_reasons(call):
         return False
     # A version of PyTorch without `return_lse` drops the log-sum-exp's gradient.
     request = Request(call.params, NAMES, returns_lse=True, ignores_dlse=not given.get("return_lse"))

@@ -1,7 +1,7 @@
 """Counting calls by name, at the cost of one addition."""
 
 
-class Tally:
+class Counter:
     """Python changes threads only at calls and jumps, so `count += 1` needs no lock."""
 
     __slots__ = ("count",)
@@ -10,18 +10,18 @@ class Tally:
         self.count = 0
 
 
-class Tallies:
+class Counters:
     """Whoever counts often keeps its tally, which outlives `reset`."""
 
     def __init__(self) -> None:
-        self._by_name: dict[str, Tally] = {}
+        self._by_name: dict[str, Counter] = {}
 
-    def of(self, name: str) -> Tally:
-        return self._by_name.get(name) or self._by_name.setdefault(name, Tally())
+    def of(self, name: str) -> Counter:
+        return self._by_name.get(name) or self._by_name.setdefault(name, Counter())
 
     def counts(self) -> dict[str, int]:
-        return {name: tally.count for name, tally in self._by_name.copy().items() if tally.count}
+        return {name: counter.count for name, counter in self._by_name.copy().items() if counter.count}
 
     def reset(self) -> None:
-        for tally in self._by_name.copy().values():
-            tally.count = 0
+        for counter in self._by_name.copy().values():
+            counter.count = 0

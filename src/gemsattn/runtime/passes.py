@@ -15,7 +15,7 @@ from torch import Tensor
 from ..core import torch_compat
 from ..core.layout import VECTOR, TensorRef, dense_strides, ends_in_padding, padded_shape
 from .compile import Binary, find_binaries
-from .counters import Tallies
+from .counters import Counters
 from .cuda_launch import Step
 from .device import Device, selected
 from .launch import FlatLaunch, Launch
@@ -25,19 +25,19 @@ WORKSPACE, NULL = -2, -1  # slots
 _SCRATCH_ALIGNMENT = 256  # bytes, as cudaMalloc gives
 _Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape and strides
 
-passes_run = Tallies()  # as in "hopper backward"
+passes_run = Counters()  # as in "hopper backward"
 
 
 class PreparedPass:
     """It keeps no tensor."""
 
-    __slots__ = ("_allocations", "_steps", "_tallies", "_where")
+    __slots__ = ("_allocations", "_counters", "_steps", "_where")
 
     def __init__(
         self, allocations: list[_Allocation], steps: list[Step], names: list[str], where: torch.device
     ) -> None:
         self._allocations, self._steps, self._where = allocations, steps, where
-        self._tallies = [passes_run.of(name) for name in names]
+        self._counters = [passes_run.of(name) for name in names]
 
     def run(self, arguments: Sequence[Tensor | None], addresses: list[int]) -> list[Any]:
         """Returns the tensors of all slots. `addresses` are those of the arguments, and are not to be used again."""
@@ -47,8 +47,8 @@ class PreparedPass:
             tensors = [*arguments, *results, None]
             for step in self._steps:
                 step(tensors, addresses, 0)
-        for tally in self._tallies:
-            tally.count += 1
+        for counter in self._counters:
+            counter.count += 1
         return tensors
 
 
@@ -77,8 +77,8 @@ class CudaPass(PreparedPass):
         stream = current_stream(index)
         for step in self._steps:
             step(tensors, addresses, stream)
-        for tally in self._tallies:
-            tally.count += 1
+        for counter in self._counters:
+            counter.count += 1
         return tensors
 
 

@@ -13,7 +13,7 @@ from ..core.params import FwdParams, NewTokens
 from ..ops.dry_run import Compiled, compile_pass
 from ..runtime import tables
 from ..runtime.device import Device, describe, from_target, interpreting
-from ..runtime.tables.key import Query
+from ..runtime.tables.key import ConfigKey
 from ..runtime.tables.schema import Rule
 from ..runtime.workers import Failure, beat, in_workers, spare_cores
 from .environment import UsageError, writing
@@ -69,13 +69,15 @@ def _device(arch: str | None) -> Device:
     return replace(device, cuda_index=None)
 
 
-def _rule_lists(query: Query, device: Device) -> list[list[Rule]]:
+def _rule_lists(config_key: ConfigKey, device: Device) -> list[list[Rule]]:
     """Returns the rules in force, and those of each table of the user's for some model of this vendor's GPUs."""
-    shelf = tables.shelf()
+    user_tables = tables.user_tables()
     in_force = tables.in_force(device)
-    others = [table for file, table in shelf.users.items() if file.place.startswith(f"{shelf.vendor(device)}/")]
+    others = [
+        table for file, table in user_tables.users.items() if file.place.startswith(f"{user_tables.vendor(device)}/")
+    ]
     for_models = [tables.Tables([table]) for table in others if table not in in_force.tables]
-    return [each.for_spec(query.spec) for each in (in_force, *for_models)]
+    return [each.for_spec(config_key.spec) for each in (in_force, *for_models)]
 
 
 def _new_tokens(params: FwdParams) -> list[NewTokens | None]:
@@ -93,7 +95,7 @@ class Compiler:
     def compile(self, case: Case) -> set[str]:
         """Compiles every rule that a pass of this kind can meet at any size. Returns the hashes of the binaries."""
         params, hashes = build(case, META), set[str]()
-        for rules in _rule_lists(case.query(self.device), self.device):
+        for rules in _rule_lists(case.config_key(self.device), self.device):
             for rule in rules:
                 compiled = None
                 for new in _new_tokens(params) if case.appends else [None]:

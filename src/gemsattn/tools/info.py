@@ -24,13 +24,15 @@ _USUAL_CALLS = {
 
 def _first_rule(case: Case, device: Device) -> str:
     """Nothing is compiled, so its tiles may yet turn out not to fit."""
-    params, query = cast(FwdRefs, build(case, META)), case.query(device)  # only shapes and dtypes are read
-    for rule in tables.in_force(device).matching(query):
-        if rule.tiles is None:
+    params, config_key = cast(FwdRefs, build(case, META)), case.config_key(device)  # only shapes and dtypes are read
+    for rule in tables.in_force(device).matching(config_key):
+        if rule.config is None:
             if case.direction == "forward":
                 return f"PyTorch ({rule.origin})"
-        elif (family := load_backend(rule.tiles.family, device)) and family.accepts(params, query.spec, rule.tiles):
-            return f"{rule.tiles.family} ({rule.origin})"
+        elif (backend := load_backend(rule.config.family, device)) and backend.accepts(
+            params, config_key.spec, rule.config
+        ):
+            return f"{rule.config.family} ({rule.origin})"
     return "no rule"
 
 
@@ -38,17 +40,19 @@ def device_lines(label: str, device: Device) -> list[str]:
     limits = f", {device.multiprocessors} multiprocessors, {device.shared_memory // 1024} KiB of shared memory"
     lines = [
         f"{label:10}{device.name}" + (f" ({device.arch}{limits})" if device.target else ""),
-        f"{'kernels':10}{', '.join(family for family in BACKENDS if load_backend(family, device))}",
+        f"{'kernels':10}{', '.join(backend for backend in BACKENDS if load_backend(backend, device))}",
     ]
-    in_force, shelf = tables.in_force(device).tables, tables.shelf()
+    in_force, user_tables = tables.in_force(device).tables, tables.user_tables()
     for table in in_force:
         measured = f"measured on {table.measured_on}" if table.measured_on else "not measured"
         lines.append(f"{'table':10}{tables.SHIPPED / table.name} ({measured})")  # a user's name is absolute
     lines += [
-        f"{'unused':10}{table.name} (for another device)" for table in shelf.users.values() if table not in in_force
+        f"{'unused':10}{table.name} (for another device)"
+        for table in user_tables.users.values()
+        if table not in in_force
     ]
-    places = ", ".join(f"{place}.yaml" for place in tables.places(device, shelf.vendor(device)))
-    lines.append(f"{'looks for':10}{places}" + " (by GEMSATTN_VENDOR)" * bool(shelf.setup.vendor))
+    places = ", ".join(f"{place}.yaml" for place in tables.places(device, user_tables.vendor(device)))
+    lines.append(f"{'looks for':10}{places}" + " (by GEMSATTN_VENDOR)" * bool(user_tables.setup.vendor))
     calls = (
         f"{'rule':10}{name}, bfloat16, dim 128: {_first_rule(case, device)}" for name, case in _USUAL_CALLS.items()
     )

@@ -14,7 +14,7 @@ from ..core.params import FwdRefs
 from ..ops.plan import watchers
 from ..patch.counters import stats
 from ..patch.switch import enable
-from ..runtime.tables.key import Query
+from ..runtime.tables.key import ConfigKey
 from .environment import UsageError, check_writable
 from .tune import workload
 from .tune.cases import Case
@@ -59,9 +59,9 @@ class _Recording:
         self._path = path.absolute()  # the script may change the folder
         self._recorder, self._earlier, self._process = workload.Recorder(earlier), len(earlier), os.getpid()
 
-    def __call__(self, params: FwdRefs, query: Query) -> None:
+    def __call__(self, params: FwdRefs, config_key: ConfigKey) -> None:
         known = len(self._recorder)
-        self._recorder(params, query)
+        self._recorder(params, config_key)
         if len(self._recorder) > known and os.getpid() == self._process:
             self.save()
 

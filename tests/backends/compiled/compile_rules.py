@@ -8,7 +8,7 @@ import sys
 from gemsattn.backends.portable.config import AMD_OPTIONS
 from gemsattn.core.support import MAX_HEAD_DIM
 from gemsattn.ops.dry_run import Compiled, compile_pass
-from gemsattn.runtime.tables.key import classify
+from gemsattn.runtime.tables.key import config_key_of
 from tests.backends.compiled.compile_for import GPUS
 from tests.backends.shipped import RULES, call_for
 from tests.helpers import without_length_limits
@@ -26,7 +26,7 @@ def largest_call(rule):
 
 def outcome(rule, direction, device):
     params = largest_call(rule)
-    query = classify(params, direction, "deterministic" in rule.required, device)
+    query = config_key_of(params, direction, "deterministic" in rule.required, device)
     assert without_length_limits(rule).matches(query), f"{rule.origin} does not match {query}"
     compiled = compile_pass(params, direction, "deterministic" in rule.required, device=device, rule=rule)
     binaries = compiled.binaries if isinstance(compiled, Compiled) else ()

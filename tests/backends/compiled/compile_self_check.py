@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.backends.nvidia.compiler import get_ptxas
 
-from gemsattn.ops.self_check.calls import trial_calls
+from gemsattn.ops.self_check.calls import check_calls
 from gemsattn.ops.self_check.comparison import compile_on, passes_of
 from tests.backends.compiled.compile_for import GPUS
 from tests.backends.compiled.machine_code import ptxas_report
@@ -17,10 +17,10 @@ from tests.backends.compiled.machine_code import ptxas_report
 
 def main(family, index):
     triton.knobs.nvidia.ptxas = get_ptxas(90).path  # newer Tritons carry two
-    call = next(itertools.islice(trial_calls(torch.device("meta")), index, None))
+    call = next(itertools.islice(check_calls(torch.device("meta")), index, None))
     for direction in passes_of(call):
         plan, _, binaries = compile_on(family, call, direction, GPUS["sm90"])
-        facts = {"plan": plan.name, "rows": plan.tiles.block_m, "out_buffers": plan.tiles.out_buffers}
+        facts = {"plan": plan.name, "rows": plan.config.block_m, "out_buffers": plan.config.out_buffers}
         for binary in binaries:
             facts |= ptxas_report(binary) if "hopper" in binary.name else {}
         print(json.dumps(facts))

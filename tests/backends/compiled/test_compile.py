@@ -9,10 +9,10 @@ from tests.helpers import run_python
 
 pytestmark = pytest.mark.no_gpu
 
-PORTABLE = ["portable_forward", "prepare_backward", "portable_backward_queries", "portable_backward_keys"]
-PORTABLE += ["add_gradient_parts"]
-HOPPER = ["zero_counter", "hopper_forward", "prepare_backward", "hopper_backward", "finish_backward"]
-HOPPER += ["add_gradient_parts"]
+PORTABLE = ["portable_forward", "backward_preprocess", "portable_backward_queries", "portable_backward_keys"]
+PORTABLE += ["sum_gradient_splits"]
+HOPPER = ["zero_counter", "hopper_forward", "backward_preprocess", "hopper_backward", "backward_postprocess"]
+HOPPER += ["sum_gradient_splits"]
 
 
 def compile_for(gpu, calls):
@@ -27,7 +27,7 @@ def test_portable_kernels_compile(gpu):
     calls = [("float16", 36, 100, 0, -1.0), ("float32", 64, None, None, 0.1)]
     calls += [("bfloat16", dim, None, 0, 0.1) for dim in ((252,) if gpu == "sm90" else (128, 256))]
     kernels = [binary["kernel"] for binary in compile_for(gpu, calls)]
-    assert [kernel for kernel in kernels if kernel != "combine_parts"] == PORTABLE * len(calls)
+    assert [kernel for kernel in kernels if kernel != "combine_splits"] == PORTABLE * len(calls)
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -45,7 +45,14 @@ def test_masks_biases_and_dropout_compile(gpu):
     calls = [("bfloat16", 128, None, None, 0.1, "mask"), ("bfloat16", 64, None, None, 0.1, "bias", "dropout")]
     binaries = compile_for(gpu, calls)
     main = HOPPER[1:] if gpu == "sm90" else PORTABLE
-    helpers = ["pack_mask", "survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient", "align_rows"]
+    helpers = [
+        "pack_mask",
+        "classify_bias",
+        "build_block_mask",
+        "recompute_large_bias_lse",
+        "bias_gradient",
+        "align_rows",
+    ]
     assert {binary["kernel"] for binary in binaries} == {*main, *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
 
@@ -55,7 +62,14 @@ def test_segments_and_sinks_compile_with_the_other_features(gpu):
     calls = [("bfloat16", 64, 100, 0, 0.1, "segments", "sinks", "packed", "scored", "mask", "bias", "dropout")]
     calls += [("bfloat16", 128, None, 0, 0.1, "segments", "sinks")] * (gpu == "sm90")
     binaries = compile_for(gpu, calls)
-    helpers = ["pack_mask", "survey_bias", "list_blocks", "remeasure_far_rows", "bias_gradient", "align_rows"]
+    helpers = [
+        "pack_mask",
+        "classify_bias",
+        "build_block_mask",
+        "recompute_large_bias_lse",
+        "bias_gradient",
+        "align_rows",
+    ]
     helpers += ["fill_output_rows", "fill_gradient_rows"]
     assert {binary["kernel"] for binary in binaries} == {*PORTABLE, *HOPPER[1:] * (gpu == "sm90"), *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
@@ -123,7 +137,7 @@ def test_sequences_and_decoding_compile(gpu):
     ]
     binaries = compile_for(gpu, calls)
     main = HOPPER if gpu == "sm90" else PORTABLE
-    helpers = ["portable_forward", "combine_parts", "pack_mask", "list_blocks", "append_tokens"]
+    helpers = ["portable_forward", "combine_splits", "pack_mask", "build_block_mask", "append_tokens"]
     helpers += ["fill_output_rows", "fill_gradient_rows"]
     assert {binary["kernel"] for binary in binaries} == {*main, *helpers}
     assert not any(binary.get("serialised") for binary in binaries)

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from gemsattn.backends.portable.config import AMD_OPTIONS
-from gemsattn.core.support import Objection
+from gemsattn.core.support import UnsupportedReason
 from gemsattn.ops.dry_run import compile_pass
 from gemsattn.runtime import tables
 from gemsattn.runtime.tables.reader import read_table
@@ -26,7 +26,7 @@ AMD_DEFAULTS = {"waves_per_eu": 0, "matrix_instr_nonkdim": 0, "kpack": 1}
 
 def chunks():
     for gpu, table in BY_GPU.items():
-        origins = [rule.origin for rule in table.rules if rule.tiles]
+        origins = [rule.origin for rule in table.rules if rule.config]
         for start in range(0, len(origins), CHUNK):
             yield pytest.param(gpu, origins[start : start + CHUNK], id=f"{gpu}-{start // CHUNK}")
 
@@ -43,8 +43,8 @@ def is_handed_back(gpu, dtype, dim, *extras, strict=False):
     )
     with tables.override(tables.shipped(device_of(gpu))):
         plan = compile_pass(params, device=device, may_hand_back=not strict)
-    assert not isinstance(plan, Objection) or plan.reason == "faster in PyTorch"
-    return isinstance(plan, Objection)
+    assert not isinstance(plan, UnsupportedReason) or plan.reason == "faster in PyTorch"
+    return isinstance(plan, UnsupportedReason)
 
 
 @pytest.mark.parametrize("gpu", sorted(set(GPUS) - {"small"}))
@@ -72,7 +72,7 @@ def test_every_rule_compiles_and_fits(gpu, origins):
     passes = [(origin, direction) for origin in origins for direction in RULES[origin].directions]
     assert [(outcome["rule"], outcome["pass"]) for outcome in outcomes if outcome["runs"]] == passes
     for outcome in outcomes:
-        tiles = RULES[outcome["rule"]].tiles
+        tiles = RULES[outcome["rule"]].config
         asked = {name: value for name in AMD_OPTIONS if (value := getattr(tiles, name)) is not None}
         if device_of(gpu).vendor == "amd":
             assert all(options == AMD_DEFAULTS | asked for options in outcome["options"]), outcome

@@ -29,9 +29,9 @@ class Renamed(PortableConfig):
     family = "hopper"
 
 
-def for_both_families(shipped):
+def for_both_backends(shipped):
     rules = [rule for table in shipped.tables for rule in table.rules]
-    renamed = [dataclasses.replace(rule, tiles=Renamed(**vars(rule.tiles))) for rule in rules]
+    renamed = [dataclasses.replace(rule, config=Renamed(**vars(rule.config))) for rule in rules]
     return tables.Tables([Table("both", None, (*rules, *renamed))])
 
 
@@ -86,18 +86,18 @@ def main(behaviour, log, *arguments):
     import triton
 
     from gemsattn.ops.self_check import __main__ as trial
-    from gemsattn.ops.self_check.calls import trial_calls
+    from gemsattn.ops.self_check.calls import check_calls
     from tests import quick_interpreter
 
     quick_interpreter.install()
     triton.__version__ = UNKNOWN_TRITON
-    both = for_both_families(tables.shipped(INTERPRETER))
+    both = for_both_backends(tables.shipped(INTERPRETER))
     tables.shipped = lambda _: both
     object.__setattr__(INTERPRETER, "arch", "sm90")
     sys.modules["gemsattn.backends.hopper.launch"] = _family(behaviour, log)
     trial.use_gpu = lambda _: torch.device("cpu")
-    small_calls = functools.partial(trial_calls, length=9, heads=2)
-    trial.trial_calls = lambda where: itertools.islice(small_calls(where), 1, 2)
+    small_calls = functools.partial(check_calls, length=9, heads=2)
+    trial.check_calls = lambda where: itertools.islice(small_calls(where), 1, 2)
     trial.main(*arguments)
 
 

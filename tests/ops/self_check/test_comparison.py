@@ -9,31 +9,31 @@ from gemsattn.backends.portable import launch as portable
 from gemsattn.core import reference, support
 from gemsattn.core.params import FLOAT8, Gradients, Outputs, output_dtype
 from gemsattn.ops import plan
-from gemsattn.ops.devices import objections
+from gemsattn.ops.devices import unsupported_reasons
 from gemsattn.ops.self_check import comparison
-from gemsattn.ops.self_check.calls import trial_calls
-from gemsattn.ops.self_check.comparison import TrialError, compare_families, require_agreement
+from gemsattn.ops.self_check.calls import check_calls
+from gemsattn.ops.self_check.comparison import CheckError, compare_backends, require_agreement
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import INTERPRETER
 from tests.helpers import DEVICE
-from tests.ops.self_check.stand_in import for_both_families, stand_in, wrongly_scaled
+from tests.ops.self_check.stand_in import for_both_backends, stand_in, wrongly_scaled
 
 CALLS = range(7)
 
 
-def trial_call(index, length=19):
-    return list(trial_calls(DEVICE, length, heads=2))[index]
+def check_call(index, length=19):
+    return list(check_calls(DEVICE, length, heads=2))[index]
 
 
 @pytest.fixture
 def steps_against(monkeypatch):
-    both = for_both_families(tables.shipped(INTERPRETER))
+    both = for_both_backends(tables.shipped(INTERPRETER))
     monkeypatch.setattr(tables, "shipped", lambda _: both)
 
     def compare(family, index=1):
         steps = []
         monkeypatch.setattr(plan, "load_backend", lambda name, _: family if name == "hopper" else portable)
-        compare_families(trial_call(index), lambda *step: steps.append(step))
+        compare_backends(check_call(index), lambda *step: steps.append(step))
         return steps
 
     return compare
@@ -41,8 +41,8 @@ def steps_against(monkeypatch):
 
 @pytest.mark.parametrize("index", CALLS)
 def test_a_family_agrees_with_itself(steps_against, index):
-    name, params, _ = trial_call(index)
-    assert objections(params, support.Names()) == []
+    name, params, _ = check_call(index)
+    assert unsupported_reasons(params, support.Names()) == []
     directions = ["forward"] if params.is_paged or params.q.dtype == FLOAT8 else ["forward", "backward"]
     steps = [(f"the {f} {d} of {name}", f == "Hopper") for d in directions for f in ("portable", "Hopper")]
     assert steps_against(stand_in(), index) == steps
@@ -50,7 +50,7 @@ def test_a_family_agrees_with_itself(steps_against, index):
 
 @pytest.mark.parametrize("index", CALLS)
 def test_a_wrong_forward_is_found(steps_against, index):
-    with pytest.raises(TrialError, match=r"(out|lse) differs"):
+    with pytest.raises(CheckError, match=r"(out|lse) differs"):
         steps_against(
             stand_in(forward=lambda builder, params, *rest: portable.forward(builder, wrongly_scaled(params), *rest)),
             index,
@@ -61,13 +61,13 @@ def test_a_wrong_backward_is_found(steps_against):
     def backward(builder, params, *rest):
         return portable.backward(builder, params._replace(forward=wrongly_scaled(params.forward)), *rest)
 
-    with pytest.raises(TrialError, match="dq differs"):
+    with pytest.raises(CheckError, match="dq differs"):
         steps_against(stand_in(backward=backward))
 
 
 def test_the_portable_kernels_cannot_pass_for_the_hopper_ones(steps_against, monkeypatch):
     monkeypatch.setattr(comparison, "rules_of", lambda _, shipped: shipped)
-    with pytest.raises(TrialError, match=r"the passes that ran were \{'portable forward': 1\}"):
+    with pytest.raises(CheckError, match=r"the passes that ran were \{'portable forward': 1\}"):
         steps_against(stand_in())
 
 
@@ -79,7 +79,7 @@ def oracle(params, dtype):
 @pytest.mark.parametrize("index", CALLS)
 def test_the_rounding_of_unfused_attention_is_no_disagreement(index):
     """It rounds more than our kernels do, and rounds fp8 weights as the Hopper kernel does."""
-    params = trial_call(index, 700).params
+    params = check_call(index, 700).params
     exact, rounded = oracle(params, torch.float64), oracle(params, output_dtype(params.q))
     assert not torch.equal(rounded.out, exact.out)
     require_agreement(exact._replace(out=rounded.out), exact, params.q.dtype == FLOAT8)
@@ -87,7 +87,7 @@ def test_the_rounding_of_unfused_attention_is_no_disagreement(index):
 
 @pytest.mark.parametrize("index", range(3))
 def test_gradients_that_are_rounded_are_no_disagreement(index):
-    params = trial_call(index, 700).params
+    params = check_call(index, 700).params
     dout = torch.randn_like(params.q)
     exact = Gradients(*reference.results(params, dout, torch.float64)[1:])
     require_agreement(Gradients(*reference.results(params, dout, params.q.dtype)[1:]), exact, False)
@@ -96,8 +96,8 @@ def test_gradients_that_are_rounded_are_no_disagreement(index):
 @pytest.mark.parametrize("field", Outputs._fields)
 @pytest.mark.parametrize("factor", [0, 1.2, math.nan, math.inf])
 def test_one_wrong_row_among_the_smallest_is_found(field, factor):
-    params = trial_call(0, 700).params
+    params = check_call(0, 700).params
     right, wrong = oracle(params, torch.float64), oracle(params, torch.float64)
     getattr(wrong, field)[1, 1, -1] *= factor
-    with pytest.raises(TrialError, match=f"{field} differs from the portable kernels' in 1 of 2800 rows"):
+    with pytest.raises(CheckError, match=f"{field} differs from the portable kernels' in 1 of 2800 rows"):
         require_agreement(wrong, right, False)

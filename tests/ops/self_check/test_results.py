@@ -226,7 +226,7 @@ def test_an_exit_without_a_last_note_is_no_pass():
 
 def test_a_trial_of_something_else_says_nothing(trials):
     trials.will("agree")
-    verdict = process.run_trial(0, results.fingerprint("another GPU"))
+    verdict = process.run_check(0, results.fingerprint("another GPU"))
     assert "found another GPU, or other versions" in verdict.failure
     assert not verdict.conclusive
 
@@ -288,7 +288,7 @@ def test_the_trial_runs_the_package_that_started_it(tmp_path):
 
 @pytest.mark.no_gpu
 def test_the_true_trial_says_nothing_without_a_gpu():
-    verdict = process.run_trial(0, "")
+    verdict = process.run_check(0, "")
     assert verdict.failure.startswith("opening the GPU: ")
     assert not verdict.conclusive
 
@@ -297,4 +297,4 @@ def test_the_true_trial_says_nothing_without_a_gpu():
 @pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 def test_the_hopper_kernels_pass_the_true_trial():
     name = torch.cuda.get_device_name(DEVICE)
-    assert process.run_trial(results.gpu_index(name), results.fingerprint(name)) == Verdict(None)
+    assert process.run_check(results.gpu_index(name), results.fingerprint(name)) == Verdict(None)

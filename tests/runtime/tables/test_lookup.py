@@ -114,7 +114,7 @@ def test_a_broken_table_makes_enable_raise_until_it_is_mended(config, name):
 
 def test_a_direct_call_does_not_skip_a_broken_table(config, monkeypatch):
     write(config / "default.yaml", tiles_of(48))
-    monkeypatch.setattr(tables, "_shelf", None)
+    monkeypatch.setattr(tables, "_user_tables", None)
     with pytest.raises(ValueError, match="block_n"):
         gemsattn.scaled_dot_product_attention(*make_qkv())
 

@@ -10,7 +10,7 @@ from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.core.spec import Spec
 from gemsattn.runtime.tables import SHIPPED
 from gemsattn.runtime.tables.config import BACKENDS
-from gemsattn.runtime.tables.key import Query
+from gemsattn.runtime.tables.key import ConfigKey
 from gemsattn.runtime.tables.reader import canonical_dtype, parse_table, read_table
 from gemsattn.runtime.tables.schema import DTYPES, PASSES, Rule, Table
 from gemsattn.runtime.tables.writer import table_text
@@ -20,7 +20,7 @@ STORED = ROOT / "tests/stored/table-format-1.yaml"
 USE = "{family: portable, block_m: 16, block_n: 32, stages: 1}"
 TILES = PortableConfig(16, 32, 1)
 SIZES = {"queries": 100, "keys": 200, "tiles_per_sm": 3, "group_rows": 400, "band": 200, "fill": 350}
-QUERY = Query(Spec("forward", "bfloat16", ("causal",), head_dim=64, value_dim=32), **SIZES)
+QUERY = ConfigKey(Spec("forward", "bfloat16", ("causal",), head_dim=64, value_dim=32), **SIZES)
 CLEAN = """\
 format: 1
 measured_on: Gerät 1
@@ -54,7 +54,7 @@ def one_rule(rule):
 
 def test_a_rule_is_read():
     assert one_rule(f"{{use: {USE}}}") == Rule("t.yaml rule 1", TILES)
-    assert one_rule("{use: PyTorch, when: {pass: forward}}").tiles is None
+    assert one_rule("{use: PyTorch, when: {pass: forward}}").config is None
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_however_it_is_typed(clean, typed):
 
 @pytest.mark.parametrize("spelling", ["false", "'False'", "no", "off"])
 def test_a_flag_is_switched_off(spelling):
-    assert parse_table(CLEAN.replace("true", spelling), "t.yaml").rules[0].tiles.pack_heads is False
+    assert parse_table(CLEAN.replace("true", spelling), "t.yaml").rules[0].config.pack_heads is False
 
 
 @pytest.mark.parametrize(
@@ -162,12 +162,12 @@ def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later():
         "use: *second",
     )
     second = PortableConfig(16, 32, 3, 8)
-    assert [rule.tiles for rule in rules] == [TILES, second, PortableConfig(16, 32, 1, 8), second]
+    assert [rule.config for rule in rules] == [TILES, second, PortableConfig(16, 32, 1, 8), second]
 
 
 def test_a_long_chain_of_merges_is_not_nesting():
     chain = [f"use: &u{n + 1} {{<<: *u{n}, section_waves: {n}}}" for n in range(500)]
-    assert rules_of(f"use: &u0 {USE}", *chain)[-1].tiles == dataclasses.replace(TILES, section_waves=499)
+    assert rules_of(f"use: &u0 {USE}", *chain)[-1].config == dataclasses.replace(TILES, section_waves=499)
 
 
 def test_rules_are_called_after_the_path_by_default():
@@ -225,20 +225,20 @@ def test_a_copy_of_an_earlier_releases_table_for_sm90_is_read_whole():
     assert len(rules) == len(entries) == 211
     for rule, entry in zip(rules, entries, strict=True):
         if entry["use"] == "pytorch":
-            assert rule.tiles is None
+            assert rule.config is None
         else:
             settings = dict(entry["use"])
-            assert rule.tiles == BACKENDS[settings.pop("family")](**settings)
+            assert rule.config == BACKENDS[settings.pop("family")](**settings)
 
 
 @pytest.mark.parametrize("field", dataclasses.fields(PortableConfig), ids=lambda field: field.name)
 def test_every_setting_has_a_key(field):
     value = getattr(TILES, field.name) or {"kpack": 1, "pack_heads": True}.get(field.name, 16)
-    tiles = one_rule(f"use: {{<<: {USE}, {field.name}: {value}}}").tiles
+    tiles = one_rule(f"use: {{<<: {USE}, {field.name}: {value}}}").config
     assert tiles == dataclasses.replace(TILES, **{field.name: value})
 
 
 def test_another_backends_setting_is_checked_and_has_no_effect():
-    assert one_rule(f"use: {{<<: {USE}, mask_stages: 1, first_stores: true}}").tiles == TILES
+    assert one_rule(f"use: {{<<: {USE}, mask_stages: 1, first_stores: true}}").config == TILES
     with pytest.raises(ValueError, match="mask_stages must be"):
         one_rule(f"use: {{<<: {USE}, mask_stages: 0}}")

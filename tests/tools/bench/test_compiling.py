@@ -6,7 +6,7 @@ import pytest
 import gemsattn
 from gemsattn.ops import plan
 from gemsattn.runtime.device import describe
-from gemsattn.runtime.tables.key import classify
+from gemsattn.runtime.tables.key import config_key_of
 from gemsattn.runtime.workers import Failure
 from gemsattn.tools.bench import calls, contenders, first_call, precompiling, selection
 from gemsattn.tools.bench.first_call import Cost
@@ -43,7 +43,7 @@ def test_jobs_ask_for_the_kernels_that_their_row_runs(name, monkeypatch):
     inputs = calls.make_inputs(row.call, DEVICE)
     calls.timed_call(contenders.CONTENDERS["gemsattn"](row.call, inputs.mask).attend, inputs, row.call.passes[-1])()
     jobs = [(job.params(), job) for job in precompiling.jobs_for([row])]
-    assert asked == {classify(p, job.direction, job.deterministic, describe(DEVICE)) for p, job in jobs}
+    assert asked == {config_key_of(p, job.direction, job.deterministic, describe(DEVICE)) for p, job in jobs}
 
 
 def test_a_deterministic_row_needs_both_backwards_and_a_first_call_must_find_nothing():

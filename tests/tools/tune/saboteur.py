@@ -28,16 +28,16 @@ def _misbehave(vice):
         time.sleep(3600)
 
 
-def _sabotaged(planner, *args, state=Planner.state):
+def _sabotaged(planner, *args, state=Planner.choose):
     mark = planner.builder.mark()
     plan = state(planner, *args)
-    if plan.tiles.section_waves == WRITES_NOTHING:
+    if plan.config.section_waves == WRITES_NOTHING:
         planner.builder.take_back_to(mark)
-    planner.builder.call(lambda: _misbehave(plan.tiles.section_waves))
+    planner.builder.call(lambda: _misbehave(plan.config.section_waves))
     return plan
 
 
 class SabotagedStopwatch(Stopwatch):
     def trial(self, *args, **kwargs):
-        with preparing_anew(mock.patch.object(Planner, "state", _sabotaged)):
+        with preparing_anew(mock.patch.object(Planner, "choose", _sabotaged)):
             return super().trial(*args, **kwargs)

@@ -211,7 +211,7 @@ def test_a_workload_is_tuned_and_the_table_takes_effect(config, tmp_path, capsys
 
     (elsewhere := tmp_path / "other.yaml").write_text(typed)  # its own rules are the ones to beat
     assert main([*again, "--output", str(elsewhere)]) == 0
-    assert [rule.tiles and rule.tiles.block_m for rule in read_table(elsewhere).rules] == [None, 64, 16]
+    assert [rule.config and rule.config.block_m for rule in read_table(elsewhere).rules] == [None, 64, 16]
 
 
 @pytest.mark.gpu

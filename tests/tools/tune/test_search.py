@@ -49,7 +49,7 @@ def test_each_probe_lies_in_its_own_class_and_in_no_earlier_one(device):
     found = classes.standard(PASSES, ["bfloat16", "float32"], [32, 96, 128, 512], device, ["portable"])
     assert {calls.region.ranges["head_dim"] for calls in found} == {(1, 32), (65, 96), (97, 128), (257, 512)}
     for calls in (calls for calls in found if not calls.is_portable):
-        for query in (case.query(device) for case in calls.probes):
+        for query in (case.config_key(device) for case in calls.probes):
             assert next(other for other in found if other.region.matches(query)) is calls
 
 
@@ -68,7 +68,7 @@ def test_the_shipped_table_is_short_and_has_the_classes_of_the_tuner_in_their_or
     rules = tables.shipped(H200).tables[0].rules
     regions = iter(whens(calls.region for calls in classes.standard(PASSES, DTYPES, EVERY_DIM, H200, BACKENDS)))
     assert len(rules) <= 80
-    assert [when for when in whens(rule for rule in rules if rule.tiles) if when not in regions] == []
+    assert [when for when in whens(rule for rule in rules if rule.config) if when not in regions] == []
 
 
 @pytest.mark.parametrize(("kind", "visible"), [("mask", {"triangle", "padding"}), ("bias", {"triangle", "all"})])
@@ -113,7 +113,7 @@ def test_the_shipped_hopper_tiles_can_be_reached_from_the_default_table(monkeypa
     for calls in classes.standard(PASSES, ["bfloat16"], [dim], H200, BACKENDS):
         shipped = tables.shipped(H200).tables[0].rules
         own = [
-            rule.tiles for rule in shipped if when_text(replace(rule, dtypes=["bfloat16"])) == when_text(calls.region)
+            rule.config for rule in shipped if when_text(replace(rule, dtypes=["bfloat16"])) == when_text(calls.region)
         ]
         if len(own) != 1 or own[0] is None or own[0].family != "hopper":
             continue
@@ -137,7 +137,7 @@ def test_the_shipped_hopper_tiles_can_be_reached_from_the_default_table(monkeypa
 def test_wide_heads_have_a_hopper_start(case):
     (calls,), hopper = classes.of_workload([case]), load_backend("hopper", H200)
     starts = [tiles for tiles in space.starts(calls, BACKENDS, H200) if tiles.family == "hopper"]
-    assert any(hopper.accepts(build(case, META), case.query(H200).spec, tiles) for tiles in starts)
+    assert any(hopper.accepts(build(case, META), case.config_key(H200).spec, tiles) for tiles in starts)
 
 
 def test_amd_gets_its_launch_options_searched_and_no_one_else():
@@ -187,7 +187,7 @@ def rules_for(times, calls=None, incumbent=None):
     search = Search(calls, H200, BACKENDS)
     result = Result(search, times, judge(calls, search.positions, times, [incumbent]))
     rules = [rule for verdict in result.verdicts for rule in result.rules(verdict)]
-    return [(rule.ranges.get(calls.axis), rule.tiles) for rule in rules]
+    return [(rule.ranges.get(calls.axis), rule.config) for rule in rules]
 
 
 def test_one_rule_unless_a_second_pays():
@@ -218,7 +218,7 @@ def table_for(times_of):
         each = [times] * len(search.queries)
         found[search] = Result(search, each, judge(search.calls, search.positions, each, [])) if times else "no time"
     names = {when_text(calls.region): calls.name for calls in wanted}
-    return [(names.get(when_text(rule), rule.excluded), rule.tiles) for rule in in_order(found)[1]]
+    return [(names.get(when_text(rule), rule.excluded), rule.config) for rule in in_order(found)[1]]
 
 
 def test_a_narrow_class_gets_a_rule_only_if_it_beats_the_tiles_of_the_wider_one():
@@ -249,7 +249,7 @@ def whole_table(device, dims, unfinished=(), old=()):
 
 
 def choice(rules, case, device=H200):
-    return next(rule.tiles for rule in rules if rule.matches(case.query(device)))
+    return next(rule.config for rule in rules if rule.matches(case.config_key(device)))
 
 
 WINDOW = Case("forward", "bfloat16", 2, 16, 16, 4096, 4096, 128, 128, ("causal", "window"), left=99)
@@ -272,8 +272,8 @@ def test_the_old_rule_of_a_class_that_was_not_finished_keeps_its_place():
 @pytest.mark.parametrize("features", [("causal", "dropout"), ("causal", "softcap"), ("mask", "dropout")])
 def test_a_workloads_rule_outlives_a_later_run_on_some_head_dims(features):
     case = replace(WINDOW, features=features, left=0)
-    mine = replace(classes.of_workload([case])[0].region, tiles=C)
-    rules = update.updated(whole_table(H200, [64, 128]), [mine], [case.query(H200)])
+    mine = replace(classes.of_workload([case])[0].region, config=C)
+    rules = update.updated(whole_table(H200, [64, 128]), [mine], [case.config_key(H200)])
     assert choice(whole_table(H200, [128], old=rules), case) == C
 
 
@@ -320,7 +320,7 @@ def test_no_rule_repeats_the_tables_in_force(uses, times, news):
 def test_a_table_that_could_not_be_read_is_not_written(tmp_path):
     path = tmp_path / "table.yaml"
     with pytest.raises(TableError, match=r"the new .*table\.yaml, line 5"):
-        update.save(path, update.existing(path), [replace(call_class().region, tiles=replace(A, block_m=48))], "GPU")
+        update.save(path, update.existing(path), [replace(call_class().region, config=replace(A, block_m=48))], "GPU")
     assert not list(tmp_path.iterdir())
 
 
@@ -330,13 +330,13 @@ def stored(rules):
 
 def retuned(old, choices):
     """`choices` maps each class to the tiles of its rules."""
-    new = [replace(calls.region, tiles=tiles) for calls, each in choices.items() for tiles in each]
-    probes = [case.query(H200) for calls in choices for case in calls.probes]
+    new = [replace(calls.region, config=tiles) for calls, each in choices.items() for tiles in each]
+    probes = [case.config_key(H200) for calls in choices for case in calls.probes]
     return stored(update.updated(old, update.widened(new), probes))
 
 
 def first_tiles(rules, calls):
-    return next(rule.tiles for rule in rules if rule.matches(calls.probes[0].query(H200)))
+    return next(rule.config for rule in rules if rule.matches(calls.probes[0].config_key(H200)))
 
 
 FOUR = [
@@ -348,14 +348,14 @@ FOUR = [
 def test_classes_with_the_same_tiles_share_a_rule_which_a_later_run_replaces():
     (wide,) = first = retuned([], {calls: [A] for calls in FOUR})
     assert (wide.dtypes, wide.required, "causal" in wide.excluded) == (("float16", "bfloat16"), (), False)
-    assert [rule.tiles for rule in retuned(first, {calls: [B] for calls in FOUR})] == [B]
+    assert [rule.config for rule in retuned(first, {calls: [B] for calls in FOUR})] == [B]
     partly = retuned(first, {FOUR[0]: [B]})
     assert [first_tiles(partly, calls) for calls in FOUR] == [B, A, A, A]
 
 
 def test_a_hand_back_stands_before_the_wider_rule_for_its_tiles():
     rules = retuned([], {FOUR[0]: [A], FOUR[1]: [None, A]})
-    assert [(rule.dtypes, rule.tiles) for rule in rules] == [(("bfloat16",), None), (("float16", "bfloat16"), A)]
+    assert [(rule.dtypes, rule.config) for rule in rules] == [(("bfloat16",), None), (("float16", "bfloat16"), A)]
 
 
 def test_rules_that_were_not_retuned_keep_their_effect():
@@ -363,14 +363,14 @@ def test_rules_that_were_not_retuned_keep_their_effect():
     text = ", ".join(f"{{when: {when}, use: {spelled(C)}}}" for when in whens)
     old = parse_table(f"{{format: 1, rules: [{text}]}}", "t.yaml").rules
     rules = retuned(old, {FOUR[0]: [A]})
-    assert [rule.tiles for rule in rules] == [C, C, A, C]
-    assert stored([rule for rule in rules if rule.tiles == C]) == old
+    assert [rule.config for rule in rules] == [C, C, A, C]
+    assert stored([rule for rule in rules if rule.config == C]) == old
 
 
 def test_new_rules_keep_their_order_and_a_workloads_rule_its_effect():
-    mine = replace(call_class(features=("dropout",)).region, tiles=C)
+    mine = replace(call_class(features=("dropout",)).region, config=C)
     wanted = [standard(name=name) for name in ("mask", "any")]
-    probes = [case.query(H200) for calls in wanted for case in calls.probes]
-    first = update.updated([mine], [replace(calls.region, tiles=A) for calls in wanted], probes)
-    second = [replace(calls.region, tiles=B) for calls in wanted]
+    probes = [case.config_key(H200) for calls in wanted for case in calls.probes]
+    first = update.updated([mine], [replace(calls.region, config=A) for calls in wanted], probes)
+    second = [replace(calls.region, config=B) for calls in wanted]
     assert update.updated(first, second, probes) == [mine, *second]

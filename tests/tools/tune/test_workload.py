@@ -103,7 +103,7 @@ def test_growing_lengths_are_kept_by_powers_of_two(recorded):
 
 def test_values_of_another_width_are_another_class():
     cases = [Case("forward", "bfloat16", 1, 2, 2, 300, 300, 192, dim_v) for dim_v in (128, 192)]
-    queries = [case.query(describe(DEVICE)) for case in cases]
+    queries = [case.config_key(describe(DEVICE)) for case in cases]
     found = {str(calls): list(map(calls.region.matches, queries)) for calls in classes.of_workload(cases)}
     assert found == {
         "forward bfloat16 dim 192/128 plain": [True, False],
@@ -144,10 +144,10 @@ def test_a_recorded_call_is_made_again_and_passes_the_tuners_check(recorded, nam
     cases, device = recorded(), describe(DEVICE)
     assert (params.batch, *params.longest) in [(case.batch, case.queries, case.keys) for case in cases]
     for case in cases:
-        again = case_of(with_names(build(case, DEVICE)), case.query(device))
+        again = case_of(with_names(build(case, DEVICE)), case.config_key(device))
         assert replace(again, query_rows=case.query_rows, key_rows=case.key_rows) == case
     for calls in classes.of_workload(cases):
-        assert all(calls.region.matches(case.query(device)) for case in calls.probes)
+        assert all(calls.region.matches(case.config_key(device)) for case in calls.probes)
         gemsattn.reset_stats()
         assert Stopwatch(DEVICE).faults(calls, PortableConfig(64, 64, 1)) == []
         assert gemsattn.stats().kernels[f"portable {calls.direction}".replace("_", " ")] > 0

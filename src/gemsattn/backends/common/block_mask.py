@@ -10,13 +10,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .block_range import Span
+from .block_range import BlockRange
 from .softmax import Scaling
 
 WORD = tl.constexpr(32)
 
 
-class Lists(NamedTuple):
+class BlockMask(NamedTuple):
     """For each tile: a count, never 0, and that many entries `2 * block + partial` in rising order."""
 
     base: tl.tensor
@@ -34,36 +34,44 @@ class Bits(NamedTuple):
     row_stride: int
 
 
-class Route(NamedTuple):
-    """A tile's steps run from `span.first` to `span.stop`. Without lists, step and block are the same."""
+class BlockIterator(NamedTuple):
+    """A tile's steps run from `block_range.first` to `block_range.stop`. Without lists, step and block are the same."""
 
-    span: Span
+    block_range: BlockRange
     entries: tl.tensor
 
 
-class Visit(NamedTuple):
+class BlockEntry(NamedTuple):
     block: tl.tensor
     partial: tl.tensor
 
 
 @triton.jit
-def plan_route(span: Span, lists: Lists, batch: tl.tensor, head: tl.tensor, tile: tl.tensor) -> Route:
-    if lists is None:
-        route = Route(span, tile)
+def make_block_iterator(
+    block_range: BlockRange, block_mask: BlockMask, batch: tl.tensor, head: tl.tensor, tile: tl.tensor
+) -> BlockIterator:
+    if block_mask is None:
+        iterator = BlockIterator(block_range, tile)
     else:
-        start = lists.base + (batch * lists.batch_stride + head * lists.head_stride + tile * lists.tile_stride)
-        route = Route(Span(tile * 0, tl.load(start), span.clear_first, span.clear_stop), start + 1)
-    return route
+        start = block_mask.base + (
+            batch * block_mask.batch_stride + head * block_mask.head_stride + tile * block_mask.tile_stride
+        )
+        iterator = BlockIterator(
+            BlockRange(tile * 0, tl.load(start), block_range.full_first, block_range.full_stop), start + 1
+        )
+    return iterator
 
 
 @triton.jit
-def visit_at(step: tl.tensor, route: Route, lists: Lists, reads_whole_mask: tl.tensor) -> Visit:
-    if lists is None:
-        visit = Visit(step, step < 0 if reads_whole_mask is None else step >= 0)
+def block_at(
+    step: tl.tensor, iterator: BlockIterator, block_mask: BlockMask, reads_whole_mask: tl.tensor
+) -> BlockEntry:
+    if block_mask is None:
+        entry = BlockEntry(step, step < 0 if reads_whole_mask is None else step >= 0)
     else:
-        entry = tl.load(route.entries + step)
-        visit = Visit(entry >> 1, entry & 1 != 0)
-    return visit
+        code = tl.load(iterator.entries + step)
+        entry = BlockEntry(code >> 1, code & 1 != 0)
+    return entry
 
 
 @triton.jit

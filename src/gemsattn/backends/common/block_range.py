@@ -12,8 +12,8 @@ from .masking import (
 from .seqlen_info import Sequence
 
 
-class Span(NamedTuple):
-    """The blocks that a tile visits. Those in `[clear_first, clear_stop)` hide nothing.
+class BlockRange(NamedTuple):
+    """The blocks that a tile visits. Those in `[full_first, full_stop)` hide nothing.
 
     A span is never empty: a tile that sees nothing visits one hidden block, which spares the barrier protocols
     and the epilogues a special case.
@@ -21,8 +21,8 @@ class Span(NamedTuple):
 
     first: tl.tensor
     stop: tl.tensor
-    clear_first: tl.tensor
-    clear_stop: tl.tensor
+    full_first: tl.tensor
+    full_stop: tl.tensor
 
 
 @triton.jit
@@ -32,32 +32,36 @@ def _blocks_from(position: tl.tensor, TILE: tl.constexpr, BLOCK: tl.constexpr) -
 
 
 @triton.jit
-def _span(
+def _block_range(
     start: tl.tensor, low: tl.tensor, high: tl.tensor, length: tl.tensor, TILE: tl.constexpr, BLOCK: tl.constexpr
-) -> Span:
+) -> BlockRange:
     """Row i of the tile at `start` meets positions `start + i + low` to `start + i + high` of the other side."""
-    first, clear_first = 0, 0
-    reach, clear_reach = length, length
+    first, full_first = 0, 0
+    reach, full_reach = length, length
     if low is not None:
-        first, clear_first = _blocks_from(start + low, TILE, BLOCK)
+        first, full_first = _blocks_from(start + low, TILE, BLOCK)
         first = tl.minimum(first, (length - 1) // BLOCK)
     if high is not None:
         reach = tl.minimum(start + high + TILE, length)
-        clear_reach = tl.minimum(start + high + 1, length)
+        full_reach = tl.minimum(start + high + 1, length)
     stop = tl.maximum((reach + BLOCK - 1) // BLOCK, first + 1)
-    return Span(first, stop, clear_first, tl.maximum(clear_reach, 0) // BLOCK)
+    return BlockRange(first, stop, full_first, tl.maximum(full_reach, 0) // BLOCK)
 
 
 @triton.jit
-def key_span(row: tl.tensor, band: Band, seq: Sequence, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Span:
+def key_block_range(
+    row: tl.tensor, band: Band, seq: Sequence, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> BlockRange:
     """The key blocks for the queries `[row, row + BLOCK_M)`."""
-    return _span(row + diagonal_offset(band, seq), band.lowest, band.highest, seq.len_k, BLOCK_M, BLOCK_N)
+    return _block_range(row + diagonal_offset(band, seq), band.lowest, band.highest, seq.len_k, BLOCK_M, BLOCK_N)
 
 
 @triton.jit
-def query_span(col: tl.tensor, band: Band, seq: Sequence, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Span:
+def query_block_range(
+    col: tl.tensor, band: Band, seq: Sequence, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> BlockRange:
     """The query blocks for the keys `[col, col + BLOCK_N)`."""
-    span = _span(
+    block_range = _block_range(
         col - diagonal_offset(band, seq),
         None if band.highest is None else -band.highest,
         None if band.lowest is None else -band.lowest,
@@ -66,9 +70,14 @@ def query_span(col: tl.tensor, band: Band, seq: Sequence, BLOCK_M: tl.constexpr,
         BLOCK_M,
     )
     # Keys past the end are loaded as zeros and would score 0: hide them in every block.
-    return Span(span.first, span.stop, span.clear_first, tl.where(col + BLOCK_N > seq.len_k, 0, span.clear_stop))
+    return BlockRange(
+        block_range.first,
+        block_range.stop,
+        block_range.full_first,
+        tl.where(col + BLOCK_N > seq.len_k, 0, block_range.full_stop),
+    )
 
 
 @triton.jit
-def needs_mask(block: tl.tensor, span: Span) -> tl.tensor:
-    return (block < span.clear_first) | (block >= span.clear_stop)
+def needs_mask(block: tl.tensor, block_range: BlockRange) -> tl.tensor:
+    return (block < block_range.full_first) | (block >= block_range.full_stop)

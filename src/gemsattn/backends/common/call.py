@@ -2,27 +2,27 @@
 
 from typing import NamedTuple
 
-from .block_mask import Bits, Lists
+from .block_mask import Bits, BlockMask
 from .dropout import Dropout
 from .masking import Band
 from .score_mod import Alibi, Descales, PerHead
 from .segments import Segments
-from .seqlen_info import Extents, Sizes
+from .seqlen_info import SeqlenInfo, Sizes
 from .softmax import Scaling
-from .tile_scheduler import Packing, Schedule
+from .tile_scheduler import PackGQA, TileScheduler
 
 
 class Call(NamedTuple):
     sizes: Sizes
-    extents: Extents
-    schedule: Schedule
-    packing: Packing | None
+    seqlens: SeqlenInfo
+    scheduler: TileScheduler
+    pack_gqa: PackGQA | None
     band: Band
     scaling: Scaling
     alibi: Alibi | None
     sinks: PerHead | None
     descales: Descales
-    lists: Lists | None
+    block_mask: BlockMask | None
     reads_whole_mask: int | None  # 1 for a mask or a bias without lists, of which every block is read
     segments: Segments | None
     bits: Bits | None

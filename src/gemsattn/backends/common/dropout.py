@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .seqlen_info import Corner, Extents, Sizes, flat_head
+from .seqlen_info import SeqlenInfo, Sizes, TileOffset, flat_head
 
 MULTIPLIER = tl.constexpr(0xD256D193)
 KEY_STEP = tl.constexpr(0x9E3779B9)
@@ -20,7 +20,7 @@ ROUNDS = tl.constexpr(7)  # its authors know of no flaw from 6 on
 class Dropout(NamedTuple):
     seed: tl.tensor  # points to an int64: a CUDA graph draws a new one at each replay
     threshold: int  # 16-bit draws below it are dropped
-    rescale: float
+    keep_scale: float
 
 
 @triton.jit
@@ -34,26 +34,26 @@ def philox(left: tl.tensor, right: tl.tensor, key: tl.tensor) -> tuple[tl.tensor
 
 @triton.jit
 def kept(
-    dropout: Dropout, corner: Corner, queries: tl.tensor, keys: tl.tensor, sizes: Sizes, extents: Extents
+    dropout: Dropout, offset: TileOffset, queries: tl.tensor, keys: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo
 ) -> tl.tensor:
     """`queries` and `keys` count from the corner, and broadcast to the tile."""
     seed = tl.load(dropout.seed)
-    head = flat_head(corner.seq, corner.head, sizes, extents)
-    first_row = head.to(tl.uint32) * sizes.len_q + corner.seq.q_start + corner.row
-    first_col = (seed >> 32).to(tl.uint32) + corner.col
+    head = flat_head(offset.seq, offset.head, sizes, seqlens)
+    first_row = head.to(tl.uint32) * sizes.len_q + offset.seq.q_start + offset.row
+    first_col = (seed >> 32).to(tl.uint32) + offset.col
     left, right = philox(first_row + (queries & -9), first_col + (keys & -9), seed.to(tl.uint32))
     draws = tl.where(queries & 8 == 0, left, right) << ((keys & 8) * 2).to(tl.uint32)
     return draws >= tl.cast(dropout.threshold, tl.uint32) << 16
 
 
 @triton.jit
-def drop(weights: tl.tensor, keep: tl.tensor) -> tl.tensor:
+def drop(p: tl.tensor, keep: tl.tensor) -> tl.tensor:
     """The rescaling waits for the product with the values, which is smaller."""
-    return tl.where(keep, weights, 0.0)
+    return tl.where(keep, p, 0.0)
 
 
 @triton.jit
-def rescaled(x: tl.tensor, dropout: Dropout) -> tl.tensor:
+def apply_keep_scale(x: tl.tensor, dropout: Dropout) -> tl.tensor:
     if dropout is not None:
-        x = x * dropout.rescale
+        x = x * dropout.keep_scale
     return x

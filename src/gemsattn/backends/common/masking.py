@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .dropout import Dropout
-from .seqlen_info import Extents, Sequence
+from .seqlen_info import SeqlenInfo, Sequence
 
 
 class Band(NamedTuple):
@@ -47,9 +47,9 @@ def stop_of_keys_seen(seq: Sequence, band: Band) -> tl.tensor:
 
 
 @triton.jit
-def without_unseen_keys(seq: Sequence, band: Band, dropout: Dropout, extents: Extents) -> Sequence:
+def without_unseen_keys(seq: Sequence, band: Band, dropout: Dropout, seqlens: SeqlenInfo) -> Sequence:
     """Starts the blocks where the window does, which may save one. But dropout and masks count from key 0."""
-    if band.bottom_right is not None and band.lowest is not None and dropout is None and extents.most_keys is None:
+    if band.bottom_right is not None and band.lowest is not None and dropout is None and seqlens.most_keys is None:
         unseen = first_key_seen(seq, band)
         seq = Sequence(seq.batch, seq.q_start, seq.len_q, seq.k_batch, seq.k_start + unseen, seq.len_k - unseen)
     return seq

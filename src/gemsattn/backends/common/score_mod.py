@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .seqlen_info import Corner
+from .seqlen_info import TileOffset
 from .softmax import LOG2_E, Scaling
 
 
@@ -52,19 +52,19 @@ def precise_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prescaled(product: tl.tensor, scaling: Scaling, TANH: tl.constexpr) -> tl.tensor:
+def prescaled(qk: tl.tensor, scaling: Scaling, TANH: tl.constexpr) -> tl.tensor:
     if scaling.prescale is not None:
-        product = product * scaling.prescale
+        qk = qk * scaling.prescale
     if scaling.cap is not None:
-        product = TANH(product) * scaling.cap
-    return product
+        qk = TANH(qk) * scaling.cap
+    return qk
 
 
 @triton.jit
-def through_cap(gradient: tl.tensor, product: tl.tensor, scaling: Scaling, TANH: tl.constexpr) -> tl.tensor:
+def through_cap(gradient: tl.tensor, qk: tl.tensor, scaling: Scaling, TANH: tl.constexpr) -> tl.tensor:
     """The compiler reuses the tanh of `prescaled`."""
     if scaling.cap is not None:
-        squashed = TANH(product * scaling.prescale)
+        squashed = TANH(qk * scaling.prescale)
         gradient = gradient * (1.0 - squashed * squashed)
     return gradient
 
@@ -74,12 +74,12 @@ def with_alibi(
     scores: tl.tensor,
     slope: tl.tensor,
     alibi: Alibi,
-    corner: Corner,
+    offset: TileOffset,
     down: tl.tensor,
     across: tl.tensor,
     BY_KEY: tl.constexpr,
 ) -> tl.tensor:
     """`down` and `across` count from the corner. The bits of a column that come from the thread join the row."""
-    beyond = corner.row + (corner.seq.len_k - corner.seq.len_q) * alibi.bottom_right - corner.col
+    beyond = offset.row + (offset.seq.len_k - offset.seq.len_q) * alibi.bottom_right - offset.col
     start = down + (-beyond if BY_KEY else beyond) - (across & 6)
     return scores - slope * tl.abs(start.to(tl.float32) - (across & -7).to(tl.float32))

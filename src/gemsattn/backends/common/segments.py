@@ -52,7 +52,7 @@ def _meets(ids: tl.tensor, others: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def judge_segments(own: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def classify_by_segment(own: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """For a tile's ids, in one row, and a row for each block: whether any pair may match, and whether any does not.
 
     The first is exact if the ids are sorted, or if the tile or the block has only one.

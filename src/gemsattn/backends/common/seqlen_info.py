@@ -27,7 +27,7 @@ class Pages(NamedTuple):
     shift: int
 
 
-class Extents(NamedTuple):
+class SeqlenInfo(NamedTuple):
     """All `None` for a dense batch. A packed tensor has a batch stride of 0."""
 
     sequences: int | None = None  # how many
@@ -56,7 +56,7 @@ class Sequence(NamedTuple):
     len_k: tl.tensor
 
 
-class Corner(NamedTuple):
+class TileOffset(NamedTuple):
     """Where a block of scores begins in its sequence: multiples of 16, unless a tile packs several heads."""
 
     seq: Sequence
@@ -77,33 +77,33 @@ def _between(offsets: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def sequence_at(batch: tl.tensor, sizes: Sizes, extents: Extents) -> Sequence:
+def sequence_at(batch: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo) -> Sequence:
     zero = batch * 0
     q_start, len_q, k_batch, k_start, len_k = zero, zero + sizes.len_q, batch, zero, zero + sizes.len_k
-    if extents.query_offsets is not None:
-        q_start, len_q = _between(extents.query_offsets + batch, sizes.len_q)
-    if extents.batch_index is not None:
-        k_batch = load_clamped(extents.batch_index + batch, 0, extents.last_entry)
-    if extents.key_offsets is not None:
-        if extents.pages is None:
-            k_start, len_k = _between(extents.key_offsets + batch, sizes.len_k)
+    if seqlens.query_offsets is not None:
+        q_start, len_q = _between(seqlens.query_offsets + batch, sizes.len_q)
+    if seqlens.batch_index is not None:
+        k_batch = load_clamped(seqlens.batch_index + batch, 0, seqlens.last_entry)
+    if seqlens.key_offsets is not None:
+        if seqlens.pages is None:
+            k_start, len_k = _between(seqlens.key_offsets + batch, sizes.len_k)
         else:
-            len_k = tl.minimum(_between(extents.key_offsets + batch, 2**31 - 1)[1], len_k)
-    if extents.used is not None:
-        len_k = tl.minimum(load_clamped(extents.used + batch, 0, len_k) + extents.appended, len_k)
-    if extents.leftpad is not None:
-        padding = load_clamped(extents.leftpad + batch, 0, len_k)
+            len_k = tl.minimum(_between(seqlens.key_offsets + batch, 2**31 - 1)[1], len_k)
+    if seqlens.used is not None:
+        len_k = tl.minimum(load_clamped(seqlens.used + batch, 0, len_k) + seqlens.appended, len_k)
+    if seqlens.leftpad is not None:
+        padding = load_clamped(seqlens.leftpad + batch, 0, len_k)
         k_start, len_k = k_start + padding, len_k - padding
-    if extents.most_queries is not None:
-        len_q, len_k = tl.minimum(len_q, extents.most_queries), tl.minimum(len_k, extents.most_keys)
+    if seqlens.most_queries is not None:
+        len_q, len_k = tl.minimum(len_q, seqlens.most_queries), tl.minimum(len_k, seqlens.most_keys)
     return Sequence(batch, q_start, len_q, k_batch, k_start, len_k)
 
 
 @triton.jit
-def mask_size(sizes: Sizes, extents: Extents) -> tuple[tl.tensor, tl.tensor]:
+def mask_size(sizes: Sizes, seqlens: SeqlenInfo) -> tuple[tl.tensor, tl.tensor]:
     """The queries and keys that a mask or the block lists cover."""
-    DENSE: tl.constexpr = extents.most_queries is None
-    return sizes.len_q if DENSE else extents.most_queries, sizes.len_k if DENSE else extents.most_keys
+    DENSE: tl.constexpr = seqlens.most_queries is None
+    return sizes.len_q if DENSE else seqlens.most_queries, sizes.len_k if DENSE else seqlens.most_keys
 
 
 @triton.jit
@@ -122,8 +122,8 @@ def find_pages(keys: tl.tensor, seq: Sequence, pages: Pages) -> tuple[tl.tensor,
 
 
 @triton.jit
-def flat_head(seq: Sequence, head: tl.tensor, sizes: Sizes, extents: Extents) -> tl.tensor:
+def flat_head(seq: Sequence, head: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo) -> tl.tensor:
     """In an array `(B, H, ...)`, or `(1, H, ...)` if the queries are packed."""
-    if extents.query_offsets is None:
+    if seqlens.query_offsets is None:
         head = seq.batch * sizes.heads + head
     return head

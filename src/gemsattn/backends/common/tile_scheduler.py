@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from ...core import layout
-from .seqlen_info import Extents, Sequence, Sizes, flat_head, load_clamped, sequence_at
+from .seqlen_info import SeqlenInfo, Sequence, Sizes, flat_head, load_clamped, sequence_at
 
 ROW_PADDING = tl.constexpr(layout.ROW_PADDING)
 
 
-class Schedule(NamedTuple):
+class TileScheduler(NamedTuple):
     """The order of the tiles: heads go in sections, and a section runs all its tiles of rank 0 first.
 
     Rank 0 is the longest causal tile, so the grid ends on short ones, while a section's operands stay in L2.
@@ -23,13 +23,13 @@ class Schedule(NamedTuple):
     """
 
     tiles: int
-    ranks: int  # tiles or slots per head
+    tiles_per_head: int  # tiles or slots per head
     heads: int  # per batch entry
-    section_heads: int
-    leading_heads: int
+    swizzle_heads: int
+    residual_heads: int
 
 
-class Packing(NamedTuple):
+class PackGQA(NamedTuple):
     """For decoding: a tile's rows hold `queries` queries, each for `heads` heads of one group."""
 
     heads: int
@@ -49,15 +49,15 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def locate(index: tl.tensor, schedule: Schedule) -> Place:
-    beyond_lead = index - schedule.leading_heads * schedule.ranks
+def locate(index: tl.tensor, scheduler: TileScheduler) -> Place:
+    beyond_lead = index - scheduler.residual_heads * scheduler.tiles_per_head
     leading = beyond_lead < 0
-    section = beyond_lead // (schedule.section_heads * schedule.ranks)
-    first_head = tl.where(leading, 0, schedule.leading_heads + section * schedule.section_heads)
-    width = tl.where(leading, schedule.leading_heads, schedule.section_heads)
-    within = index - first_head * schedule.ranks
+    section = beyond_lead // (scheduler.swizzle_heads * scheduler.tiles_per_head)
+    first_head = tl.where(leading, 0, scheduler.residual_heads + section * scheduler.swizzle_heads)
+    width = tl.where(leading, scheduler.residual_heads, scheduler.swizzle_heads)
+    within = index - first_head * scheduler.tiles_per_head
     head = first_head + within % width
-    return Place(head // schedule.heads, head % schedule.heads, within // width)
+    return Place(head // scheduler.heads, head % scheduler.heads, within // width)
 
 
 @triton.jit
@@ -74,42 +74,42 @@ def find_slot(
 
 
 @triton.jit
-def is_taken(seq: Sequence, extents: Extents) -> tl.tensor:
-    return (seq.len_q >= extents.shortest) & (seq.len_q <= extents.longest)
+def is_taken(seq: Sequence, seqlens: SeqlenInfo) -> tl.tensor:
+    return (seq.len_q >= seqlens.shortest) & (seq.len_q <= seqlens.longest)
 
 
 @triton.jit
 def query_tile(
-    index: tl.tensor, schedule: Schedule, sizes: Sizes, extents: Extents, packing: Packing, ROWS: tl.constexpr
+    index: tl.tensor, scheduler: TileScheduler, sizes: Sizes, seqlens: SeqlenInfo, pack_gqa: PackGQA, ROWS: tl.constexpr
 ) -> Tile:
     """Tiles that pack heads have few queries to cover, and each sequence gets as many as the longest."""
-    batch, head, rank = locate(index, schedule)
-    number = schedule.ranks - 1 - rank
-    if extents.query_offsets is not None and packing is None:
-        batch, number = find_slot(number, extents.query_offsets, extents.sequences, sizes.len_q, ROWS)
-    seq = sequence_at(batch, sizes, extents)
-    if extents.query_offsets is not None:
-        row = number * (ROWS if packing is None else packing.queries)
-        number = tl.where((row < seq.len_q) & is_taken(seq, extents), number, -1)
+    batch, head, rank = locate(index, scheduler)
+    number = scheduler.tiles_per_head - 1 - rank
+    if seqlens.query_offsets is not None and pack_gqa is None:
+        batch, number = find_slot(number, seqlens.query_offsets, seqlens.sequences, sizes.len_q, ROWS)
+    seq = sequence_at(batch, sizes, seqlens)
+    if seqlens.query_offsets is not None:
+        row = number * (ROWS if pack_gqa is None else pack_gqa.queries)
+        number = tl.where((row < seq.len_q) & is_taken(seq, seqlens), number, -1)
     return Tile(seq, head, number)
 
 
 @triton.jit
-def key_tile(index: tl.tensor, schedule: Schedule, sizes: Sizes, extents: Extents, ROWS: tl.constexpr) -> Tile:
-    batch, head, number = locate(index, schedule)
-    if extents.key_offsets is not None:
-        batch, number = find_slot(number, extents.key_offsets, extents.sequences, sizes.len_k, ROWS)
-    seq = sequence_at(batch, sizes, extents)
-    if extents.sequences is not None:
+def key_tile(index: tl.tensor, scheduler: TileScheduler, sizes: Sizes, seqlens: SeqlenInfo, ROWS: tl.constexpr) -> Tile:
+    batch, head, number = locate(index, scheduler)
+    if seqlens.key_offsets is not None:
+        batch, number = find_slot(number, seqlens.key_offsets, seqlens.sequences, sizes.len_k, ROWS)
+    seq = sequence_at(batch, sizes, seqlens)
+    if seqlens.sequences is not None:
         number = tl.where(number * ROWS < seq.len_k, number, -1)
     return Tile(seq, head, number)
 
 
 @triton.jit
 def padded_row(
-    seq: Sequence, head: tl.tensor, row: tl.tensor, padded_len: tl.tensor, sizes: Sizes, extents: Extents
+    seq: Sequence, head: tl.tensor, row: tl.tensor, padded_len: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo
 ) -> tl.tensor:
     """In the backward's statistics and its dq accumulator."""
-    if extents.query_offsets is not None:
+    if seqlens.query_offsets is not None:
         row += (seq.q_start // ROW_PADDING + seq.batch) * ROW_PADDING
-    return flat_head(seq, head, sizes, extents).to(tl.int64) * padded_len + row
+    return flat_head(seq, head, sizes, seqlens).to(tl.int64) * padded_len + row

@@ -3,18 +3,18 @@
 from .align_bias import copy_aligned
 from .classify_mask import mask_bits, mask_bytes
 from .fill_rows import fill_gradients, fill_output
-from .gradient_splits import add_parts, gradient_parts
+from .gradient_splits import gradient_split_count, sum_splits
 from .kvcache import append
 from .statistics import reserve_statistics
 
 __all__ = [
-    "add_parts",
     "append",
     "copy_aligned",
     "fill_gradients",
     "fill_output",
-    "gradient_parts",
+    "gradient_split_count",
     "mask_bits",
     "mask_bytes",
     "reserve_statistics",
+    "sum_splits",
 ]

@@ -11,8 +11,8 @@ from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from .arguments import rows
 from .tiles import (
-    Extent,
     Rows,
+    Shape,
     address_columns,
     load_columns,
     own_rows,
@@ -23,14 +23,14 @@ _ROWS, _KEYS = 8, 512
 
 
 @triton.jit
-def align_rows(source: Rows, aligned: Rows, extent: Extent, ROWS: tl.constexpr, KEYS: tl.constexpr) -> None:
-    chunks = tl.cdiv(extent.keys, KEYS)
-    batch, head, row = own_rows(tl.program_id(0) // chunks, extent, ROWS)
+def align_rows(source: Rows, aligned: Rows, shape: Shape, ROWS: tl.constexpr, KEYS: tl.constexpr) -> None:
+    chunks = tl.cdiv(shape.keys, KEYS)
+    batch, head, row = own_rows(tl.program_id(0) // chunks, shape, ROWS)
     ELEMENT: tl.constexpr = source.base.dtype.element_ty.primitive_bitwidth // 8
     col = tl.program_id(0) % chunks * KEYS
-    block = load_columns(select_head(source, batch, head), row, col, extent.rows, extent.keys, ROWS, KEYS, ELEMENT)
+    block = load_columns(select_head(source, batch, head), row, col, shape.rows, shape.keys, ROWS, KEYS, ELEMENT)
     down = row + tl.arange(0, ROWS)
-    pointers, inside = address_columns(select_head(aligned, batch, head), down, col, extent.rows, extent.keys, KEYS, 16)
+    pointers, inside = address_columns(select_head(aligned, batch, head), down, col, shape.rows, shape.keys, KEYS, 16)
     tl.store(pointers, block, inside)
 
 
@@ -38,4 +38,4 @@ def copy_aligned(builder: PassBuilder, bias: TensorRef, aligned: TensorRef) -> N
     """Copies a bias whose keys are adjacent into padded rows. It does nothing if the two are one."""
     batch, heads, height, len_k = bias.shape
     programs = 0 if aligned is bias else batch * heads * -(-height // _ROWS) * -(-len_k // _KEYS)
-    builder.add(Launch(align_rows, programs, (rows(bias), rows(aligned), Extent(heads, height, len_k)), (_ROWS, _KEYS)))
+    builder.add(Launch(align_rows, programs, (rows(bias), rows(aligned), Shape(heads, height, len_k)), (_ROWS, _KEYS)))

@@ -4,24 +4,24 @@ import functools
 import math
 from collections.abc import Sequence
 
-from ...core.dropout import rescale, threshold
+from ...core.dropout import keep_scale, threshold
 from ...core.layout import TensorRef, leading_strides
 from ...core.params import MAX_LENGTH, FwdRefs, Sequences
 from ...core.spec import is_positive
 from ...runtime.device import Device
 from ...runtime.tables.config import KernelConfig
-from ..common.block_mask import Bits, Lists
+from ..common.block_mask import Bits, BlockMask
 from ..common.call import Call
 from ..common.dropout import Dropout
 from ..common.masking import Band
 from ..common.score_mod import Alibi, Descales, PerHead
 from ..common.segments import Segments
-from ..common.seqlen_info import Extents, Pages, Sizes
+from ..common.seqlen_info import Pages, SeqlenInfo, Sizes
 from ..common.softmax import Scaling
-from ..common.tile_scheduler import Packing, Schedule
+from ..common.tile_scheduler import PackGQA, TileScheduler
 from .tiles import Rows
 
-_DENSE, _NO_BAND, _NO_DESCALES = Extents(), Band(None, None, None), Descales()
+_DENSE, _NO_BAND, _NO_DESCALES = SeqlenInfo(), Band(None, None, None), Descales()
 _ALL_ROWS: Sequences[TensorRef] = Sequences()
 
 
@@ -29,17 +29,17 @@ def rows(tensor: TensorRef) -> Rows:
     return Rows(tensor, *leading_strides(tensor))
 
 
-def value_slices(tensor: TensorRef, tiles: KernelConfig) -> Sequence[TensorRef]:
+def value_slices(tensor: TensorRef, config: KernelConfig) -> Sequence[TensorRef]:
     """Equal parts of a row are as well aligned as dense rows of their own width."""
-    if tiles.value_slices == 1:
+    if config.value_slices == 1:
         return (tensor,)
-    width = tensor.shape[3] // tiles.value_slices
+    width = tensor.shape[3] // config.value_slices
     return [tensor.narrow(3, start, width) for start in range(0, tensor.shape[3], width)]
 
 
 def sizes(params: FwdRefs) -> Sizes:
     _, heads, len_q, _ = params.q.shape
-    return Sizes(heads, heads // params.k.shape[1], len_q, min(params.key_room, MAX_LENGTH))
+    return Sizes(heads, heads // params.k.shape[1], len_q, min(params.key_capacity, MAX_LENGTH))
 
 
 def describe_pages(table: TensorRef, pool: TensorRef) -> Pages:
@@ -49,13 +49,13 @@ def describe_pages(table: TensorRef, pool: TensorRef) -> Pages:
     return Pages(table, table.strides[0], count, size, -(-(2**shift) // size), shift)
 
 
-def extents(params: FwdRefs, bounded: bool = False) -> Extents:
+def seqlens(params: FwdRefs, bounded: bool = False) -> SeqlenInfo:
     """A launch that is `bounded` has no room for more queries than the caller said there would be."""
     if not params.has_sequences:
         return _DENSE
     queries, keys = params.query_sequences or _ALL_ROWS, params.key_sequences or _ALL_ROWS
     table = keys.block_table
-    return Extents(
+    return SeqlenInfo(
         params.batch,
         queries.offsets,
         keys.offsets if table is None or keys.used is None else None,
@@ -67,7 +67,7 @@ def extents(params: FwdRefs, bounded: bool = False) -> Extents:
         None if table is None else describe_pages(table, params.k),
         queries.min_length,
         params.longest[0] if bounded else MAX_LENGTH,
-        *(params.longest if params.has_lists else ()),
+        *(params.longest if params.has_tensor_mask else ()),
     )
 
 
@@ -93,8 +93,10 @@ def _scaling(scale: float, cap: float | None, has_alibi: bool, has_bias: bool) -
     scale, cap = float(scale), cap and float(cap)
     waits = is_positive(scale) and cap is None and not has_alibi
     prescale, unit = (None, scale) if waits else (scale / (cap or 1.0), 1.0)
-    rate = unit / math.log(2)
-    return Scaling(scale, prescale, cap, rate, 2.0 ** math.ceil(math.log2(rate)), unit if has_bias else None)
+    scale_log2 = unit / math.log(2)
+    return Scaling(
+        scale, prescale, cap, scale_log2, 2.0 ** math.ceil(math.log2(scale_log2)), unit if has_bias else None
+    )
 
 
 def _per_head(values: TensorRef | None) -> PerHead | None:
@@ -116,57 +118,57 @@ def segments(params: FwdRefs) -> Segments | None:
     return Segments(*ids, *(each.strides[0] * (each.shape[0] > 1) for each in ids))
 
 
-def schedule(batch: int, heads: int, ranks: int, tiles: KernelConfig, device: Device) -> Schedule:
-    section = max(1, tiles.section_waves * device.multiprocessors // ranks)
-    return Schedule(batch * heads * ranks, ranks, heads, section, batch * heads % section)
+def make_scheduler(batch: int, heads: int, tiles_per_head: int, config: KernelConfig, device: Device) -> TileScheduler:
+    section = max(1, config.section_waves * device.multiprocessors // tiles_per_head)
+    return TileScheduler(batch * heads * tiles_per_head, tiles_per_head, heads, section, batch * heads % section)
 
 
 def _blocks_in_order(
-    params: FwdRefs, heads: int, length: int, packed: bool, block: int, tiles: KernelConfig, device: Device
-) -> Schedule:
+    params: FwdRefs, heads: int, length: int, packed: bool, block: int, config: KernelConfig, device: Device
+) -> TileScheduler:
     if packed:
-        return schedule(1, heads, length // block + params.batch, tiles, device)
-    return schedule(params.batch, heads, -(-length // block), tiles, device)
+        return make_scheduler(1, heads, length // block + params.batch, config, device)
+    return make_scheduler(params.batch, heads, -(-length // block), config, device)
 
 
-def query_schedule(params: FwdRefs, block: int, tiles: KernelConfig, device: Device) -> Schedule:
+def query_scheduler(params: FwdRefs, block: int, config: KernelConfig, device: Device) -> TileScheduler:
     _, heads, len_q, _ = params.q.shape
-    return _blocks_in_order(params, heads, len_q, params.query_offsets is not None, block, tiles, device)
+    return _blocks_in_order(params, heads, len_q, params.query_offsets is not None, block, config, device)
 
 
-def key_schedule(params: FwdRefs, dk: TensorRef, block: int, tiles: KernelConfig, device: Device) -> Schedule:
+def key_scheduler(params: FwdRefs, dk: TensorRef, block: int, config: KernelConfig, device: Device) -> TileScheduler:
     _, heads, len_k, _ = dk.shape
-    return _blocks_in_order(params, heads, len_k, params.key_offsets is not None, block, tiles, device)
+    return _blocks_in_order(params, heads, len_k, params.key_offsets is not None, block, config, device)
 
 
 def describe_call(
     params: FwdRefs,
-    order: Schedule,
-    lists: Lists | None = None,
-    packing: Packing | None = None,
+    scheduler: TileScheduler,
+    block_mask: BlockMask | None = None,
+    pack_gqa: PackGQA | None = None,
     bounded: bool = False,
 ) -> Call:
     scoring, asked = params.scoring, params.dropout
     has_bias, slopes, bits = scoring.bias is not None, _per_head(scoring.alibi_slopes), params.masking.mask
     return Call(
         sizes(params),
-        extents(params, bounded),
-        order,
-        packing,
+        seqlens(params, bounded),
+        scheduler,
+        pack_gqa,
         band(params),
         _scaling(scoring.scale, scoring.softcap, slopes is not None, has_bias),
         slopes and Alibi(slopes, int(not params.masking.top_left)),
         _per_head(scoring.sinks),
         descales(params),
-        lists,
-        1 if lists is None and (has_bias or bits is not None) else None,
+        block_mask,
+        1 if block_mask is None and (has_bias or bits is not None) else None,
         segments(params),
         Bits(*rows(bits)) if has_bias and bits is not None else None,
         params.masking.false_value if has_bias else None,
-        asked and Dropout(asked.seed, threshold(asked.probability), rescale(asked.probability)),
+        asked and Dropout(asked.seed, threshold(asked.probability), keep_scale(asked.probability)),
     )
 
 
-def precision(params: FwdRefs, tiles: KernelConfig, device: Device) -> str:
+def precision(params: FwdRefs, config: KernelConfig, device: Device) -> str:
     """The interpreter knows one precision, and 16-bit products have no other."""
-    return tiles.precision if params.q.dtype.itemsize == 4 and device.target is not None else "ieee"
+    return config.precision if params.q.dtype.itemsize == 4 and device.target is not None else "ieee"

@@ -9,22 +9,22 @@ from ...core.params import FwdRefs
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ...runtime.tables.config import KernelConfig
-from ..common.block_mask import WORD, Lists
-from ..common.block_range import key_span, query_span
+from ..common.block_mask import WORD, BlockMask
+from ..common.block_range import key_block_range, query_block_range
 from ..common.masking import Band
-from ..common.segments import Segments, judge_segments, key_ids, query_ids
-from ..common.seqlen_info import Extents, Sequence, Sizes, mask_size, sequence_at
-from ..common.tile_scheduler import Packing
-from .arguments import band, extents, rows, segments, sizes
-from .classify_mask import CLEAR, HIDDEN, bias_classes
+from ..common.segments import Segments, classify_by_segment, key_ids, query_ids
+from ..common.seqlen_info import SeqlenInfo, Sequence, Sizes, mask_size, sequence_at
+from ..common.tile_scheduler import PackGQA
+from .arguments import band, rows, segments, seqlens, sizes
+from .classify_mask import EMPTY, FULL, bias_classes
 from .tiles import Rows, padded, select_head, steps
 
 _LISTED_BLOCKS = 32
 
 
 @triton.jit
-def _judge_cells(
-    cell_rows: Rows,
+def _classify_blocks(
+    class_rows: Rows,
     seq: Sequence,
     first_head: tl.tensor,
     heads: tl.tensor,
@@ -36,91 +36,100 @@ def _judge_cells(
     """For each block, whether anything is visible, and whether anything is not clear. A block has a line of `rows`."""
     WORDS: tl.constexpr = (BLOCK_N + WORD - 1) // WORD
     words, inside = (cols // WORD)[:, None, None], (inside & (rows < seq.len_q))[:, :, None]
-    starts = rows[:, :, None] * cell_rows.row_stride + words  # threads spread over the blocks, and sum along the rows
+    starts = rows[:, :, None] * class_rows.row_stride + words  # threads spread over the blocks, and sum along the rows
     if WORDS > 4:
         inside &= words + tl.arange(0, WORDS)[None, None, :] < tl.cdiv(seq.len_k, 4 * WORD) * 4
     flags = tl.zeros(starts.shape, tl.int32)
     for member in steps(0, heads):
-        base = select_head(cell_rows, seq.batch, first_head + member).base + starts
-        SIZE: tl.constexpr = min(WORDS, 4) * cell_rows.base.dtype.element_ty.primitive_bitwidth // 8
-        cells = tl.load(tl.multiple_of(base, [SIZE, SIZE, SIZE]) + tl.arange(0, WORDS)[None, None, :], inside)
+        base = select_head(class_rows, seq.batch, first_head + member).base + starts
+        SIZE: tl.constexpr = min(WORDS, 4) * class_rows.base.dtype.element_ty.primitive_bitwidth // 8
+        classes = tl.load(tl.multiple_of(base, [SIZE, SIZE, SIZE]) + tl.arange(0, WORDS)[None, None, :], inside)
         # Two counts in one word, for one reduction across threads.
-        flags |= tl.sum(tl.where(inside, (cells != HIDDEN) + (cells != CLEAR) * 2**16, 0), 2, keep_dims=True)
+        flags |= tl.sum(tl.where(inside, (classes != EMPTY) + (classes != FULL) * 2**16, 0), 2, keep_dims=True)
     counts = tl.sum(flags, 1).reshape(rows.shape[0])
     return counts % 2**16 != 0, counts >= 2**16
 
 
 @triton.jit
-def list_blocks(
-    bias_cells: Rows,
-    mask_cells: Rows,
+def build_block_mask(
+    bias_class_rows: Rows,
+    mask_class_rows: Rows,
     segments: Segments,
-    lists: Lists,
+    block_mask: BlockMask,
     tile_counter: tl.tensor,
     list_heads: tl.tensor,
     merged_heads: tl.tensor,
     sizes: Sizes,
-    extents: Extents,
+    seqlens: SeqlenInfo,
     band: Band,
-    packing: Packing,
+    pack_gqa: PackGQA,
     BY_KEY: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
     """One list serves `merged_heads` heads of the mask. Also zeroes the counter of a persistent kernel."""
-    height = BLOCK_M if packing is None else packing.queries
-    most_queries, most_keys = mask_size(sizes, extents)
+    height = BLOCK_M if pack_gqa is None else pack_gqa.queries
+    most_queries, most_keys = mask_size(sizes, seqlens)
     tiles = tl.cdiv(most_keys, BLOCK_N) if BY_KEY else tl.cdiv(most_queries, height)
     batch, head = tl.program_id(0) // tiles // list_heads, tl.program_id(0) // tiles % list_heads
-    seq, tile = sequence_at(batch, sizes, extents), tl.program_id(0) % tiles
+    seq, tile = sequence_at(batch, sizes, seqlens), tl.program_id(0) % tiles
     if BY_KEY:
-        span = query_span(tile * BLOCK_N, band, seq, BLOCK_M, BLOCK_N)
+        block_range = query_block_range(tile * BLOCK_N, band, seq, BLOCK_M, BLOCK_N)
     else:
-        span = key_span(tile * height, band, seq, height, BLOCK_N)
-    stop = span.stop
-    if extents.sequences is not None:
-        stop = tl.where(tile * BLOCK_N < seq.len_k if BY_KEY else tile * height < seq.len_q, stop, span.first)
-    start = lists.base + (batch * lists.batch_stride + head * lists.head_stride + tile * lists.tile_stride)
+        block_range = key_block_range(tile * height, band, seq, height, BLOCK_N)
+    stop = block_range.stop
+    if seqlens.sequences is not None:
+        stop = tl.where(tile * BLOCK_N < seq.len_k if BY_KEY else tile * height < seq.len_q, stop, block_range.first)
+    start = block_mask.base + (
+        batch * block_mask.batch_stride + head * block_mask.head_stride + tile * block_mask.tile_stride
+    )
     offsets = tl.arange(0, padded(BLOCK_M))[None, :]
 
     count = 0
-    for chunk in steps(0, tl.cdiv(stop - span.first, BLOCKS)):
-        blocks = span.first + chunk * BLOCKS + tl.arange(0, BLOCKS)
+    for chunk in steps(0, tl.cdiv(stop - block_range.first, BLOCKS)):
+        blocks = block_range.first + chunk * BLOCKS + tl.arange(0, BLOCKS)
         seen, partial, own = blocks < stop, blocks < 0, tile + 0 * blocks
         rows, cols = (blocks if BY_KEY else own)[:, None] * height + offsets, (own if BY_KEY else blocks) * BLOCK_N
         inside = seen[:, None] & (offsets < height)
         for index in tl.static_range(2):
-            if (bias_cells, mask_cells)[index] is not None:
-                found = _judge_cells(
-                    (bias_cells, mask_cells)[index], seq, head * merged_heads, merged_heads, rows, cols, inside, BLOCK_N
+            if (bias_class_rows, mask_class_rows)[index] is not None:
+                found = _classify_blocks(
+                    (bias_class_rows, mask_class_rows)[index],
+                    seq,
+                    head * merged_heads,
+                    merged_heads,
+                    rows,
+                    cols,
+                    inside,
+                    BLOCK_N,
                 )
                 seen, partial = seen & found[0], partial | found[1]
         if segments is not None:
             queries = (blocks[:, None] if BY_KEY else tile) * height + tl.minimum(offsets, height - 1)
             keys = (tile if BY_KEY else blocks[:, None]) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
             of_queries, of_keys = query_ids(segments, seq, queries), key_ids(segments, seq, keys)
-            found = judge_segments(of_keys, of_queries) if BY_KEY else judge_segments(of_queries, of_keys)
+            found = classify_by_segment(of_keys, of_queries) if BY_KEY else classify_by_segment(of_queries, of_keys)
             seen, partial = seen & found[0], partial | found[1]
         tl.store(start + count + tl.cumsum(seen.to(tl.int32)), 2 * blocks + partial, seen)
         count += tl.sum(seen.to(tl.int32))
     tl.store(start, tl.maximum(count, 1))
     # A tile that sees nothing visits one hidden block. Keys past the end need no load.
-    tl.store(start + 1, 2 * span.first + 1 if BY_KEY else 2 * tl.cdiv(seq.len_k, BLOCK_N), count == 0)
+    tl.store(start + 1, 2 * block_range.first + 1 if BY_KEY else 2 * tl.cdiv(seq.len_k, BLOCK_N), count == 0)
     if tile_counter is not None:
         tl.store(tile_counter, 0, tl.program_id(0) == 0)
 
 
-def makes_lists(params: FwdRefs, tiles: KernelConfig) -> bool:
+def uses_block_mask(params: FwdRefs, config: KernelConfig) -> bool:
     """A mask or a bias that comes alone, on a dense batch, can do without lists if the rule says so."""
-    if not params.has_lists:
+    if not params.has_tensor_mask:
         return False
     masking = params.masking
     has_both = masking.mask is not None and params.scoring.bias is not None
-    return tiles.survey or has_both or masking.segment_ids is not None or params.has_sequences
+    return config.survey or has_both or masking.segment_ids is not None or params.has_sequences
 
 
-class Prepass:
+class BlockMaskBuilder:
     """States the launches that make the lists which a kernel asks for. A bool mask must be in bits by now."""
 
     def __init__(self, builder: PassBuilder, params: FwdRefs, few_rows: bool = False) -> None:
@@ -128,29 +137,41 @@ class Prepass:
         bias = params.scoring.bias
         self._cells = None if bias is None else bias_classes(builder, params, bias, few_rows), params.masking.mask
 
-    def lists(
+    def block_mask(
         self,
         block_m: int,
         block_n: int,
         *,
         by_key: bool,
         tile_counter: TensorRef | None = None,
-        packing: Packing | None = None,
-    ) -> Lists:
+        pack_gqa: PackGQA | None = None,
+    ) -> BlockMask:
         """By key there is a list for each key head, which serves its whole group; likewise for packed heads."""
         params = self._params
         call, ids, (len_q, len_k) = sizes(params), params.masking.segment_ids or (), params.longest
-        sharing, height = packing or (call.group if by_key else 1, block_m)
+        sharing, height = pack_gqa or (call.group if by_key else 1, block_m)
         query_blocks, key_blocks = -(-len_q // height), -(-len_k // block_n)
         tiles, blocks = (key_blocks, query_blocks) if by_key else (query_blocks, key_blocks)
-        given = [cells for cells in self._cells if cells is not None]
+        given = [classes for classes in self._cells if classes is not None]
         batch = params.batch if params.has_sequences else max(tensor.shape[0] for tensor in (*given, *ids))
-        heads = max((cells.shape[1] for cells in given), default=1)
+        heads = max((classes.shape[1] for classes in given), default=1)
         merged = sharing if heads > 1 else 1
         entries = self._builder.scratch((batch, heads // merged, tiles, 1 + blocks), torch.int32)
-        lists = Lists(entries, *leading_strides(entries))
-        sources = (*(None if cells is None else rows(cells) for cells in self._cells), segments(params))
-        args = (*sources, lists, tile_counter, heads // merged, merged, call, extents(params), band(params), packing)
+        block_mask = BlockMask(entries, *leading_strides(entries))
+        sources = (*(None if classes is None else rows(classes) for classes in self._cells), segments(params))
+        args = (
+            *sources,
+            block_mask,
+            tile_counter,
+            heads // merged,
+            merged,
+            call,
+            seqlens(params),
+            band(params),
+            pack_gqa,
+        )
         constants = (by_key, block_m, block_n, _LISTED_BLOCKS)
-        self._builder.add(Launch(list_blocks, batch * heads // merged * tiles, args, constants, (("num_warps", 8),)))
-        return lists
+        self._builder.add(
+            Launch(build_block_mask, batch * heads // merged * tiles, args, constants, (("num_warps", 8),))
+        )
+        return block_mask

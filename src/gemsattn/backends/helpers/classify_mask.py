@@ -15,7 +15,7 @@ from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ..common.block_mask import WORD
 from .arguments import rows
-from .tiles import Extent, Rows, load_columns, own_rows, select_head, steps
+from .tiles import Rows, Shape, load_columns, own_rows, select_head, steps
 
 # A program of a memory-bound kernel reads 8 KB at a time.
 _ROWS, _PACKED_KEYS, _SURVEYED = 16, 512, 4096
@@ -26,16 +26,16 @@ _KEYS_A_VECTOR = _VECTOR * WORD.value
 FILL = tl.constexpr(-65504.0)
 # A row whose best bias is further than this from 0 loses its sum in a float32 log-sum-exp.
 FAR = tl.constexpr(4096.0)
-HIDDEN, PARTIAL, CLEAR = tl.constexpr(0), tl.constexpr(1), tl.constexpr(-1)
+EMPTY, PARTIAL, FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(-1)
 
 
 @triton.jit
-def _store_cells(
-    cell_rows: Rows, row: tl.tensor, col: tl.tensor, cells: tl.tensor, wanted: tl.tensor, extent: Extent
+def _store_classes(
+    class_rows: Rows, row: tl.tensor, col: tl.tensor, classes: tl.tensor, wanted: tl.tensor, shape: Shape
 ) -> None:
-    rows, words = row + tl.arange(0, cells.shape[0]), col // WORD + tl.arange(0, cells.shape[1])
-    pointers = cell_rows.base + rows[:, None] * cell_rows.row_stride + words[None, :]
-    tl.store(pointers, cells, ((rows < extent.rows) & wanted)[:, None] & (words < tl.cdiv(extent.keys, 4 * WORD) * 4))
+    rows, words = row + tl.arange(0, classes.shape[0]), col // WORD + tl.arange(0, classes.shape[1])
+    pointers = class_rows.base + rows[:, None] * class_rows.row_stride + words[None, :]
+    tl.store(pointers, classes, ((rows < shape.rows) & wanted)[:, None] & (words < tl.cdiv(shape.keys, 4 * WORD) * 4))
 
 
 @triton.jit
@@ -54,29 +54,29 @@ def _nibbles(quads: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pack_mask(
-    mask_rows: Rows, bit_rows: Rows, extent: Extent, vectorised: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr
+    mask_rows: Rows, bit_rows: Rows, shape: Shape, vectorised: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr
 ) -> None:
-    chunks = tl.cdiv(extent.keys, KEYS)
-    batch, head, row = own_rows(tl.program_id(0) // chunks, extent, ROWS)
+    chunks = tl.cdiv(shape.keys, KEYS)
+    batch, head, row = own_rows(tl.program_id(0) // chunks, shape, ROWS)
     col = tl.program_id(0) % chunks * KEYS
     mask_rows, bit_rows = select_head(mask_rows, batch, head), select_head(bit_rows, batch, head)
     if vectorised:
         quad_rows = Rows(mask_rows.base.to(tl.pointer_type(tl.uint32)), 0, 0, mask_rows.row_stride // 4)
-        quads = load_columns(quad_rows, row, col // 4, extent.rows, tl.cdiv(extent.keys, 4), ROWS, KEYS // 4, 16)
-        _store_cells(bit_rows, row, col, _pack(_nibbles(quads), 4), True, extent)
+        quads = load_columns(quad_rows, row, col // 4, shape.rows, tl.cdiv(shape.keys, 4), ROWS, KEYS // 4, 16)
+        _store_classes(bit_rows, row, col, _pack(_nibbles(quads), 4), True, shape)
     else:
         for start in range(KEYS // (4 * WORD)):
             first = col + start * (4 * WORD)
-            flags = load_columns(mask_rows, row, first, extent.rows, extent.keys, ROWS, 4 * WORD, 1)
-            _store_cells(bit_rows, row, first, _pack(flags != 0, 1), True, extent)
+            flags = load_columns(mask_rows, row, first, shape.rows, shape.keys, ROWS, 4 * WORD, 1)
+            _store_classes(bit_rows, row, first, _pack(flags != 0, 1), True, shape)
 
 
 @triton.jit
 def _survey(
     bias_rows: Rows,
-    cell_rows: Rows,
+    class_rows: Rows,
     row: tl.tensor,
-    extent: Extent,
+    shape: Shape,
     false_value: tl.tensor,
     floor: tl.tensor,
     all_zero: tl.constexpr,
@@ -86,45 +86,45 @@ def _survey(
     """Write the cells of the `wanted` rows, hidden where no bias is above `floor`. Returns each row's largest bias."""
     ROWS: tl.constexpr = wanted.shape[0]
     tops = tl.full([ROWS, KEYS // WORD], -float("inf"), tl.float32)
-    ahead = load_columns(bias_rows, row, row * 0, extent.rows, extent.keys, ROWS, KEYS, 16)
-    for chunk in steps(0, tl.cdiv(extent.keys, KEYS)):
+    ahead = load_columns(bias_rows, row, row * 0, shape.rows, shape.keys, ROWS, KEYS, 16)
+    for chunk in steps(0, tl.cdiv(shape.keys, KEYS)):
         col = chunk * KEYS
         bias = ahead.to(tl.float32)
-        ahead = load_columns(bias_rows, row, col + KEYS, extent.rows, extent.keys, ROWS, KEYS, 16)
-        if col + KEYS > extent.keys:
-            bias = tl.where(tl.arange(0, KEYS)[None, :] < extent.keys - col, bias, -float("inf"))
+        ahead = load_columns(bias_rows, row, col + KEYS, shape.rows, shape.keys, ROWS, KEYS, 16)
+        if col + KEYS > shape.keys:
+            bias = tl.where(tl.arange(0, KEYS)[None, :] < shape.keys - col, bias, -float("inf"))
         bias = bias.reshape(ROWS, KEYS // WORD, WORD)
         top, distance = tl.max(bias, 2), tl.sum(tl.abs(bias), 2)  # the sum keeps a NaN, which the maximum drops
         if false_value is not None:  # nothing above it, and by the sum nothing below
             top = tl.where((top == false_value) & (distance == -WORD * false_value), -float("inf"), top)
-        cells = tl.where(distance == 0, all_zero, tl.where((top > floor) | (distance != distance), PARTIAL, HIDDEN))
-        _store_cells(cell_rows, row, col, cells.to(tl.int8), wanted, extent)
+        classes = tl.where(distance == 0, all_zero, tl.where((top > floor) | (distance != distance), PARTIAL, EMPTY))
+        _store_classes(class_rows, row, col, classes.to(tl.int8), wanted, shape)
         tops = tl.maximum(tops, top)
     return tl.max(tops, 1)
 
 
 @triton.jit
-def survey_bias(
+def classify_bias(
     bias_rows: Rows,
-    cell_rows: Rows,
-    extent: Extent,
+    class_rows: Rows,
+    shape: Shape,
     false_value: tl.tensor,
     floor: tl.tensor,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     # From the end: a bias has often just been written, and that part is still in L2.
-    batch, head, row = own_rows(tl.num_programs(0) - 1 - tl.program_id(0), extent, ROWS)
-    bias_rows, cell_rows = select_head(bias_rows, batch, head), select_head(cell_rows, batch, head)
-    top = _survey(bias_rows, cell_rows, row, extent, false_value, floor, CLEAR, tl.full([ROWS], 1, tl.int1), KEYS)
+    batch, head, row = own_rows(tl.num_programs(0) - 1 - tl.program_id(0), shape, ROWS)
+    bias_rows, class_rows = select_head(bias_rows, batch, head), select_head(class_rows, batch, head)
+    top = _survey(bias_rows, class_rows, row, shape, false_value, floor, FULL, tl.full([ROWS], 1, tl.int1), KEYS)
     # A row of nothing but fills may skip none. One with a far bias needs its origin in all blocks of the backward.
     again = ((top > -float("inf")) & (top < floor / 2)) | (top > FAR)
     if tl.max(again.to(tl.int32)) != 0:
         tl.debug_barrier()
-        _survey(bias_rows, cell_rows, row, extent, false_value, -float("inf"), PARTIAL, again, KEYS)
+        _survey(bias_rows, class_rows, row, shape, false_value, -float("inf"), PARTIAL, again, KEYS)
 
 
-def _cells_shape(mask: TensorRef) -> tuple[int, ...]:
+def _classes_shape(mask: TensorRef) -> tuple[int, ...]:
     return *mask.shape[:3], -(-mask.shape[3] // _KEYS_A_VECTOR) * _VECTOR
 
 
@@ -142,8 +142,8 @@ def mask_bits(builder: PassBuilder, mask: TensorRef, len_k: int, *, is_result: b
     """Packs a bool mask into bits, 32 keys to an int32."""
     source = mask_bytes(builder, mask, len_k)
     batch, heads, height, _ = source.shape
-    bits = (builder.result if is_result else builder.scratch)(_cells_shape(source), torch.int32)
-    args = (rows(source), rows(bits), Extent(heads, height, len_k), int(has_aligned_rows(source)))
+    bits = (builder.result if is_result else builder.scratch)(_classes_shape(source), torch.int32)
+    args = (rows(source), rows(bits), Shape(heads, height, len_k), int(has_aligned_rows(source)))
     programs = batch * heads * -(-height // _ROWS) * -(-len_k // _PACKED_KEYS)
     builder.add(Launch(pack_mask, programs, args, (_ROWS, _PACKED_KEYS)))
     return bits
@@ -153,10 +153,10 @@ def bias_classes(builder: PassBuilder, params: FwdRefs, bias: TensorRef, few_row
     """Adds the launch that classifies a bias, and returns the classes."""
     masking, block = params.masking, 1 if few_rows else _ROWS
     batch, heads, height, len_k = bias.shape
-    cells = builder.scratch(_cells_shape(bias), torch.int8)
+    classes = builder.scratch(_classes_shape(bias), torch.int8)
     # The kernel cannot tell whether a row's better keys lie inside a band, a mask or a sequence.
     limits = masking.left, masking.right, masking.mask, masking.segment_ids, params.key_sequences
     floor = FILL.value if all(limit is None for limit in limits) else -torch.inf
-    args = (rows(bias), rows(cells), Extent(heads, height, len_k), masking.false_value, floor)
-    builder.add(Launch(survey_bias, batch * heads * -(-height // block), args, (block, _SURVEYED // block)))
-    return cells
+    args = (rows(bias), rows(classes), Shape(heads, height, len_k), masking.false_value, floor)
+    builder.add(Launch(classify_bias, batch * heads * -(-height // block), args, (block, _SURVEYED // block)))
+    return classes

@@ -14,7 +14,7 @@ from ...core.params import FwdRefs
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ..common.masking import Band
-from ..common.seqlen_info import Extents, Sizes, load_clamped, sequence_at
+from ..common.seqlen_info import SeqlenInfo, Sizes, load_clamped, sequence_at
 from . import arguments
 from .malformed import has_bad_lengths, has_bad_offsets, has_bad_pages
 from .tiles import Rows, padded, select_head, steps, store_tile
@@ -72,31 +72,31 @@ def _fill_packed(
 
 
 @triton.jit
-def _survey(sequences: tl.tensor, sizes: Sizes, extents: Extents) -> tuple[tl.tensor, tl.tensor]:
+def _survey(sequences: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo) -> tuple[tl.tensor, tl.tensor]:
     """Says whether any sequence has bad query offsets, and whether any has bad lengths."""
     offsets, lengths = tl.zeros([SEQUENCES_AT_ONCE], tl.int32), tl.zeros([SEQUENCES_AT_ONCE], tl.int32)
     for chunk in steps(0, tl.cdiv(sequences, SEQUENCES_AT_ONCE)):
         batch = tl.minimum(chunk * SEQUENCES_AT_ONCE + tl.arange(0, SEQUENCES_AT_ONCE), sequences - 1)
-        if extents.query_offsets is not None:
-            offsets |= has_bad_offsets(extents.query_offsets + batch, sizes.len_q).to(tl.int32)
-        lengths |= has_bad_lengths(batch, sizes, extents).to(tl.int32)
+        if seqlens.query_offsets is not None:
+            offsets |= has_bad_offsets(seqlens.query_offsets + batch, sizes.len_q).to(tl.int32)
+        lengths |= has_bad_lengths(batch, sizes, seqlens).to(tl.int32)
     return tl.max(offsets, 0) != 0, tl.max(lengths, 0) != 0
 
 
 @triton.jit
 def fill_output_rows(
-    out: Target, empty_lse: tl.tensor, sizes: Sizes, extents: Extents, band: Band, DIM: tl.constexpr
+    out: Target, empty_lse: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo, band: Band, DIM: tl.constexpr
 ) -> None:
     """A malformed sequence leaves the others as they are. But with bad query offsets, no row has a sure owner."""
     program, programs = tl.program_id(0), tl.num_programs(0)
-    any_bad_offsets, any_bad_lengths = _survey(extents.sequences, sizes, extents)
+    any_bad_offsets, any_bad_lengths = _survey(seqlens.sequences, sizes, seqlens)
     if out.offsets is not None:
-        _fill_packed(out, extents.sequences, any_bad_offsets, empty_lse, DIM)
-    suspects = extents.sequences if extents.pages is not None else tl.where(any_bad_lengths, extents.sequences, 0)
+        _fill_packed(out, seqlens.sequences, any_bad_offsets, empty_lse, DIM)
+    suspects = seqlens.sequences if seqlens.pages is not None else tl.where(any_bad_lengths, seqlens.sequences, 0)
     for turn in steps(0, tl.cdiv(suspects - program, programs)):
         batch = turn * programs + program
-        seq = sequence_at(batch, sizes, extents)
-        if has_bad_lengths(batch, sizes, extents) | has_bad_pages(seq, extents.pages, band):
+        seq = sequence_at(batch, sizes, seqlens)
+        if has_bad_lengths(batch, sizes, seqlens) | has_bad_pages(seq, seqlens.pages, band):
             entry, start, stop = batch, batch * 0, batch * 0 + out.height
             if out.offsets is not None:
                 entry, start = batch * 0, load_clamped(out.offsets + batch, 0, out.height)
@@ -110,18 +110,18 @@ def fill_gradient_rows(
     second: Target,
     third: Target,
     sizes: Sizes,
-    extents: Extents,
+    seqlens: SeqlenInfo,
     FIRST_DIM: tl.constexpr,
     SECOND_DIM: tl.constexpr,
     THIRD_DIM: tl.constexpr,
 ) -> None:
     """One malformed sequence voids all rows, since its keys may be those of any other."""
-    any_bad_offsets, any_bad_lengths = _survey(extents.sequences, sizes, extents)
+    any_bad_offsets, any_bad_lengths = _survey(seqlens.sequences, sizes, seqlens)
     is_void = any_bad_offsets | any_bad_lengths
-    _fill_packed(first, extents.sequences, is_void, 0.0, FIRST_DIM)
+    _fill_packed(first, seqlens.sequences, is_void, 0.0, FIRST_DIM)
     if SECOND_DIM is not None:
-        _fill_packed(second, extents.sequences, is_void, 0.0, SECOND_DIM)
-        _fill_packed(third, extents.sequences, is_void, 0.0, THIRD_DIM)
+        _fill_packed(second, seqlens.sequences, is_void, 0.0, SECOND_DIM)
+        _fill_packed(third, seqlens.sequences, is_void, 0.0, THIRD_DIM)
 
 
 def _target(tensor: TensorRef, offsets: TensorRef | None, lse: TensorRef | None = None) -> Target:
@@ -132,7 +132,7 @@ def fill_output(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: Tens
     """States the last launch of a forward with sequences. If it was `bounded`, it left out those of excess length."""
     if not params.has_sequences or (params.query_sequences is not None and params.query_sequences.leaves_longer):
         return
-    sequences = arguments.sizes(params), arguments.extents(params, bounded), arguments.band(params)
+    sequences = arguments.sizes(params), arguments.seqlens(params, bounded), arguments.band(params)
     args = _target(out, params.query_offsets, lse), params.empty_lse, *sequences
     builder.add(Launch(fill_output_rows, builder.device.multiprocessors, args, (out.shape[3],)))
 
@@ -140,6 +140,6 @@ def fill_output(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: Tens
 def fill_gradients(builder: PassBuilder, params: FwdRefs, grads: Sequence[tuple[TensorRef, TensorRef]]) -> None:
     """States one launch for one or three packed gradients, each given with its offsets."""
     absent = [None] * (3 - len(grads))
-    args = (*(_target(*grad) for grad in grads), *absent, arguments.sizes(params), arguments.extents(params))
+    args = (*(_target(*grad) for grad in grads), *absent, arguments.sizes(params), arguments.seqlens(params))
     dims = (*(grad.shape[3] for grad, _ in grads), *absent)
     builder.add(Launch(fill_gradient_rows, builder.device.multiprocessors, args, dims))

@@ -14,7 +14,7 @@ def load_keys(
     rows: Rows, seq: Sequence, head: tl.tensor, col: tl.tensor, call: Call, BLOCK: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
     """Zeros for what may not be loaded. fp8 becomes float16, which holds it exactly and takes one instruction."""
-    pages = call.extents.pages
+    pages = call.seqlens.pages
     if pages is None and (call.band.bottom_right is None or call.band.lowest is None):
         tile = load_tile(select_keys(rows, seq, head), col, seq.len_k, BLOCK, DIM)
     else:

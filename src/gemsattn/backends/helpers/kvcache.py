@@ -10,8 +10,8 @@ from ...core.params import FwdRefs, NewTokens
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ..common.score_mod import Descales, PerHead, per_head
-from ..common.seqlen_info import Extents, Sizes, split_position
-from .arguments import descales, extents, sizes
+from ..common.seqlen_info import SeqlenInfo, Sizes, split_position
+from .arguments import descales, seqlens, sizes
 from .tiles import narrow, padded
 
 _ELEMENTS = 1024  # of a program
@@ -45,7 +45,7 @@ def _pointers(tensor: Strided, batch: tl.tensor, heads: tl.tensor, row: tl.tenso
 
 
 @triton.jit
-def _load_turned(
+def _load_rotated(
     tensor: Strided,
     batch: tl.tensor,
     heads: tl.tensor,
@@ -78,18 +78,18 @@ def _store(pointers: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
 
 @triton.jit
 def _slot(
-    batch: tl.tensor, position: tl.tensor, sizes: Sizes, extents: Extents
+    batch: tl.tensor, position: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The entry or page of a position, the row in it, and whether there is such a place."""
     entry, row = batch, position
     exists = (position >= 0) & (position < sizes.len_k)
-    if extents.batch_index is not None:
-        entry = tl.load(extents.batch_index + batch)
-        exists &= (entry >= 0) & (entry <= extents.last_entry)
-    if extents.pages is not None:
-        column, row = split_position(position, extents.pages)
-        entry = tl.load(extents.pages.table + entry.to(tl.int64) * extents.pages.table_stride + column, exists, -1)
-        exists &= (entry >= 0) & (entry < extents.pages.in_pool)
+    if seqlens.batch_index is not None:
+        entry = tl.load(seqlens.batch_index + batch)
+        exists &= (entry >= 0) & (entry <= seqlens.last_entry)
+    if seqlens.pages is not None:
+        column, row = split_position(position, seqlens.pages)
+        entry = tl.load(seqlens.pages.table + entry.to(tl.int64) * seqlens.pages.table_stride + column, exists, -1)
+        exists &= (entry >= 0) & (entry < seqlens.pages.in_pool)
     return entry, row, exists
 
 
@@ -107,12 +107,12 @@ def append_tokens(
     k_cache: Strided,
     v_cache: Strided,
     q: Strided,
-    turned_q: Strided,
+    rotated_q: Strided,
     rotary: Rotary,
     descales: Descales,
     tokens: tl.tensor,
     sizes: Sizes,
-    extents: Extents,
+    seqlens: SeqlenInfo,
     DIM: tl.constexpr,
     DIM_V: tl.constexpr,
     HEADS: tl.constexpr,
@@ -123,14 +123,14 @@ def append_tokens(
     chunks = key_chunks if rotary is None else key_chunks + tl.cdiv(sizes.heads, HEADS)
     index = tl.program_id(0)
     chunk, token, batch = index % chunks, index // chunks % tokens, index // chunks // tokens
-    used = tl.minimum(tl.load(extents.used + batch), sizes.len_k)
+    used = tl.minimum(tl.load(seqlens.used + batch), sizes.len_k)
     lanes, cols = tl.arange(0, HEADS)[:, None], tl.arange(0, padded(DIM))[None, :]
     if chunk < key_chunks:
-        entry, row, exists = _slot(batch, used + token, sizes, extents)
-        real = exists & (used >= 0) & (token < extents.appended) & (chunk * HEADS + lanes < key_heads)
+        entry, row, exists = _slot(batch, used + token, sizes, seqlens)
+        real = exists & (used >= 0) & (token < seqlens.appended) & (chunk * HEADS + lanes < key_heads)
         heads, v_cols = tl.minimum(chunk * HEADS + lanes, key_heads - 1), tl.arange(0, padded(DIM_V))[None, :]
-        k = _load_turned(new_k, batch, heads, token, cols, real & (cols < DIM), used + token, rotary)
-        v = _load_turned(new_v, batch, heads, token, v_cols, real & (v_cols < DIM_V), used, None)
+        k = _load_rotated(new_k, batch, heads, token, cols, real & (cols < DIM), used + token, rotary)
+        v = _load_rotated(new_v, batch, heads, token, v_cols, real & (v_cols < DIM_V), used, None)
         k = _in_cache_units(k, new_k, descales.k, batch, heads)
         v = _in_cache_units(v, new_v, descales.v, batch, heads)
         _store(_pointers(k_cache, entry, heads, row, cols), k, real & (cols < DIM))
@@ -138,8 +138,8 @@ def append_tokens(
     elif rotary is not None:
         q_heads = (chunk - key_chunks) * HEADS + lanes
         inside = (token < sizes.len_q) & (q_heads < sizes.heads) & (cols < DIM)
-        turned = _load_turned(q, batch, q_heads, token, cols, inside, used + token * rotary.q_per_token, rotary)
-        _store(_pointers(turned_q, batch, q_heads, token, cols), turned, inside)
+        rotated = _load_rotated(q, batch, q_heads, token, cols, inside, used + token * rotary.q_per_token, rotary)
+        _store(_pointers(rotated_q, batch, q_heads, token, cols), rotated, inside)
 
 
 def _strided(tensor: TensorRef) -> Strided:
@@ -147,7 +147,7 @@ def _strided(tensor: TensorRef) -> Strided:
 
 
 def append(
-    builder: PassBuilder, params: FwdRefs, new: NewTokens[TensorRef], turned_q: TensorRef, q_per_token: bool
+    builder: PassBuilder, params: FwdRefs, new: NewTokens[TensorRef], rotated_q: TensorRef, q_per_token: bool
 ) -> None:
     (batch, heads, len_q, dim), (_, key_heads, tokens, dim_v) = params.q.shape, new.v.shape
     chunk = _ELEMENTS // padded(max(dim, dim_v))
@@ -156,6 +156,6 @@ def append(
         positions, half = new.cos.shape
         rotary = Rotary(_strided(new.cos), _strided(new.sin), positions, half, int(new.interleaved), int(q_per_token))
         tokens, chunks = max(tokens, len_q), chunks + -(-heads // chunk)
-    tensors = map(_strided, (new.k, new.v, params.k, params.v, params.q, turned_q))
-    args = (*tensors, rotary, descales(params), tokens, sizes(params), extents(params))
+    tensors = map(_strided, (new.k, new.v, params.k, params.v, params.q, rotated_q))
+    args = (*tensors, rotary, descales(params), tokens, sizes(params), seqlens(params))
     builder.add(Launch(append_tokens, batch * tokens * chunks, args, (dim, dim_v, chunk)))

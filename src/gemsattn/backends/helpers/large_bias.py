@@ -9,14 +9,14 @@ from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ...runtime.tables.config import KernelConfig
 from ..common.block_mask import as_bias
-from ..common.block_range import key_span
+from ..common.block_range import key_block_range
 from ..common.call import Call
 from ..common.masking import mask_by_query
 from ..common.score_mod import per_head
-from ..common.seqlen_info import Corner
-from ..common.softmax import LOG2_E, NO_SHIFT
+from ..common.seqlen_info import TileOffset
+from ..common.softmax import LOG2_E, NO_MAX
 from ..common.tile_scheduler import query_tile
-from .arguments import describe_call, precision, query_schedule, rows
+from .arguments import describe_call, precision, query_scheduler, rows
 from .classify_mask import FAR
 from .kv_loads import load_keys
 from .scores import apply_extra_masks, load_bias, unmasked_scores
@@ -25,7 +25,7 @@ from .tiles import Rows, dot, load_tile, select_queries, steps
 
 
 @triton.jit
-def remeasure_far_rows(
+def recompute_large_bias_lse(
     q_rows: Rows,
     k_rows: Rows,
     bias_rows: Rows,
@@ -43,55 +43,57 @@ def remeasure_far_rows(
     Such a row lies in partial blocks only, so the others need not know of origins. Most programs end at once.
     """
     sizes = call.sizes
-    seq, head, tile = query_tile(tl.program_id(0), call.schedule, sizes, call.extents, None, BLOCK_M)
-    if call.extents.sequences is not None:  # noqa: SIM102
+    seq, head, tile = query_tile(tl.program_id(0), call.scheduler, sizes, call.seqlens, None, BLOCK_M)
+    if call.seqlens.sequences is not None:  # noqa: SIM102
         if tile < 0:
             return
     row = tile * BLOCK_M
-    start = Corner(seq, head, row, row * 0)
-    shift = load_statistic(stats.shift, stats, start, call, BLOCK_M)
+    start = TileOffset(seq, head, row, row * 0)
+    lse_log2 = load_statistic(stats.lse_log2, stats, start, call, BLOCK_M)
     # Where sinks or keys elsewhere keep the log-sum-exp near 0, it holds the sum well enough.
-    far = (shift < float("inf")) & (tl.abs(shift) > FAR)
+    far = (lse_log2 < float("inf")) & (tl.abs(lse_log2) > FAR)
     if tl.max(far.to(tl.int32)) != 0:
         queries = row + tl.arange(0, BLOCK_M)
         q = load_tile(select_queries(q_rows, seq, head), row, seq.len_q, BLOCK_M, DIM)
-        origin, total = tl.full([BLOCK_M], NO_SHIFT, tl.float32), tl.zeros([BLOCK_M], tl.float32)
+        score_base, row_sum = tl.full([BLOCK_M], NO_MAX, tl.float32), tl.zeros([BLOCK_M], tl.float32)
         if call.sinks is not None:
             sink = per_head(call.sinks, seq.batch, head)
-            origin = tl.maximum(origin, sink)
-            total = tl.exp(sink - origin)
+            score_base = tl.maximum(score_base, sink)
+            row_sum = tl.exp(sink - score_base)
         top_bias = tl.full([BLOCK_M], -float("inf"), tl.float32)
-        span = key_span(row, call.band, seq, BLOCK_M, BLOCK_N)
-        for block in steps(span.first, span.stop):
+        block_range = key_block_range(row, call.band, seq, BLOCK_M, BLOCK_N)
+        for block in steps(block_range.first, block_range.stop):
             col = block * BLOCK_N
-            corner = Corner(seq, head, row, col)
-            bias = as_bias(load_bias(bias_rows, corner, queries, BLOCK_N), call.false_value)
-            bias = apply_extra_masks(bias, corner, queries, call, False)
+            offset = TileOffset(seq, head, row, col)
+            bias = as_bias(load_bias(bias_rows, offset, queries, BLOCK_N), call.false_value)
+            bias = apply_extra_masks(bias, offset, queries, call, False)
             bias = mask_by_query(bias, queries, col, tl.arange(0, BLOCK_N), call.band, seq)
             k = load_keys(k_rows, seq, head // sizes.group, col, call, BLOCK_N, DIM)
-            product = dot(q, k.T, None, PRECISION)
-            scores = unmasked_scores(product, corner, call, False) * call.scaling.unit + bias
-            top = tl.maximum(origin, tl.max(scores, 1))
-            total = total * tl.exp(origin - top) + tl.sum(tl.exp(scores - top[:, None]), 1)
-            origin = top
+            qk = dot(q, k.T, None, PRECISION)
+            scores = unmasked_scores(qk, offset, call, False) * call.scaling.unit + bias
+            top = tl.maximum(score_base, tl.max(scores, 1))
+            row_sum = row_sum * tl.exp(score_base - top) + tl.sum(tl.exp(scores - top[:, None]), 1)
+            score_base = top
             top_bias = tl.maximum(top_bias, tl.max(bias, 1))
-        far &= (tl.abs(top_bias) > FAR) & (total > 0)
+        far &= (tl.abs(top_bias) > FAR) & (row_sum > 0)
         # What the log-sum-exp holds beyond this sum and its own rounding is the share of keys elsewhere.
         lse = tl.load(row_pointers(lse_rows, seq, head, queries), far, 0.0)
-        is_shared = (has_all_keys == 0) & (lse - origin - tl.log(total) > tl.abs(lse) * 2.0**-21)
-        shift = tl.where(is_shared, (lse - origin) * LOG2_E, tl.log2(total))
-        tl.store(statistic_pointers(stats.origin, stats, start, call, BLOCK_M), origin, far)
-        tl.store(statistic_pointers(stats.shift, stats, start, call, BLOCK_M), shift, far)
+        is_shared = (has_all_keys == 0) & (lse - score_base - tl.log(row_sum) > tl.abs(lse) * 2.0**-21)
+        lse_log2 = tl.where(is_shared, (lse - score_base) * LOG2_E, tl.log2(row_sum))
+        tl.store(statistic_pointers(stats.score_base, stats, start, call, BLOCK_M), score_base, far)
+        tl.store(statistic_pointers(stats.lse_log2, stats, start, call, BLOCK_M), lse_log2, far)
 
 
 def correct_large_bias_rows(
-    builder: PassBuilder, params: BwdRefs, bias: TensorRef, stats: Statistics, tiles: KernelConfig
+    builder: PassBuilder, params: BwdRefs, bias: TensorRef, stats: Statistics, config: KernelConfig
 ) -> None:
     call, device = params.forward._replace(dropout=None), builder.device
-    order = query_schedule(call, tiles.block_m, tiles, device)
+    scheduler = query_scheduler(call, config.block_m, config, device)
     tensors = map(rows, (call.q, call.k, bias, params.outputs.lse))
-    args = (*tensors, int(params.has_all_keys), stats, describe_call(call, order))
-    constants = (call.q.shape[3], tiles.block_m, tiles.block_m, precision(call, tiles, device))
+    args = (*tensors, int(params.has_all_keys), stats, describe_call(call, scheduler))
+    constants = (call.q.shape[3], config.block_m, config.block_m, precision(call, config, device))
     builder.add(
-        Launch(remeasure_far_rows, order.tiles, args, constants, (("num_warps", tiles.warps), ("num_stages", 1)))
+        Launch(
+            recompute_large_bias_lse, scheduler.tiles, args, constants, (("num_warps", config.warps), ("num_stages", 1))
+        )
     )

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..common.masking import Band, first_key_seen, stop_of_keys_seen
-from ..common.seqlen_info import Extents, Pages, Sequence, Sizes, sequence_at, split_position
+from ..common.seqlen_info import Pages, SeqlenInfo, Sequence, Sizes, sequence_at, split_position
 from .tiles import steps
 
 PAGES_AT_ONCE = tl.constexpr(512)
@@ -21,34 +21,34 @@ def has_bad_offsets(offsets: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def has_bad_lengths(batch: tl.tensor, sizes: Sizes, extents: Extents) -> tl.tensor:
+def has_bad_lengths(batch: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo) -> tl.tensor:
     """Says whether a sequence, or each of a vector, differs from what the caller stated.
 
     Where an empty sequence lies does not matter, so an idle slot of a batch may hold any entry and any padding.
     """
-    seq = sequence_at(batch, sizes, extents)
+    seq = sequence_at(batch, sizes, seqlens)
     is_bad, has_bad_keys, is_misplaced = batch < 0, batch < 0, batch < 0
     # 64 bits hold the sums and differences of any offsets and lengths.
     len_k = (batch * 0 + sizes.len_k).to(tl.int64)
-    if extents.query_offsets is not None:
-        start, stop = tl.load(extents.query_offsets + batch), tl.load(extents.query_offsets + batch + 1)
-        is_bad |= (stop - start != seq.len_q) | (seq.len_q > extents.longest)
-    if extents.key_offsets is not None:
-        first = tl.load(extents.key_offsets + batch)
-        len_k = tl.load(extents.key_offsets + batch + 1).to(tl.int64) - first
+    if seqlens.query_offsets is not None:
+        start, stop = tl.load(seqlens.query_offsets + batch), tl.load(seqlens.query_offsets + batch + 1)
+        is_bad |= (stop - start != seq.len_q) | (seq.len_q > seqlens.longest)
+    if seqlens.key_offsets is not None:
+        first = tl.load(seqlens.key_offsets + batch)
+        len_k = tl.load(seqlens.key_offsets + batch + 1).to(tl.int64) - first
         is_bad, is_misplaced = is_bad | (len_k < 0), first < 0
-    if extents.used is not None:
-        len_k = tl.load(extents.used + batch).to(tl.int64)
+    if seqlens.used is not None:
+        len_k = tl.load(seqlens.used + batch).to(tl.int64)
         has_bad_keys |= len_k < 0
-        len_k += extents.appended
-    if extents.leftpad is not None:
-        padding = tl.load(extents.leftpad + batch)
+        len_k += seqlens.appended
+    if seqlens.leftpad is not None:
+        padding = tl.load(seqlens.leftpad + batch)
         is_misplaced |= padding < 0
         len_k = tl.where(len_k > 0, tl.maximum(len_k - padding, 0), 0)
-    if extents.batch_index is not None:
-        is_misplaced |= tl.load(extents.batch_index + batch) != seq.k_batch
+    if seqlens.batch_index is not None:
+        is_misplaced |= tl.load(seqlens.batch_index + batch) != seq.k_batch
     has_bad_keys |= (len_k != seq.len_k) | (is_misplaced & (len_k > 0))
-    if extents.used is not None or extents.leftpad is not None:  # otherwise dk would have rows that nothing writes
+    if seqlens.used is not None or seqlens.leftpad is not None:  # otherwise dk would have rows that nothing writes
         has_bad_keys &= seq.len_q > 0
     return is_bad | has_bad_keys
 

@@ -7,8 +7,8 @@ from ...core.layout import TensorRef
 from ...core.params import FwdRefs
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
-from ..common.seqlen_info import Extents, Sizes
-from .arguments import extents, rows, sizes
+from ..common.seqlen_info import SeqlenInfo, Sizes
+from .arguments import rows, seqlens, sizes
 from .statistics import (
     Statistics,
     dq_accum_pointers,
@@ -24,30 +24,30 @@ def interleaved(rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish_backward(
-    dq_sum: tl.tensor,
+def backward_postprocess(
+    dq_accum: tl.tensor,
     dq_rows: Rows,
     padded_len: tl.tensor,
     sizes: Sizes,
-    extents: Extents,
+    seqlens: SeqlenInfo,
     scale: tl.tensor,
     DIM: tl.constexpr,
-    SUM_WIDTH: tl.constexpr,
+    ACCUM_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
     """Scale the float32 accumulator and round it into dq."""
-    seq, head, row, flat_rows = padded_block(padded_len, sizes, extents, BLOCK)
+    seq, head, row, flat_rows = padded_block(padded_len, sizes, seqlens, BLOCK)
     if INTERLEAVED:
         flat_rows = interleaved(flat_rows)
-    dq = tl.load(dq_accum_pointers(dq_sum, flat_rows, SUM_WIDTH, padded(DIM)))
+    dq = tl.load(dq_accum_pointers(dq_accum, flat_rows, ACCUM_WIDTH, padded(DIM)))
     store_tile(select_queries(dq_rows, seq, head), row, seq.len_q, dq * scale, DIM)
 
 
 def finish(
-    builder: PassBuilder, params: FwdRefs, dq_sum: TensorRef, dq: TensorRef, stats: Statistics, is_interleaved: bool
+    builder: PassBuilder, params: FwdRefs, dq_accum: TensorRef, dq: TensorRef, stats: Statistics, is_interleaved: bool
 ) -> None:
-    padded_rows, width = dq_sum.shape
+    padded_rows, width = dq_accum.shape
     block = rows_a_program(width)
-    args = (dq_sum, rows(dq), stats.padded_len, sizes(params), extents(params), float(params.scoring.scale))
-    builder.add(Launch(finish_backward, padded_rows // block, args, (dq.shape[3], width, block, is_interleaved)))
+    args = (dq_accum, rows(dq), stats.padded_len, sizes(params), seqlens(params), float(params.scoring.scale))
+    builder.add(Launch(backward_postprocess, padded_rows // block, args, (dq.shape[3], width, block, is_interleaved)))

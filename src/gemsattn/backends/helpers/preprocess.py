@@ -10,9 +10,9 @@ from ...core.params import BwdRefs
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ...runtime.tables.config import KernelConfig
-from ..common.seqlen_info import Extents, Sizes
-from ..common.softmax import backward_shift
-from .arguments import extents, rows, sizes
+from ..common.seqlen_info import SeqlenInfo, Sizes
+from ..common.softmax import to_lse_log2
+from .arguments import rows, seqlens, sizes
 from .large_bias import correct_large_bias_rows
 from .statistics import (
     Statistics,
@@ -24,24 +24,24 @@ from .tiles import Rows, load_tile, rows_a_program, select_queries, steps
 
 
 @triton.jit
-def prepare_backward(
+def backward_preprocess(
     out_rows: Rows,
     dout_rows: Rows,
     lse_rows: Rows,
     dlse_rows: Rows,
     has_dlse: tl.tensor,
     stats: Statistics,
-    dq_sum: tl.tensor,
+    dq_accum: tl.tensor,
     counters: tl.tensor,
     counter_count: tl.tensor,
     sizes: Sizes,
-    extents: Extents,
+    seqlens: SeqlenInfo,
     DIM_V: tl.constexpr,
-    SUM_WIDTH: tl.constexpr,
+    ACCUM_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Fill in the statistics, and zero what the Hopper kernel accumulates into."""
-    seq, head, row, flat_rows = padded_block(stats.padded_len, sizes, extents, BLOCK)
+    seq, head, row, flat_rows = padded_block(stats.padded_len, sizes, seqlens, BLOCK)
     out = load_tile(select_queries(out_rows, seq, head), row, seq.len_q, BLOCK, DIM_V)
     dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK, DIM_V)
     queries = row + tl.arange(0, BLOCK)
@@ -49,12 +49,12 @@ def prepare_backward(
     # A score's derivative of the log-sum-exp is its weight. What arrives for an empty row is often NaN.
     dlse = tl.load(row_pointers(dlse_rows, seq, head, queries), (queries < seq.len_q) & (has_dlse != 0), 0.0)
     dlse = tl.where(tl.abs(lse) == float("inf"), 0.0, dlse)
-    tl.store(stats.shift + flat_rows, backward_shift(lse))
+    tl.store(stats.lse_log2 + flat_rows, to_lse_log2(lse))
     tl.store(stats.delta + flat_rows, tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1) - dlse)
-    if stats.origin is not None:
-        tl.store(stats.origin + flat_rows, 0.0)
-    if dq_sum is not None:
-        tl.store(dq_accum_pointers(dq_sum, flat_rows, SUM_WIDTH, SUM_WIDTH), 0.0)
+    if stats.score_base is not None:
+        tl.store(stats.score_base + flat_rows, 0.0)
+    if dq_accum is not None:
+        tl.store(dq_accum_pointers(dq_accum, flat_rows, ACCUM_WIDTH, ACCUM_WIDTH), 0.0)
     if counters is not None:
         for turn in steps(0, tl.cdiv(counter_count - tl.program_id(0), tl.num_programs(0))):
             tl.store(counters + turn * tl.num_programs(0) + tl.program_id(0), 0)
@@ -64,8 +64,8 @@ def prepare(
     builder: PassBuilder,
     params: BwdRefs,
     stats: Statistics,
-    tiles: KernelConfig,
-    dq_sum: TensorRef | None = None,
+    config: KernelConfig,
+    dq_accum: TensorRef | None = None,
     counters: TensorRef | None = None,
 ) -> None:
     """States the launches that fill in `stats`, and zero the other two."""
@@ -73,9 +73,9 @@ def prepare(
     dim = out.shape[3]
     block = rows_a_program(dim)
     dlse = (rows(lse), 0) if params.dlse is None else (rows(params.dlse), 1)
-    zeroed = (dq_sum, counters, None if counters is None else counters.shape[0])
-    args = (rows(out), rows(params.dout), rows(lse), *dlse, stats, *zeroed, sizes(call), extents(call))
-    constants = (dim, None if dq_sum is None else dq_sum.shape[1], block)
-    builder.add(Launch(prepare_backward, math.prod(stats.delta.shape) // block, args, constants))
+    zeroed = (dq_accum, counters, None if counters is None else counters.shape[0])
+    args = (rows(out), rows(params.dout), rows(lse), *dlse, stats, *zeroed, sizes(call), seqlens(call))
+    constants = (dim, None if dq_accum is None else dq_accum.shape[1], block)
+    builder.add(Launch(backward_preprocess, math.prod(stats.delta.shape) // block, args, constants))
     if (bias := call.scoring.bias) is not None:
-        correct_large_bias_rows(builder, params, bias, stats, tiles)
+        correct_large_bias_rows(builder, params, bias, stats, config)

@@ -15,7 +15,7 @@ from ...core.layout import padded_length
 from ...core.params import FwdRefs
 from ...runtime.passes import PassBuilder
 from ..common.call import Call
-from ..common.seqlen_info import Corner, Extents, Sequence, Sizes, sequence_at
+from ..common.seqlen_info import SeqlenInfo, Sequence, Sizes, TileOffset, sequence_at
 from ..common.tile_scheduler import ROW_PADDING, find_slot, padded_row
 from .tiles import Rows, select_queries
 
@@ -23,28 +23,30 @@ from .tiles import Rows, select_queries
 class Statistics(NamedTuple):
     """float32 arrays of shape `(B, H, padded_len)`."""
 
-    shift: tl.tensor
+    lse_log2: tl.tensor
     delta: tl.tensor
-    origin: tl.tensor | None  # with a bias: what is subtracted from a row's scores, nearly always 0
+    score_base: tl.tensor | None  # with a bias: what is subtracted from a row's scores, nearly always 0
     padded_len: int
 
 
 @triton.jit
 def statistic_pointers(
-    array: tl.tensor, stats: Statistics, corner: Corner, call: Call, BLOCK: tl.constexpr
+    array: tl.tensor, stats: Statistics, offset: TileOffset, call: Call, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    first = padded_row(corner.seq, corner.head, corner.row, stats.padded_len, call.sizes, call.extents)
+    first = padded_row(offset.seq, offset.head, offset.row, stats.padded_len, call.sizes, call.seqlens)
     return tl.multiple_of(array + first + tl.arange(0, BLOCK), 16)
 
 
 @triton.jit
-def load_statistic(array: tl.tensor, stats: Statistics, corner: Corner, call: Call, BLOCK: tl.constexpr) -> tl.tensor:
-    return tl.load(statistic_pointers(array, stats, corner, call, BLOCK))
+def load_statistic(
+    array: tl.tensor, stats: Statistics, offset: TileOffset, call: Call, BLOCK: tl.constexpr
+) -> tl.tensor:
+    return tl.load(statistic_pointers(array, stats, offset, call, BLOCK))
 
 
 @triton.jit
 def padded_block(
-    padded_len: tl.tensor, sizes: Sizes, extents: Extents, BLOCK: tl.constexpr
+    padded_len: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo, BLOCK: tl.constexpr
 ) -> tuple[Sequence, tl.tensor, tl.tensor, tl.tensor]:
     """This program's sequence, head and first row, and its rows counted through all heads.
 
@@ -53,17 +55,19 @@ def padded_block(
     index = tl.num_programs(0) - 1 - tl.program_id(0)
     blocks = padded_len // BLOCK
     batch, head, row = index // blocks // sizes.heads, index // blocks % sizes.heads, index % blocks * BLOCK
-    if extents.query_offsets is not None:
+    if seqlens.query_offsets is not None:
         batch, number = find_slot(
-            row // ROW_PADDING, extents.query_offsets, extents.sequences, sizes.len_q, ROW_PADDING
+            row // ROW_PADDING, seqlens.query_offsets, seqlens.sequences, sizes.len_q, ROW_PADDING
         )
         row = tl.where(number < 0, sizes.len_q, number * ROW_PADDING + row % ROW_PADDING)
-    return sequence_at(batch, sizes, extents), head, row, index.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return sequence_at(batch, sizes, seqlens), head, row, index.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit
-def dq_accum_pointers(dq_sum: tl.tensor, flat_rows: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(dq_sum + flat_rows * WIDTH, 16)[:, None] + tl.arange(0, COLUMNS)[None, :]
+def dq_accum_pointers(
+    dq_accum: tl.tensor, flat_rows: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    return tl.multiple_of(dq_accum + flat_rows * WIDTH, 16)[:, None] + tl.arange(0, COLUMNS)[None, :]
 
 
 @triton.jit
@@ -76,7 +80,7 @@ def reserve_statistics(builder: PassBuilder, params: FwdRefs, keeps_delta: bool)
     batch, heads, len_q, _ = params.q.shape
     length = padded_length(len_q, None if params.query_offsets is None else params.batch)
     shape = batch, heads, length
-    shift = builder.scratch(shape, torch.float32)
+    lse_log2 = builder.scratch(shape, torch.float32)
     delta = (builder.result if keeps_delta else builder.scratch)(shape, torch.float32)
-    origin = None if params.scoring.bias is None else builder.scratch(shape, torch.float32)
-    return Statistics(shift, delta, origin, length)
+    score_base = None if params.scoring.bias is None else builder.scratch(shape, torch.float32)
+    return Statistics(lse_log2, delta, score_base, length)

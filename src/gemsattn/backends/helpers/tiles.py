@@ -172,7 +172,7 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> 
     return tl.dot(a, b, acc, input_precision=PRECISION)
 
 
-class Extent(NamedTuple):
+class Shape(NamedTuple):
     """Of a mask as it is stored: a dimension that broadcasts has size 1."""
 
     heads: int
@@ -181,6 +181,6 @@ class Extent(NamedTuple):
 
 
 @triton.jit
-def own_rows(index: tl.tensor, extent: Extent, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    blocks = tl.cdiv(extent.rows, ROWS)
-    return index // blocks // extent.heads, index // blocks % extent.heads, index % blocks * ROWS
+def own_rows(index: tl.tensor, shape: Shape, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    blocks = tl.cdiv(shape.rows, ROWS)
+    return index // blocks // shape.heads, index // blocks % shape.heads, index % blocks * ROWS

@@ -6,20 +6,20 @@ products a step, and does its arithmetic under one of the other's.
 """
 
 from ..common.call import Call
-from ..common.dropout import drop, rescaled
+from ..common.dropout import apply_keep_scale, drop
 from ..common.score_mod import through_cap
-from ..common.seqlen_info import Corner
-from ..common.softmax import recompute_weights, score_gradient
+from ..common.seqlen_info import TileOffset
+from ..common.softmax import recompute_p, score_gradient
 from .backward_producer import (
     QUERIES,
-    Channels,
-    Order,
+    DqOrder,
+    Pipelines,
     QueryBlocks,
+    QueryLoop,
     Sources,
     Step,
-    Walk,
     finish_scores,
-    plan_walk,
+    plan_query_loop,
     producer,
 )
 from .gluon_compat import (
@@ -34,111 +34,122 @@ from .gluon_compat import (
     warpgroup_mma_wait,
 )
 from .head_dim_splits import (
-    empty_pieces,
-    make_panels,
-    peek_pieces,
-    pieces_at,
-    pieces_of,
-    start_scores,
-    start_sums,
-    write_pieces,
+    issue_accumulate,
+    issue_qk,
+    make_box_pipeline,
+    splits_at,
+    splits_of,
+    store_splits,
+    wait_splits,
+    zero_splits,
 )
-from .pipeline import ROWS, Channel, acquire, await_phase, make_buffers, make_ring, operand_layout, peek, release, slot
+from .pipeline import (
+    ROWS,
+    Pipeline,
+    await_phase,
+    consumer_release,
+    consumer_wait,
+    make_buffers,
+    make_pipeline_barriers,
+    operand_layout,
+    producer_acquire,
+    slot,
+)
 from .ptx import fast_tanh
-from .scores import keeps, uniform_visit
+from .scores import keeps, uniform_block_at
 from .tile_queue import make_tile_queue, receive_tile
 from .tma_coordinates import key_block
 
-ANY_ORDER = gl.constexpr(Order())
+ANY_ORDER = gl.constexpr(DqOrder())
 
 
 @gluon.jit
 def _weights(
-    product: gl.tensor, corner: Corner, step: Step, walk: Walk, channels: Channels, handover: Channel, call: Call
+    qk: gl.tensor, offset: TileOffset, step: Step, loop: QueryLoop, pipelines: Pipelines, handover: Pipeline, call: Call
 ) -> gl.tensor:
-    scores = finish_scores(product, corner, step, walk, channels, call, 0)
-    shift = slot(channels.queries.shift, step.count).load(gl.SliceLayout(0, product.type.layout))
-    weights = recompute_weights(scores, shift[None, :], call.scaling, step.visit.partial)
-    full = acquire(handover.ring, step.count)
-    slot(handover.buffers, step.count).store(through_cap(weights, product, call.scaling, fast_tanh))
+    scores = finish_scores(qk, offset, step, loop, pipelines, call, 0)
+    lse_log2 = slot(pipelines.queries.lse_log2, step.count).load(gl.SliceLayout(0, qk.type.layout))
+    p = recompute_p(scores, lse_log2[None, :], call.scaling, step.entry.partial)
+    full = producer_acquire(handover.barriers, step.count)
+    slot(handover.buffers, step.count).store(through_cap(p, qk, call.scaling, fast_tanh))
     partition_barrier()
     mbarrier.arrive(full)
     if call.dropout is not None:
-        weights = drop(weights, keeps(weights, corner, call, True))
-    return weights
+        p = drop(p, keeps(p, offset, call, True))
+    return p
 
 
 @gluon.jit
 def _score_gradient(
-    dp: gl.tensor, corner: Corner, step: Step, channels: Channels, handover: Channel, call: Call
+    dp: gl.tensor, offset: TileOffset, step: Step, pipelines: Pipelines, handover: Pipeline, call: Call
 ) -> gl.tensor:
     if call.dropout is not None:
-        dp = drop(dp, keeps(dp, corner, call, True)) * call.dropout.rescale
-    delta = slot(channels.queries.delta, step.count).load(gl.SliceLayout(0, dp.type.layout))
-    weights = peek(handover, step.count).load(dp.type.layout)
-    release(handover.ring, step.count)
-    return score_gradient(weights, dp, delta[None, :])
+        dp = drop(dp, keeps(dp, offset, call, True)) * call.dropout.keep_scale
+    delta = slot(pipelines.queries.delta, step.count).load(gl.SliceLayout(0, dp.type.layout))
+    p = consumer_wait(handover, step.count).load(dp.type.layout)
+    consumer_release(handover.barriers, step.count)
+    return score_gradient(p, dp, delta[None, :])
 
 
 @gluon.jit
 def _step(
     sums: gl.tuple,
-    own: Channel,
+    own: Pipeline,
     step: Step,
-    walk: Walk,
-    channels: Channels,
-    handover: Channel,
+    loop: QueryLoop,
+    pipelines: Pipelines,
+    handover: Pipeline,
     call: Call,
     DEPTH: gl.constexpr,
     WIDTH: gl.constexpr,
     SUMS_DV: gl.constexpr,
 ) -> gl.tuple:
-    blocks, count = channels.queries, step.count
+    blocks, count = pipelines.queries, step.count
     first, second = (blocks.q, blocks.dout) if SUMS_DV else (blocks.dout, blocks.q)
     # The sign of `count` is 0. Indexing by it keeps the matrix descriptors from being hoisted into registers.
-    product = start_scores(pieces_at(own.buffers, count >> 31, DEPTH), peek_pieces(first, count, DEPTH))
-    product = warpgroup_mma_wait(0, deps=[product])
-    corner = Corner(step.seq, step.head, step.visit.block * QUERIES, walk.col)
+    qk = issue_qk(splits_at(own.buffers, count >> 31, DEPTH), wait_splits(first, count, DEPTH))
+    qk = warpgroup_mma_wait(0, deps=[qk])
+    offset = TileOffset(step.seq, step.head, step.entry.block * QUERIES, loop.col)
     if SUMS_DV:
-        left = _weights(product, corner, step, walk, channels, handover, call)
+        left = _weights(qk, offset, step, loop, pipelines, handover, call)
     else:
-        left = _score_gradient(product, corner, step, channels, handover, call)
+        left = _score_gradient(qk, offset, step, pipelines, handover, call)
     left = gl.convert_layout(left.to(own.buffers.dtype), operand_layout(sums[0].shape[1]))
-    results = warpgroup_mma_wait(0, deps=start_sums(left, pieces_of(second, count, WIDTH), sums) + [left])
-    release(blocks.ring, count)
+    results = warpgroup_mma_wait(0, deps=issue_accumulate(left, splits_of(second, count, WIDTH), sums) + [left])
+    consumer_release(blocks.barriers, count)
     return results[:-1]
 
 
 @gluon.jit
 def _consumer(
-    channels: Channels,
-    handover: Channel,
+    pipelines: Pipelines,
+    handover: Pipeline,
     desc: Descriptor,
     buffer: Shared,
     call: Call,
     DIMS: gl.constexpr,
     SUMS_DV: gl.constexpr,
 ) -> None:
-    own = channels.k if SUMS_DV else channels.v
+    own = pipelines.k if SUMS_DV else pipelines.v
     DEPTH: gl.constexpr = DIMS.keys if SUMS_DV else DIMS.values
     WIDTH: gl.constexpr = DIMS.values if SUMS_DV else DIMS.keys
     tiles, count = 0, 0
-    tile = receive_tile(channels.tiles, tiles, call)
+    tile = receive_tile(pipelines.tiles, tiles, call)
     while tile.number >= 0:
-        walk = plan_walk(tile, call, ROWS, ANY_ORDER)
-        sums = empty_pieces(WIDTH, buffer.shape[-1])
-        await_phase(own.ring.full, tiles)
-        for index in range(walk.route.span.stop - walk.route.span.first):
-            visit = uniform_visit(walk.start + index * walk.direction, walk.route, call)
-            for head in range(walk.first_head, walk.first_head + walk.heads):
-                step = Step(tile.seq, head, visit, count, None)
-                sums = _step(sums, own, step, walk, channels, handover, call, DEPTH, WIDTH, SUMS_DV)
+        loop = plan_query_loop(tile, call, ROWS, ANY_ORDER)
+        sums = zero_splits(WIDTH, buffer.shape[-1])
+        await_phase(own.barriers.full, tiles)
+        for index in range(loop.iterator.block_range.stop - loop.iterator.block_range.first):
+            entry = uniform_block_at(loop.start + index * loop.direction, loop.iterator, call)
+            for head in range(loop.first_head, loop.first_head + loop.heads):
+                step = Step(tile.seq, head, entry, count, None)
+                sums = _step(sums, own, step, loop, pipelines, handover, call, DEPTH, WIDTH, SUMS_DV)
                 count += 1
-        release(own.ring, tiles)
-        gradient = [rescaled(part, call.dropout) if SUMS_DV else part * call.scaling.scale for part in sums]
-        write_pieces(gradient, WIDTH, buffer, desc, key_block(desc, tile.seq, tile.head, walk.col))
+        consumer_release(own.barriers, tiles)
+        gradient = [apply_keep_scale(part, call.dropout) if SUMS_DV else part * call.scaling.scale for part in sums]
+        store_splits(gradient, WIDTH, buffer, desc, key_block(desc, tile.seq, tile.head, loop.col))
         tiles += 1
-        tile = receive_tile(channels.tiles, tiles, call)
+        tile = receive_tile(pipelines.tiles, tiles, call)
     tma_store_wait(0)
 
 
@@ -148,7 +159,7 @@ def hopper_backward_keys(
     k_desc: Descriptor,
     v_desc: Descriptor,
     dout_desc: Descriptor,
-    shift_desc: Descriptor,
+    lse_desc: Descriptor,
     delta_desc: Descriptor,
     dk_desc: Descriptor,
     dv_desc: Descriptor,
@@ -158,20 +169,23 @@ def hopper_backward_keys(
     DIMS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    sources = Sources(q_desc, k_desc, v_desc, dout_desc, shift_desc, delta_desc, None, None)
-    ring = make_ring(STAGES, 2)
-    q, dout = make_panels(ring, q_desc, DIMS.keys), make_panels(ring, dout_desc, DIMS.values)
-    blocks = QueryBlocks(ring, q, dout, make_buffers(shift_desc, STAGES), make_buffers(delta_desc, STAGES), None)
-    k, v = make_panels(make_ring(1, 1), k_desc, DIMS.keys), make_panels(make_ring(1, 1), v_desc, DIMS.values)
-    channels = Channels(make_tile_queue(call, 2), k, v, blocks, None)
-    weights = gl.allocate_shared_memory(gl.float32, [1, ROWS, QUERIES], gl.NVMMASharedLayout(128, 32))
-    handover, staging = Channel(make_ring(1, 1), weights), make_buffers(dk_desc, 2)
+    sources = Sources(q_desc, k_desc, v_desc, dout_desc, lse_desc, delta_desc, None, None)
+    barriers = make_pipeline_barriers(STAGES, 2)
+    q, dout = make_box_pipeline(barriers, q_desc, DIMS.keys), make_box_pipeline(barriers, dout_desc, DIMS.values)
+    blocks = QueryBlocks(barriers, q, dout, make_buffers(lse_desc, STAGES), make_buffers(delta_desc, STAGES), None)
+    k, v = (
+        make_box_pipeline(make_pipeline_barriers(1, 1), k_desc, DIMS.keys),
+        make_box_pipeline(make_pipeline_barriers(1, 1), v_desc, DIMS.values),
+    )
+    pipelines = Pipelines(make_tile_queue(call, 2), k, v, blocks, None)
+    p = gl.allocate_shared_memory(gl.float32, [1, ROWS, QUERIES], gl.NVMMASharedLayout(128, 32))
+    handover, staging = Pipeline(make_pipeline_barriers(1, 1), p), make_buffers(dk_desc, 2)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consumer, (channels, handover, dv_desc, staging.index(0), call, DIMS, gl.constexpr(True))),
-            (_consumer, (channels, handover, dk_desc, staging.index(1), call, DIMS, gl.constexpr(False))),
-            (producer, (sources, channels, tile_counter, padded_len, call, ANY_ORDER)),
+            (_consumer, (pipelines, handover, dv_desc, staging.index(0), call, DIMS, gl.constexpr(True))),
+            (_consumer, (pipelines, handover, dk_desc, staging.index(1), call, DIMS, gl.constexpr(False))),
+            (producer, (sources, pipelines, tile_counter, padded_len, call, ANY_ORDER)),
         ],
         [4, 1],
         [232, 40],

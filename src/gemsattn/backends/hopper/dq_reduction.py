@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ..common.call import Call
 from ..common.tile_scheduler import Tile
-from .backward_producer import QUERIES, Walk, padded_block_row, plan_walk
+from .backward_producer import QUERIES, QueryLoop, padded_block_row, plan_query_loop
 from .gluon_compat import (
     Descriptor,
     Shared,
@@ -27,9 +27,9 @@ from .gluon_compat import (
     tma_store,
     tma_store_wait,
 )
-from .pipeline import Channel, await_phase
+from .pipeline import Pipeline, await_phase
 from .ptx import await_count, pair_barrier, publish_count
-from .scores import uniform_visit
+from .scores import uniform_block_at
 from .tile_queue import receive_tile
 
 PARTS = gl.constexpr(2)  # counters for each tile. Those of tile 0 follow as many others, which it does not wait for
@@ -37,7 +37,7 @@ HANDOVER = gl.constexpr(2)  # the first of two hardware barriers, behind those o
 HANDOVER_WARPS = gl.constexpr(5)  # a warpgroup and its adder
 
 
-class Outbox(NamedTuple):
+class Staging(NamedTuple):
     """A warpgroup's way out, for all three gradients."""
 
     buffer: Shared
@@ -45,15 +45,15 @@ class Outbox(NamedTuple):
 
 
 @gluon.jit
-def await_outbox(outbox: Outbox, count: gl.tensor) -> None:
+def await_staging(staging: Staging, count: gl.tensor) -> None:
     """Until the parts of all steps before `count` have left."""
-    await_phase(outbox.emptied, count + 1)
+    await_phase(staging.emptied, count + 1)
 
 
 @gluon.jit
-def hand_over(dq: gl.tensor, outbox: Outbox, GROUP: gl.constexpr) -> None:
+def stage_dq(dq: gl.tensor, staging: Staging, GROUP: gl.constexpr) -> None:
     """Half of the columns, whose rows go out `interleaved`; or half of the rows, which come transposed."""
-    buffer = outbox.buffer
+    buffer = staging.buffer
     if buffer.shape[0] == QUERIES:
         WIDTH: gl.constexpr = dq.shape[1]  # TMA drops what lies beyond a narrower part
         rows = dq.reshape([QUERIES // 8, 2, 4, WIDTH]).permute([0, 2, 1, 3]).reshape([QUERIES, WIDTH])
@@ -64,67 +64,69 @@ def hand_over(dq: gl.tensor, outbox: Outbox, GROUP: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _send_part(dq_sum: Descriptor, part: Shared, flat_row: gl.tensor, is_first: gl.tensor, GROUP: gl.constexpr) -> None:
+def _send_part(
+    dq_accum: Descriptor, part: Shared, flat_row: gl.tensor, is_first: gl.tensor, GROUP: gl.constexpr
+) -> None:
     """A part is half of a block's rows, or half of its columns."""
     if part.shape[0] == QUERIES:
         coords = [flat_row, flat_row * 0 + GROUP * part.shape[1]]
     else:
         coords = [flat_row + GROUP * part.shape[0], flat_row * 0]
     if is_first:
-        tma_store(dq_sum, coords, part)
+        tma_store(dq_accum, coords, part)
     else:
-        tma_reduce_add(dq_sum, coords, part)
+        tma_reduce_add(dq_accum, coords, part)
 
 
 @gluon.jit
-def _position(block: gl.tensor, member: gl.tensor, tile: Tile, walk: Walk) -> gl.tensor:
+def _position(block: gl.tensor, member: gl.tensor, tile: Tile, loop: QueryLoop) -> gl.tensor:
     """From 1."""
-    return (gl.cdiv(tile.seq.len_q, QUERIES) - 1 - block) * walk.heads + member + 1
+    return (gl.cdiv(tile.seq.len_q, QUERIES) - 1 - block) * loop.heads + member + 1
 
 
 @gluon.jit
-def adder(
-    queue: Channel,
-    outbox: Outbox,
-    dq_sum: Descriptor,
+def store_warp(
+    queue: Pipeline,
+    staging: Staging,
+    dq_accum: Descriptor,
     counters: gl.tensor,
     padded_len: gl.tensor,
     call: Call,
     KEYS: gl.constexpr,
     GROUP: gl.constexpr,
-    ORDER: gl.constexpr,
+    DQ_ORDER: gl.constexpr,
 ) -> None:
     # Publishing takes about as long as a step at head dim 128, and as two at 64.
-    PUBLISH_EVERY: gl.constexpr = QUERIES // outbox.buffer.shape[0]
+    PUBLISH_EVERY: gl.constexpr = QUERIES // staging.buffer.shape[0]
     tiles = 0
     tile = receive_tile(queue, tiles, call)
     while tile.number >= 0:
-        walk = plan_walk(tile, call, KEYS, ORDER)
-        chain = tile.seq.batch * call.schedule.heads + tile.head
-        of_first = counters + (chain * call.schedule.ranks + 1) * PARTS + GROUP
-        own = of_first + tile.number * PARTS if ORDER.chained else of_first
-        awaited = own - PARTS if ORDER.chained else of_first
+        loop = plan_query_loop(tile, call, KEYS, DQ_ORDER)
+        chain = tile.seq.batch * call.scheduler.heads + tile.head
+        of_first = counters + (chain * call.scheduler.tiles_per_head + 1) * PARTS + GROUP
+        own = of_first + tile.number * PARTS if DQ_ORDER.chained else of_first
+        awaited = own - PARTS if DQ_ORDER.chained else of_first
         is_first = tile.number == 0
-        is_awaited = (is_first | ORDER.chained) & (tile.number + 1 < call.schedule.ranks)
+        is_awaited = (is_first | DQ_ORDER.chained) & (tile.number + 1 < call.scheduler.tiles_per_head)
         seen = gl.where(is_first, 2**31 - 1, 0)
-        for index in range(walk.route.span.stop - walk.route.span.first):
-            block = uniform_visit(walk.start + index * walk.direction, walk.route, call).block
-            for member in range(walk.heads):
-                position = _position(block, member, tile, walk)
-                flat_row = padded_block_row(tile, walk.first_head + member, block, padded_len, call)
-                if ORDER.waits:
+        for index in range(loop.iterator.block_range.stop - loop.iterator.block_range.first):
+            block = uniform_block_at(loop.start + index * loop.direction, loop.iterator, call).block
+            for member in range(loop.heads):
+                position = _position(block, member, tile, loop)
+                flat_row = padded_block_row(tile, loop.first_head + member, block, padded_len, call)
+                if DQ_ORDER.waits:
                     seen = await_count(awaited, position, seen)
                 pair_barrier("sync", HANDOVER + GROUP, HANDOVER_WARPS)
                 fence_async_shared()  # for the warpgroup's stores, which would wait long for one of their own
-                _send_part(dq_sum, outbox.buffer, flat_row, is_first if ORDER.first_stores else False, GROUP)
+                _send_part(dq_accum, staging.buffer, flat_row, is_first if DQ_ORDER.first_stores else False, GROUP)
                 tma_store_wait(0)
                 partition_barrier()
-                mbarrier.arrive(outbox.emptied.index(0))
-                if ORDER.waits and is_awaited & (position % PUBLISH_EVERY == 0):
+                mbarrier.arrive(staging.emptied.index(0))
+                if DQ_ORDER.waits and is_awaited & (position % PUBLISH_EVERY == 0):
                     publish_count(own, position)
-        if ORDER.waits and is_awaited:
+        if DQ_ORDER.waits and is_awaited:
             # No later tile goes lower than a band lets this one. With lists, where all spans start at 0, any may.
-            last = _position(walk.route.span.first, walk.heads - 1, tile, walk)
+            last = _position(loop.iterator.block_range.first, loop.heads - 1, tile, loop)
             await_count(awaited, last, seen)
             publish_count(own, last)
         tiles += 1

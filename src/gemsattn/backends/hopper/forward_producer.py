@@ -6,26 +6,26 @@ those row by row.
 
 from typing import NamedTuple
 
-from ..common.block_mask import Route
-from ..common.block_range import key_span
+from ..common.block_mask import BlockIterator
+from ..common.block_range import key_block_range
 from ..common.call import Call
 from ..common.masking import may_load, without_unseen_keys
-from ..common.seqlen_info import Corner, find_pages
+from ..common.seqlen_info import TileOffset, find_pages
 from ..common.tile_scheduler import Tile
 from .gluon_compat import Descriptor, async_copy, async_load, gl, gluon
-from .head_dim_splits import push_panels
-from .pipeline import ROWS, Channel, acquire, matrix, slot
-from .scores import plan_uniform_route, push_mask, uniform_visit
-from .tile_queue import announce_tile, claim_tile, deal_tile, find_tile
+from .head_dim_splits import produce_boxes
+from .pipeline import ROWS, Pipeline, matrix, producer_acquire, slot
+from .scores import push_mask, uniform_block_at, uniform_block_iterator
+from .tile_queue import announce_tile, find_tile, next_dynamic_tile, next_static_tile
 from .tma_coordinates import key_block, query_block
 
 
-class Channels(NamedTuple):
-    tiles: Channel
-    q: Channel
-    k: Channel
-    v: Channel
-    mask: Channel | None
+class Pipelines(NamedTuple):
+    tiles: Pipeline
+    q: Pipeline
+    k: Pipeline
+    v: Pipeline
+    mask: Pipeline | None
 
 
 class Source(NamedTuple):
@@ -34,67 +34,67 @@ class Source(NamedTuple):
 
 
 @gluon.jit
-def plan_tile(tile: Tile, call: Call, BLOCK_N: gl.constexpr, GROUPS: gl.constexpr) -> tuple[gl.tensor, Route]:
+def plan_tile(tile: Tile, call: Call, BLOCK_N: gl.constexpr, GROUPS: gl.constexpr) -> tuple[gl.tensor, BlockIterator]:
     """The tile's first row, and its blocks."""
     number = gl.maximum(tile.number, 0)
     row = number * (GROUPS * ROWS)
-    span = key_span(row, call.band, tile.seq, GROUPS * ROWS, BLOCK_N)
-    return row, plan_uniform_route(span, call, tile.seq.batch, tile.head, number)
+    block_range = key_block_range(row, call.band, tile.seq, GROUPS * ROWS, BLOCK_N)
+    return row, uniform_block_iterator(block_range, call, tile.seq.batch, tile.head, number)
 
 
 @gluon.jit
-def _copy_rows(channel: Channel, count: gl.tensor, source: Source, corner: Corner, call: Call) -> None:
+def _copy_rows(pipeline: Pipeline, count: gl.tensor, source: Source, offset: TileOffset, call: Call) -> None:
     """A thread looks up one row, and eight copy it. Each arrives on the barrier when its copies have landed."""
-    buffer, strides = matrix(slot(channel.buffers, count)), source.desc.strides
+    buffer, strides = matrix(slot(pipeline.buffers, count)), source.desc.strides
     KEYS: gl.constexpr = buffer.shape[0]
     LAYOUT: gl.constexpr = gl.BlockedLayout([KEYS // 16, 8], [4, 8], [4, 1], [1, 0])
-    own = corner.col + gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [4], [0]))
-    if call.extents.pages is None:
-        page, row = corner.seq.k_batch, corner.seq.k_start + own
+    own = offset.col + gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [4], [0]))
+    if call.seqlens.pages is None:
+        page, row = offset.seq.k_batch, offset.seq.k_start + own
     else:
-        page, row = find_pages(own, corner.seq, call.extents.pages)
-    starts = source.pool + corner.head * strides[1] + (page * strides[0] + row * strides[2])
+        page, row = find_pages(own, offset.seq, call.seqlens.pages)
+    starts = source.pool + offset.head * strides[1] + (page * strides[0] + row * strides[2])
     starts = gl.multiple_of(gl.convert_layout(starts.to(gl.int64), gl.SliceLayout(1, LAYOUT)).to(starts.dtype), 16)
     keys, cols = gl.arange(0, KEYS, starts.type.layout), gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))
     inside = (
-        may_load(corner.col + keys, corner.seq, call.band)[:, None] & (cols < source.desc.shape[3] // 8 * 8)[None, :]
+        may_load(offset.col + keys, offset.seq, call.band)[:, None] & (cols < source.desc.shape[3] // 8 * 8)[None, :]
     )
-    full = acquire(channel.ring, count)
+    full = producer_acquire(pipeline.barriers, count)
     async_load(buffer, starts[:, None] + cols[None, :], inside)
     async_copy.mbarrier_arrive(full, increment_count=False)
 
 
 @gluon.jit
-def _push_keys(channel: Channel, count: gl.tensor, source: Source, corner: Corner, call: Call) -> None:
+def _push_keys(pipeline: Pipeline, count: gl.tensor, source: Source, offset: TileOffset, call: Call) -> None:
     if source.pool is not None:
-        _copy_rows(channel, count, source, corner, call)
+        _copy_rows(pipeline, count, source, offset, call)
     else:
-        push_panels(channel, count, source.desc, key_block(source.desc, corner.seq, corner.head, corner.col))
+        produce_boxes(pipeline, count, source.desc, key_block(source.desc, offset.seq, offset.head, offset.col))
 
 
 @gluon.jit
-def _push_values(channel: Channel, count: gl.tensor, source: Source, corner: Corner, call: Call) -> None:
+def _push_values(pipeline: Pipeline, count: gl.tensor, source: Source, offset: TileOffset, call: Call) -> None:
     if source.desc.dtype.is_fp8():  # transposed
-        push_panels(channel, count, source.desc, [corner.seq.k_batch, corner.head, 0, corner.col])
+        produce_boxes(pipeline, count, source.desc, [offset.seq.k_batch, offset.head, 0, offset.col])
     else:
-        _push_keys(channel, count, source, corner, call)
+        _push_keys(pipeline, count, source, offset, call)
 
 
 @gluon.jit
 def push_queries(
-    channel: Channel, tiles: gl.tensor, desc: Descriptor, tile: Tile, row: gl.tensor, GROUPS: gl.constexpr
+    pipeline: Pipeline, tiles: gl.tensor, desc: Descriptor, tile: Tile, row: gl.tensor, GROUPS: gl.constexpr
 ) -> None:
     for group in gl.static_range(GROUPS):
         coords = query_block(desc, tile.seq, tile.head, row + group * ROWS)
-        push_panels(channel, tiles * GROUPS + group, desc, coords)
+        produce_boxes(pipeline, tiles * GROUPS + group, desc, coords)
 
 
 @gluon.jit
 def _next_tile(
-    queue: Channel, count: gl.tensor, index: gl.tensor, counter: gl.tensor, call: Call, GROUPS: gl.constexpr
+    queue: Pipeline, count: gl.tensor, index: gl.tensor, counter: gl.tensor, call: Call, GROUPS: gl.constexpr
 ) -> Tile:
     found = find_tile(index, counter, call, GROUPS * ROWS, False)
-    seq = without_unseen_keys(found.seq, call.band, call.dropout, call.extents)
+    seq = without_unseen_keys(found.seq, call.band, call.dropout, call.seqlens)
     tile = Tile(seq, found.head, found.number)
     announce_tile(queue, count, tile)
     return tile
@@ -102,45 +102,45 @@ def _next_tile(
 
 @gluon.jit
 def producer(
-    sources: gl.tuple, channels: Channels, counter: gl.tensor, is_dealt: gl.tensor, call: Call, GROUPS: gl.constexpr
+    sources: gl.tuple, pipelines: Pipelines, counter: gl.tensor, is_static: gl.tensor, call: Call, GROUPS: gl.constexpr
 ) -> None:
     q_desc, k_source, v_source, mask_desc = sources
     BLOCK_N: gl.constexpr = k_source.desc.block_shape[-2]
     # Without spare buffers Q must wait for the last tile's end, and then it should not hold up K and V.
-    SPARE_Q: gl.constexpr = channels.q.ring.full.shape[0] > GROUPS
+    SPARE_Q: gl.constexpr = pipelines.q.barriers.full.shape[0] > GROUPS
     tiles, count, masks = 0, 0, 0
-    tile = _next_tile(channels.tiles, tiles, gl.program_id(0), counter, call, GROUPS)
+    tile = _next_tile(pipelines.tiles, tiles, gl.program_id(0), counter, call, GROUPS)
     # V trails K by a block, as the consumers need them, also from one tile into the next.
-    trailing = Corner(tile.seq, tile.head, tile.number, tile.number)
+    trailing = TileOffset(tile.seq, tile.head, tile.number, tile.number)
     while tile.number >= 0:
-        row, route = plan_tile(tile, call, BLOCK_N, GROUPS)
+        row, iterator = plan_tile(tile, call, BLOCK_N, GROUPS)
         key_head = tile.head // call.sizes.group
         if SPARE_Q:
-            push_queries(channels.q, tiles, q_desc, tile, row, GROUPS)
-        for step in range(route.span.first, route.span.stop):
-            block, partial = uniform_visit(step, route, call)
-            leading = Corner(tile.seq, key_head, row, block * BLOCK_N)
-            _push_keys(channels.k, count, k_source, leading, call)
+            push_queries(pipelines.q, tiles, q_desc, tile, row, GROUPS)
+        for step in range(iterator.block_range.first, iterator.block_range.stop):
+            block, partial = uniform_block_at(step, iterator, call)
+            leading = TileOffset(tile.seq, key_head, row, block * BLOCK_N)
+            _push_keys(pipelines.k, count, k_source, leading, call)
             if count > 0:
-                _push_values(channels.v, count - 1, v_source, trailing, call)
+                _push_values(pipelines.v, count - 1, v_source, trailing, call)
             trailing = leading
             if not SPARE_Q:  # noqa: SIM102
-                if step == route.span.first:
-                    push_queries(channels.q, tiles, q_desc, tile, row, GROUPS)
+                if step == iterator.block_range.first:
+                    push_queries(pipelines.q, tiles, q_desc, tile, row, GROUPS)
             if mask_desc is not None:  # noqa: SIM102
                 if partial:
                     for group in gl.static_range(GROUPS):
-                        corner = Corner(tile.seq, tile.head, row + group * ROWS, leading.col)
-                        push_mask(channels.mask, masks * GROUPS + group, mask_desc, corner)
+                        offset = TileOffset(tile.seq, tile.head, row + group * ROWS, leading.col)
+                        push_mask(pipelines.mask, masks * GROUPS + group, mask_desc, offset)
                     masks += 1
             count += 1
         tiles += 1
-        index = deal_tile(tiles)
-        if is_dealt == 0:
-            index = claim_tile(counter)
-        tile = _next_tile(channels.tiles, tiles, index, counter, call, GROUPS)
+        index = next_static_tile(tiles)
+        if is_static == 0:
+            index = next_dynamic_tile(counter)
+        tile = _next_tile(pipelines.tiles, tiles, index, counter, call, GROUPS)
     if count > 0:
-        _push_values(channels.v, count - 1, v_source, trailing, call)
+        _push_values(pipelines.v, count - 1, v_source, trailing, call)
     if k_source.pool is not None:
         async_copy.commit_group()
         async_copy.wait_group(0)

@@ -21,16 +21,16 @@ from .gluon_compat import (
     warpgroup_mma,
 )
 from .pipeline import (
-    Channel,
-    Ring,
-    acquire,
+    Barriers,
+    Pipeline,
     await_phase,
     empty_accumulator,
+    issue_gemm,
     make_buffers,
     matrix,
     operand_layout,
+    producer_acquire,
     stage_of,
-    start_product,
 )
 
 
@@ -43,32 +43,32 @@ class Dims:
 
 
 @gluon.constexpr_function
-def _panel_count(dim: int, panel: int) -> int:
-    return -(-dim // panel)
+def _box_count(dim: int, box: int) -> int:
+    return -(-dim // box)
 
 
 @gluon.constexpr_function
-def _piece_count(dim: int, panel: int) -> int:
-    return dim // panel + (dim % panel).bit_count()
+def _split_count(dim: int, box: int) -> int:
+    return dim // box + (dim % box).bit_count()
 
 
 @gluon.constexpr_function
-def _start(index: int, dim: int, panel: int) -> int:
+def _start(index: int, dim: int, box: int) -> int:
     """The widest come first, so each piece starts on a multiple of its width."""
     start = 0
     for _ in range(index):
-        start += min(panel, 1 << (dim - start).bit_length() - 1)
+        start += min(box, 1 << (dim - start).bit_length() - 1)
     return start
 
 
 @gluon.constexpr_function
-def _width(index: int, dim: int, panel: int) -> int:
-    return _start(index + 1, dim, panel) - _start(index, dim, panel)
+def _width(index: int, dim: int, box: int) -> int:
+    return _start(index + 1, dim, box) - _start(index, dim, box)
 
 
 @gluon.jit
-def make_panels(ring: Ring, desc: Descriptor, DIM: gl.constexpr) -> Channel:
-    return Channel(ring, make_buffers(desc, ring.full.shape[0] * _panel_count(DIM, desc.block_shape[-1])))
+def make_box_pipeline(barriers: Barriers, desc: Descriptor, DIM: gl.constexpr) -> Pipeline:
+    return Pipeline(barriers, make_buffers(desc, barriers.full.shape[0] * _box_count(DIM, desc.block_shape[-1])))
 
 
 @gluon.jit
@@ -77,67 +77,67 @@ def _at_column(coords: gl.tuple, COLUMN: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def load_panels(channel: Channel, count: gl.tensor, desc: Descriptor, coords: gl.tuple, full: Shared) -> None:
-    PANELS: gl.constexpr = channel.buffers.shape[0] // channel.ring.full.shape[0]
-    first = stage_of(channel.ring.full, count) * PANELS
-    for i in gl.static_range(PANELS):
-        tma_load(desc, _at_column(coords, i * desc.block_shape[-1]), full, channel.buffers.index(first + i))
+def load_boxes(pipeline: Pipeline, count: gl.tensor, desc: Descriptor, coords: gl.tuple, full: Shared) -> None:
+    BOXES: gl.constexpr = pipeline.buffers.shape[0] // pipeline.barriers.full.shape[0]
+    first = stage_of(pipeline.barriers.full, count) * BOXES
+    for i in gl.static_range(BOXES):
+        tma_load(desc, _at_column(coords, i * desc.block_shape[-1]), full, pipeline.buffers.index(first + i))
 
 
 @gluon.jit
-def push_panels(channel: Channel, count: gl.tensor, desc: Descriptor, coords: gl.tuple) -> None:
-    full = acquire(channel.ring, count)
-    mbarrier.expect(full, channel.buffers.shape[0] // channel.ring.full.shape[0] * desc.block_type.nbytes)
-    load_panels(channel, count, desc, coords, full)
+def produce_boxes(pipeline: Pipeline, count: gl.tensor, desc: Descriptor, coords: gl.tuple) -> None:
+    full = producer_acquire(pipeline.barriers, count)
+    mbarrier.expect(full, pipeline.buffers.shape[0] // pipeline.barriers.full.shape[0] * desc.block_type.nbytes)
+    load_boxes(pipeline, count, desc, coords, full)
 
 
 @gluon.jit
-def _piece(panel: Shared, INDEX: gl.constexpr, DIM: gl.constexpr) -> Shared:
-    PANEL: gl.constexpr = panel.shape[1]
-    WIDTH: gl.constexpr = _width(INDEX, DIM, PANEL)
-    return panel if WIDTH == PANEL else panel.slice(_start(INDEX, DIM, PANEL) % PANEL, WIDTH, 1)
+def _split(box: Shared, INDEX: gl.constexpr, DIM: gl.constexpr) -> Shared:
+    BOX: gl.constexpr = box.shape[1]
+    WIDTH: gl.constexpr = _width(INDEX, DIM, BOX)
+    return box if WIDTH == BOX else box.slice(_start(INDEX, DIM, BOX) % BOX, WIDTH, 1)
 
 
 @gluon.jit
-def pieces_at(buffers: Shared, stage: gl.tensor, DIM: gl.constexpr) -> gl.tuple:
-    PANEL: gl.constexpr = buffers.shape[-1]
-    pieces = []
-    for i in gl.static_range(_piece_count(DIM, PANEL)):
-        panel = buffers.index(stage * _panel_count(DIM, PANEL) + _start(i, DIM, PANEL) // PANEL)
-        pieces += [_piece(matrix(panel), i, DIM)]
-    return pieces
+def splits_at(buffers: Shared, stage: gl.tensor, DIM: gl.constexpr) -> gl.tuple:
+    BOX: gl.constexpr = buffers.shape[-1]
+    splits = []
+    for i in gl.static_range(_split_count(DIM, BOX)):
+        box = buffers.index(stage * _box_count(DIM, BOX) + _start(i, DIM, BOX) // BOX)
+        splits += [_split(matrix(box), i, DIM)]
+    return splits
 
 
 @gluon.jit
-def pieces_of(channel: Channel, count: gl.tensor, DIM: gl.constexpr) -> gl.tuple:
-    return pieces_at(channel.buffers, stage_of(channel.ring.full, count), DIM)
+def splits_of(pipeline: Pipeline, count: gl.tensor, DIM: gl.constexpr) -> gl.tuple:
+    return splits_at(pipeline.buffers, stage_of(pipeline.barriers.full, count), DIM)
 
 
 @gluon.jit
-def peek_pieces(channel: Channel, count: gl.tensor, DIM: gl.constexpr, wanted: gl.tensor = True) -> gl.tuple:
-    await_phase(channel.ring.full, count, wanted)
-    return pieces_of(channel, count, DIM)
+def wait_splits(pipeline: Pipeline, count: gl.tensor, DIM: gl.constexpr, wanted: gl.tensor = True) -> gl.tuple:
+    await_phase(pipeline.barriers.full, count, wanted)
+    return splits_of(pipeline, count, DIM)
 
 
 @gluon.jit
-def empty_pieces(DIM: gl.constexpr, PANEL: gl.constexpr, BITS: gl.constexpr = 16) -> gl.tuple:
-    pieces = []
-    for i in gl.static_range(_piece_count(DIM, PANEL)):
-        pieces += [empty_accumulator(_width(i, DIM, PANEL), BITS)]
-    return pieces
+def zero_splits(DIM: gl.constexpr, BOX: gl.constexpr, BITS: gl.constexpr = 16) -> gl.tuple:
+    splits = []
+    for i in gl.static_range(_split_count(DIM, BOX)):
+        splits += [empty_accumulator(_width(i, DIM, BOX), BITS)]
+    return splits
 
 
 @gluon.jit
-def start_scores(a: gl.tuple, b: gl.tuple) -> gl.tensor:
+def issue_qk(a: gl.tuple, b: gl.tuple) -> gl.tensor:
     """`a @ b.T`. A wait counts it as one product for each piece."""
-    scores = start_product(a[0], b[0].permute([1, 0]))
+    scores = issue_gemm(a[0], b[0].permute([1, 0]))
     for i in gl.static_range(1, len(a)):
         scores = warpgroup_mma(a[i], b[i].permute([1, 0]), scores, is_async=True)
     return scores
 
 
 @gluon.jit
-def start_sums(left: gl.tensor, right: gl.tuple, sums: gl.tuple) -> gl.tuple:
+def issue_accumulate(left: gl.tensor, right: gl.tuple, sums: gl.tuple) -> gl.tuple:
     """`sums + left @ right`, with `left` laid out for the first piece. A wait counts one product for each piece."""
     started = [warpgroup_mma(left, right[0], sums[0], is_async=True)]
     for i in gl.static_range(1, len(sums)):
@@ -147,17 +147,17 @@ def start_sums(left: gl.tensor, right: gl.tuple, sums: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def write_pieces(pieces: gl.tuple, DIM: gl.constexpr, buffer: Shared, desc: Descriptor, coords: gl.tuple) -> None:
+def store_splits(splits: gl.tuple, DIM: gl.constexpr, buffer: Shared, desc: Descriptor, coords: gl.tuple) -> None:
     """Panel by panel, through a buffer that the last copy may still be reading. TMA drops the columns beyond DIM."""
-    PANEL: gl.constexpr = buffer.shape[-1]
+    BOX: gl.constexpr = buffer.shape[-1]
     rows = matrix(buffer)
-    rounded = [piece.to(desc.dtype) for piece in pieces]
-    for panel in gl.static_range(_panel_count(DIM, PANEL)):
+    rounded = [split.to(desc.dtype) for split in splits]
+    for box in gl.static_range(_box_count(DIM, BOX)):
         tma_store_wait(0)
         partition_barrier()
-        for i in gl.static_range(len(pieces)):
-            if _start(i, DIM, PANEL) // PANEL == panel:
-                _piece(rows, i, DIM).store(rounded[i])
+        for i in gl.static_range(len(splits)):
+            if _start(i, DIM, BOX) // BOX == box:
+                _split(rows, i, DIM).store(rounded[i])
         fence_async_shared()
         partition_barrier()
-        tma_store(desc, _at_column(coords, panel * PANEL), buffer)
+        tma_store(desc, _at_column(coords, box * BOX), buffer)

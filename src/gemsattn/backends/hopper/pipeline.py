@@ -10,15 +10,15 @@ from .gluon_compat import Descriptor, Shared, gl, gluon, mbarrier, partition_bar
 ROWS = gl.constexpr(64)  # of one warpgroup's matrix product
 
 
-class Ring(NamedTuple):
+class Barriers(NamedTuple):
     full: Shared
     empty: Shared
 
 
-class Channel(NamedTuple):
+class Pipeline(NamedTuple):
     """A ring with one buffer a slot, or with several panels: see `columns`."""
 
-    ring: Ring
+    barriers: Barriers
     buffers: Shared
 
 
@@ -40,7 +40,7 @@ def empty_accumulator(WIDTH: gl.constexpr, BITS: gl.constexpr = 16) -> gl.tensor
 
 
 @gluon.jit
-def start_product(a: Shared, b: Shared) -> gl.tensor:
+def issue_gemm(a: Shared, b: Shared) -> gl.tensor:
     return warpgroup_mma(a, b, empty_accumulator(b.shape[1], b.dtype.primitive_bitwidth), use_acc=False, is_async=True)
 
 
@@ -53,8 +53,8 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def make_ring(STAGES: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Ring:
-    return Ring(make_barriers(STAGES, WRITERS), make_barriers(STAGES, READERS))
+def make_pipeline_barriers(STAGES: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Barriers:
+    return Barriers(make_barriers(STAGES, WRITERS), make_barriers(STAGES, READERS))
 
 
 @gluon.jit
@@ -63,8 +63,8 @@ def make_buffers(desc: Descriptor, COUNT: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def make_channel(desc: Descriptor, STAGES: gl.constexpr, READERS: gl.constexpr) -> Channel:
-    return Channel(make_ring(STAGES, READERS), make_buffers(desc, STAGES))
+def make_pipeline(desc: Descriptor, STAGES: gl.constexpr, READERS: gl.constexpr) -> Pipeline:
+    return Pipeline(make_pipeline_barriers(STAGES, READERS), make_buffers(desc, STAGES))
 
 
 @gluon.jit
@@ -90,19 +90,19 @@ def await_phase(barriers: Shared, count: gl.tensor, wanted: gl.tensor = True) ->
 
 
 @gluon.jit
-def acquire(ring: Ring, count: gl.tensor) -> Shared:
+def producer_acquire(barriers: Barriers, count: gl.tensor) -> Shared:
     """Wait until a slot may be overwritten, and return the barrier that announces its new content."""
-    await_phase(ring.empty, count + ring.empty.shape[0])
-    return slot(ring.full, count)
+    await_phase(barriers.empty, count + barriers.empty.shape[0])
+    return slot(barriers.full, count)
 
 
 @gluon.jit
-def release(ring: Ring, count: gl.tensor) -> None:
+def consumer_release(barriers: Barriers, count: gl.tensor) -> None:
     partition_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(slot(ring.empty, count))
+    mbarrier.arrive(slot(barriers.empty, count))
 
 
 @gluon.jit
-def peek(channel: Channel, count: gl.tensor, wanted: gl.tensor = True) -> Shared:
-    await_phase(channel.ring.full, count, wanted)
-    return matrix(slot(channel.buffers, count))
+def consumer_wait(pipeline: Pipeline, count: gl.tensor, wanted: gl.tensor = True) -> Shared:
+    await_phase(pipeline.barriers.full, count, wanted)
+    return matrix(slot(pipeline.buffers, count))

@@ -10,17 +10,17 @@ notes its top weight, which no exponential waits for, and `rounding_correction` 
 
 from typing import NamedTuple
 
-from ..common.block_mask import Route, Visit
+from ..common.block_mask import BlockEntry, BlockIterator
 from ..common.block_range import needs_mask
 from ..common.call import Call
 from ..common.dropout import drop
 from ..common.masking import mask_by_query
-from ..common.seqlen_info import Corner
-from ..common.softmax import HUGE, Scaling, decay_to, raised_shift, softmax_step, weights_under
+from ..common.seqlen_info import TileOffset
+from ..common.softmax import HUGE, Scaling, exp2_scores, online_softmax, raised_max, rescale_factor
 from ..common.tile_scheduler import Tile
 from ..helpers.tiles import narrow
 from .gluon_compat import gl, gluon
-from .pipeline import ROWS, Channel
+from .pipeline import ROWS, Pipeline
 from .ptx import pack, warp_any, warp_uniform
 from .scores import hide_other_segments, keeps, take_mask, unmasked_scores
 
@@ -34,9 +34,9 @@ USUAL_SHARE = gl.constexpr(0.125)
 
 
 class Softmax(NamedTuple):
-    weights: gl.tensor  # of the latest block, which still await their P @ V
-    shift: gl.tensor
-    totals: gl.tensor  # row sums, left spread over the four threads of a row: no shuffle in the loop
+    p: gl.tensor  # of the latest block, which still await their P @ V
+    row_max: gl.tensor
+    row_sum: gl.tensor  # row sums, left spread over the four threads of a row: no shuffle in the loop
     tops: gl.tensor  # likewise the largest weights, before rounding, of the blocks that had no search
 
 
@@ -45,8 +45,8 @@ class Work(NamedTuple):
 
     tile: Tile
     row: gl.tensor
-    route: Route
-    rate: gl.tensor  # with the descales of fp8
+    iterator: BlockIterator
+    scale_log2: gl.tensor  # with the descales of fp8
 
 
 @gluon.jit
@@ -57,64 +57,62 @@ def by_row(factors: gl.tensor, tile: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _float8_rate(work: Work) -> gl.tensor:
     """1 for a rate that cannot wait for the exponent, being negative or making huge shifts. That is rare."""
-    return gl.where((work.rate > 2.0**-60) & (work.rate * FLOAT8_PRODUCT < HUGE), work.rate, 1.0)
+    return gl.where((work.scale_log2 > 2.0**-60) & (work.scale_log2 * FLOAT8_PRODUCT < HUGE), work.scale_log2, 1.0)
 
 
 @gluon.jit
 def finish_scores(
-    scores: gl.tensor, work: Work, visit: Visit, masks: Channel, count: gl.tensor, call: Call, DTYPE: gl.constexpr
+    scores: gl.tensor, work: Work, entry: BlockEntry, masks: Pipeline, count: gl.tensor, call: Call, DTYPE: gl.constexpr
 ) -> gl.tensor:
     """`count` is that of the channel of masks."""
     LAYOUT: gl.constexpr = scores.type.layout
     BLOCK_N: gl.constexpr = scores.shape[1]
-    corner = Corner(work.tile.seq, work.tile.head, work.row, visit.block * BLOCK_N)
+    offset = TileOffset(work.tile.seq, work.tile.head, work.row, entry.block * BLOCK_N)
     if DTYPE.is_fp8():  # noqa: SIM102
-        if _float8_rate(work) != work.rate:
-            scores *= work.rate
-    scores = unmasked_scores(scores, corner, call, False)
+        if _float8_rate(work) != work.scale_log2:
+            scores *= work.scale_log2
+    scores = unmasked_scores(scores, offset, call, False)
     if masks is not None:  # noqa: SIM102
-        if visit.partial:
+        if entry.partial:
             scores = take_mask(scores, masks, count, call, None, False)
     if call.segments is not None:  # noqa: SIM102
-        if visit.partial:
-            scores = hide_other_segments(scores, corner, call, False)
-    if needs_mask(visit.block, work.route.span):
+        if entry.partial:
+            scores = hide_other_segments(scores, offset, call, False)
+    if needs_mask(entry.block, work.iterator.block_range):
         queries = work.row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
         offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT))
         # Without a band all tiles mask their first block alike, and LLVM would keep each comparison in a register.
-        col = warp_uniform(gl.to_tensor(corner.col)) if call.band.highest is None else corner.col
-        scores = mask_by_query(scores, queries, col, offsets, call.band, corner.seq)
+        col = warp_uniform(gl.to_tensor(offset.col)) if call.band.highest is None else offset.col
+        scores = mask_by_query(scores, queries, col, offsets, call.band, offset.seq)
     return scores
 
 
 @gluon.jit
-def _thread_sums(weights: gl.tensor) -> gl.tensor:
+def _thread_sums(p: gl.tensor) -> gl.tensor:
     """Adds along the row first. Summed in pairs, the weights wait longer in registers, and ptxas spills."""
-    return gl.sum(gl.sum(weights.reshape([ROWS, weights.shape[1] // 8, 4, 2]), 1), 2)
+    return gl.sum(gl.sum(p.reshape([ROWS, p.shape[1] // 8, 4, 2]), 1), 2)
 
 
 @gluon.jit
-def weigh(
-    scores: gl.tensor, shift: gl.tensor, work: Work, visit: Visit, call: Call, DTYPE: gl.constexpr
+def softmax_block(
+    scores: gl.tensor, row_max: gl.tensor, work: Work, entry: BlockEntry, call: Call, DTYPE: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     """Returns the weights, the new shift, the decay of all earlier sums, and this block's sums."""
     scaling = call.scaling
     if DTYPE.is_fp8():
         scaling = Scaling(scaling.scale, None, None, _float8_rate(work), None, None)
-    weights, shift, decay = softmax_step(scores, shift, scaling, visit.partial, FLOAT8_LIFT)
-    sums = _thread_sums(weights)
+    p, row_max, rescale = online_softmax(scores, row_max, scaling, entry.partial, FLOAT8_LIFT)
+    sums = _thread_sums(p)
     if call.dropout is not None:
-        corner = Corner(work.tile.seq, work.tile.head, work.row, visit.block * scores.shape[1])
-        weights = drop(weights, keeps(weights, corner, call, False))
-    return weights, shift, decay, sums
+        offset = TileOffset(work.tile.seq, work.tile.head, work.row, entry.block * scores.shape[1])
+        p = drop(p, keeps(p, offset, call, False))
+    return p, row_max, rescale, sums
 
 
 @gluon.jit
-def after_search(weights: gl.tensor, shift: gl.tensor, totals: gl.tensor, DTYPE: gl.constexpr) -> Softmax:
-    """Returns the state after a block that `weigh` has weighed."""
-    return Softmax(
-        pack(weights, DTYPE), shift, totals, gl.full(totals.shape, FIRST_TOP, gl.float32, totals.type.layout)
-    )
+def after_search(p: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, DTYPE: gl.constexpr) -> Softmax:
+    """Returns the state after a block that `softmax_block` has weighed."""
+    return Softmax(pack(p, DTYPE), row_max, row_sum, gl.full(row_sum.shape, FIRST_TOP, gl.float32, row_sum.type.layout))
 
 
 @gluon.jit
@@ -125,36 +123,36 @@ def _has_saturated(words: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _thread_tops(weights: gl.tensor, tops: gl.tensor) -> gl.tensor:
+def _thread_tops(p: gl.tensor, tops: gl.tensor) -> gl.tensor:
     """No weight has a sign, so they compare as integers, of which one instruction takes three. NaN is the largest."""
-    bits = weights.to(gl.int32, bitcast=True).reshape([ROWS, weights.shape[1] // 8, 4, 2])
+    bits = p.to(gl.int32, bitcast=True).reshape([ROWS, p.shape[1] // 8, 4, 2])
     return gl.maximum(gl.max(gl.max(bits, 1), 2), tops.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
-def weigh_hopefully(
+def speculative_softmax_block(
     scores: gl.tensor, before: Softmax, acc: gl.tuple, work: Work, call: Call, DTYPE: gl.constexpr
 ) -> tuple[Softmax, gl.tuple]:
     """Weighs a block without a search, unless its weights overflow. Not with a bias or dropout."""
-    scaling, shift, tops = call.scaling, before.shift, before.tops
+    scaling, row_max, tops = call.scaling, before.row_max, before.tops
     if DTYPE.is_fp8():
         scaling = Scaling(scaling.scale, None, None, _float8_rate(work), None, None)
-    weights = weights_under(scores, shift, scaling)
-    words, totals = pack(weights, DTYPE), before.totals + _thread_sums(weights)
+    p = exp2_scores(scores, row_max, scaling)
+    words, row_sum = pack(p, DTYPE), before.row_sum + _thread_sums(p)
     if DTYPE.is_fp8():
         too_big = _has_saturated(words)
     else:
-        tops = _thread_tops(weights, tops)
+        tops = _thread_tops(p, tops)
         too_big = ~(tops <= LARGEST_WEIGHT)
     if warp_any(too_big):
         # The other rows keep their shift, so that no bit of a row depends on its neighbours.
-        moves = gl.convert_layout(gl.max(too_big.to(gl.int32), 1), shift.type.layout) != 0
-        shift = gl.where(moves, raised_shift(gl.max(scores, 1), shift, scaling, FLOAT8_LIFT), shift)
-        weights, decay = weights_under(scores, shift, scaling), decay_to(shift, before.shift, scaling)
-        words, totals = pack(weights, DTYPE), before.totals * by_row(decay, totals) + _thread_sums(weights)
+        moves = gl.convert_layout(gl.max(too_big.to(gl.int32), 1), row_max.type.layout) != 0
+        row_max = gl.where(moves, raised_max(gl.max(scores, 1), row_max, scaling, FLOAT8_LIFT), row_max)
+        p, rescale = exp2_scores(scores, row_max, scaling), rescale_factor(row_max, before.row_max, scaling)
+        words, row_sum = pack(p, DTYPE), before.row_sum * by_row(rescale, row_sum) + _thread_sums(p)
         tops = gl.where(by_row(moves, tops), FIRST_TOP, tops)
-        acc = [piece * by_row(decay, piece) for piece in acc]
-    return Softmax(words, shift, totals, tops), acc
+        acc = [split * by_row(rescale, split) for split in acc]
+    return Softmax(words, row_max, row_sum, tops), acc
 
 
 @gluon.jit
@@ -165,5 +163,5 @@ def rounding_correction(softmax: Softmax, DTYPE: gl.constexpr) -> gl.tensor:
     """
     tops = softmax.tops
     excess = gl.sum(tops * (narrow(tops, DTYPE).to(gl.float32) - tops), 1)
-    squares = gl.sum(tops * (tops + USUAL_SHARE * (softmax.totals - tops)), 1)
-    return gl.convert_layout(1.0 - excess / squares, softmax.shift.type.layout)
+    squares = gl.sum(tops * (tops + USUAL_SHARE * (softmax.row_sum - tops)), 1)
+    return gl.convert_layout(1.0 - excess / squares, softmax.row_max.type.layout)

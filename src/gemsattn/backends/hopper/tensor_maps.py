@@ -25,17 +25,17 @@ def _blocks_of(tensor: TensorRef, block: int, width: int, packed: bool) -> Tenso
     return TensorMap(tensor, bounds, steps, (1, 1, 1, block, width), 128)
 
 
-class Blocks(NamedTuple):
+class TensorMaps(NamedTuple):
     """Of one call's tensors. TMA fills the columns that a tensor lacks with zeros, and drops them on the way out."""
 
     params: FwdRefs
-    panel: int  # the width of a block
+    box: int  # the width of a block
 
     def of_queries(self, tensor: TensorRef) -> TensorMap:
-        return _blocks_of(tensor, _ROWS, self.panel, self.params.query_offsets is not None)
+        return _blocks_of(tensor, _ROWS, self.box, self.params.query_offsets is not None)
 
     def of_keys(self, tensor: TensorRef, keys: int = _ROWS) -> TensorMap:
-        return _blocks_of(tensor, keys, self.panel, self.params.has_sequences and not self.params.has_cache)
+        return _blocks_of(tensor, keys, self.box, self.params.has_sequences and not self.params.has_cache)
 
     def of_mask(self, keys: int) -> TensorMap | None:
         params = self.params
@@ -47,12 +47,12 @@ class Blocks(NamedTuple):
         return TensorMap(mask, shape, (*leading_strides(mask), 1), (1, 1, _ROWS, columns), swizzle)
 
     def of_transposed(self, values: TensorRef, keys: int) -> TensorMap:
-        return TensorMap(values, values.shape, values.strides, (1, 1, self.panel, keys), keys)
+        return TensorMap(values, values.shape, values.strides, (1, 1, self.box, keys), keys)
 
 
-def statistic_blocks(array: TensorRef | None) -> TensorMap | None:
+def statistic_map(array: TensorRef | None) -> TensorMap | None:
     return None if array is None else TensorMap(array, (math.prod(array.shape),), (1,), (_QUERIES,), 0)
 
 
-def sum_blocks(dq_sum: TensorRef, columns: int, block: tuple[int, int]) -> TensorMap:
-    return TensorMap(dq_sum, (dq_sum.shape[0], columns), dq_sum.strides, block, 128)
+def dq_accum_map(dq_accum: TensorRef, columns: int, block: tuple[int, int]) -> TensorMap:
+    return TensorMap(dq_accum, (dq_accum.shape[0], columns), dq_accum.strides, block, 128)

@@ -4,25 +4,25 @@ from ..common.call import Call
 from ..common.seqlen_info import Sequence, sequence_at
 from ..common.tile_scheduler import Tile, key_tile, query_tile
 from .gluon_compat import gl, gluon, mbarrier, partition_barrier
-from .pipeline import Channel, acquire, await_phase, make_ring, release, slot
+from .pipeline import Pipeline, await_phase, consumer_release, make_pipeline_barriers, producer_acquire, slot
 from .ptx import warp_uniform
 
 
 @gluon.jit
-def make_tile_queue(call: Call, READERS: gl.constexpr) -> Channel:
+def make_tile_queue(call: Call, READERS: gl.constexpr) -> Pipeline:
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    FIELDS: gl.constexpr = 4 if call.extents.sequences is None else 8
-    return Channel(make_ring(2, READERS), gl.allocate_shared_memory(gl.int32, [2, FIELDS], LAYOUT))
+    FIELDS: gl.constexpr = 4 if call.seqlens.sequences is None else 8
+    return Pipeline(make_pipeline_barriers(2, READERS), gl.allocate_shared_memory(gl.int32, [2, FIELDS], LAYOUT))
 
 
 @gluon.jit
-def claim_tile(counter: gl.tensor) -> gl.tensor:
+def next_dynamic_tile(counter: gl.tensor) -> gl.tensor:
     """Each program starts on the tile with its own number; the rest go to whoever is free first."""
     return gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
 
 
 @gluon.jit
-def deal_tile(turn: gl.tensor) -> gl.tensor:
+def next_static_tile(turn: gl.tensor) -> gl.tensor:
     """Needs no counter. Every other turn goes backwards, which pairs long tiles with short ones."""
     programs, own = gl.num_programs(0), gl.program_id(0)
     return turn * programs + gl.where(turn % 2 == 0, own, programs - 1 - own)
@@ -30,34 +30,34 @@ def deal_tile(turn: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _tile_at(index: gl.tensor, call: Call, ROWS: gl.constexpr, BY_KEY: gl.constexpr) -> Tile:
-    last = gl.minimum(index, call.schedule.tiles - 1)
+    last = gl.minimum(index, call.scheduler.tiles - 1)
     if BY_KEY:
-        tile = key_tile(last, call.schedule, call.sizes, call.extents, ROWS)
+        tile = key_tile(last, call.scheduler, call.sizes, call.seqlens, ROWS)
     else:
-        tile = query_tile(last, call.schedule, call.sizes, call.extents, None, ROWS)
-    return Tile(tile.seq, tile.head, gl.where(index < call.schedule.tiles, tile.number, -1))
+        tile = query_tile(last, call.scheduler, call.sizes, call.seqlens, None, ROWS)
+    return Tile(tile.seq, tile.head, gl.where(index < call.scheduler.tiles, tile.number, -1))
 
 
 @gluon.jit
 def find_tile(index: gl.tensor, counter: gl.tensor, call: Call, ROWS: gl.constexpr, BY_KEY: gl.constexpr) -> Tile:
     """Passes over empty slots. A negative number says: no more."""
     tile = _tile_at(index, call, ROWS, BY_KEY)
-    if call.extents.sequences is not None:
-        while (tile.number < 0) & (index < call.schedule.tiles):
-            index = claim_tile(counter)
+    if call.seqlens.sequences is not None:
+        while (tile.number < 0) & (index < call.scheduler.tiles):
+            index = next_dynamic_tile(counter)
             tile = _tile_at(index, call, ROWS, BY_KEY)
     return tile
 
 
 @gluon.jit
-def announce_tile(queue: Channel, count: gl.tensor, tile: Tile) -> None:
+def announce_tile(queue: Pipeline, count: gl.tensor, tile: Tile) -> None:
     """The consumers are spared the divisions and the loads."""
     FIELDS: gl.constexpr = queue.buffers.shape[1]
     field = gl.arange(0, FIELDS, gl.BlockedLayout([FIELDS], [32], [gl.num_warps()], [0]))
     record = gl.where(field == 0, tile.head, tile.number)
     for i in gl.static_range(2, FIELDS):
         record = gl.where(field == i, tile.seq[i - 2], record)
-    full = acquire(queue.ring, count)
+    full = producer_acquire(queue.barriers, count)
     slot(queue.buffers, count).store(record)
     partition_barrier()
     mbarrier.arrive(full)
@@ -69,11 +69,11 @@ def _field(record: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def receive_tile(queue: Channel, count: gl.tensor, call: Call) -> Tile:
-    await_phase(queue.ring.full, count)
+def receive_tile(queue: Pipeline, count: gl.tensor, call: Call) -> Tile:
+    await_phase(queue.barriers.full, count)
     record = slot(queue.buffers, count).load(gl.BlockedLayout([queue.buffers.shape[1]], [32], [gl.num_warps()], [0]))
-    if call.extents.sequences is None:
-        seq = sequence_at(_field(record, 2), call.sizes, call.extents)
+    if call.seqlens.sequences is None:
+        seq = sequence_at(_field(record, 2), call.sizes, call.seqlens)
     else:
         seq = Sequence(
             _field(record, 2),
@@ -84,5 +84,5 @@ def receive_tile(queue: Channel, count: gl.tensor, call: Call) -> Tile:
             _field(record, 7),
         )
     tile = Tile(seq, _field(record, 0), _field(record, 1))
-    release(queue.ring, count)
+    consumer_release(queue.barriers, count)
     return tile

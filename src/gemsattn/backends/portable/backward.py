@@ -7,13 +7,13 @@ dv = p.T @ dout                         dq = scale * ds @ k                 dk =
 import triton
 import triton.language as tl
 
-from ..common.block_mask import plan_route, visit_at
-from ..common.block_range import key_span, needs_mask
+from ..common.block_mask import block_at, make_block_iterator
+from ..common.block_range import key_block_range, needs_mask
 from ..common.call import Call
-from ..common.dropout import rescaled
-from ..common.gqa_split import share_of
+from ..common.dropout import apply_keep_scale
+from ..common.gqa_split import gqa_split_of
 from ..common.score_mod import precise_tanh, through_cap
-from ..common.seqlen_info import Corner
+from ..common.seqlen_info import TileOffset
 from ..common.tile_scheduler import Tile, key_tile, query_tile
 from ..helpers.kv_loads import load_keys
 from ..helpers.scores import differentiate, finish_scores
@@ -38,28 +38,32 @@ def portable_backward_queries(
     PRECISION: tl.constexpr,
 ) -> None:
     sizes = call.sizes
-    seq, head, tile = query_tile(tl.program_id(0), call.schedule, sizes, call.extents, None, BLOCK_M)
-    if call.extents.sequences is not None:  # noqa: SIM102
+    seq, head, tile = query_tile(tl.program_id(0), call.scheduler, sizes, call.seqlens, None, BLOCK_M)
+    if call.seqlens.sequences is not None:  # noqa: SIM102
         if tile < 0:
             return
     row = tile * BLOCK_M
     q = load_tile(select_queries(q_rows, seq, head), row, seq.len_q, BLOCK_M, DIM)
     dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK_M, DIM_V)
-    shift = load_statistic(stats.shift, stats, Corner(seq, head, row, row * 0), call, BLOCK_M)
-    delta = load_statistic(stats.delta, stats, Corner(seq, head, row, row * 0), call, BLOCK_M)
+    lse_log2 = load_statistic(stats.lse_log2, stats, TileOffset(seq, head, row, row * 0), call, BLOCK_M)
+    delta = load_statistic(stats.delta, stats, TileOffset(seq, head, row, row * 0), call, BLOCK_M)
     key_head = head // sizes.group
 
     dq = tl.zeros(q.shape, tl.float32)
-    route = plan_route(key_span(row, call.band, seq, BLOCK_M, BLOCK_N), call.lists, seq.batch, head, tile)
-    for step in steps(route.span.first, route.span.stop):
-        block, partial = visit_at(step, route, call.lists, call.reads_whole_mask)
-        corner = Corner(seq, head, row, block * BLOCK_N)
-        k = load_keys(k_rows, seq, key_head, corner.col, call, BLOCK_N, DIM)
-        v = load_keys(v_rows, seq, key_head, corner.col, call, BLOCK_N, DIM_V)
-        product = dot(q, k.T, None, PRECISION)
-        scores = finish_scores(product, mask_rows, stats, corner, partial, needs_mask(block, route.span), call, False)
-        _, ds = differentiate(scores, dot(dout, v.T, None, PRECISION), shift, delta, corner, partial, call, False)
-        ds = through_cap(ds, product, call.scaling, precise_tanh)
+    iterator = make_block_iterator(
+        key_block_range(row, call.band, seq, BLOCK_M, BLOCK_N), call.block_mask, seq.batch, head, tile
+    )
+    for step in steps(iterator.block_range.first, iterator.block_range.stop):
+        block, partial = block_at(step, iterator, call.block_mask, call.reads_whole_mask)
+        offset = TileOffset(seq, head, row, block * BLOCK_N)
+        k = load_keys(k_rows, seq, key_head, offset.col, call, BLOCK_N, DIM)
+        v = load_keys(v_rows, seq, key_head, offset.col, call, BLOCK_N, DIM_V)
+        qk = dot(q, k.T, None, PRECISION)
+        scores = finish_scores(
+            qk, mask_rows, stats, offset, partial, needs_mask(block, iterator.block_range), call, False
+        )
+        _, ds = differentiate(scores, dot(dout, v.T, None, PRECISION), lse_log2, delta, offset, partial, call, False)
+        ds = through_cap(ds, qk, call.scaling, precise_tanh)
         dq = dot(narrow(ds, k.dtype), k, dq, PRECISION)
     store_tile(select_queries(dq_rows, seq, head), row, seq.len_q, dq * call.scaling.scale, DIM)
 
@@ -83,34 +87,34 @@ def portable_backward_keys(
 ) -> None:
     """A program sums over its share of the queries."""
     sizes = call.sizes
-    seq, gradient_head, tile = key_tile(tl.program_id(0), call.schedule, sizes, call.extents, BLOCK_N)
-    if call.extents.sequences is not None:  # noqa: SIM102
+    seq, gradient_head, tile = key_tile(tl.program_id(0), call.scheduler, sizes, call.seqlens, BLOCK_N)
+    if call.seqlens.sequences is not None:  # noqa: SIM102
         if tile < 0:
             return
     col = tile * BLOCK_N
-    first_head, shared_by, span = share_of(Tile(seq, gradient_head, tile), call, BLOCK_M, BLOCK_N)
+    first_head, shared_by, block_range = gqa_split_of(Tile(seq, gradient_head, tile), call, BLOCK_M, BLOCK_N)
     key_head = first_head // sizes.group
     k = load_keys(k_rows, seq, key_head, col, call, BLOCK_N, DIM)
     v = load_keys(v_rows, seq, key_head, col, call, BLOCK_N, DIM_V)
 
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
-    route = plan_route(span, call.lists, seq.batch, key_head, tile)
+    iterator = make_block_iterator(block_range, call.block_mask, seq.batch, key_head, tile)
     for member in steps(0, shared_by):
         head = first_head + member
         head_q, head_dout = select_queries(q_rows, seq, head), select_queries(dout_rows, seq, head)
-        for step in steps(route.span.first, route.span.stop):
-            block, partial = visit_at(step, route, call.lists, call.reads_whole_mask)
-            corner = Corner(seq, head, block * BLOCK_M, col)
-            q = load_tile(head_q, corner.row, seq.len_q, BLOCK_M, DIM)
-            dout = load_tile(head_dout, corner.row, seq.len_q, BLOCK_M, DIM_V)
-            shift = load_statistic(stats.shift, stats, corner, call, BLOCK_M)
-            delta = load_statistic(stats.delta, stats, corner, call, BLOCK_M)
-            product, at_edge = dot(k, q.T, None, PRECISION), needs_mask(block, route.span)
-            scores = finish_scores(product, mask_rows, stats, corner, partial, at_edge, call, True)
+        for step in steps(iterator.block_range.first, iterator.block_range.stop):
+            block, partial = block_at(step, iterator, call.block_mask, call.reads_whole_mask)
+            offset = TileOffset(seq, head, block * BLOCK_M, col)
+            q = load_tile(head_q, offset.row, seq.len_q, BLOCK_M, DIM)
+            dout = load_tile(head_dout, offset.row, seq.len_q, BLOCK_M, DIM_V)
+            lse_log2 = load_statistic(stats.lse_log2, stats, offset, call, BLOCK_M)
+            delta = load_statistic(stats.delta, stats, offset, call, BLOCK_M)
+            qk, at_edge = dot(k, q.T, None, PRECISION), needs_mask(block, iterator.block_range)
+            scores = finish_scores(qk, mask_rows, stats, offset, partial, at_edge, call, True)
             dp = dot(v, dout.T, None, PRECISION)
-            weights, ds = differentiate(scores, dp, shift, delta, corner, partial, call, True)
-            ds = through_cap(ds, product, call.scaling, precise_tanh)
-            dv = dot(narrow(weights, dout.dtype), dout, dv, PRECISION)
+            p, ds = differentiate(scores, dp, lse_log2, delta, offset, partial, call, True)
+            ds = through_cap(ds, qk, call.scaling, precise_tanh)
+            dv = dot(narrow(p, dout.dtype), dout, dv, PRECISION)
             dk = dot(narrow(ds, q.dtype), q, dk, PRECISION)
     store_tile(select_keys(dk_rows, seq, gradient_head), col, seq.len_k, dk * call.scaling.scale, DIM)
-    store_tile(select_keys(dv_rows, seq, gradient_head), col, seq.len_k, rescaled(dv, call.dropout), DIM_V)
+    store_tile(select_keys(dv_rows, seq, gradient_head), col, seq.len_k, apply_keep_scale(dv, call.dropout), DIM_V)

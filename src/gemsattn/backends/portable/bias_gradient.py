@@ -9,9 +9,9 @@ import triton.language as tl
 from ...core.params import FwdRefs
 from ...runtime.device import Device
 from ...runtime.tables.config import KernelConfig
-from ..common.block_range import key_span, needs_mask
+from ..common.block_range import key_block_range, needs_mask
 from ..common.call import Call
-from ..common.seqlen_info import Corner, mask_size, sequence_at
+from ..common.seqlen_info import TileOffset, mask_size, sequence_at
 from ..common.tile_scheduler import locate
 from ..helpers.kv_loads import load_keys
 from ..helpers.scores import differentiate, finish_scores
@@ -42,7 +42,7 @@ class Terms(NamedTuple):
 def _score_gradient(
     sources: tl.tuple,
     stats: Statistics,
-    corner: Corner,
+    offset: TileOffset,
     call: Call,
     DIM: tl.constexpr,
     DIM_V: tl.constexpr,
@@ -51,16 +51,16 @@ def _score_gradient(
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     q_rows, k_rows, v_rows, dout_rows, bias_rows = sources
-    seq, head, row, col = corner
+    seq, head, row, col = offset
     q = load_tile(select_queries(q_rows, seq, head), row, seq.len_q, BLOCK_M, DIM)
     dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK_M, DIM_V)
     k = load_keys(k_rows, seq, head // call.sizes.group, col, call, BLOCK_N, DIM)
     v = load_keys(v_rows, seq, head // call.sizes.group, col, call, BLOCK_N, DIM_V)
-    at_edge = needs_mask(col // BLOCK_N, key_span(row, call.band, seq, BLOCK_M, BLOCK_N))
-    scores = finish_scores(dot(q, k.T, None, PRECISION), bias_rows, stats, corner, True, at_edge, call, False)
-    shift = load_statistic(stats.shift, stats, corner, call, BLOCK_M)
-    delta = load_statistic(stats.delta, stats, corner, call, BLOCK_M)
-    return differentiate(scores, dot(dout, v.T, None, PRECISION), shift, delta, corner, True, call, False)[1]
+    at_edge = needs_mask(col // BLOCK_N, key_block_range(row, call.band, seq, BLOCK_M, BLOCK_N))
+    scores = finish_scores(dot(q, k.T, None, PRECISION), bias_rows, stats, offset, True, at_edge, call, False)
+    lse_log2 = load_statistic(stats.lse_log2, stats, offset, call, BLOCK_M)
+    delta = load_statistic(stats.delta, stats, offset, call, BLOCK_M)
+    return differentiate(scores, dot(dout, v.T, None, PRECISION), lse_log2, delta, offset, True, call, False)[1]
 
 
 @triton.jit
@@ -85,9 +85,9 @@ def bias_gradient(
     The schedule runs over `dbias_rows`, whose batch dimension holds the parts too.
     """
     sources = q_rows, k_rows, v_rows, dout_rows, bias_rows
-    height, width = mask_size(call.sizes, call.extents)
+    height, width = mask_size(call.sizes, call.seqlens)
     key_blocks = tl.cdiv(width, BLOCK_N)
-    own = locate(tl.program_id(0) // key_blocks, call.schedule)
+    own = locate(tl.program_id(0) // key_blocks, call.scheduler)
     col = tl.program_id(0) % key_blocks * BLOCK_N
     count = terms.batches * terms.heads * terms.row_blocks
     share = tl.cdiv(count, terms.parts)
@@ -98,10 +98,10 @@ def bias_gradient(
         batch = own.batch // terms.parts + term // terms.row_blocks // terms.heads
         head = own.head + term // terms.row_blocks % terms.heads
         row = (own.rank + term % terms.row_blocks) * BLOCK_M
-        seq = sequence_at(batch, call.sizes, call.extents)
-        if call.extents.sequences is None or (row < seq.len_q) & (col < seq.len_k):
-            corner = Corner(seq, head, row, col)
-            total += _score_gradient(sources, stats, corner, call, DIM, DIM_V, BLOCK_M, BLOCK_N, PRECISION)
+        seq = sequence_at(batch, call.sizes, call.seqlens)
+        if call.seqlens.sequences is None or (row < seq.len_q) & (col < seq.len_k):
+            offset = TileOffset(seq, head, row, col)
+            total += _score_gradient(sources, stats, offset, call, DIM, DIM_V, BLOCK_M, BLOCK_N, PRECISION)
 
     dbias_rows = select_head(dbias_rows, own.batch, own.head)
     DTYPE: tl.constexpr = dbias_rows.base.dtype.element_ty
@@ -114,13 +114,13 @@ def bias_gradient(
         tl.store(pointers, narrow(total, DTYPE), inside)
 
 
-def bias_parts(params: FwdRefs, bias_shape: Sequence[int], tiles: KernelConfig, device: Device) -> int:
+def bias_split_count(params: FwdRefs, bias_shape: Sequence[int], config: KernelConfig, device: Device) -> int:
     """A program sums over all that share a block of the bias."""
 
     def blocks(shape: Sequence[int]) -> int:
-        return shape[0] * shape[1] * -(-shape[2] // tiles.block_m)
+        return shape[0] * shape[1] * -(-shape[2] // config.block_m)
 
     len_q, len_k = params.longest
-    programs = blocks(bias_shape) * -(-len_k // tiles.block_n)
-    wanted = tiles.split_below * device.multiprocessors
+    programs = blocks(bias_shape) * -(-len_k // config.block_n)
+    wanted = config.split_below * device.multiprocessors
     return max(1, min(wanted // programs, blocks((params.batch, params.q.shape[1], len_q)) // blocks(bias_shape)))

@@ -7,7 +7,7 @@ from ..helpers.tiles import Rows, padded
 
 
 @triton.constexpr_function
-def first_piece(dim: int) -> int:
+def first_split(dim: int) -> int:
     """Its columns: all of them where a second tile gains little or nothing.
 
     A load takes its rows' alignment from its width, so the whole must be as well aligned as the piece.

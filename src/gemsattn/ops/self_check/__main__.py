@@ -18,8 +18,8 @@ from ...runtime.tables.config import BACKENDS
 from ..backends import load_backend
 from ..devices import required_device
 from . import results
-from .calls import TrialCall, trial_calls
-from .comparison import Announce, TrialError, compare_families, compile_on, passes_of
+from .calls import CheckCall, check_calls
+from .comparison import Announce, CheckError, compare_backends, compile_on, passes_of
 from .process import Note, end_with_parent
 
 _MOST_PROCESSES = 16
@@ -30,8 +30,8 @@ def use_gpu(index: int) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _compile(family: str, call: TrialCall, direction: str, device: Device) -> None:
-    compile_on(family, call, direction, device)
+def _compile(backend: str, call: CheckCall, direction: str, device: Device) -> None:
+    compile_on(backend, call, direction, device)
 
 
 def _compile_in_processes(device: Device) -> None:
@@ -42,9 +42,9 @@ def _compile_in_processes(device: Device) -> None:
     if device.target is None:
         return
     runtime.triton_compat.hash_triton()
-    absent, calls = replace(device, cuda_index=None), list(trial_calls(torch.device("meta")))
+    absent, calls = replace(device, cuda_index=None), list(check_calls(torch.device("meta")))
     jobs = [
-        (family, call, direction) for family in reversed(BACKENDS) for call in calls for direction in passes_of(call)
+        (backend, call, direction) for backend in reversed(BACKENDS) for call in calls for direction in passes_of(call)
     ]
     processes = min(len(os.sched_getaffinity(0)), len(jobs), _MOST_PROCESSES)
     with (
@@ -54,11 +54,11 @@ def _compile_in_processes(device: Device) -> None:
         wait([pool.submit(_compile, *job, absent) for job in jobs])
 
 
-def _hold_trial(index: int, expected_fingerprint: str, announce: Announce) -> None:
+def _run_check(index: int, expected_fingerprint: str, announce: Announce) -> None:
     where = use_gpu(index)
     device = required_device(where)
     if results.fingerprint(device.name) != expected_fingerprint:
-        raise TrialError("the new process found another GPU, or other versions of gemsattn, PyTorch or Triton")
+        raise CheckError("the new process found another GPU, or other versions of gemsattn, PyTorch or Triton")
     announce("importing the Hopper kernels", True)
     results.trusted.add(results.compilers())  # or the trial would start a trial
     load_backend("hopper", device)
@@ -66,8 +66,8 @@ def _hold_trial(index: int, expected_fingerprint: str, announce: Announce) -> No
     _compile_in_processes(device)
     announce("making the inputs", False)
     torch.manual_seed(0)
-    for call in trial_calls(where):
-        compare_families(call, announce)
+    for call in check_calls(where):
+        compare_backends(call, announce)
         announce("making the inputs", False)
 
 
@@ -83,9 +83,9 @@ def main(notes: str, index: str, expected_fingerprint: str) -> None:
     warnings.filterwarnings("error", "gemsattn")  # a rule that fails to compile must not be passed over
     note.write(Path(notes))
     try:
-        _hold_trial(int(index), expected_fingerprint, announce)
+        _run_check(int(index), expected_fingerprint, announce)
     except Exception as error:
-        words = str(error) if isinstance(error, TrialError) else gist(root_cause(error))
+        words = str(error) if isinstance(error, CheckError) else gist(root_cause(error))
         note = Note(note.step, note.tries_hopper and not is_circumstantial(error), words)
     note._replace(is_last=True).write(Path(notes))
 

@@ -16,7 +16,7 @@ _CAUSAL = Masking(right=0)
 _PAGE = 24
 
 
-class TrialCall(NamedTuple):
+class CheckCall(NamedTuple):
     name: str
     params: FwdParams
     deterministic: bool = False
@@ -71,12 +71,12 @@ def _float8(where: torch.device, length: int, heads: int) -> FwdParams:
     return params._replace(scoring=params.scoring._replace(descales=descales))
 
 
-def trial_calls(where: torch.device, length: int = LENGTH, heads: int = HEADS) -> Iterator[TrialCall]:
-    yield TrialCall("a causal call with a mask", _masked(where, length, heads))
-    yield TrialCall("a call with a bias and dropout", _biased(where, length, heads))
-    yield TrialCall("a packed call with a window, a soft cap and ALiBi", _packed(where, length, heads))
-    yield TrialCall("a paged call", _paged(where, length, heads))
-    yield TrialCall("an fp8 call", _float8(where, length, heads))
+def check_calls(where: torch.device, length: int = LENGTH, heads: int = HEADS) -> Iterator[CheckCall]:
+    yield CheckCall("a causal call with a mask", _masked(where, length, heads))
+    yield CheckCall("a call with a bias and dropout", _biased(where, length, heads))
+    yield CheckCall("a packed call with a window, a soft cap and ALiBi", _packed(where, length, heads))
+    yield CheckCall("a paged call", _paged(where, length, heads))
+    yield CheckCall("an fp8 call", _float8(where, length, heads))
     wide, trimmed = ((1, heads, length, dim) for dim in (256, 80))
-    yield TrialCall("a call with wide heads", _dense(where, torch.bfloat16, wide, wide))
-    yield TrialCall("a deterministic call", _dense(where, torch.float16, trimmed, trimmed), deterministic=True)
+    yield CheckCall("a call with wide heads", _dense(where, torch.bfloat16, wide, wide))
+    yield CheckCall("a deterministic call", _dense(where, torch.float16, trimmed, trimmed), deterministic=True)

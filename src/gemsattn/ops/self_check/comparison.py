@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.params import FLOAT8, BwdParams, Gradients, Outputs
-from ...core.support import Names, Objection, backward_objections
+from ...core.support import Names, UnsupportedReason, no_backward_reasons
 from ...runtime import tables
 from ...runtime.device import Device
 from ...runtime.passes import passes_run
@@ -17,7 +17,7 @@ from ..devices import required_device
 from ..dry_run import Compiled, compile_pass
 from ..forward import forward
 from ..gradients import backward
-from .calls import TrialCall
+from .calls import CheckCall
 
 # These tell a wrong kernel from a right one; the tests hold the kernels to the accuracy that we promise.
 ROW_TOLERANCE = 0.03  # bfloat16 rounds by up to 0.004
@@ -28,23 +28,23 @@ _Results = TypeVar("_Results", Outputs, Gradients)
 Announce = Callable[[str, bool], None]  # a step, and whether it tries the Hopper kernels
 
 
-class TrialError(Exception):
+class CheckError(Exception):
     pass
 
 
-def rules_of(family: str, shipped: tables.Tables) -> tables.Tables:
-    rules = [rule for table in shipped.tables for rule in table.rules if rule.tiles and rule.tiles.family == family]
-    return tables.Tables([Table(f"the {family} rules", None, tuple(rules))])
+def rules_of(backend: str, shipped: tables.Tables) -> tables.Tables:
+    rules = [rule for table in shipped.tables for rule in table.rules if rule.config and rule.config.family == backend]
+    return tables.Tables([Table(f"the {backend} rules", None, tuple(rules))])
 
 
-def passes_of(trial_call: TrialCall) -> tuple[str, ...]:
-    return ("forward",) if backward_objections(trial_call.params, Names()) else ("forward", "backward")
+def passes_of(check_call: CheckCall) -> tuple[str, ...]:
+    return ("forward",) if no_backward_reasons(check_call.params, Names()) else ("forward", "backward")
 
 
-def compile_on(family: str, trial_call: TrialCall, direction: str, device: Device) -> Compiled | Objection:
-    with tables.override(rules_of(family, tables.shipped(device))):
-        deterministic = trial_call.deterministic and direction == "backward"
-        return compile_pass(trial_call.params, direction, deterministic, device=device)
+def compile_on(backend: str, check_call: CheckCall, direction: str, device: Device) -> Compiled | UnsupportedReason:
+    with tables.override(rules_of(backend, tables.shipped(device))):
+        deterministic = check_call.deterministic and direction == "backward"
+        return compile_pass(check_call.params, direction, deterministic, device=device)
 
 
 def _rows_agree(got: Tensor, expected: Tensor, tolerance: float) -> Tensor:
@@ -60,23 +60,23 @@ def require_agreement(got: _Results, expected: _Results, is_float8: bool) -> Non
         else:
             agree = _rows_agree(ours, right, FLOAT8_ROW_TOLERANCE if is_float8 else ROW_TOLERANCE)
         if wrong := int((~agree).sum()):
-            raise TrialError(f"{name} differs from the portable kernels' in {wrong} of {agree.numel()} rows")
+            raise CheckError(f"{name} differs from the portable kernels' in {wrong} of {agree.numel()} rows")
 
 
-def _run_on(family: str, direction: str, run: Callable[[], _Results], where: torch.device) -> _Results:
+def _run_on(backend: str, direction: str, run: Callable[[], _Results], where: torch.device) -> _Results:
     passes_run.reset()
-    with tables.override(rules_of(family, tables.shipped(required_device(where)))):
+    with tables.override(rules_of(backend, tables.shipped(required_device(where)))):
         results = run()
     if where.type == "cuda":
         torch.cuda.synchronize(where)  # a fault or a hang belongs to this step
-    if passes_run.counts() != {f"{family} {direction}": 1}:
-        raise TrialError(f"the passes that ran were {passes_run.counts()}")
+    if passes_run.counts() != {f"{backend} {direction}": 1}:
+        raise CheckError(f"the passes that ran were {passes_run.counts()}")
     return results
 
 
-def compare_families(trial_call: TrialCall, announce: Announce) -> None:
+def compare_backends(check_call: CheckCall, announce: Announce) -> None:
     """Raises if they disagree."""
-    name, params, deterministic = trial_call
+    name, params, deterministic = check_call
 
     def on_both(direction: str, run: Callable[[], _Results]) -> _Results:
         announce(f"the portable {direction} of {name}", False)
@@ -86,6 +86,6 @@ def compare_families(trial_call: TrialCall, announce: Announce) -> None:
         return expected
 
     outputs = on_both("forward", functools.partial(forward, params))
-    if "backward" in passes_of(trial_call):
+    if "backward" in passes_of(check_call):
         call = BwdParams(params, outputs, torch.randn_like(outputs.out), deterministic)
         on_both("backward", lambda: backward(call)[0])

@@ -98,7 +98,7 @@ def _run_in(folder: Path, arguments: list[str]) -> Verdict:
     return _judge(_read_note(notes), status, output.read_text(errors="replace"))
 
 
-def run_trial(gpu_index: int, fingerprint: str) -> Verdict:
+def run_check(gpu_index: int, fingerprint: str) -> Verdict:
     try:
         with tempfile.TemporaryDirectory(prefix="gemsattn-", ignore_cleanup_errors=True) as folder:
             return _run_in(Path(folder), [str(gpu_index), fingerprint])

@@ -14,7 +14,7 @@ import torch
 from ... import runtime
 from ...runtime import tables
 from ...runtime.files import cache_folder, write_whole
-from .process import Verdict, run_trial
+from .process import Verdict, run_check
 
 LOCK_SECONDS = 600.0  # the holder may have been suspended
 _PACKAGE = Path(__file__).parents[2]
@@ -84,7 +84,7 @@ def _verdict(gpu_name: str) -> tuple[Verdict, Path | None]:
             return verdict, path
         notice = f"gemsattn: running a one-time check of its Hopper kernels on Triton {runtime.triton_compat.version()}"
         print(f"{notice} with ptxas {runtime.triton_compat.hopper_ptxas_version()}", file=sys.stderr, flush=True)
-        verdict = run_trial(gpu_index(gpu_name), key)
+        verdict = run_check(gpu_index(gpu_name), key)
         if verdict.conclusive:
             with contextlib.suppress(OSError):
                 write_whole(path, json.dumps({"failure": verdict.failure}).encode())

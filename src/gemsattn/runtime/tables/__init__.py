@@ -9,10 +9,10 @@ from typing import cast
 
 from ...core.spec import Spec
 from ..device import Device
-from .key import Query
+from .key import ConfigKey
 from .reader import read_table
 from .schema import Rule, Table
-from .user_files import Setup, survey
+from .user_files import Setup, find_setup
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries configs/ inside the package; a checkout has it at the top.
@@ -29,8 +29,8 @@ class Tables:
     def _applicable(self, spec: Spec) -> list[Rule]:
         return [rule for table in self.tables for rule in table.rules if rule.applies_to(spec)]
 
-    def matching(self, query: Query) -> Iterator[Rule]:
-        return (rule for rule in self.for_spec(query.spec) if rule.covers_sizes(query))
+    def matching(self, config_key: ConfigKey) -> Iterator[Rule]:
+        return (rule for rule in self.for_spec(config_key.spec) if rule.covers_sizes(config_key))
 
 
 def places(device: Device, vendor: str) -> list[str]:
@@ -47,7 +47,7 @@ def shipped(device: Device, vendor: str | None = None) -> Tables:
     return Tables([read_table(SHIPPED / name, name, is_shipped=True) for name in names if (SHIPPED / name).is_file()])
 
 
-class Shelf:
+class UserTables:
     """The user's tables as they stood at one moment, in front of the shipped ones."""
 
     def __init__(self, setup: Setup) -> None:
@@ -66,40 +66,40 @@ class Shelf:
         return Tables([*users, *shipped(device, self.vendor(device)).tables])
 
 
-_shelf: Shelf | None = None
+_user_tables: UserTables | None = None
 _override: Tables | None = None
 # Stands for the tables in force, in the keys of what was prepared under them.
 version: object = None
 
 
-def _put_in_force(shelf: Shelf | None, override: Tables | None) -> None:
-    global _shelf, _override, version
-    _shelf, _override, version = shelf, override, override or shelf
+def _put_in_force(user_tables: UserTables | None, override: Tables | None) -> None:
+    global _user_tables, _override, version
+    _user_tables, _override, version = user_tables, override, override or user_tables
 
 
-def shelf() -> Shelf:
-    if _shelf is None:
+def user_tables() -> UserTables:
+    if _user_tables is None:
         refresh()
-    return cast(Shelf, _shelf)
+    return cast(UserTables, _user_tables)
 
 
 def refresh() -> None:
     """Reads the user's tables if they have changed. A broken one raises."""
-    setup = survey()
-    if _shelf is None or _shelf.setup != setup:
-        _put_in_force(Shelf(setup), _override)
+    setup = find_setup()
+    if _user_tables is None or _user_tables.setup != setup:
+        _put_in_force(UserTables(setup), _override)
 
 
 def in_force(device: Device) -> Tables:
-    return _override or shelf().for_device(device)
+    return _override or user_tables().for_device(device)
 
 
 @contextlib.contextmanager
 def override(tables: Tables) -> Iterator[None]:
     """Uses only `tables`, on every device and in every thread: autograd has threads of its own."""
     before = _override
-    _put_in_force(_shelf, tables)
+    _put_in_force(_user_tables, tables)
     try:
         yield
     finally:
-        _put_in_force(_shelf, before)
+        _put_in_force(_user_tables, before)

@@ -9,7 +9,7 @@ from ..device import Device
 _NOMINAL_TILE = 128
 
 
-class Query(NamedTuple):
+class ConfigKey(NamedTuple):
     """docs/tuning.md defines the sizes."""
 
     spec: Spec
@@ -21,15 +21,15 @@ class Query(NamedTuple):
     fill: int
 
 
-def classify(params: FwdParams[T], direction: str, deterministic: bool, device: Device) -> Query:
+def config_key_of(params: FwdParams[T], direction: str, deterministic: bool, device: Device) -> ConfigKey:
     (batch, heads, rows, _), (key_batch, key_heads, key_rows, _) = params.q.shape, params.k.shape
     (len_q, len_k), sequences, processors = params.longest, params.batch, device.multiprocessors
     shared_rows = rows * heads // key_heads
     if direction == "backward":
         batch, rows, shared_rows = key_batch, key_rows, key_rows
-    tiles = heads * max(sequences, batch * -(-rows // _NOMINAL_TILE))
+    config = heads * max(sequences, batch * -(-rows // _NOMINAL_TILE))
     fill = 100 * key_heads * max(sequences, batch * -(-shared_rows // _NOMINAL_TILE)) // processors
     left, right = params.masking.left, params.masking.right
     band = len_k if left is None or right is None else min(left + right + 1, len_k)
     spec = spec_of(params, direction, deterministic)
-    return Query(spec, len_q, len_k, tiles // processors, len_q * heads // key_heads, band, fill)
+    return ConfigKey(spec, len_q, len_k, config // processors, len_q * heads // key_heads, band, fill)

@@ -104,7 +104,7 @@ def _rule(node: Node, origin: str) -> Rule:
         required=values.names(when["with"], "with", FEATURES) if "with" in when else (),
         excluded=values.names(when["without"], "without", FEATURES) if "without" in when else (),
         ranges={key: values.span(when[key], key) for key in RANGES if key in when},
-        tiles=_config(settings) if settings else None,
+        config=_config(settings) if settings else None,
     )
     if refusal := find_refusal(rule):
         raise (when | settings)[refusal.key].fault(refusal.reason)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...core.spec import Spec
 from .config import Bounds, CallSet, KernelConfig, Refusal
-from .key import Query
+from .key import ConfigKey
 
 FORMAT = 1
 HAND_BACK = "pytorch"
@@ -21,7 +21,7 @@ RANGES = ("head_dim", "queries", "keys", "tiles_per_sm", "group_rows", "band", "
 @dataclass(frozen=True)
 class Rule:
     origin: str
-    tiles: KernelConfig | None  # None hands the call back to PyTorch
+    config: KernelConfig | None  # None hands the call back to PyTorch
     directions: Collection[str] = PASSES
     dtypes: Collection[str] = DTYPES
     required: Collection[str] = ()
@@ -50,21 +50,21 @@ class Rule:
     @functools.cached_property
     def _size_bounds(self) -> list[tuple[int, int, float]]:
         """Lists the place in a query, the least and the most of each size that the rule limits."""
-        return [(place, *self.bounds(name)) for place, name in enumerate(Query._fields) if name in self.ranges]
+        return [(place, *self.bounds(name)) for place, name in enumerate(ConfigKey._fields) if name in self.ranges]
 
     @property
     def covers_all_sizes(self) -> bool:
         return not self._size_bounds
 
-    def covers_sizes(self, query: Query) -> bool:
-        sizes: Any = query
+    def covers_sizes(self, config_key: ConfigKey) -> bool:
+        sizes: Any = config_key
         for place, least, most in self._size_bounds:  # noqa: SIM110  `all` takes three times as long
             if not least <= sizes[place] <= most:
                 return False
         return True
 
-    def matches(self, query: Query) -> bool:
-        return self.applies_to(query.spec) and self.covers_sizes(query)
+    def matches(self, config_key: ConfigKey) -> bool:
+        return self.applies_to(config_key.spec) and self.covers_sizes(config_key)
 
 
 class Table(NamedTuple):
@@ -93,9 +93,9 @@ def find_refusal(rule: Rule) -> Refusal | None:
     """Says why a rule can serve no call on any device, or returns `None` if it may serve one of its passes."""
     if contradiction := next(_contradictions(rule), None):
         return contradiction._replace(reason=f"the rule can never match: {contradiction.reason}")
-    if rule.tiles is None:
+    if rule.config is None:
         return None
-    firsts = [next(rule.tiles.refusals(rule.calls(direction)), None) for direction in rule.directions]
+    firsts = [next(rule.config.refusals(rule.calls(direction)), None) for direction in rule.directions]
     refusals = [refusal for refusal in firsts if refusal is not None]
     if len(refusals) < len(firsts):
         return None

@@ -41,7 +41,7 @@ def _table_files(folder: Path, prefix: str = "") -> Iterator[TableFile]:
             yield from _table_files(path, f"{path.name.lower()}/")
 
 
-def survey() -> Setup:
+def find_setup() -> Setup:
     """It opens no table, so that every `enable()` can afford it."""
     folder = config_folder()
     try:

@@ -30,20 +30,20 @@ def when_text(rule: Rule) -> str:
     return _inline(when | {key: _names(chosen, FEATURES) for key, chosen in features if chosen})
 
 
-def use_text(tiles: KernelConfig | None) -> str:
+def use_text(config: KernelConfig | None) -> str:
     """What has its default is left out."""
-    if tiles is None:
+    if config is None:
         return HAND_BACK
-    settings = ((field, getattr(tiles, field.name)) for field in dataclasses.fields(tiles))
+    settings = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
     return _inline(
-        {"family": tiles.family} | {field.name: value for field, value in settings if value != field.default}
+        {"family": config.family} | {field.name: value for field, value in settings if value != field.default}
     )
 
 
 def table_text(measured_on: str | None, rules: Iterable[Rule]) -> str:
     head = yaml.safe_dump({"format": FORMAT, "measured_on": measured_on}, sort_keys=False, width=math.inf)
     entries = [
-        f"  - when: {when_text(rule)}  # rule {number}\n    use: {use_text(rule.tiles)}\n"
+        f"  - when: {when_text(rule)}  # rule {number}\n    use: {use_text(rule.config)}\n"
         for number, rule in enumerate(rules, 1)
     ]
     return head + "rules:" + ("\n" + "".join(entries) if entries else " []\n")

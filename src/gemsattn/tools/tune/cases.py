@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...core.params import DECODING, FLOAT8, Dropout, FwdParams, FwdRefs, Masking, Scoring, Sequences
 from ...runtime.device import Device
-from ...runtime.tables.key import Query, classify
+from ...runtime.tables.key import ConfigKey, config_key_of
 from ..bench.rows import unpadded_lengths
 
 MASK_AXES = ("batch", "heads", "queries")
@@ -98,8 +98,8 @@ class Case:
         )
         return replace(self, **dict.fromkeys(sizes, 0), mask_axes=(), num_splits=0)  # type: ignore[arg-type]
 
-    def query(self, device: Device) -> Query:
-        return classify(build(self, META), self.direction, self.is_deterministic, device)
+    def config_key(self, device: Device) -> ConfigKey:
+        return config_key_of(build(self, META), self.direction, self.is_deterministic, device)
 
 
 def _dtype_name(dtype: torch.dtype) -> str:
@@ -125,7 +125,7 @@ def _with_details(case: Case, params: FwdRefs) -> Case:
     )
 
 
-def case_of(params: FwdRefs, query: Query) -> Case:
+def case_of(params: FwdRefs, query: ConfigKey) -> Case:
     spec = query.spec
     (_, heads, query_rows, dim), (entries, key_heads, key_rows, _) = params.q.shape, params.k.shape
     mask, bias, axes = params.dense_mask, params.scoring.bias, []
@@ -192,7 +192,7 @@ def _with_key_details(case: Case, keys: Sequences, where: torch.device) -> Seque
 
 def _segment_ids(case: Case, params: FwdParams, where: torch.device) -> tuple[Tensor, Tensor]:
     """Four documents of equal length."""
-    rows = params.q.shape[2], params.key_room
+    rows = params.q.shape[2], params.key_capacity
     of_queries, of_keys = (torch.arange(n, device=where)[None] * 4 // n for n in rows)
     return of_queries.to(getattr(torch, case.segment_ids)), of_keys.to(getattr(torch, case.segment_ids))
 

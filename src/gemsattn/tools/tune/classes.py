@@ -104,7 +104,7 @@ def _regions(
 
 
 def standard(
-    directions: Collection[str], dtypes: Collection[str], dims: Sequence[int], device: Device, families: Sequence[str]
+    directions: Collection[str], dtypes: Collection[str], dims: Sequence[int], device: Device, backends: Sequence[str]
 ) -> list[CallClass]:
     """Returns the classes that cover every call of these passes, dtypes and head dims, in the order of their rules."""
     found: list[CallClass] = []
@@ -112,10 +112,10 @@ def standard(
         for outline in OUTLINES[direction]:
             for region, timed_dims in _regions(outline, direction, dtypes, _spans(dims)):
                 # Up to head dim 128 the first choices cover every call, unless they are Hopper kernels.
-                if outline.is_second_choice and "hopper" not in families and max(timed_dims) <= 128:
+                if outline.is_second_choice and "hopper" not in backends and max(timed_dims) <= 128:
                     continue
                 earlier = [] if outline.is_second_choice else [calls.region for calls in found]
-                queries = {case: case.query(device) for case in _probes(outline, region, timed_dims, device)}
+                queries = {case: case.config_key(device) for case in _probes(outline, region, timed_dims, device)}
                 if probes := [
                     case
                     for case, query in queries.items()

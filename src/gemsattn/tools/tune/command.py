@@ -67,10 +67,10 @@ def _check_numbers(arguments: argparse.Namespace) -> None:
             raise UsageError(f"--head-dim must be from 1 to {MAX_HEAD_DIM}, got {dim}")
 
 
-def _classes(arguments: argparse.Namespace, device: Device, families: Sequence[str]) -> list[CallClass]:
+def _classes(arguments: argparse.Namespace, device: Device, backends: Sequence[str]) -> list[CallClass]:
     passes, dtypes, dims = arguments.passes or PASSES, arguments.dtype, arguments.head_dim
     if arguments.workload is None:
-        if wanted := classes.standard(passes, dtypes or HALF, dims or USUAL_DIMS, device, families):
+        if wanted := classes.standard(passes, dtypes or HALF, dims or USUAL_DIMS, device, backends):
             return wanted
         raise UsageError("no class of call has these passes, dtypes and head dims")
     recorded = workload.load(arguments.workload)
@@ -84,7 +84,7 @@ def _destination(arguments: argparse.Namespace, device: Device) -> Path:
     """Checked before minutes of measuring."""
     path: Path | None = arguments.output
     if path is None:
-        path = config_folder() / f"{tables.places(device, tables.shelf().vendor(device))[0]}.yaml"
+        path = config_folder() / f"{tables.places(device, tables.user_tables().vendor(device))[0]}.yaml"
         path.parent.mkdir(parents=True, exist_ok=True)
     check_writable(path)
     update.existing(path)
@@ -95,7 +95,7 @@ def _to_beat(output: Path | None, device: Device) -> tables.Tables:
     """A table that is written elsewhere will be used without the user's other tables."""
     if output is None:
         return tables.in_force(device)
-    return tables.Tables([update.existing(output), *tables.shipped(device, tables.shelf().vendor(device)).tables])
+    return tables.Tables([update.existing(output), *tables.shipped(device, tables.user_tables().vendor(device)).tables])
 
 
 def _measure(
@@ -159,11 +159,11 @@ def _tune(arguments: argparse.Namespace) -> int:
     where = devices_at_hand()[0]
     if (device := describe(where)) is None:
         raise UsageError("tune needs a GPU that Triton drives; with TRITON_INTERPRET=1 it can be tried without one")
-    families = [family for family in BACKENDS if load_backend(family, device)]
-    wanted, path = _classes(arguments, device, families), _destination(arguments, device)
+    backends = [backend for backend in BACKENDS if load_backend(backend, device)]
+    wanted, path = _classes(arguments, device, backends), _destination(arguments, device)
     with tables.override(_to_beat(arguments.output, device)):
-        searches = searches_of(wanted, device, families)
-    journal = Journal(cache_folder() / "tuning" / f"{device.model}-{digest(device.name, versions(), families)}.jsonl")
+        searches = searches_of(wanted, device, backends)
+    journal = Journal(cache_folder() / "tuning" / f"{device.model}-{digest(device.name, versions(), backends)}.jsonl")
     if arguments.restart:
         journal.forget(wanted)
     for search in searches:

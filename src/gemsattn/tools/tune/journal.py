@@ -33,14 +33,14 @@ class Journal:
         found, key = {}, digest(calls)
         for line in (line for line in self._lines() if key in line):
             with contextlib.suppress(ValueError, TypeError, KeyError):
-                _, backend, tiles, fault, detail, seconds = json.loads(line)
-                found[BACKENDS[backend](**tiles)] = Outcome(fault, detail, tuple(seconds))
+                _, backend, config, fault, detail, seconds = json.loads(line)
+                found[BACKENDS[backend](**config)] = Outcome(fault, detail, tuple(seconds))
         return found
 
-    def add(self, calls: CallClass, tiles: KernelConfig, outcome: Outcome) -> None:
+    def add(self, calls: CallClass, config: KernelConfig, outcome: Outcome) -> None:
         # The line break comes first, to end a line that a power cut or a full disk has torn.
         with writing(self.path), self.path.open("a") as file:
-            file.write("\n" + json.dumps([digest(calls), tiles.family, dataclasses.asdict(tiles), *outcome]))
+            file.write("\n" + json.dumps([digest(calls), config.family, dataclasses.asdict(config), *outcome]))
 
     def forget(self, classes: Collection[CallClass]) -> None:
         keys = [digest(calls) for calls in classes]

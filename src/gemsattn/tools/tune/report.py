@@ -28,7 +28,7 @@ def _row(result: Result, verdict: Verdict) -> list[str]:
     positions = sorted(result.search.positions[i] for i in probes)
     gains = (ratio(other / after if other and after else None) for other in (before, stock))
     span = f"{calls.axis} " + "-".join(map(str, dict.fromkeys((positions[0], positions[-1]))))
-    runs = "PyTorch" if verdict.hands_back else "a wider rule" if verdict.is_covered else verdict.tiles.family
+    runs = "PyTorch" if verdict.hands_back else "a wider rule" if verdict.is_covered else verdict.config.family
     return [str(calls), span, *map(duration, (before, after)), *gains, runs]
 
 
@@ -49,6 +49,6 @@ def print_dropped(searches: Sequence[Search]) -> None:
     dropped = ", ".join(f"{fault}: {count}" for fault, count in faults.items() if fault)
     print(f"Candidates tried: {faults.total()}." + f" Dropped ({dropped})." * bool(dropped))
     for search in searches:
-        for tiles, outcome in search.outcomes.items():
+        for config, outcome in search.outcomes.items():
             if outcome.fault not in (None, UNFIT, SLOW):
-                print(f"  {search.calls}: {use_text(tiles)} {outcome.fault}: {outcome.detail}")
+                print(f"  {search.calls}: {use_text(config)} {outcome.fault}: {outcome.detail}")

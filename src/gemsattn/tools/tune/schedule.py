@@ -19,7 +19,7 @@ _FINAL_OVERHEAD = 0.3  # seconds for each finalist: its check, and the GPU's sle
 def _final_seconds(search: Search) -> float:
     """With all its rounds. PyTorch counts as one more finalist."""
     finalists = search.finalists()
-    once = max((sum(search.outcomes[tiles].seconds) for tiles in finalists), default=0)
+    once = max((sum(search.outcomes[config].seconds) for config in finalists), default=0)
     return (len(finalists) + bool(finalists)) * (_FINAL_OVERHEAD + ROUNDS * (CALLS_A_ROUND + 1) * once)
 
 
@@ -42,33 +42,33 @@ class Schedule:
         for worker in self._compilers:
             if worker.job is None and len(self._compiled) <= len(self._compilers):
                 turns = sorted(self._searches, key=lambda search: search.effort)
-                if (turn := next(((s, tiles) for s in turns if (tiles := s.next_candidate())), None)) is None:
+                if (turn := next(((s, config) for s in turns if (config := s.next_candidate())), None)) is None:
                     return
-                search, tiles = turn
-                search.pending.add(tiles)
-                worker.submit("compile", search.calls, tiles)
+                search, config = turn
+                search.pending.add(config)
+                worker.submit("compile", search.calls, config)
 
     def _feed_stopwatch(self) -> None:
         if self._stopwatch.job is None and self._compiled:
-            search, tiles = self._compiled.popleft()
-            self._stopwatch.submit("trial", search.calls, tiles, search.times_to_beat(tiles))
+            search, config = self._compiled.popleft()
+            self._stopwatch.submit("trial", search.calls, config, search.times_to_beat(config))
 
     def _collect(self, workers: Sequence[Worker]) -> None:
-        for worker, (calls, tiles, *_), result in finished(workers, _TICK):
+        for worker, (calls, config, *_), result in finished(workers, _TICK):
             search = next(search for search in self._searches if search.calls is calls)
             outcome = Outcome(*result) if isinstance(result, Failure) else result
             if worker is not self._stopwatch and outcome.fault is None:
-                self._compiled.append((search, tiles))
+                self._compiled.append((search, config))
                 continue
             if outcome.fault == WRONG:  # it may have written anywhere
                 worker.stop()
-            search.pending.remove(tiles)
-            if isinstance(result, Failure) and tiles in search.incumbents() and (search, tiles) not in self._forgiven:
-                self._forgiven.add((search, tiles))  # slower tiles would replace these, so it must happen twice
+            search.pending.remove(config)
+            if isinstance(result, Failure) and config in search.incumbents() and (search, config) not in self._forgiven:
+                self._forgiven.add((search, config))  # slower tiles would replace these, so it must happen twice
                 continue
-            search.outcomes[tiles] = outcome
+            search.outcomes[config] = outcome
             if outcome.fault != HINDERED:
-                self._journal.add(calls, tiles, outcome)
+                self._journal.add(calls, config, outcome)
         self._on_tick(f"{sum(len(search.outcomes) for search in self._searches)} candidates tried")
 
     def search_until(self, deadline: float) -> bool:

@@ -21,7 +21,7 @@ def _problem(calls: CallClass, device: Device) -> Problem:
         value_dim=first.value_dim,
         queries=first.queries,
         is_decoding=first.is_decoding,
-        is_small=any(case.query(device).tiles_per_sm == 0 for case in calls.probes),
+        is_small=any(case.config_key(device).tiles_per_sm == 0 for case in calls.probes),
         is_short=calls.region.bounds("keys").most <= _SHORT,
     )
 

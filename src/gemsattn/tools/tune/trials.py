@@ -76,7 +76,7 @@ def _stock_call(case: Case, params: FwdParams) -> Call | None:
         return None
     if is_causal and (case.right or mask is not None or not (case.top_left or case.queries == case.keys)):
         return None
-    q, k, v = (tensor.detach().requires_grad_(case.direction == "backward") for tensor in params[:3])
+    q, k, v = (tensor.detach().requires_grad_(case.direction == "backward") for tensor in params.qkv)
     attend = functools.partial(
         torch.nn.functional.scaled_dot_product_attention,
         *(q, k, v, mask, params.dropout.probability if params.dropout else 0.0, is_causal),
@@ -126,8 +126,8 @@ def _timer(call: Call, where: torch.device) -> float:
 
 
 def _race(entrants: Mapping[KernelConfig | None, _Entrant], where: torch.device, rounds: int) -> Times:
-    on_gpu = race({tiles: entrant.call for tiles, entrant in entrants.items()}, _timer, where, rounds)
-    return {tiles: on_gpu[tiles] + entrant.launches * LAUNCH_SECONDS for tiles, entrant in entrants.items()}
+    on_gpu = race({config: entrant.call for config, entrant in entrants.items()}, _timer, where, rounds)
+    return {config: on_gpu[config] + entrant.launches * LAUNCH_SECONDS for config, entrant in entrants.items()}
 
 
 @dataclass(frozen=True)
@@ -136,8 +136,8 @@ class Compiler:
 
     device: Device
 
-    def compile(self, calls: CallClass, tiles: KernelConfig) -> Outcome:
-        rule, device = replace(calls.region, tiles=tiles), self.device
+    def compile(self, calls: CallClass, config: KernelConfig) -> Outcome:
+        rule, device = replace(calls.region, config=config), self.device
         try:
             for case in calls.probes:
                 compiled = compile_pass(
@@ -196,8 +196,8 @@ class Stopwatch:
 
     where: torch.device
 
-    def faults(self, calls: CallClass, tiles: KernelConfig) -> list[str]:
-        forced = _Forced(replace(calls.region, tiles=tiles, ranges={}), self.where)
+    def faults(self, calls: CallClass, config: KernelConfig) -> list[str]:
+        forced = _Forced(replace(calls.region, config=config, ranges={}), self.where)
         for case in checks(calls, required_device(self.where)):
             torch.manual_seed(0)
             params = build(case, self.where, with_holes=True)
@@ -207,26 +207,26 @@ class Stopwatch:
             beat()
         return []
 
-    def trial(self, calls: CallClass, tiles: KernelConfig, best: Sequence[float] | None = None) -> Outcome:
+    def trial(self, calls: CallClass, config: KernelConfig, best: Sequence[float] | None = None) -> Outcome:
         """`best` has the leader's time on each probe. A candidate far behind that is not timed to the end.
 
         Only one that beats it somewhere is checked, since no other can steer the search. The final checks again.
         """
-        forced, seconds = _Forced(replace(calls.region, tiles=tiles), self.where), []
+        forced, seconds = _Forced(replace(calls.region, config=config), self.where), []
         for case in calls.probes:
             entrant = forced.entrant(case, build(case, self.where))
-            seconds.append(_race({tiles: entrant}, self.where, TRIAL_ROUNDS)[tiles])
+            seconds.append(_race({config: entrant}, self.where, TRIAL_ROUNDS)[config])
             if best is not None and seconds[0] > _HOPELESS * best[0]:
                 return Outcome(SLOW)
         may_lead = best is None or any(its < least / NOISE for its, least in zip(seconds, best, strict=True))
-        if may_lead and (found := self.faults(calls, tiles)):
+        if may_lead and (found := self.faults(calls, config)):
             return Outcome(WRONG, "; ".join(found))
         return Outcome(seconds=tuple(seconds))
 
     def final(self, calls: CallClass, finalists: Sequence[KernelConfig], rounds: int) -> list[Times]:
         """Trials lie minutes apart, and clocks drift. Here PyTorch and the finalists, checked again, take turns."""
-        right = [tiles for tiles in finalists if not self.faults(calls, tiles)]
-        forced = {tiles: _Forced(replace(calls.region, tiles=tiles), self.where) for tiles in right}
+        right = [config for config in finalists if not self.faults(calls, config)]
+        forced = {config: _Forced(replace(calls.region, config=config), self.where) for config in right}
         found = []
         for case in calls.probes:
             params = build(case, self.where)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...runtime.files import write_whole
-from ...runtime.tables.key import Query
+from ...runtime.tables.key import ConfigKey
 from ...runtime.tables.reader import parse_table, read_table
 from ...runtime.tables.schema import Rule, Table, find_refusal
 from ...runtime.tables.writer import table_text
@@ -29,7 +29,7 @@ def widened(rules: Sequence[Rule]) -> list[Rule]:
     for one, other in itertools.permutations(rules, 2):
         if union := _union(one, other):
             return widened([union if rule is one else rule for rule in rules if rule is not other])
-    return sorted(rules, key=lambda rule: rule.tiles is not None)
+    return sorted(rules, key=lambda rule: rule.config is not None)
 
 
 def within(rule: Rule, region: Rule) -> Rule | None:
@@ -41,7 +41,7 @@ def within(rule: Rule, region: Rule) -> Rule | None:
         ranges[name] = max(own.least, outer.least), None if math.isinf(most) else int(most)
     dtypes = [dtype for dtype in region.dtypes if dtype in rule.dtypes]
     required, excluded = {*rule.required, *region.required}, {*rule.excluded, *region.excluded}
-    part = Rule(region.origin, rule.tiles, region.directions, dtypes, required, excluded, ranges)
+    part = Rule(region.origin, rule.config, region.directions, dtypes, required, excluded, ranges)
     return None if find_refusal(part) else part
 
 
@@ -73,7 +73,7 @@ def _is_covered(rule: Rule, regions: Sequence[Rule]) -> bool:
     )
 
 
-def updated(old: Sequence[Rule], new: Sequence[Rule], probes: Sequence[Query]) -> list[Rule]:
+def updated(old: Sequence[Rule], new: Sequence[Rule], probes: Sequence[ConfigKey]) -> list[Rule]:
     """An old rule goes only if it matched a probe and the new rules cover all of it.
 
     The new rules keep their order. Each stands just before the first that it was timed against, and an old one that was
@@ -81,7 +81,7 @@ def updated(old: Sequence[Rule], new: Sequence[Rule], probes: Sequence[Query]) -
     """
     rules, place = list(old), len(old)
     for number, rule in reversed(list(enumerate(new))):
-        earlier = [other for other in new[:number] if other.tiles]
+        earlier = [other for other in new[:number] if other.config]
         own = [probe for probe in probes if rule.matches(probe) and not any(each.matches(probe) for each in earlier)]
         place = next((i for i, other in enumerate(old[:place]) if any(map(other.matches, own))), place)
         rules.insert(place, rule)

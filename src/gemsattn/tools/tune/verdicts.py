@@ -28,14 +28,14 @@ class Verdict(NamedTuple):
 
     region: Rule
     probes: list[int]
-    tiles: KernelConfig
+    config: KernelConfig
     hands_back: bool
     cost: float
     is_covered: bool = False  # a later, wider rule has the same tiles
 
     @property
     def entrant(self) -> KernelConfig | None:
-        return None if self.hands_back else self.tiles
+        return None if self.hands_back else self.config
 
 
 def _verdict(
@@ -48,10 +48,10 @@ def _verdict(
     def cost(entrant: KernelConfig | None, handicap: float) -> float:
         return sum(math.log(times[probe].get(entrant, math.inf) * handicap) for probe in probes)
 
-    costs = {tiles: cost(tiles, 1) for tiles in times[0] if tiles is not None}
-    tied = [tiles for tiles, its in costs.items() if its <= min(costs.values()) + len(probes) * math.log(NOISE)]
+    costs = {config: cost(config, 1) for config in times[0] if config is not None}
+    tied = [config for config, its in costs.items() if its <= min(costs.values()) + len(probes) * math.log(NOISE)]
     # The search met the earlier ones first, so they have the fewest settings that noise has moved.
-    best = next((tiles for tiles in sorted(tied, key=costs.__getitem__) if tiles in incumbents), tied[0])
+    best = next((config for config in sorted(tied, key=costs.__getitem__) if config in incumbents), tied[0])
     stock = math.inf if margin is None else cost(None, margin)
     return Verdict(region, probes, best, stock < costs[best], min(stock, costs[best]) + len(times) * _COST_OF_A_RULE)
 
@@ -91,25 +91,25 @@ class Result(NamedTuple):
     def is_news(self, verdict: Verdict) -> bool:
         """Says whether the verdict differs from the tables in force on any of its probes."""
         now = list(zip(self.search.entrants_in_force(self.times), self.search.incumbents(), strict=True))
-        return any(now[probe] != (verdict.entrant, verdict.tiles) for probe in verdict.probes)
+        return any(now[probe] != (verdict.entrant, verdict.config) for probe in verdict.probes)
 
     def rules(self, verdict: Verdict) -> list[Rule]:
         """Strict and direct calls pass over a hand-back rule, so the best tiles follow it."""
         region, timed = verdict.region, {name for case in self.search.calls.probes for name in case.features}
         untimed = [name for name in _NOT_HANDED_BACK_UNTIMED if name not in (*timed, *region.excluded)]
         hand_back = replace(region, excluded=(*region.excluded, *untimed))
-        return [hand_back] * verdict.hands_back + [replace(region, tiles=verdict.tiles)] * (not verdict.is_covered)
+        return [hand_back] * verdict.hands_back + [replace(region, config=verdict.config)] * (not verdict.is_covered)
 
     def before(self, later: Sequence[Rule]) -> "Result":
         """Takes the tiles that the `later` rules would give, unless a rule of the class's own pays."""
         (verdict,) = self.verdicts
-        given = {next((rule.tiles for rule in later if rule.matches(query)), None) for query in self.search.queries}
-        if len(given) > 1 or (tiles := given.pop()) is None or tiles not in self.times[0]:
+        given = {next((rule.config for rule in later if rule.matches(query)), None) for query in self.search.queries}
+        if len(given) > 1 or (config := given.pop()) is None or config not in self.times[0]:
             return self
-        loss = statistics.fmean(math.log(times[tiles] / times[verdict.tiles]) for times in self.times)
+        loss = statistics.fmean(math.log(times[config] / times[verdict.config]) for times in self.times)
         if loss > _COST_OF_A_RULE:
             return self
-        return self._replace(verdicts=[verdict._replace(tiles=tiles, is_covered=True)])
+        return self._replace(verdicts=[verdict._replace(config=config, is_covered=True)])
 
 
 def in_order(found: Mapping[Search, Result | str]) -> tuple[list[Result], list[Rule]]:

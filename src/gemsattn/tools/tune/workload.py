@@ -10,11 +10,11 @@ from typing import Any
 
 from ...core.params import MAX_LENGTH, FwdRefs
 from ...core.spec import FEATURES
-from ...core.support import Names, backward_objections
-from ...ops.devices import objections
+from ...core.support import Names, no_backward_reasons
+from ...ops.devices import unsupported_reasons
 from ...runtime.device import INTERPRETER
 from ...runtime.files import write_whole
-from ...runtime.tables.key import Query
+from ...runtime.tables.key import ConfigKey
 from ...runtime.tables.schema import DTYPES, PASSES
 from ..environment import UsageError
 from .cases import MASK_AXES, META, Case, build, case_of
@@ -47,8 +47,8 @@ class Recorder:
         self._cases, self._kinds = list(earlier), set(map(_kind, earlier))
         self._lock = threading.Lock()
 
-    def __call__(self, params: FwdRefs, query: Query) -> None:
-        kind = _kind(case := case_of(params, query))
+    def __call__(self, params: FwdRefs, config_key: ConfigKey) -> None:
+        kind = _kind(case := case_of(params, config_key))
         with self._lock:
             if kind not in self._kinds:
                 self._kinds.add(kind)
@@ -96,14 +96,14 @@ def _case(entry: Any) -> Case:
             raise ValueError(f"{name} is missing")
     case = Case(**settings)
     params = build(case, META)
-    found = [objection for objection in objections(params, Names()) if objection.reason != "device meta"]
-    if found := found + (backward_objections(params, Names()) if case.direction != "forward" else []):
+    found = [reason for reason in unsupported_reasons(params, Names()) if reason.reason != "device meta"]
+    if found := found + (no_backward_reasons(params, Names()) if case.direction != "forward" else []):
         raise ValueError(found[0].message)
     if case.direction == "bias_gradient" and "bias" not in case.features:
         raise ValueError("a bias gradient needs the feature bias")
     if case.is_deterministic and case.direction != "backward":
         raise ValueError("only a backward has the feature deterministic")
-    if (implied := case.query(INTERPRETER).spec.features) != case.features:
+    if (implied := case.config_key(INTERPRETER).spec.features) != case.features:
         raise ValueError(f"its other keys imply the features {json.dumps(implied)}")
     return case
 
