@@ -11,9 +11,6 @@ import triton
 import triton.language as tl
 
 from .block_range import BlockRange
-from .softmax import Scaling
-
-WORD = tl.constexpr(32)
 
 
 class BlockMask(NamedTuple):
@@ -23,15 +20,6 @@ class BlockMask(NamedTuple):
     batch_stride: int
     head_stride: int
     tile_stride: int
-
-
-class Bits(NamedTuple):
-    """Of a mask that comes on top of a bias."""
-
-    base: tl.tensor
-    batch_stride: int
-    head_stride: int
-    row_stride: int
 
 
 class BlockIterator(NamedTuple):
@@ -72,24 +60,3 @@ def block_at(
         code = tl.load(iterator.entries + step)
         entry = BlockEntry(code >> 1, code & 1 != 0)
     return entry
-
-
-@triton.jit
-def as_bias(values: tl.tensor, false_value: tl.tensor) -> tl.tensor:
-    bias = values.to(tl.float32)
-    if false_value is not None:
-        bias = tl.where(bias == false_value, -float("inf"), bias)
-    return bias
-
-
-@triton.jit
-def apply_mask(
-    scores: tl.tensor, mask: tl.tensor, keys: tl.tensor, scaling: Scaling, false_value: tl.tensor
-) -> tl.tensor:
-    """`mask` holds each score's bias, or the word with its bit. `keys` count from the start of a word."""
-    if mask.dtype == tl.int32:
-        # Bits 1 and 2 of a tensor core's column come from the thread: shift by those once, and test constants.
-        scores = tl.where((mask >> (keys & 6)) & ((keys * 0 + 1) << (keys & 25)) != 0, scores, -float("inf"))
-    else:
-        scores = scores * scaling.unit + as_bias(mask, false_value)
-    return scores

@@ -5,10 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .masking import (
-    Band,
-    diagonal_offset,
-)
+from .band import Band, diagonal_offset
 from .seqlen_info import Sequence
 
 

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-from .block_mask import Bits, BlockMask
+from .band import Band
+from .block_mask import BlockMask
 from .dropout import Dropout
-from .masking import Band
-from .score_mod import Alibi, Descales, PerHead
+from .masking import Bits
+from .per_head import Descales, PerHead
+from .score_mod import Alibi
 from .segments import Segments
 from .seqlen_info import SeqlenInfo, Sizes
 from .softmax import Scaling

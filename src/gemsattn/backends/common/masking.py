@@ -5,54 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .dropout import Dropout
-from .seqlen_info import SeqlenInfo, Sequence
+from .band import Band, diagonal_offset
+from .seqlen_info import Sequence
+from .softmax import Scaling
 
-
-class Band(NamedTuple):
-    """A query sees the keys with `lowest <= key - query <= highest`. `None` leaves a side open."""
-
-    lowest: int | None
-    highest: int | None
-    bottom_right: int | None  # where only the device knows the lengths: 1 if both move by `len_k - len_q`
-
-
-@triton.jit
-def diagonal_offset(band: Band, seq: Sequence) -> tl.tensor:
-    return 0 if band.bottom_right is None else (seq.len_k - seq.len_q) * band.bottom_right
-
-
-@triton.jit
-def may_load(keys: tl.tensor, seq: Sequence, band: Band) -> tl.tensor:
-    """A cache may hold anything past a sequence's end and behind its window, and 0 * NaN is NaN."""
-    inside = keys < seq.len_k
-    if band.bottom_right is not None and band.lowest is not None:
-        inside &= keys >= diagonal_offset(band, seq) + band.lowest
-    return inside
-
-
-@triton.jit
-def first_key_seen(seq: Sequence, band: Band) -> tl.tensor:
-    """Returns where the first query's window starts, in a call with sequences."""
-    return seq.len_k * 0 if band.lowest is None else tl.maximum(diagonal_offset(band, seq) + band.lowest, 0)
-
-
-@triton.jit
-def stop_of_keys_seen(seq: Sequence, band: Band) -> tl.tensor:
-    """Returns where the last query's window ends, in a call with sequences."""
-    stop = seq.len_k
-    if band.highest is not None:
-        stop = tl.minimum(seq.len_q + diagonal_offset(band, seq) + band.highest, stop)
-    return stop
-
-
-@triton.jit
-def without_unseen_keys(seq: Sequence, band: Band, dropout: Dropout, seqlens: SeqlenInfo) -> Sequence:
-    """Starts the blocks where the window does, which may save one. But dropout and masks count from key 0."""
-    if band.bottom_right is not None and band.lowest is not None and dropout is None and seqlens.most_keys is None:
-        unseen = first_key_seen(seq, band)
-        seq = Sequence(seq.batch, seq.q_start, seq.len_q, seq.k_batch, seq.k_start + unseen, seq.len_k - unseen)
-    return seq
+WORD = tl.constexpr(32)
 
 
 @triton.jit
@@ -93,3 +50,33 @@ def mask_by_key(
     if band.lowest is not None:
         visible = visible & _below(offsets, keys - (band.lowest + row - 1))
     return tl.where(visible, scores, -float("inf"))
+
+
+class Bits(NamedTuple):
+    """Of a mask that comes on top of a bias."""
+
+    base: tl.tensor
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+
+
+@triton.jit
+def as_bias(values: tl.tensor, false_value: tl.tensor) -> tl.tensor:
+    bias = values.to(tl.float32)
+    if false_value is not None:
+        bias = tl.where(bias == false_value, -float("inf"), bias)
+    return bias
+
+
+@triton.jit
+def apply_mask(
+    scores: tl.tensor, mask: tl.tensor, keys: tl.tensor, scaling: Scaling, false_value: tl.tensor
+) -> tl.tensor:
+    """`mask` holds each score's bias, or the word with its bit. `keys` count from the start of a word."""
+    if mask.dtype == tl.int32:
+        # Bits 1 and 2 of a tensor core's column come from the thread: shift by those once, and test constants.
+        scores = tl.where((mask >> (keys & 6)) & ((keys * 0 + 1) << (keys & 25)) != 0, scores, -float("inf"))
+    else:
+        scores = scores * scaling.unit + as_bias(mask, false_value)
+    return scores

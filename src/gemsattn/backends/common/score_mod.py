@@ -1,20 +1,28 @@
-"""What happens to `q @ k.T` before any mask: fp8's descales, the scale, the softcap and ALiBi."""
+"""The score transforms that come before any mask. Each returns its result together with its derivative.
+
+A new transform is a function here, a field of `Call`, and a step of `scores.score_mod`. No kernel changes.
+"""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from .per_head import PerHead, per_head
 from .seqlen_info import TileOffset
-from .softmax import LOG2_E, Scaling
+from .softmax import LOG2_E
 
 
-class PerHead(NamedTuple):
-    """A number for each sequence and head."""
+class ScoreIndex(NamedTuple):
+    """Where each score of a block lies: what FlexAttention hands to a `score_mod` as `b, h, q_idx, kv_idx`.
 
-    base: tl.tensor
-    batch_stride: int
-    head_stride: int
+    The two vectors count from the offset. A backend makes them, since only it knows their layouts. Under PackGQA the
+    rows of one query repeat their number, and `offset.head` has a head for each row.
+    """
+
+    offset: TileOffset
+    down: tl.tensor  # for each row of the block: its query, or its key if the block is BY_KEY
+    across: tl.tensor  # likewise for each column
 
 
 class Alibi(NamedTuple):
@@ -22,64 +30,29 @@ class Alibi(NamedTuple):
     bottom_right: int  # 1 if distances count from the diagonal that ends there
 
 
-class Descales(NamedTuple):
-    q: PerHead | None = None
-    k: PerHead | None = None
-    v: PerHead | None = None
-
-
-@triton.jit
-def per_head(values: PerHead, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """1 if there are none."""
-    if values is None:
-        value = (head * 0 + 1).to(tl.float32)
-    else:
-        value = tl.load(values.base + batch * values.batch_stride + head * values.head_stride).to(tl.float32)
-    return value
-
-
-@triton.jit
-def score_descale(descales: Descales, batch: tl.tensor, key_head: tl.tensor) -> tl.tensor:
-    return per_head(descales.q, batch, key_head) * per_head(descales.k, batch, key_head)
-
-
 @triton.jit
 def precise_tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0 the exponential's form cancels, and the cap would magnify that. There the series takes over."""
+    """Computes tanh by its series near 0, where the exponential form cancels and the cap would magnify that."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     return tl.where(square < 0.1, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
 
 
 @triton.jit
-def prescaled(qk: tl.tensor, scaling: Scaling, TANH: tl.constexpr) -> tl.tensor:
-    if scaling.prescale is not None:
-        qk = qk * scaling.prescale
-    if scaling.cap is not None:
-        qk = TANH(qk) * scaling.cap
-    return qk
+def softcap(ratios: tl.tensor, cap: tl.tensor, TANH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns `cap * tanh(score / cap)` and its derivative by the score. The prescale has done the division."""
+    squashed = TANH(ratios)
+    return squashed * cap, 1.0 - squashed * squashed
 
 
 @triton.jit
-def through_cap(gradient: tl.tensor, qk: tl.tensor, scaling: Scaling, TANH: tl.constexpr) -> tl.tensor:
-    """The compiler reuses the tanh of `prescaled`."""
-    if scaling.cap is not None:
-        squashed = TANH(qk * scaling.prescale)
-        gradient = gradient * (1.0 - squashed * squashed)
-    return gradient
-
-
-@triton.jit
-def with_alibi(
-    scores: tl.tensor,
-    slope: tl.tensor,
-    alibi: Alibi,
-    offset: TileOffset,
-    down: tl.tensor,
-    across: tl.tensor,
-    BY_KEY: tl.constexpr,
-) -> tl.tensor:
-    """`down` and `across` count from the corner. The bits of a column that come from the thread join the row."""
-    beyond = offset.row + (offset.seq.len_k - offset.seq.len_q) * alibi.bottom_right - offset.col
-    start = down + (-beyond if BY_KEY else beyond) - (across & 6)
-    return scores - slope * tl.abs(start.to(tl.float32) - (across & -7).to(tl.float32))
+def alibi(scores: tl.tensor, index: ScoreIndex, params: Alibi, BY_KEY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Subtracts each head's slope times the distance from the diagonal. The derivative is 1."""
+    offset, across = index.offset, index.across[None, :]
+    slope = per_head(params.slopes, offset.seq.batch, offset.head)
+    if len(slope.shape) == 1:
+        slope = slope[:, None]
+    beyond = offset.row + (offset.seq.len_k - offset.seq.len_q) * params.bottom_right - offset.col
+    # Bits 1 and 2 of a tensor core's column come from the thread. They join the row, and the rest is a constant.
+    start = index.down[:, None] + (-beyond if BY_KEY else beyond) - (across & 6)
+    return scores - slope * tl.abs(start.to(tl.float32) - (across & -7).to(tl.float32)), 1.0

@@ -10,11 +10,13 @@ from ...core.params import MAX_LENGTH, FwdRefs, Sequences
 from ...core.spec import is_positive
 from ...runtime.device import Device
 from ...runtime.tables.config import KernelConfig
-from ..common.block_mask import Bits, BlockMask
+from ..common.band import Band
+from ..common.block_mask import BlockMask
 from ..common.call import Call
 from ..common.dropout import Dropout
-from ..common.masking import Band
-from ..common.score_mod import Alibi, Descales, PerHead
+from ..common.masking import Bits
+from ..common.per_head import Descales, PerHead
+from ..common.score_mod import Alibi
 from ..common.segments import Segments
 from ..common.seqlen_info import Pages, SeqlenInfo, Sizes
 from ..common.softmax import Scaling

@@ -9,9 +9,10 @@ from ...core.params import FwdRefs
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ...runtime.tables.config import KernelConfig
-from ..common.block_mask import WORD, BlockMask
+from ..common.band import Band
+from ..common.block_mask import BlockMask
 from ..common.block_range import key_block_range, query_block_range
-from ..common.masking import Band
+from ..common.masking import WORD
 from ..common.segments import Segments, classify_by_segment, key_ids, query_ids
 from ..common.seqlen_info import SeqlenInfo, Sequence, Sizes, mask_size, sequence_at
 from ..common.tile_scheduler import PackGQA

@@ -13,7 +13,7 @@ from ...core.layout import TensorRef, as_stored, has_aligned_rows
 from ...core.params import FwdRefs
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
-from ..common.block_mask import WORD
+from ..common.masking import WORD
 from .arguments import rows
 from .tiles import Rows, Shape, load_columns, own_rows, select_head, steps
 

@@ -13,7 +13,7 @@ from ...core.layout import TensorRef
 from ...core.params import FwdRefs
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
-from ..common.masking import Band
+from ..common.band import Band
 from ..common.seqlen_info import SeqlenInfo, Sizes, load_clamped, sequence_at
 from . import arguments
 from .malformed import has_bad_lengths, has_bad_offsets, has_bad_pages

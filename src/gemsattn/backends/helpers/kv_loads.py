@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from ..common.band import may_load
 from ..common.call import Call
-from ..common.masking import may_load
 from ..common.seqlen_info import Sequence, find_pages
 from .tiles import Rows, load_rows, load_tile, select_head, select_keys
 

@@ -9,7 +9,7 @@ from ...core.layout import TensorRef
 from ...core.params import FwdRefs, NewTokens
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
-from ..common.score_mod import Descales, PerHead, per_head
+from ..common.per_head import Descales, PerHead, per_head
 from ..common.seqlen_info import SeqlenInfo, Sizes, split_position
 from .arguments import descales, seqlens, sizes
 from .tiles import narrow, padded

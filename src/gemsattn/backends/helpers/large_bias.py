@@ -8,18 +8,19 @@ from ...core.params import BwdRefs
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ...runtime.tables.config import KernelConfig
-from ..common.block_mask import as_bias
+from ..common.block_mask import BlockEntry
 from ..common.block_range import key_block_range
 from ..common.call import Call
-from ..common.masking import mask_by_query
-from ..common.score_mod import per_head
+from ..common.per_head import per_head
+from ..common.score_mod import precise_tanh
+from ..common.scores import apply_masks, score_mod
 from ..common.seqlen_info import TileOffset
 from ..common.softmax import LOG2_E, NO_MAX
 from ..common.tile_scheduler import query_tile
 from .arguments import describe_call, precision, query_scheduler, rows
 from .classify_mask import FAR
 from .kv_loads import load_keys
-from .scores import apply_extra_masks, load_bias, unmasked_scores
+from .scores import DenseMask, apply_dense, score_index
 from .statistics import Statistics, load_statistic, row_pointers, statistic_pointers
 from .tiles import Rows, dot, load_tile, select_queries, steps
 
@@ -64,13 +65,14 @@ def recompute_large_bias_lse(
         block_range = key_block_range(row, call.band, seq, BLOCK_M, BLOCK_N)
         for block in steps(block_range.first, block_range.stop):
             col = block * BLOCK_N
-            offset = TileOffset(seq, head, row, col)
-            bias = as_bias(load_bias(bias_rows, offset, queries, BLOCK_N), call.false_value)
-            bias = apply_extra_masks(bias, offset, queries, call, False)
-            bias = mask_by_query(bias, queries, col, tl.arange(0, BLOCK_N), call.band, seq)
+            offset, mask = TileOffset(seq, head, row, col), DenseMask(bias_rows, None)
+            bias, entry = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), BlockEntry(block, True)
+            bias = apply_masks(bias, offset, mask, entry, block_range, call, False, score_index, apply_dense)
             k = load_keys(k_rows, seq, head // sizes.group, col, call, BLOCK_N, DIM)
             qk = dot(q, k.T, None, PRECISION)
-            scores = unmasked_scores(qk, offset, call, False) * call.scaling.unit + bias
+            scores = (
+                score_mod(qk, score_index(qk, offset, call), call, False, precise_tanh)[0] * call.scaling.unit + bias
+            )
             top = tl.maximum(score_base, tl.max(scores, 1))
             row_sum = row_sum * tl.exp(score_base - top) + tl.sum(tl.exp(scores - top[:, None]), 1)
             score_base = top

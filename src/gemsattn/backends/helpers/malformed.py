@@ -6,7 +6,7 @@ Their rows get NaN. The host could find them only by waiting for the device.
 import triton
 import triton.language as tl
 
-from ..common.masking import Band, first_key_seen, stop_of_keys_seen
+from ..common.band import Band, first_key_seen, stop_of_keys_seen
 from ..common.seqlen_info import Pages, SeqlenInfo, Sequence, Sizes, sequence_at, split_position
 from .tiles import steps
 

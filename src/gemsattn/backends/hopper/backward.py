@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ..common.call import Call
 from ..common.dropout import apply_keep_scale, drop
-from ..common.score_mod import through_cap
+from ..common.scores import dropout_mask, score_mod_backward
 from ..common.seqlen_info import TileOffset
 from ..common.softmax import recompute_p, score_gradient
 from .backward_producer import (
@@ -24,10 +24,11 @@ from .backward_producer import (
     QueryLoop,
     Sources,
     Step,
-    finish_scores,
+    backward_scores,
     plan_query_loop,
     producer,
 )
+from .block_mask import uniform_block_at
 from .dq_reduction import Staging, await_staging, stage_dq, store_warp
 from .gluon_compat import (
     Descriptor,
@@ -65,7 +66,7 @@ from .pipeline import (
     slot,
 )
 from .ptx import fast_tanh, pair_barrier
-from .scores import keeps, uniform_block_at
+from .scores import score_index
 from .tile_queue import make_tile_queue, receive_tile
 from .tma_coordinates import key_block
 
@@ -194,7 +195,7 @@ def _step(
     else:
         qk = warpgroup_mma_wait(len(dout), deps=[scores])
     offset = TileOffset(step.seq, step.head, step.entry.block * QUERIES, loop.col + GROUP * ROWS)
-    scores = finish_scores(qk, offset, step, loop, pipelines, call, GROUP)
+    scores = backward_scores(qk, offset, step, loop, pipelines, call, GROUP)
     if not HELD:
         lse_log2 = slot(blocks.lse_log2, count).load(gl.SliceLayout(0, LAYOUT))
     p = recompute_p(scores, lse_log2[None, :], call.scaling, step.entry.partial)
@@ -203,10 +204,11 @@ def _step(
     used, delta = p, slot(blocks.delta, count).load(gl.SliceLayout(0, LAYOUT))
     if not HELD:
         dp = warpgroup_mma_wait(0, deps=[dp])
+    index = score_index(p, offset, call)
     if call.dropout is not None:
-        keep = keeps(p, offset, call, True)
+        keep = dropout_mask(index, call, True)
         used, dp = drop(p, keep), drop(dp, keep) * call.dropout.keep_scale
-    ds = score_gradient(through_cap(p, qk, call.scaling, fast_tanh), dp, delta[None, :]).to(DTYPE)
+    ds = score_gradient(score_mod_backward(p, qk, index, call, True, fast_tanh), dp, delta[None, :]).to(DTYPE)
     p, ds_operand = gl.convert_layout(used.to(DTYPE), OPERAND), gl.convert_layout(ds, OPERAND)
     slot(space.ds, count).slice(GROUP * ROWS, ROWS).store(ds)
     if FIRST:

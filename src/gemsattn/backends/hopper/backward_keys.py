@@ -7,7 +7,7 @@ products a step, and does its arithmetic under one of the other's.
 
 from ..common.call import Call
 from ..common.dropout import apply_keep_scale, drop
-from ..common.score_mod import through_cap
+from ..common.scores import dropout_mask, score_mod_backward
 from ..common.seqlen_info import TileOffset
 from ..common.softmax import recompute_p, score_gradient
 from .backward_producer import (
@@ -18,10 +18,11 @@ from .backward_producer import (
     QueryLoop,
     Sources,
     Step,
-    finish_scores,
+    backward_scores,
     plan_query_loop,
     producer,
 )
+from .block_mask import uniform_block_at
 from .gluon_compat import (
     Descriptor,
     Shared,
@@ -56,7 +57,7 @@ from .pipeline import (
     slot,
 )
 from .ptx import fast_tanh
-from .scores import keeps, uniform_block_at
+from .scores import score_index
 from .tile_queue import make_tile_queue, receive_tile
 from .tma_coordinates import key_block
 
@@ -67,15 +68,16 @@ ANY_ORDER = gl.constexpr(DqOrder())
 def _weights(
     qk: gl.tensor, offset: TileOffset, step: Step, loop: QueryLoop, pipelines: Pipelines, handover: Pipeline, call: Call
 ) -> gl.tensor:
-    scores = finish_scores(qk, offset, step, loop, pipelines, call, 0)
+    scores = backward_scores(qk, offset, step, loop, pipelines, call, 0)
     lse_log2 = slot(pipelines.queries.lse_log2, step.count).load(gl.SliceLayout(0, qk.type.layout))
     p = recompute_p(scores, lse_log2[None, :], call.scaling, step.entry.partial)
     full = producer_acquire(handover.barriers, step.count)
-    slot(handover.buffers, step.count).store(through_cap(p, qk, call.scaling, fast_tanh))
+    chained = score_mod_backward(p, qk, score_index(p, offset, call), call, True, fast_tanh)
+    slot(handover.buffers, step.count).store(chained)
     partition_barrier()
     mbarrier.arrive(full)
     if call.dropout is not None:
-        p = drop(p, keeps(p, offset, call, True))
+        p = drop(p, dropout_mask(score_index(p, offset, call), call, True))
     return p
 
 
@@ -84,7 +86,7 @@ def _score_gradient(
     dp: gl.tensor, offset: TileOffset, step: Step, pipelines: Pipelines, handover: Pipeline, call: Call
 ) -> gl.tensor:
     if call.dropout is not None:
-        dp = drop(dp, keeps(dp, offset, call, True)) * call.dropout.keep_scale
+        dp = drop(dp, dropout_mask(score_index(dp, offset, call), call, True)) * call.dropout.keep_scale
     delta = slot(pipelines.queries.delta, step.count).load(gl.SliceLayout(0, dp.type.layout))
     p = consumer_wait(handover, step.count).load(dp.type.layout)
     consumer_release(handover.barriers, step.count)

@@ -4,16 +4,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..common.block_mask import BlockEntry, BlockIterator
-from ..common.block_range import needs_mask
 from ..common.call import Call
 from ..common.gqa_split import gqa_split_of
-from ..common.masking import mask_by_key
 from ..common.seqlen_info import Sequence, TileOffset
 from ..common.tile_scheduler import Tile, padded_row
+from .block_mask import push_mask, uniform_block_at, uniform_block_iterator
 from .gluon_compat import Descriptor, Shared, gl, gluon, mbarrier, tma_load
 from .head_dim_splits import load_boxes, produce_boxes
-from .pipeline import ROWS, Barriers, Pipeline, producer_acquire, slot
-from .scores import hide_other_segments, push_mask, take_mask, uniform_block_at, uniform_block_iterator, unmasked_scores
+from .pipeline import Barriers, Pipeline, producer_acquire, slot
+from .scores import MaskStage, block_scores
 from .tile_queue import announce_tile, find_tile, next_dynamic_tile
 from .tma_coordinates import key_block, query_block
 
@@ -159,7 +158,7 @@ def producer(
 
 
 @gluon.jit
-def finish_scores(
+def backward_scores(
     qk: gl.tensor,
     offset: TileOffset,
     step: Step,
@@ -168,18 +167,14 @@ def finish_scores(
     call: Call,
     GROUP: gl.constexpr,
 ) -> gl.tensor:
-    LAYOUT: gl.constexpr = qk.type.layout
-    scores = unmasked_scores(qk, offset, call, True)
-    if pipelines.mask is not None:  # noqa: SIM102
-        if step.entry.partial:
-            scores = take_mask(scores, pipelines.mask, step.masks, call, GROUP, True)
-            if pipelines.queries.score_base is not None:
-                scores -= slot(pipelines.queries.score_base, step.count).load(gl.SliceLayout(0, LAYOUT))[None, :]
-    if call.segments is not None:  # noqa: SIM102
-        if step.entry.partial:
-            scores = hide_other_segments(scores, offset, call, True)
-    if needs_mask(step.entry.block, loop.iterator.block_range):
-        own_keys = offset.col + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-        offsets = gl.arange(0, QUERIES, gl.SliceLayout(0, LAYOUT))
-        scores = mask_by_key(scores, own_keys, offset.row, offsets, call.band, step.seq)
-    return scores
+    """Returns the transformed and masked scores of a block whose rows are keys."""
+    # In a local variable, the stage's constant would become a tensor.
+    return block_scores(
+        qk,
+        offset,
+        MaskStage(pipelines.mask, step.masks, GROUP, pipelines.queries.score_base, step.count),
+        step.entry,
+        loop.iterator.block_range,
+        call,
+        True,
+    )

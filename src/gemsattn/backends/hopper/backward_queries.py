@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from ..common.block_range import key_block_range, needs_mask
+from ..common.block_mask import BlockEntry
+from ..common.block_range import BlockRange, key_block_range
 from ..common.call import Call
 from ..common.dropout import drop
-from ..common.masking import mask_by_query
-from ..common.score_mod import through_cap
+from ..common.scores import dropout_mask, score_mod_backward
 from ..common.seqlen_info import TileOffset
 from ..common.softmax import recompute_p, score_gradient
 from ..common.tile_scheduler import padded_row
@@ -32,7 +32,7 @@ from .pipeline import (
     operand_layout,
 )
 from .ptx import fast_tanh
-from .scores import keeps, unmasked_scores
+from .scores import MaskStage, block_scores, score_index
 from .tile_queue import announce_tile, find_tile, make_tile_queue, next_dynamic_tile, receive_tile
 from .tma_coordinates import key_block, query_block
 
@@ -79,7 +79,8 @@ def _step(
     dq: gl.tuple,
     stats: Statistics,
     offset: TileOffset,
-    at_edge: gl.tensor,
+    entry: BlockEntry,
+    block_range: BlockRange,
     pipelines: Pipelines,
     count: gl.tensor,
     call: Call,
@@ -93,18 +94,14 @@ def _step(
     qk = issue_qk(q, k)
     dp = issue_qk(dout, wait_splits(pipelines.v, count, DIMS.values))
     qk = warpgroup_mma_wait(len(dout), deps=[qk])
-    scores = unmasked_scores(qk, offset, call, False)
-    if at_edge:
-        LAYOUT: gl.constexpr = qk.type.layout
-        queries = offset.row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-        offsets = gl.arange(0, qk.shape[1], gl.SliceLayout(0, LAYOUT))
-        scores = mask_by_query(scores, queries, offset.col, offsets, call.band, offset.seq)
+    scores = block_scores(qk, offset, MaskStage(None), entry, block_range, call, False)
     p = recompute_p(scores, stats.lse_log2[:, None], call.scaling, False)
     dp = warpgroup_mma_wait(0, deps=[dp])
     consumer_release(pipelines.v.barriers, count)
+    index = score_index(p, offset, call)
     if call.dropout is not None:
-        dp = drop(dp, keeps(dp, offset, call, False)) * call.dropout.keep_scale
-    ds = score_gradient(through_cap(p, qk, call.scaling, fast_tanh), dp, stats.delta[:, None])
+        dp = drop(dp, dropout_mask(index, call, False)) * call.dropout.keep_scale
+    ds = score_gradient(score_mod_backward(p, qk, index, call, False, fast_tanh), dp, stats.delta[:, None])
     ds = gl.convert_layout(ds.to(pipelines.k.buffers.dtype), operand_layout(dq[0].shape[1]))
     results = warpgroup_mma_wait(0, deps=issue_accumulate(ds, k, dq) + [ds])
     consumer_release(pipelines.k.barriers, count)
@@ -137,7 +134,7 @@ def _consumer(
         await_phase(pipelines.q.barriers.full, own)
         for block in range(iterator.block_range.first, iterator.block_range.stop):
             offset = TileOffset(tile.seq, tile.head, row, block * BLOCK_N)
-            dq = _step(dq, stats, offset, needs_mask(block, block_range), pipelines, count, call, DIMS, GROUP)
+            dq = _step(dq, stats, offset, BlockEntry(block, False), block_range, pipelines, count, call, DIMS, GROUP)
             count += 1
         consumer_release(pipelines.dout.barriers, own)
         # There is no room for other buffers, so dQ leaves through a panel of Q's.

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ..common.call import Call
 from ..common.tile_scheduler import Tile
 from .backward_producer import QUERIES, QueryLoop, padded_block_row, plan_query_loop
+from .block_mask import uniform_block_at
 from .gluon_compat import (
     Descriptor,
     Shared,
@@ -29,7 +30,6 @@ from .gluon_compat import (
 )
 from .pipeline import Pipeline, await_phase
 from .ptx import await_count, pair_barrier, publish_count
-from .scores import uniform_block_at
 from .tile_queue import receive_tile
 
 PARTS = gl.constexpr(2)  # counters for each tile. Those of tile 0 follow as many others, which it does not wait for

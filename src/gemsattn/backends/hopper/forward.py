@@ -11,10 +11,11 @@ from ..common.block_mask import BlockEntry, BlockIterator
 from ..common.block_range import BlockRange, key_block_range
 from ..common.call import Call
 from ..common.dropout import apply_keep_scale
-from ..common.score_mod import per_head, score_descale
+from ..common.per_head import per_head, score_descale
 from ..common.seqlen_info import flat_head
 from ..common.softmax import NO_MAX, Scaling, finalize_softmax
 from ..common.tile_scheduler import Tile
+from .block_mask import uniform_block_at
 from .forward_producer import Pipelines, Source, plan_tile, producer
 from .gluon_compat import Descriptor, Shared, fence_async_shared, gl, gluon, tma_store_wait, warpgroup_mma_wait
 from .head_dim_splits import (
@@ -39,13 +40,12 @@ from .pipeline import (
     slot,
 )
 from .ptx import compute_here, multiply_unless_one, pair_barrier, unpack
-from .scores import uniform_block_at
 from .softmax import (
     Softmax,
     Work,
     after_search,
     by_row,
-    finish_scores,
+    forward_scores,
     rounding_correction,
     softmax_block,
     speculative_softmax_block,
@@ -200,7 +200,7 @@ def _consumer(
     scores = issue_qk(first_q, _wait_kv(pipelines.k, count, any_work, call, DIMS.keys))
     scores = warpgroup_mma_wait(0, deps=[scores])
     consumer_release(pipelines.k.barriers, count)
-    scores = finish_scores(scores, work, entry, pipelines.mask, masks + GROUP, call, DTYPE)
+    scores = forward_scores(scores, work, entry, pipelines.mask, masks + GROUP, call, DTYPE)
     p, row_max, _, row_sum = softmax_block(scores, no_max, work, entry, call, DTYPE)
     softmax = after_search(p, row_max, row_sum, DTYPE)
     masks += entry.partial.to(gl.int32)
@@ -212,7 +212,7 @@ def _consumer(
         for step in range(work.iterator.block_range.first + 1, work.iterator.block_range.stop):
             entry = uniform_block_at(step, work.iterator, call)
             scores, pending = _issue(q, softmax.p, acc, pipelines, count, True, call, DIMS, GROUP, GROUPS, PING_PONG)
-            scores = finish_scores(scores, work, entry, pipelines.mask, masks * GROUPS + GROUP, call, DTYPE)
+            scores = forward_scores(scores, work, entry, pipelines.mask, masks * GROUPS + GROUP, call, DTYPE)
             if (
                 SPECULATIVE
             ):  # the scores stay alive beside the new weights, which so need the registers of the last ones
@@ -240,7 +240,7 @@ def _consumer(
         )  # which frees registers for the next softmax
         p, row_max, row_sum = scores, no_max, softmax.row_sum
         if more:
-            scores = finish_scores(scores, next_work, entry, pipelines.mask, masks * GROUPS + GROUP, call, DTYPE)
+            scores = forward_scores(scores, next_work, entry, pipelines.mask, masks * GROUPS + GROUP, call, DTYPE)
             p, row_max, _, row_sum = softmax_block(scores, no_max, next_work, entry, call, DTYPE)
         acc = _collect(pending, softmax.p, pipelines, count)
         softmax = after_search(p, row_max, row_sum, DTYPE)

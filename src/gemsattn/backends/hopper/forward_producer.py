@@ -6,16 +6,16 @@ those row by row.
 
 from typing import NamedTuple
 
+from ..common.band import may_load, without_unseen_keys
 from ..common.block_mask import BlockIterator
 from ..common.block_range import key_block_range
 from ..common.call import Call
-from ..common.masking import may_load, without_unseen_keys
 from ..common.seqlen_info import TileOffset, find_pages
 from ..common.tile_scheduler import Tile
+from .block_mask import push_mask, uniform_block_at, uniform_block_iterator
 from .gluon_compat import Descriptor, async_copy, async_load, gl, gluon
 from .head_dim_splits import produce_boxes
 from .pipeline import ROWS, Pipeline, matrix, producer_acquire, slot
-from .scores import push_mask, uniform_block_at, uniform_block_iterator
 from .tile_queue import announce_tile, find_tile, next_dynamic_tile, next_static_tile
 from .tma_coordinates import key_block, query_block
 

@@ -11,10 +11,9 @@ notes its top weight, which no exponential waits for, and `rounding_correction` 
 from typing import NamedTuple
 
 from ..common.block_mask import BlockEntry, BlockIterator
-from ..common.block_range import needs_mask
 from ..common.call import Call
 from ..common.dropout import drop
-from ..common.masking import mask_by_query
+from ..common.scores import dropout_mask
 from ..common.seqlen_info import TileOffset
 from ..common.softmax import HUGE, Scaling, exp2_scores, online_softmax, raised_max, rescale_factor
 from ..common.tile_scheduler import Tile
@@ -22,7 +21,7 @@ from ..helpers.tiles import narrow
 from .gluon_compat import gl, gluon
 from .pipeline import ROWS, Pipeline
 from .ptx import pack, warp_any, warp_uniform
-from .scores import hide_other_segments, keeps, take_mask, unmasked_scores
+from .scores import MaskStage, block_scores, score_index
 
 FLOAT8_LIFT = gl.constexpr(6.0)  # e4m3 ends at 2 ** -9 below, and at 448 above
 FLOAT8_PRODUCT = gl.constexpr(128 * 448.0**2)  # the largest q @ k.T
@@ -61,30 +60,26 @@ def _float8_rate(work: Work) -> gl.tensor:
 
 
 @gluon.jit
-def finish_scores(
-    scores: gl.tensor, work: Work, entry: BlockEntry, masks: Pipeline, count: gl.tensor, call: Call, DTYPE: gl.constexpr
+def _unhoisted(col: gl.tensor) -> gl.tensor:
+    return warp_uniform(gl.to_tensor(col))
+
+
+@gluon.jit
+def _block_offset(work: Work, entry: BlockEntry, BLOCK_N: gl.constexpr) -> TileOffset:
+    return TileOffset(work.tile.seq, work.tile.head, work.row, entry.block * BLOCK_N)
+
+
+@gluon.jit
+def forward_scores(
+    qk: gl.tensor, work: Work, entry: BlockEntry, masks: Pipeline, count: gl.tensor, call: Call, DTYPE: gl.constexpr
 ) -> gl.tensor:
-    """`count` is that of the channel of masks."""
-    LAYOUT: gl.constexpr = scores.type.layout
-    BLOCK_N: gl.constexpr = scores.shape[1]
-    offset = TileOffset(work.tile.seq, work.tile.head, work.row, entry.block * BLOCK_N)
+    """Returns a block's transformed and masked scores. `count` is that of the pipeline of masks."""
+    offset = _block_offset(work, entry, qk.shape[1])
     if DTYPE.is_fp8():  # noqa: SIM102
         if _float8_rate(work) != work.scale_log2:
-            scores *= work.scale_log2
-    scores = unmasked_scores(scores, offset, call, False)
-    if masks is not None:  # noqa: SIM102
-        if entry.partial:
-            scores = take_mask(scores, masks, count, call, None, False)
-    if call.segments is not None:  # noqa: SIM102
-        if entry.partial:
-            scores = hide_other_segments(scores, offset, call, False)
-    if needs_mask(entry.block, work.iterator.block_range):
-        queries = work.row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-        offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT))
-        # Without a band all tiles mask their first block alike, and LLVM would keep each comparison in a register.
-        col = warp_uniform(gl.to_tensor(offset.col)) if call.band.highest is None else offset.col
-        scores = mask_by_query(scores, queries, col, offsets, call.band, offset.seq)
-    return scores
+            qk *= work.scale_log2
+    mask = MaskStage(masks, count)
+    return block_scores(qk, offset, mask, entry, work.iterator.block_range, call, False, _unhoisted)
 
 
 @gluon.jit
@@ -104,8 +99,7 @@ def softmax_block(
     p, row_max, rescale = online_softmax(scores, row_max, scaling, entry.partial, FLOAT8_LIFT)
     sums = _thread_sums(p)
     if call.dropout is not None:
-        offset = TileOffset(work.tile.seq, work.tile.head, work.row, entry.block * scores.shape[1])
-        p = drop(p, keeps(p, offset, call, False))
+        p = drop(p, dropout_mask(score_index(p, _block_offset(work, entry, p.shape[1]), call), call, False))
     return p, row_max, rescale, sums
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...core.layout import TensorRef, leading_strides
 from ...core.params import FwdRefs
 from ...runtime.launch import TensorMap
-from ..common.block_mask import WORD
+from ..common.masking import WORD
 from .backward_producer import QUERIES
 from .pipeline import ROWS
 from .tma_coordinates import FAR

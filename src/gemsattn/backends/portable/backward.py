@@ -8,17 +8,19 @@ import triton
 import triton.language as tl
 
 from ..common.block_mask import block_at, make_block_iterator
-from ..common.block_range import key_block_range, needs_mask
+from ..common.block_range import key_block_range
 from ..common.call import Call
 from ..common.dropout import apply_keep_scale
 from ..common.gqa_split import gqa_split_of
-from ..common.score_mod import precise_tanh, through_cap
+from ..common.score_mod import precise_tanh
+from ..common.scores import score_mod_backward
 from ..common.seqlen_info import TileOffset
 from ..common.tile_scheduler import Tile, key_tile, query_tile
 from ..helpers.kv_loads import load_keys
-from ..helpers.scores import differentiate, finish_scores
+from ..helpers.scores import DenseMask, block_scores, score_index
 from ..helpers.statistics import Statistics, load_statistic
 from ..helpers.tiles import Rows, dot, load_tile, narrow, select_keys, select_queries, steps, store_tile
+from .score_gradient import softmax_backward
 
 
 @triton.jit
@@ -54,16 +56,15 @@ def portable_backward_queries(
         key_block_range(row, call.band, seq, BLOCK_M, BLOCK_N), call.block_mask, seq.batch, head, tile
     )
     for step in steps(iterator.block_range.first, iterator.block_range.stop):
-        block, partial = block_at(step, iterator, call.block_mask, call.reads_whole_mask)
-        offset = TileOffset(seq, head, row, block * BLOCK_N)
+        entry = block_at(step, iterator, call.block_mask, call.reads_whole_mask)
+        offset = TileOffset(seq, head, row, entry.block * BLOCK_N)
         k = load_keys(k_rows, seq, key_head, offset.col, call, BLOCK_N, DIM)
         v = load_keys(v_rows, seq, key_head, offset.col, call, BLOCK_N, DIM_V)
         qk = dot(q, k.T, None, PRECISION)
-        scores = finish_scores(
-            qk, mask_rows, stats, offset, partial, needs_mask(block, iterator.block_range), call, False
-        )
-        _, ds = differentiate(scores, dot(dout, v.T, None, PRECISION), lse_log2, delta, offset, partial, call, False)
-        ds = through_cap(ds, qk, call.scaling, precise_tanh)
+        scores = block_scores(qk, offset, DenseMask(mask_rows, stats), entry, iterator.block_range, call, False)
+        dp, index = dot(dout, v.T, None, PRECISION), score_index(qk, offset, call)
+        _, ds = softmax_backward(scores, dp, lse_log2, delta, index, entry.partial, call, False)
+        ds = score_mod_backward(ds, qk, index, call, False, precise_tanh)
         dq = dot(narrow(ds, k.dtype), k, dq, PRECISION)
     store_tile(select_queries(dq_rows, seq, head), row, seq.len_q, dq * call.scaling.scale, DIM)
 
@@ -103,17 +104,17 @@ def portable_backward_keys(
         head = first_head + member
         head_q, head_dout = select_queries(q_rows, seq, head), select_queries(dout_rows, seq, head)
         for step in steps(iterator.block_range.first, iterator.block_range.stop):
-            block, partial = block_at(step, iterator, call.block_mask, call.reads_whole_mask)
-            offset = TileOffset(seq, head, block * BLOCK_M, col)
+            entry = block_at(step, iterator, call.block_mask, call.reads_whole_mask)
+            offset = TileOffset(seq, head, entry.block * BLOCK_M, col)
             q = load_tile(head_q, offset.row, seq.len_q, BLOCK_M, DIM)
             dout = load_tile(head_dout, offset.row, seq.len_q, BLOCK_M, DIM_V)
             lse_log2 = load_statistic(stats.lse_log2, stats, offset, call, BLOCK_M)
             delta = load_statistic(stats.delta, stats, offset, call, BLOCK_M)
-            qk, at_edge = dot(k, q.T, None, PRECISION), needs_mask(block, iterator.block_range)
-            scores = finish_scores(qk, mask_rows, stats, offset, partial, at_edge, call, True)
-            dp = dot(v, dout.T, None, PRECISION)
-            p, ds = differentiate(scores, dp, lse_log2, delta, offset, partial, call, True)
-            ds = through_cap(ds, qk, call.scaling, precise_tanh)
+            qk = dot(k, q.T, None, PRECISION)
+            scores = block_scores(qk, offset, DenseMask(mask_rows, stats), entry, iterator.block_range, call, True)
+            dp, index = dot(v, dout.T, None, PRECISION), score_index(qk, offset, call)
+            p, ds = softmax_backward(scores, dp, lse_log2, delta, index, entry.partial, call, True)
+            ds = score_mod_backward(ds, qk, index, call, True, precise_tanh)
             dv = dot(narrow(p, dout.dtype), dout, dv, PRECISION)
             dk = dot(narrow(ds, q.dtype), q, dk, PRECISION)
     store_tile(select_keys(dk_rows, seq, gradient_head), col, seq.len_k, dk * call.scaling.scale, DIM)

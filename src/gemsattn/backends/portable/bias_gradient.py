@@ -9,12 +9,13 @@ import triton.language as tl
 from ...core.params import FwdRefs
 from ...runtime.device import Device
 from ...runtime.tables.config import KernelConfig
-from ..common.block_range import key_block_range, needs_mask
+from ..common.block_mask import BlockEntry
+from ..common.block_range import key_block_range
 from ..common.call import Call
 from ..common.seqlen_info import TileOffset, mask_size, sequence_at
 from ..common.tile_scheduler import locate
 from ..helpers.kv_loads import load_keys
-from ..helpers.scores import differentiate, finish_scores
+from ..helpers.scores import DenseMask, block_scores, score_index
 from ..helpers.statistics import Statistics, load_statistic
 from ..helpers.tiles import (
     Rows,
@@ -26,6 +27,7 @@ from ..helpers.tiles import (
     select_queries,
     steps,
 )
+from .score_gradient import softmax_backward
 
 
 class Terms(NamedTuple):
@@ -56,11 +58,13 @@ def _score_gradient(
     dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK_M, DIM_V)
     k = load_keys(k_rows, seq, head // call.sizes.group, col, call, BLOCK_N, DIM)
     v = load_keys(v_rows, seq, head // call.sizes.group, col, call, BLOCK_N, DIM_V)
-    at_edge = needs_mask(col // BLOCK_N, key_block_range(row, call.band, seq, BLOCK_M, BLOCK_N))
-    scores = finish_scores(dot(q, k.T, None, PRECISION), bias_rows, stats, offset, True, at_edge, call, False)
+    entry, block_range = BlockEntry(col // BLOCK_N, True), key_block_range(row, call.band, seq, BLOCK_M, BLOCK_N)
+    qk = dot(q, k.T, None, PRECISION)
+    scores = block_scores(qk, offset, DenseMask(bias_rows, stats), entry, block_range, call, False)
     lse_log2 = load_statistic(stats.lse_log2, stats, offset, call, BLOCK_M)
     delta = load_statistic(stats.delta, stats, offset, call, BLOCK_M)
-    return differentiate(scores, dot(dout, v.T, None, PRECISION), lse_log2, delta, offset, True, call, False)[1]
+    dp, index = dot(dout, v.T, None, PRECISION), score_index(qk, offset, call)
+    return softmax_backward(scores, dp, lse_log2, delta, index, True, call, False)[1]
 
 
 @triton.jit

@@ -9,18 +9,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..common.band import without_unseen_keys
 from ..common.block_mask import block_at, make_block_iterator
-from ..common.block_range import key_block_range, needs_mask
+from ..common.block_range import key_block_range
 from ..common.call import Call
 from ..common.dropout import apply_keep_scale, drop
-from ..common.masking import without_unseen_keys
-from ..common.score_mod import per_head, score_descale
+from ..common.per_head import per_head, score_descale
+from ..common.scores import dropout_mask
 from ..common.seqlen_info import Sequence, TileOffset, flat_head, sequence_at
 from ..common.softmax import NO_MAX, finalize_softmax, online_softmax, rescale_factor
 from ..common.tile_scheduler import is_taken, query_tile
 from ..helpers.kv_loads import as_float16, load_column_pairs, load_keys
 from ..helpers.malformed import has_bad_lengths, has_bad_pages
-from ..helpers.scores import finish_scores, keeps, load_flags, query_offsets
+from ..helpers.scores import DenseMask, block_scores, load_mask_block, row_queries, score_index
 from ..helpers.tiles import Rows, address_rows, dot, load_rows, narrow, padded, select_queries, steps
 from .head_dim_splits import first_split, from_column, side_by_side
 
@@ -106,7 +107,7 @@ def portable_forward(
     is_malformed = has_bad_lengths(seq.batch, sizes, call.seqlens) if CHECKS else None
     seq = without_unseen_keys(seq, call.band, call.dropout, call.seqlens)
     height = BLOCK_M if pack_gqa is None else pack_gqa.queries
-    row, offsets = number * height, query_offsets(pack_gqa, BLOCK_M)
+    row, offsets = number * height, row_queries(pack_gqa, BLOCK_M)
     queries, real = row + offsets, (offsets < height) & (row + offsets < seq.len_q)
     if pack_gqa is None:
         head, key_head = tile_head, tile_head // sizes.group
@@ -141,13 +142,14 @@ def portable_forward(
     other_acc = acc if IN_PAIRS else tl.zeros([BLOCK_M, padded(DIM_V - FIRST_V)], tl.float32)
     row_max = tl.full([BLOCK_M], NO_MAX, tl.float32)
     row_sum = tl.zeros([BLOCK_M], tl.float32)
-    HAS_FLAGS: tl.constexpr = False if mask_rows is None else mask_rows.base.dtype.element_ty == tl.uint8
+    # A short call reads a bool mask as the caller gave it, which saves the launch that packs it into bits.
+    READS_BYTES: tl.constexpr = False if mask_rows is None else mask_rows.base.dtype.element_ty == tl.uint8
     for step in steps(first, stop):
-        block, partial = block_at(step, iterator, call.block_mask, call.reads_whole_mask)
-        offset = TileOffset(seq, head, row, block * BLOCK_N)
-        if HAS_FLAGS:
+        entry = block_at(step, iterator, call.block_mask, call.reads_whole_mask)
+        offset = TileOffset(seq, head, row, entry.block * BLOCK_N)
+        if READS_BYTES:
             # Loaded after the product, their layout would spread to the softmax, which then takes five times as long.
-            flags = load_flags(mask_rows, offset, queries, BLOCK_N)
+            flags = load_mask_block(mask_rows, offset, queries, BLOCK_N, 1)
         k = load_keys(k_rows, seq, key_head, offset.col, call, BLOCK_N, FIRST)
         qk = dot(q, k.T, None, PRECISION)
         if FIRST < DIM:
@@ -155,15 +157,14 @@ def portable_forward(
             qk = dot(other_q, other_k.T, qk, PRECISION)
         if FLOAT8:
             qk *= units[:, None]
-        scores = finish_scores(
-            qk, mask_rows, None, offset, partial, needs_mask(block, iterator.block_range), call, False
-        )
-        if HAS_FLAGS:
+        mask = DenseMask(None if READS_BYTES else mask_rows, None)
+        scores = block_scores(qk, offset, mask, entry, iterator.block_range, call, False)
+        if READS_BYTES:
             scores = tl.where(flags != 0, scores, -float("inf"))
-        p, row_max, rescale = online_softmax(scores, row_max, call.scaling, partial)
+        p, row_max, rescale = online_softmax(scores, row_max, call.scaling, entry.partial)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         if call.dropout is not None:
-            p = drop(p, keeps(p, offset, call, False))
+            p = drop(p, dropout_mask(score_index(p, offset, call), call, False))
         if IN_PAIRS:
             v, other_v = load_column_pairs(v_rows, seq, key_head, offset.col, call, BLOCK_N, DIM_V, CAPABILITY)
         else:
