@@ -50,7 +50,7 @@ def _fresh_state():
 
 
 @pytest.fixture(params=TESTED_BACKENDS)
-def family(request):
+def backend(request):
     """Runs a test on each kernel family that this machine has or emulates, and on no other."""
     with only_backend(request.param):
         yield request.param

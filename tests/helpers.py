@@ -32,7 +32,7 @@ TESTED_BACKENDS = ("portable", "hopper") if EMULATING else BACKENDS
 needs_hopper = pytest.mark.skipif("hopper" not in TESTED_BACKENDS, reason="needs a Hopper GPU or the emulator")
 HALF = torch.bfloat16
 # For tests that use float32 where there is no GPU, which the Hopper kernels do not take
-native_backends = pytest.mark.parametrize("family", BACKENDS, indirect=True)
+native_backends = pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 
 FULL = Masking()
 CAUSAL = Masking(right=0)
@@ -57,20 +57,20 @@ def without_length_limits(rule):
     return dataclasses.replace(rule, ranges={name: span for name, span in rule.ranges.items() if name.endswith("_dim")})
 
 
-def with_tiles(rule, **changes):
+def with_config(rule, **changes):
     return dataclasses.replace(rule, config=dataclasses.replace(rule.config, **changes))
 
 
 @functools.cache
-def backend_tables(family):
+def backend_tables(backend):
     shipped = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.config]
-    own = read_table(tables.SHIPPED / "nvidia/sm90.yaml", "nvidia/sm90.yaml").rules if family == "hopper" else shipped
+    own = read_table(tables.SHIPPED / "nvidia/sm90.yaml", "nvidia/sm90.yaml").rules if backend == "hopper" else shipped
     # Tests are short, and would otherwise never meet the lists of a bias.
-    rules = [with_tiles(rule, survey=True) for rule in own if rule.config and rule.config.family == family]
+    rules = [with_config(rule, survey=True) for rule in own if rule.config and rule.config.family == backend]
     for_both = [
         dataclasses.replace(r, directions=("bias_gradient",)) for r in shipped if "bias_gradient" in r.directions
     ]
-    return tables.Tables([Table(family, None, (*rules, *map(without_length_limits, rules), *for_both))])
+    return tables.Tables([Table(backend, None, (*rules, *map(without_length_limits, rules), *for_both))])
 
 
 @contextlib.contextmanager
@@ -84,13 +84,13 @@ def in_force(*given):
         yield stack.enter_context(tables.override(tables.Tables(given)))
 
 
-def only_backend(family):
-    return in_force(*backend_tables(family).tables)
+def only_backend(backend):
+    return in_force(*backend_tables(backend).tables)
 
 
-def preferring(family):
+def preferring(backend):
     """The portable kernels take what the family declines."""
-    return in_force(*backend_tables(family).tables, *backend_tables("portable").tables)
+    return in_force(*backend_tables(backend).tables, *backend_tables("portable").tables)
 
 
 def with_rules(*rules):
@@ -153,21 +153,21 @@ def assert_one_pattern(out, v, dv):
     assert (dv.float() * v).sum().item() == pytest.approx(out.float().square().sum().item(), rel=0.01)
 
 
-def assert_counts(family, forward=0, backward=0, handled=0, reasons=None, bias_gradient=0):
+def assert_counts(backend, forward=0, backward=0, handled=0, reasons=None, bias_gradient=0):
     """Exactly these kernels ran, and the hooks saw exactly these calls, since the last time this was asked."""
     stats = gemsattn.stats()
-    kernels = {f"{family} forward": forward, f"{family} backward": backward, "portable bias gradient": bias_gradient}
+    kernels = {f"{backend} forward": forward, f"{backend} backward": backward, "portable bias gradient": bias_gradient}
     assert stats.kernels == {name: runs for name, runs in kernels.items() if runs}
     assert (stats.handled, stats.fallbacks, stats.reasons) == (handled, sum((reasons or {}).values()), reasons or {})
     gemsattn.reset_stats()
 
 
-def check_kernels(family, qkv, masking=FULL, scale=None, dout=None, mask=None, dropout_p=0):
+def check_kernels(backend, qkv, masking=FULL, scale=None, dout=None, mask=None, dropout_p=0):
     qkv = [tensor.detach().requires_grad_() for tensor in qkv]
     dropout = next_dropout(dropout_p) if dropout_p else None
     out = attend(describe_call(qkv, masking, scale, mask, dropout)).out
     got = assert_right(out, qkv, masking, scale, dout, mask, dropout)
-    assert_counts(family, forward=1, backward=1, bias_gradient=len(_learned(mask)))
+    assert_counts(backend, forward=1, backward=1, bias_gradient=len(_learned(mask)))
     return got
 
 

@@ -28,17 +28,17 @@ def loss_curve(make_model, loss_of):
     return losses
 
 
-def check_training(family, make_model, loss_of):
+def check_training(backend, make_model, loss_of):
     stock = loss_curve(make_model, loss_of)
     with gemsattn.enable(strict=True):
         ours = loss_curve(make_model, loss_of)
     assert stock[-1] < 0.8 * stock[0]
     assert ours == pytest.approx(stock, abs=size(1e-3, 1e-2))
-    assert_counts(family, forward=STEPS * LAYERS, backward=STEPS * LAYERS, handled=STEPS * LAYERS)
+    assert_counts(backend, forward=STEPS * LAYERS, backward=STEPS * LAYERS, handled=STEPS * LAYERS)
 
 
 @native_backends
-def test_llama_follows_the_stock_loss_curve(family):
+def test_llama_follows_the_stock_loss_curve(backend):
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
         hidden_size=size(64, 512),
@@ -49,20 +49,20 @@ def test_llama_follows_the_stock_loss_curve(family):
         attn_implementation="sdpa",
     )
     check_training(
-        family,
+        backend,
         lambda: transformers.LlamaForCausalLM(config).to(DEVICE),
         lambda model, tokens: model(tokens, labels=tokens).loss,
     )
 
 
 @native_backends
-def test_a_compiled_transformer_follows_the_stock_loss_curve(family):
+def test_a_compiled_transformer_follows_the_stock_loss_curve(backend):
     def make_model():
         model = Transformer(VOCABULARY, LENGTH, width=size(64, 512), heads=size(2, 8), layers=LAYERS)
         return compile_whole(model.to(DEVICE))
 
     torch.compiler.reset()
-    check_training(family, make_model, lambda model, tokens: model(tokens))
+    check_training(backend, make_model, lambda model, tokens: model(tokens))
 
 
 @pytest.mark.no_gpu

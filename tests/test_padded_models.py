@@ -101,16 +101,16 @@ def assert_agrees(model, name, prepare=lambda model: model):
 
 @pytest.mark.parametrize("name", [*CONFIGS, "multihead"])
 @native_backends
-def test_it_agrees_with_stock(family, name):
+def test_it_agrees_with_stock(backend, name):
     """In `eval()`, because dropout's patterns differ."""
     assert_agrees(make_model(name).eval(), name)
     calls = CALLS.get(name, 1)
-    assert_counts(family, forward=2 * calls, backward=calls, handled=2 * calls, bias_gradient=2 * (name == "t5"))
+    assert_counts(backend, forward=2 * calls, backward=calls, handled=2 * calls, bias_gradient=2 * (name == "t5"))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "multihead"])
 @native_backends
-def test_it_learns_with_its_dropout(family, name):
+def test_it_learns_with_its_dropout(backend, name):
     model, (batch, real) = make_model(name).train(), make_batch(name)
     optimizer, target = torch.optim.Adam(model.parameters(), 1e-2), randn(WIDTH).float()
     losses, steps = [], size(3, 10)
@@ -124,7 +124,7 @@ def test_it_learns_with_its_dropout(family, name):
             losses.append(loss.item())
     assert losses[-1] < 0.9 * losses[0]
     calls = steps * CALLS.get(name, 1)
-    assert_counts(family, forward=calls, backward=calls, handled=calls, bias_gradient=2 * steps * (name == "t5"))
+    assert_counts(backend, forward=calls, backward=calls, handled=calls, bias_gradient=2 * steps * (name == "t5"))
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -149,13 +149,13 @@ def checkpointed(model):
 
 
 @native_backends
-def test_llama_checkpointed(family):
+def test_llama_checkpointed(backend):
     assert_agrees(make_model("llama", use_cache=False).train(), "llama", checkpointed)
-    assert_counts(family, forward=3, backward=1, handled=3)
+    assert_counts(backend, forward=3, backward=1, handled=3)
 
 
 @pytest.mark.gpu
-def test_llama_compiled(family):
+def test_llama_compiled(backend):
     torch.compiler.reset()
     assert_agrees(make_model("llama", use_cache=False).train(), "llama", compile_whole)
-    assert_counts(family, forward=2, backward=1, handled=2)
+    assert_counts(backend, forward=2, backward=1, handled=2)

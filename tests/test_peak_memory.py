@@ -39,18 +39,18 @@ def stock_and_ours(length, options):
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
-def test_it_is_near_stocks_and_linear(family, kind):
+def test_it_is_near_stocks_and_linear(backend, kind):
     short, long = (stock_and_ours(length, OPTIONS[kind]) for length in (SHORT, LONG))
     assert all(ours <= 1.25 * stock for stock, ours in (short, long))
     assert long[1] <= 1.02 * short[1] * LONG / SHORT
-    assert_counts(family, forward=2, backward=2, handled=2)
+    assert_counts(backend, forward=2, backward=2, handled=2)
 
 
-def test_a_dense_mask_costs_an_eighth_of_its_size(family):
+def test_a_dense_mask_costs_an_eighth_of_its_size(backend):
     def window(length):
         return {"attn_mask": torch.ones(length, length, dtype=torch.bool, device=DEVICE).tril_().triu_(-1024)}
 
     (stock, ours), (_, unmasked) = stock_and_ours(SHORT, window), stock_and_ours(SHORT, OPTIONS["causal"])
     assert ours <= 1.25 * stock
     assert ours - unmasked <= SHORT**2 * (1 + 1 / 8) * 1.01
-    assert_counts(family, forward=2, backward=2, handled=2)
+    assert_counts(backend, forward=2, backward=2, handled=2)

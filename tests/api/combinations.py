@@ -143,11 +143,11 @@ def _differentiated(results, sources, incoming):
     return [torch.stack(grads) for grads in zip(*map(gradients, incoming), strict=True)] if sources else []
 
 
-def _expected_kernels(family, args, learned):
+def _expected_kernels(backend, args, learned):
     """What the Hopper kernels decline goes to the portable ones."""
     is_float8, has_cache = args["k"].dtype == FLOAT8, "seqused_k" in args and "cu_seqlens_k" not in args
     stays_float8 = is_float8 and not learned and not args.get("dropout_p")
-    forward = "portable" if stays_float8 or ("mask" in args and "bias" in args) else family
+    forward = "portable" if stays_float8 or ("mask" in args and "bias" in args) else backend
     declined = has_cache or ("bias" in args and "cu_seqlens_q" in args)
     if args.get("deterministic"):
         declined = declined or "bias" in args or "cu_seqlens_q" in args
@@ -155,7 +155,7 @@ def _expected_kernels(family, args, learned):
     return {f"{forward} forward", *[f"{'portable' if declined else forward} backward"] * has_backward}
 
 
-def check_attention(family, args, backward=True, through_lse=True):
+def check_attention(backend, args, backward=True, through_lse=True):
     """Holds the output, the log-sum-exp and all gradients to the promised accuracy. Returns the first two."""
     learned = [name for name in LEARNED if backward and name in args and args[name].dtype != FLOAT8]
     dtype = HALF if args["q"].dtype == FLOAT8 else args["q"].dtype
@@ -164,13 +164,13 @@ def check_attention(family, args, backward=True, through_lse=True):
         options = {name: value for name, value in args.items() if name != "deterministic"}
         keep = reference.kept(translate(**options), next_dropout(probability))
     gemsattn.reset_stats()
-    with preferring(family), fences():
+    with preferring(backend), fences():
         ours = _with_leaves(args, learned)
         out, lse = gemsattn.attention(**ours, return_lse=True)
         sources = [ours[name] for name in learned]
         incoming = _incoming((out, lse)[: 1 + through_lse], sources)
         got = [out, *_differentiated((out, lse), sources, incoming)]
-    assert gemsattn.stats().kernels.keys() - {"portable bias gradient"} == _expected_kernels(family, args, learned)
+    assert gemsattn.stats().kernels.keys() - {"portable bias gradient"} == _expected_kernels(backend, args, learned)
 
     expected = []
     for precision in (torch.float64, dtype):

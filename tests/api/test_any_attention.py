@@ -65,30 +65,30 @@ def draw_arguments(draw, layout, features, dtype=HALF, dim=64):
 
 @pytest.mark.parametrize("round_", range(size(1, 2)))
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_drawn_combinations(family, layout, round_):
+def test_drawn_combinations(backend, layout, round_):
     def check(draw):
         # Hypothesis prefers few features, and starts with none.
         coin = random.Random(f"{layout} {round_} {draw(st.integers())}")
         features = [name for name in FEATURES if coin.random() < (0.2 if name == "float8" else 0.5)]
-        takes_float32 = family == "portable" and "float8" not in features
+        takes_float32 = backend == "portable" and "float8" not in features
         dtypes = [HALF] if ON_GPU else [HALF, torch.float16, *[torch.float32] * takes_float32]
         dtype, dim = draw(st.sampled_from(dtypes)), draw(st.sampled_from(size([16, 40], [64, 128])))
         for _ in range(size(1, 5)):  # a combination costs seconds of compiling, and further shapes nothing
             args = draw_arguments(draw, layout, features, dtype, dim)
-            check_attention(family, args, backward=draw(st.integers(0, 3)) < 3, through_lse=draw(st.booleans()))
+            check_attention(backend, args, backward=draw(st.integers(0, 3)) < 3, through_lse=draw(st.booleans()))
 
     for_each_draw(check, size(6, 3), f"{layout} {round_}")
 
 
 @pytest.mark.parametrize("without", ["mask", "bias", "dropout"])
 @pytest.mark.parametrize("layout", ["dense", "packed", "packed on pages"])
-def test_nearly_everything_at_once(family, layout, without):
+def test_nearly_everything_at_once(backend, layout, without):
     """The Hopper kernels take a mask or a bias, and the forward keeps fp8 and its decoding tiles without dropout."""
     features = [name for name in FEATURES if name != without and (name != "float8" or without == "dropout")]
 
     def check(draw):
         args = draw_arguments(draw, layout, features)
         for backward in (True, False):
-            check_attention(family, args, backward)
+            check_attention(backend, args, backward)
 
     for_each_draw(check, size(2, 8), f"{layout} {without}")

@@ -106,7 +106,7 @@ def test_a_bias_must_cover_the_left_padding(layout, monkeypatch):
 @pytest.mark.memcheck
 @pytest.mark.parametrize("feature", ["nothing", "mask", "bias", "dropout_p"])
 @pytest.mark.parametrize("layout", ["cached", "paged"])
-def test_garbage_behind_the_window_reaches_no_result(family, layout, feature):
+def test_garbage_behind_the_window_reaches_no_result(backend, layout, feature):
     """The window starts within a block. A row of the lowest bias makes the backward measure its scores again."""
     len_q, len_k = 20, size(45, 400)
     args = arguments(layout, (len_q,), (len_k,)) | {"causal": True, "window": (6, 0)}
@@ -122,60 +122,60 @@ def test_garbage_behind_the_window_reaches_no_result(family, layout, feature):
             pools["k"][where] = pools["v"][where] = fill
         learned = {name: each.detach().requires_grad_() for name, each in (args | pools).items() if name in LEARNED}
         torch.manual_seed(0)
-        with preferring(family):
+        with preferring(backend):
             inferred, out = attention(**args | pools), attention(**args | learned)
             return inferred, out, *torch.autograd.grad(out, [*learned.values()], torch.ones_like(out))
 
     assert all(map(torch.equal, results(math.nan), results(1.0)))
-    assert gemsattn.stats().kernels[f"{family} forward"] == 4
+    assert gemsattn.stats().kernels[f"{backend} forward"] == 4
 
 
 @pytest.mark.parametrize("window", [(3, None), (None, 2), (None, None), (2**40, 0)])
-def test_a_window_may_be_open(family, window):
-    check_attention(family, arguments("dense", LENS_Q, LENS_K) | {"window": window})
+def test_a_window_may_be_open(backend, window):
+    check_attention(backend, arguments("dense", LENS_Q, LENS_K) | {"window": window})
 
 
-def test_the_longest_lengths_may_be_left_out(family):
+def test_the_longest_lengths_may_be_left_out(backend):
     args = arguments("packed", LENS_Q, LENS_K) | {"causal": True}
     fewer = {name: value for name, value in args.items() if not name.startswith("max_seqlen")}
     for given in (args, fewer):
-        check_attention(family, given, backward=False)
+        check_attention(backend, given, backward=False)
     gemsattn.reset_stats()
     # The totals stand in for them, and could lead to other tiles, which round differently.
-    with with_rules(f"{{when: {{pass: forward}}, use: {{family: {family}, block_m: 128, block_n: 64, stages: 2}}}}"):
+    with with_rules(f"{{when: {{pass: forward}}, use: {{family: {backend}, block_m: 128, block_n: 64, stages: 2}}}}"):
         torch.testing.assert_close(attention(**fewer, return_lse=True), attention(**args, return_lse=True))
-    assert gemsattn.stats().kernels == {f"{family} forward": 2}
+    assert gemsattn.stats().kernels == {f"{backend} forward": 2}
 
 
-def test_a_bias_may_be_larger_than_the_longest_sequence(family):
+def test_a_bias_may_be_larger_than_the_longest_sequence(backend):
     args = arguments("packed", LENS_Q, LENS_K)
-    check_attention(family, args | {"bias": randn(1, 1, LENS_Q[0] + 4, LENS_K[0] + 9)})
+    check_attention(backend, args | {"bias": randn(1, 1, LENS_Q[0] + 4, LENS_K[0] + 9)})
 
 
 @pytest.mark.parametrize("lens_k", [(1, 1), LENS_K])
-def test_what_shifts_a_whole_row_gets_a_gradient_through_the_lse(family, lens_k):
+def test_what_shifts_a_whole_row_gets_a_gradient_through_the_lse(backend, lens_k):
     """Through the output alone, the gradient of a single key's score and of a one-column bias is zero."""
     args = arguments("dense", LENS_Q, lens_k)
-    check_attention(family, args | {"bias": randn(*score_shape(args)[:3], 1)})
+    check_attention(backend, args | {"bias": randn(*score_shape(args)[:3], 1)})
 
 
 @pytest.mark.parametrize("layout", ["dense", "packed"])
-def test_float8_queries_get_gradients_for_a_bias(family, layout):
+def test_float8_queries_get_gradients_for_a_bias(backend, layout):
     args = arguments(layout, LENS_Q, LENS_K, dtype=FLOAT8)
     args |= {f"{name}_descale": torch.rand(2, 1, device=DEVICE) + 0.5 for name in "qkv"}
-    out, _ = check_attention(family, args | {"bias": randn(*score_shape(args))})
+    out, _ = check_attention(backend, args | {"bias": randn(*score_shape(args))})
     assert out.dtype == HALF
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_deterministic_gradients_repeat(family, has_bias):
+def test_deterministic_gradients_repeat(backend, has_bias):
     """With a bias, the shipped rules choose the portable kernels' two passes."""
     args = with_features("dense") | {"deterministic": True} | ({} if has_bias else {"bias": None})
     sources = leaves(args, [name for name in LEARNED if args[name] is not None])
-    with preferring(family):
+    with preferring(backend):
         first, second = (torch.autograd.grad(attention(**args).square().sum(), sources) for _ in range(2))
     assert all(map(torch.equal, first, second))
-    assert gemsattn.stats().kernels["portable backward" if has_bias else f"{family} backward"] == 2
+    assert gemsattn.stats().kernels["portable backward" if has_bias else f"{backend} backward"] == 2
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -217,22 +217,22 @@ def test_it_compiles_whole(portable, layout):
     assert_counts(portable, forward=2, backward=2, bias_gradient=2)
 
 
-def test_a_repeated_call_reads_its_new_arguments_and_is_not_translated_again(family, monkeypatch):
+def test_a_repeated_call_reads_its_new_arguments_and_is_not_translated_again(backend, monkeypatch):
     first, second = (with_features("dense", lens_k=(64, 64)) for _ in range(2))
     expected = attention(**second)
     attention(**first)
     monkeypatch.delattr(door, "translate")
     assert torch.equal(attention(**second), expected)
     assert not torch.equal(attention(**first), expected)
-    assert_counts(family, forward=4)
+    assert_counts(backend, forward=4)
 
 
-def test_autocast_narrows_the_operands_and_the_bias(family):
+def test_autocast_narrows_the_operands_and_the_bias(backend):
     args = with_features("dense", torch.float32)
     with torch.autocast(DEVICE.type, HALF):
         got = attention(**args)
     assert torch.equal(got, attention(**args | {name: args[name].to(HALF) for name in ("q", "k", "v", "bias")}))
-    assert_counts(family, forward=2)
+    assert_counts(backend, forward=2)
 
 
 @pytest.mark.memcheck
@@ -241,7 +241,7 @@ def test_autocast_narrows_the_operands_and_the_bias(family):
     ("layout", "name"),
     [("packed", "cu_seqlens_q"), ("packed", "cu_seqlens_k"), ("cached", "seqused_k"), ("paged", "leftpad_k")],
 )
-def test_malformed_lengths_stay_inside_masks_and_ids(family, layout, name, numbers):
+def test_malformed_lengths_stay_inside_masks_and_ids(backend, layout, name, numbers):
     """A sound sequence would find NaN beyond the bias, and `make memcheck` sees the other reads."""
     args = with_features(layout, lens_q=(20, 20), lens_k=(32, 7))
     shape = args["bias"].shape
@@ -251,10 +251,10 @@ def test_malformed_lengths_stay_inside_masks_and_ids(family, layout, name, numbe
     if name == "leftpad_k":  # beyond the end it would be no fault
         numbers = [number if number == 1 else -abs(number) for number in numbers]
     args[name] = ints([0, *numbers] if name.startswith("cu_") else numbers)
-    with preferring(family):
+    with preferring(backend):
         out = attention(**args)
         grads = torch.autograd.grad(out, sources, torch.ones_like(out))
-    assert gemsattn.stats().kernels[f"{family} forward"] == 1
+    assert gemsattn.stats().kernels[f"{backend} forward"] == 1
     has_sound_sequence = numbers[1] == 1 and not name.startswith("cu_")
     first, second = out.reshape(2, -1)
     assert first.isnan().all()

@@ -56,14 +56,14 @@ def test_indexing_and_its_gradients():
     assert torch.autograd.gradcheck(lambda x: index_put_first_axis(index_first_axis(x, indices), indices, 5), rows)
 
 
-def test_a_padded_batch_goes_through_packed_attention(family):
+def test_a_padded_batch_goes_through_packed_attention(backend):
     qkv = make_qkv(length := size(12, 333), batch=2, heads=4, key_heads=2)
     mask = torch.arange(length, device=DEVICE) >= ints([[5], [0]])
     (q, indices, cu_seqlens, longest, _), (k, *_), (v, *_) = (unpad_input(x.transpose(1, 2), mask) for x in qkv)
     tokens = flash_attn.flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, longest, longest, causal=True)
     out = flash_attn.bert_padding.pad_input(tokens, indices, 2, length)
     assert_right(out.transpose(1, 2), qkv, Masking(right=0), mask=mask[:, None, None])
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
 def test_shapes_that_do_not_match_are_named():

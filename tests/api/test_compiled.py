@@ -26,7 +26,7 @@ def _no_graphs():
     torch.compiler.reset()
 
 
-def test_other_lengths_and_batch_sizes_compile_nothing(family):
+def test_other_lengths_and_batch_sizes_compile_nothing(backend):
     compiled = compile_whole(flash_attn_varlen_func, dynamic=True)
     longer = (7, *LENGTHS[0], LENGTHS[0][-1] + 1, 2), (1, *LENGTHS[1], LENGTHS[1][-1] + 5, 2)
     for lengths, stance in (((*LENGTHS[0], 3), (*LENGTHS[1], 1)), "default"), (longer, "fail_on_recompile"):
@@ -35,10 +35,10 @@ def test_other_lengths_and_batch_sizes_compile_nothing(family):
         given = {name: tensor.clone() for name, tensor in tensors(params).items()}
         with torch.compiler.set_stance(stance):
             assert_differentiates(compiled(**given, **offsets(params), causal=True), params)
-    assert_counts(family, forward=2, backward=2)
+    assert_counts(backend, forward=2, backward=2)
 
 
-def test_every_option_and_the_probabilities(family):
+def test_every_option_and_the_probabilities(backend):
     params = with_gradients(packed_call(masking=Masking(6, 2)))._replace(dropout=Dropout(0.2))
     options = {"softcap": 1.5, "alibi_slopes": slopes(3, 4)}
     compiled = torch.compile(flash_attn_varlen_func, fullgraph=True, backend="aot_eager")
@@ -47,10 +47,10 @@ def test_every_option_and_the_probabilities(family):
     (len_q, len_k), dout = params.longest, randn(*out.shape)
     got = [heads_first(out), *torch.autograd.grad(out, params.qkv, dout)]
     assert reference.faults(got, scored(params, **options), heads_first(dout), ~p[..., :len_q, :len_k].signbit()) == []
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
-def test_a_maximum_that_the_graph_computes(family):
+def test_a_maximum_that_the_graph_computes(backend):
     def attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **_):
         maxima = cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max().item()
         return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, *maxima, causal=True)
@@ -59,21 +59,21 @@ def test_a_maximum_that_the_graph_computes(family):
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         out = torch.compile(attention, fullgraph=True, backend="aot_eager")(**tensors(params), **offsets(params))
     assert_differentiates(out, params)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
-def test_pages_are_refused_only_when_the_backward_runs(family):
+def test_pages_are_refused_only_when_the_backward_runs(backend):
     params = with_gradients(with_keys(paged_call(), used=None))
     table = params.key_sequences.block_table
     out = compile_whole(flash_attn_varlen_func)(**tensors(params), **offsets(params), causal=True, block_table=table)
     assert reference.faults([heads_first(out)], params) == []
     with pytest.raises(NotImplementedError, match="block_table has no backward"):
         out.sum().backward()
-    assert_ran(f"{family} forward")
+    assert_ran(f"{backend} forward")
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
-def test_the_cpp_functions_write_where_they_are_told(family, is_packed):
+def test_the_cpp_functions_write_where_they_are_told(backend, is_packed):
     params = packed_call() if is_packed else describe_call(make_qkv(heads=4, key_heads=2, grad=False))
     forward, backward = (mha_varlen_fwd, mha_varlen_bwd) if is_packed else (mha_fwd, mha_bwd)
     given = tensors(params) | ({**offsets(params), "is_causal": True} if is_packed else {"p_dropout": 0.2})
@@ -87,4 +87,4 @@ def test_the_cpp_functions_write_where_they_are_told(family, is_packed):
     params = params._replace(dropout=None if is_packed else Dropout(0.2, rng_state[0]))
     assert reference.faults([*map(heads_first, (out, dq, dk, dv))], params, heads_first(dout)) == []
     assert softmax_d.abs().sum().item() == pytest.approx((out.float() * dout).sum(-1).abs().sum().item(), rel=1e-4)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)

@@ -43,12 +43,12 @@ def grouped_qkv(**kwargs):
         ({"window_size": [-1, 2**70]}, Masking()),
     ],
 )
-def test_flash_attn_func(family, options, masking):
+def test_flash_attn_func(backend, options, masking):
     qkv = grouped_qkv()
     out = flash_attn_func(*swapped(*qkv), softmax_scale=0.2, **options)
     assert out.is_contiguous()
     assert_right(out.transpose(1, 2), qkv, masking, 0.2)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
 @pytest.mark.parametrize("make", [torch.tensor, numpy.array])
@@ -73,13 +73,13 @@ def test_a_negative_softcap_is_off(portable):
     assert_counts(portable, forward=3, backward=1)
 
 
-def test_flash_attn_func_returns_the_log_sum_exp(family):
+def test_flash_attn_func_returns_the_log_sum_exp(backend):
     qkv = make_qkv(9, 5)
     _, lse, probabilities = flash_attn_func(*swapped(*qkv), causal=True, return_attn_probs=True)
     assert (lse[..., :4] == math.inf).all()
     torch.testing.assert_close(lse, reference.attention(describe_call(qkv, CAUSAL)).lse.float())
     assert (lse.requires_grad, probabilities.numel()) == (False, 0)
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
 def test_flash_attn_func_passes_on_deterministic(only_deterministic_backwards):
@@ -91,7 +91,7 @@ def test_flash_attn_func_passes_on_deterministic(only_deterministic_backwards):
 
 
 @pytest.mark.parametrize("destination", ["none", "dense", "misaligned", "transposed"])
-def test_mha_forward_and_backward(family, destination):
+def test_mha_forward_and_backward(backend, destination):
     def make(like):
         *leading, dim = like.shape
         return {
@@ -116,16 +116,16 @@ def test_mha_forward_and_backward(family, destination):
     assert (lse.shape, lse.dtype, p.numel(), rng_state.tolist()) == (qkv[0].shape[:3], torch.float32, 0, [0, 0])
     assert softmax_d.shape == (*lse.shape[:2], size(128, 384))
     torch.testing.assert_close(softmax_d[..., : q.shape[1]], (out.float() * dout).sum(3).mT, atol=1e-4, rtol=1e-4)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
-def test_flash_attn_func_with_dropout(family):
+def test_flash_attn_func_with_dropout(backend):
     qkv, dropout = grouped_qkv(), next_dropout(0.2)
     assert_right(flash_attn_func(*swapped(*qkv), 0.2).transpose(1, 2), qkv, dropout=dropout)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
-def test_mha_draws_from_gen_and_hands_on_the_seed(family):
+def test_mha_draws_from_gen_and_hands_on_the_seed(backend):
     qkv = make_qkv(grad=False)
     q, k, v = swapped(*qkv)
     first, (out, lse, _, rng_state) = (
@@ -136,17 +136,17 @@ def test_mha_draws_from_gen_and_hands_on_the_seed(family):
     *grads, _ = mha_bwd(dout, q, k, v, out, lse, p_dropout=0.2, rng_state=rng_state)
     params = describe_call(qkv, dropout=Dropout(0.2, rng_state[0]))
     assert reference.faults(swapped(out, *grads), params, dout.transpose(1, 2)) == []
-    assert_counts(family, forward=2, backward=1)
+    assert_counts(backend, forward=2, backward=1)
 
 
-def test_gradients_go_into_one_packed_tensor(family):
+def test_gradients_go_into_one_packed_tensor(backend):
     qkv = make_qkv(grad=False)
     q, k, v = swapped(*qkv)
     dout, packed = randn(*q.shape), q.new_full((*q.shape[:2], 3, *q.shape[2:]), math.nan)
     out, lse, *_ = mha_fwd(q, k, v)
     mha_bwd(dout, q, k, v, out, lse, *packed.unbind(2))
     assert reference.faults(swapped(out, *packed.unbind(2)), describe_call(qkv), dout.transpose(1, 2)) == []
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -161,12 +161,12 @@ def test_a_backward_takes_the_keys_block_by_block(portable, compiled):
     assert_counts(portable, forward=1, backward=2)
 
 
-def test_out_may_be_an_input(family):
+def test_out_may_be_an_input(backend):
     qkv = make_qkv(size(130, 1100), heads=size(1, 16), grad=False)
     q, k, v = swapped(*(tensor.clone() for tensor in qkv))
     assert mha_fwd(q, k, v, v)[0] is v
     assert_right(v.transpose(1, 2), qkv)
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
 def test_autograd_learns_that_out_was_overwritten():
@@ -178,7 +178,7 @@ def test_autograd_learns_that_out_was_overwritten():
         product.backward()
 
 
-def test_softcap_and_alibi_reach_both_passes(family):
+def test_softcap_and_alibi_reach_both_passes(backend):
     qkv, alibi = grouped_qkv(), slopes(4)
     q, k, v = swapped(*qkv)
     dout, options = randn(*q.shape), {"softcap": 1.5, "alibi_slopes": alibi}
@@ -187,11 +187,11 @@ def test_softcap_and_alibi_reach_both_passes(family):
     out, lse, *_ = mha_fwd(q, k, v, **options)
     *grads, _ = mha_bwd(dout, q, k, v, out, lse, **options)
     assert reference.faults(swapped(out, *grads), params, dout.transpose(1, 2)) == []
-    assert_counts(family, forward=2, backward=2)
+    assert_counts(backend, forward=2, backward=2)
 
 
 @pytest.mark.parametrize("door", ["flash_attn_func", "mha_fwd"])
-def test_the_probabilities_show_what_dropout_did(family, door):
+def test_the_probabilities_show_what_dropout_did(backend, door):
     qkv = grouped_qkv()
     q, k, v = swapped(*qkv)
     if door == "mha_fwd":
@@ -204,7 +204,7 @@ def test_the_probabilities_show_what_dropout_did(family, door):
     weights = (qkv[0].float() @ qkv[1].float().repeat_interleave(2, 1).mT / 8).softmax(3)
     torch.testing.assert_close(inside.abs(), weights.to(p.dtype))
     assert reference.faults(swapped(out), describe_call(qkv, dropout=Dropout(0.2)), keep=~inside.signbit()) == []
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
 @pytest.mark.parametrize("num_splits", [1, 3])
@@ -215,7 +215,7 @@ def test_mha_fwd_passes_on_num_splits(portable, monkeypatch, num_splits):
     assert_counts(portable, forward=1)
 
 
-def test_fp8_inputs_give_bfloat16_and_no_gradient(family):
+def test_fp8_inputs_give_bfloat16_and_no_gradient(backend):
     qkv = grouped_qkv(dtype=FLOAT8)
     params = describe_call(qkv)
     params = scored(params, descales=descales(params))
@@ -226,17 +226,17 @@ def test_fp8_inputs_give_bfloat16_and_no_gradient(family):
     assert reference.faults(swapped(out), params) == []
     with pytest.raises(NotImplementedError, match="fp8 k and v has no backward"):
         out.sum().backward()
-    assert_counts(family, forward=2)
+    assert_counts(backend, forward=2)
 
 
-def test_mha_under_vmap(family):
+def test_mha_under_vmap(backend):
     q = randn(2, 1, size(5, 333), 2, 64)
     out = torch.vmap(lambda x: mha_fwd(x, x, x)[0])(q)
     assert_right(out[:, 0].transpose(1, 2), swapped(q[:, 0]) * 3)
-    assert_counts(family, forward=2)
+    assert_counts(backend, forward=2)
 
 
-def test_a_window_that_follows_the_length_compiles_once(family):
+def test_a_window_that_follows_the_length_compiles_once(backend):
     def attention(q, k, v):
         return flash_attn_func(q, k, v, window_size=(q.shape[1] // 2, 0))
 
@@ -246,7 +246,7 @@ def test_a_window_that_follows_the_length_compiles_once(family):
         qkv = make_qkv(length, batch=3)
         with torch.compiler.set_stance(stance):
             assert_right(compiled(*swapped(*qkv)).transpose(1, 2), qkv, Masking(length // 2, 0))
-    assert_counts(family, forward=2, backward=2)
+    assert_counts(backend, forward=2, backward=2)
 
 
 def in_inference_mode(tensor):

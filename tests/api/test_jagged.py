@@ -46,10 +46,10 @@ def check(tensors, offsets, max_seq_len, function=jagged_dense_flash_attention):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("max_seq_len", [max(LENGTHS), size(6, 100), 10**6])
-def test_the_output_and_all_four_gradients(family, max_seq_len):
-    with preferring(family), fences():
+def test_the_output_and_all_four_gradients(backend, max_seq_len):
+    with preferring(backend), fences():
         out, dq, _, _, dbias = check(*make_inputs(), max_seq_len)
-    assert gemsattn.stats().kernels == {f"{family} forward": 1, "portable backward": 1, "portable bias gradient": 1}
+    assert gemsattn.stats().kernels == {f"{backend} forward": 1, "portable backward": 1, "portable bias gradient": 1}
     assert not out[1].any()
     assert not dq[min(max_seq_len, LENGTHS[0]) : LENGTHS[0]].any()
     assert not dbias[3, min(max_seq_len, LENGTHS[3]) :].any()

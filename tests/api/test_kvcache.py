@@ -78,7 +78,7 @@ def with_rotary(given, interleaved, q_per_token=True):
     return given | {"q": q, "k": k, "rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": interleaved}
 
 
-def test_it_reads_a_cache_and_returns_the_log_sum_exp(family):
+def test_it_reads_a_cache_and_returns_the_log_sum_exp(backend):
     params = cache_call()
     q, k, v = (tensor.requires_grad_() for tensor in tensors(params).values())
     lengths = params.key_sequences.used
@@ -86,7 +86,7 @@ def test_it_reads_a_cache_and_returns_the_log_sum_exp(family):
     assert (out.is_contiguous(), out.requires_grad) == (True, False)
     assert reference.faults([heads_first(out)], params) == []
     torch.testing.assert_close(lse, reference.attention(params).lse.float())
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
 def test_without_lengths_all_of_the_first_entries_count(portable):

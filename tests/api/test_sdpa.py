@@ -18,44 +18,44 @@ from tests.helpers import (
 ours = gemsattn.scaled_dot_product_attention
 
 
-def test_it_runs_without_enable(family):
+def test_it_runs_without_enable(backend):
     qkv = make_qkv(size(20, 300), size(30, 500), heads=4, key_heads=2)
     out = ours(query=qkv[0], key=qkv[1], value=qkv[2], is_causal=True, scale=0.2, enable_gqa=True)
     assert_right(out, qkv, TOP_LEFT, 0.2)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
-def test_autocast(family):
+def test_autocast(backend):
     q, k, _ = make_qkv(dtype=torch.float32, grad=False)
     v, bias = randn(*k.shape), randn(1, 1, 1, k.shape[2], dtype=torch.float16)
     with torch.autocast(DEVICE.type, HALF):
         out = ours(q, k, v, bias)
     assert_right(out, [q.to(HALF), k.to(HALF), v], mask=bias.to(HALF))
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
-def test_it_compiles_whole(family):
+def test_it_compiles_whole(backend):
     qkv = make_qkv()
     torch.compiler.reset()
     out = torch.compile(lambda *x: ours(*x, is_causal=True), fullgraph=True, backend="aot_eager")(*qkv)
     assert_right(out, qkv, TOP_LEFT)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
-def test_a_mode_sees_an_op(family):
+def test_a_mode_sees_an_op(backend):
     qkv = make_qkv()
     with FlopCounterMode(display=False):
         assert_right(ours(*qkv), qkv)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
-def test_it_compiles_whole_with_a_learned_bias_and_dropout(family):
+def test_it_compiles_whole_with_a_learned_bias_and_dropout(backend):
     qkv, bias = make_qkv(20, 30), randn(1, 2, 20, 30).requires_grad_()
     dropout = next_dropout(0.2)
     torch.compiler.reset()
     out = torch.compile(ours, fullgraph=True, backend="aot_eager")(*qkv, bias, 0.2)
     assert_right(out, qkv, mask=bias, dropout=dropout)
-    assert_counts(family, forward=1, backward=1, bias_gradient=1)
+    assert_counts(backend, forward=1, backward=1, bias_gradient=1)
 
 
 def test_a_tangent_is_not_dropped_silently():
@@ -66,10 +66,10 @@ def test_a_tangent_is_not_dropped_silently():
         torch.func.jvp(ours, (q, k, v), (q, k, v))
 
 
-def test_a_lazy_negation_and_a_tensor_scale(family):
+def test_a_lazy_negation_and_a_tensor_scale(backend):
     q, k, v = make_qkv(grad=False)
     assert_right(ours(q, k, torch._neg_view(v), scale=torch.tensor(0.25)), [q, k, -v], scale=0.25)
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
 def test_no_heads_and_second_derivatives():

@@ -17,26 +17,26 @@ def floats(*values):
     return torch.tensor(values, dtype=torch.float32, device=DEVICE)
 
 
-def test_a_sink_is_neither_scaled_nor_capped(family):
+def test_a_sink_is_neither_scaled_nor_capped(backend):
     """Four keys score 0, and the sinks weigh 12 together."""
     q, v = torch.zeros(1, 20, 2, 64, dtype=HALF, device=DEVICE), torch.ones(1, 4, 2, 64, dtype=HALF, device=DEVICE)
     out, lse = attention(q, v, v, scale=7.0, softcap=0.1, sinks=floats([5, 7]).log(), return_lse=True)
     assert (out == 0.25).all()
     torch.testing.assert_close(lse, torch.full_like(lse, math.log(16)))
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
 @pytest.mark.parametrize("sinks", [(-math.inf, 1), (60, -60), ([-math.inf, -math.inf], [2, -math.inf])])
-def test_sinks_that_weigh_nothing_or_everything(family, sinks):
+def test_sinks_that_weigh_nothing_or_everything(backend, sinks):
     """The first rows see no key, so they have only the sink."""
     args = arguments("dense", LENS_K, LENS_Q, heads=2) | {"sinks": floats(*sinks), "causal": True}
-    out, lse = check_attention(family, args, through_lse=False)
+    out, lse = check_attention(backend, args, through_lse=False)
     assert not out[:, 0].any()
     torch.testing.assert_close(lse[0, :, 0], args["sinks"].view(2, -1).logsumexp(1))
 
 
-def test_sinks_in_16_bits(family):
-    check_attention(family, arguments("dense", LENS_Q, LENS_K, heads=2) | {"sinks": randn(2)})
+def test_sinks_in_16_bits(backend):
+    check_attention(backend, arguments("dense", LENS_Q, LENS_K, heads=2) | {"sinks": randn(2)})
 
 
 def test_split_keys_count_a_sink_once(portable):
@@ -44,11 +44,11 @@ def test_split_keys_count_a_sink_once(portable):
     check_attention(portable, args | {"sinks": floats(6, 9)}, backward=False)
 
 
-def test_a_sink_outweighs_a_row_of_the_lowest_bias(family):
+def test_a_sink_outweighs_a_row_of_the_lowest_bias(backend):
     args = arguments("dense", LENS_Q, LENS_K, heads=2)
     bias = randn(*score_shape(args))
     bias[:, :, ::3] = torch.finfo(HALF).min
-    out, _ = check_attention(family, args | {"bias": bias, "sinks": floats(1, -2)})
+    out, _ = check_attention(backend, args | {"bias": bias, "sinks": floats(1, -2)})
     assert not out[:, ::3].any()
 
 

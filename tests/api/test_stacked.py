@@ -49,7 +49,7 @@ def assert_right(out, inputs, params, **how):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_the_kernels_write_into_the_one_gradient(family, monkeypatch, form, compiled):
+def test_the_kernels_write_into_the_one_gradient(backend, monkeypatch, form, compiled):
     function, inputs, params = stacked_call(form)
     written, deliver = [], backward.deliver
 
@@ -62,46 +62,46 @@ def test_the_kernels_write_into_the_one_gradient(family, monkeypatch, form, comp
     grads = assert_right((compile_whole(function) if compiled else function)(*inputs), inputs, params)
     assert [grad.data_ptr() for grad in separate(grads)] == [tensor.data_ptr() for tensor in written]
     assert all(grad.is_contiguous() for grad in grads)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_graph_holds_only_our_ops_and_views(family, form):
+def test_a_graph_holds_only_our_ops_and_views(backend, form):
     function, inputs, params = stacked_call(form)
-    backend = AotEagerAndRecordGraphs()
+    recorder = AotEagerAndRecordGraphs()
     torch.compiler.reset()
-    assert_right(torch.compile(function, fullgraph=True, backend=backend)(*inputs), inputs, params)
-    nodes = [node for graph in (*backend.fw_graphs, *backend.bw_graphs) for node in graph.graph.nodes]
+    assert_right(torch.compile(function, fullgraph=True, backend=recorder)(*inputs), inputs, params)
+    nodes = [node for graph in (*recorder.fw_graphs, *recorder.bw_graphs) for node in graph.graph.nodes]
     ops = [node.target for node in nodes if isinstance(node.target, torch._ops.OpOverload)]
     assert [op for op in ops if not op.is_view] == [torch_ops.forward_op, torch_ops.backward_op]
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_option_at_once(family, form):
+def test_every_option_at_once(backend, form):
     function, inputs, params = stacked_call(form, Masking(6, 2))
     params = scored(params, scale=0.2, softcap=1.5, alibi_slopes=slopes(2, 4))._replace(dropout=next_dropout(0.2))
     out, lse, p = function(*inputs, options=(0.2, 0.2, False, (6, 2), 1.5, params.scoring.alibi_slopes, False, True))
     assert (lse.shape, p.shape[:2]) == ((4, SHORT + LONG) if "varlen" in form else (2, 4, LONG), (2, 4))
     assert_right(out, inputs, params)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
 @pytest.mark.parametrize("form", FORMS[1:3])
-def test_gradients_with_a_graph_and_in_a_checkpoint(family, form):
+def test_gradients_with_a_graph_and_in_a_checkpoint(backend, form):
     function, inputs, params = stacked_call(form)
     assert all(grad.requires_grad for grad in assert_right(function(*inputs), inputs, params, create_graph=True))
     checkpointed = functools.partial(torch.utils.checkpoint.checkpoint, function, use_reentrant=False)
     assert_right(checkpointed(*inputs), inputs, params)
-    assert_counts(family, forward=3, backward=1)
+    assert_counts(backend, forward=3, backward=1)
 
 
-def test_only_q_needs_a_gradient(family):
+def test_only_q_needs_a_gradient(backend):
     function, (q, kv), params = stacked_call("kvpacked")
     out, dout = function(q, kv.detach()), randn(*q.shape)
     out.backward(dout)
     exact, unfused = (reference.results(params, heads_first(dout), dtype)[:2] for dtype in (torch.float64, q.dtype))
     assert reference.compare([heads_first(out), heads_first(q.grad)], exact, unfused) == []
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
 @pytest.mark.parametrize(

@@ -27,16 +27,16 @@ from tests.helpers import DEVICE, assert_counts, next_dropout, randn, size
 from tests.sequences import descales, ints, scored, slopes, with_keys
 
 
-def test_output_gradients_and_log_sum_exp(family):
+def test_output_gradients_and_log_sum_exp(backend):
     params = with_gradients(packed_call(margins=(2, 3)))
     out, lse, p = flash_attn_varlen_func(**tensors(params), **offsets(params), causal=True, return_attn_probs=True)
     assert (out.is_contiguous(), lse.requires_grad, p.numel()) == (True, False, 0)
     torch.testing.assert_close(lse, reference.attention(params).lse[0].float())
     assert_differentiates(out, params)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
-def test_every_option_at_once(family):
+def test_every_option_at_once(backend):
     params = with_gradients(packed_call(masking=Masking(6, 2)))
     params = scored(params, scale=0.2, softcap=1.5, alibi_slopes=(alibi := slopes(3, 4)))
     params = params._replace(dropout=next_dropout(0.2))
@@ -46,10 +46,10 @@ def test_every_option_at_once(family):
     keep = ~p[..., : max(LENGTHS[0]), : max(LENGTHS[1])].signbit()
     assert reference.faults([heads_first(out)], params, keep=keep) == []
     assert_differentiates(out, params)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
-def test_every_option_at_once_in_the_cpp_order(family):
+def test_every_option_at_once_in_the_cpp_order(backend):
     params = scored(packed_call(masking=Masking(6, 2)), scale=0.2, softcap=1.5, alibi_slopes=(alibi := slopes(3, 4)))
     (q, k, v), (cu_q, cu_k, *maxima) = tensors(params).values(), offsets(params).values()
     dout, given = randn(*q.shape), [torch.full_like(tensor, math.nan) for tensor in (q, q, k, v)]
@@ -62,11 +62,11 @@ def test_every_option_at_once_in_the_cpp_order(family):
     assert reference.faults([*map(heads_first, (out, *grads))], params, heads_first(dout)) == []
     len_q, len_k = params.longest
     assert torch.equal(p[..., :len_q, :len_k], reference.signed_probabilities(params).to(p.dtype))
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
 @pytest.mark.parametrize("zero_tensors", [False, True])
-def test_spare_rows_are_zeroed_and_softmax_d_has_flash_attentions_layout(family, zero_tensors):
+def test_spare_rows_are_zeroed_and_softmax_d_has_flash_attentions_layout(backend, zero_tensors):
     params = packed_call(margins=(2, 3), lengths=(size((130, 0, 4), LENGTHS[0]), LENGTHS[1]))
     given = {**tensors(params), **offsets(params), "is_causal": True, "zero_tensors": zero_tensors}
     dout = randn(*given["q"].shape)
@@ -78,17 +78,17 @@ def test_spare_rows_are_zeroed_and_softmax_d_has_flash_attentions_layout(family,
     for sequence, (start, end) in enumerate(itertools.pairwise(given["cu_seqlens_q"].tolist())):
         expected[:, start + 128 * sequence : end + 128 * sequence] = sums[:, start:end]
     torch.testing.assert_close(softmax_d, expected, atol=1e-4, rtol=1e-4)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
 @pytest.mark.parametrize("malformed", [[0, 2**31 - 1, 3, 5], [-(2**31), 4, -7, 10**6]])
-def test_softmax_d_survives_malformed_offsets(family, malformed):
+def test_softmax_d_survives_malformed_offsets(backend, malformed):
     params = packed_call()
     given = {**tensors(params), **offsets(params), "is_causal": True}
     out, lse, *_ = mha_varlen_fwd(**given)
     softmax_d = mha_varlen_bwd(out, **given | {"cu_seqlens_q": ints(malformed)}, out=out, softmax_lse=lse)[3]
     assert softmax_d.cpu().shape == (4, len(out) + 128 * 3)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
 
 
 def test_no_sequences():
@@ -100,25 +100,25 @@ def test_no_sequences():
     assert_counts(None)
 
 
-def test_used_lengths_and_left_padding(family):
+def test_used_lengths_and_left_padding(backend):
     params = with_gradients(packed_call(leftpad=[2, 0, 1], spare=3))
     keys = params.key_sequences
     given = {**tensors(params), **offsets(params), "seqused_k": keys.used, "leftpad_k": keys.leftpad}
     out = flash_attn_varlen_func(**given, causal=True)
     assert torch.equal(mha_varlen_fwd(**given, is_causal=True)[0], out)
     assert_differentiates(out, params)
-    assert_ran(f"{family} forward", f"{family} backward")
+    assert_ran(f"{backend} forward", f"{backend} backward")
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
-def test_pages_run_forward_only(family, create_graph):
+def test_pages_run_forward_only(backend, create_graph):
     params = with_gradients(with_keys(paged_call(), used=None))
     table = params.key_sequences.block_table
     out = flash_attn_varlen_func(**tensors(params), **offsets(params), causal=True, block_table=table)
     assert reference.faults([heads_first(out)], params) == []
     with pytest.raises(NotImplementedError, match="block_table has no backward"):
         torch.autograd.grad(out.sum(), params.q, create_graph=create_graph)
-    assert_ran(f"{family} forward")
+    assert_ran(f"{backend} forward")
 
 
 def test_with_pages_used_lengths_replace_the_offsets(portable, monkeypatch):
@@ -134,7 +134,7 @@ def test_with_pages_used_lengths_replace_the_offsets(portable, monkeypatch):
     assert_ran("portable forward")
 
 
-def test_with_pages_and_used_lengths_the_key_offsets_may_be_none(family):
+def test_with_pages_and_used_lengths_the_key_offsets_may_be_none(backend):
     params = paged_call()
     given = {**tensors(params), **offsets(params), "cu_seqlens_k": None}
     pages = {"seqused_k": params.key_sequences.used, "block_table": params.key_sequences.block_table}
@@ -143,7 +143,7 @@ def test_with_pages_and_used_lengths_the_key_offsets_may_be_none(family):
         flash_attn_varlen_func(**given | pages, causal=True),
     ):
         assert reference.faults([heads_first(out)], params) == []
-    assert f"{family} forward" in gemsattn.stats().kernels
+    assert f"{backend} forward" in gemsattn.stats().kernels
     for name in pages:
         with pytest.raises(TypeError, match=r"cu_seqlens_k must be a torch\.Tensor"):
             flash_attn_varlen_func(**given | pages | {name: None})
@@ -151,13 +151,13 @@ def test_with_pages_and_used_lengths_the_key_offsets_may_be_none(family):
         flash_attn_varlen_func(**given | pages | {"max_seqlen_k": -1})
 
 
-def test_the_maxima_may_be_tensors(family):
+def test_the_maxima_may_be_tensors(backend):
     params = packed_call()
     given = offsets(params) | {f"max_seqlen_{x}": offsets(params)[f"cu_seqlens_{x}"].diff().max() for x in "qk"}
     assert (
         reference.faults([heads_first(flash_attn_varlen_func(**tensors(params), **given, causal=True))], params) == []
     )
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
 def test_deterministic_is_passed_on(only_deterministic_backwards):
@@ -170,7 +170,7 @@ def test_deterministic_is_passed_on(only_deterministic_backwards):
     assert_counts("portable", backward=2)
 
 
-def test_second_derivatives(family):
+def test_second_derivatives(backend):
     params = with_gradients(packed_call())
     dout = randn(*tensors(params)["q"].shape)
 
@@ -180,10 +180,10 @@ def test_second_derivatives(family):
 
     ours = curvature(heads_first(flash_attn_varlen_func(**tensors(params), **offsets(params), causal=True)))
     torch.testing.assert_close(ours, curvature(reference.attention(params, torch.float32).out.to(dout.dtype)))
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
-def test_offsets_must_not_change_before_the_backward(family):
+def test_offsets_must_not_change_before_the_backward(backend):
     params = with_gradients(packed_call())
     out = flash_attn_varlen_func(**tensors(params), **offsets(params), causal=True)
     params.key_sequences.offsets.zero_()

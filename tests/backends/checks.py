@@ -69,9 +69,9 @@ def with_dropout(params, probability=0.3):
     return params._replace(dropout=Dropout(probability, torch.tensor(0x1234_5678_9ABC_DEF0, device=DEVICE)))
 
 
-def forward_passes(family, params):
+def forward_passes(backend, params):
     """The portable kernels give the sequences with few queries of a mixed batch a pass of their own."""
-    if family != "portable" or params.dropout is not None:
+    if backend != "portable" or params.dropout is not None:
         return 1
     keys = params.key_sequences
     is_mixed = params.query_sequences is not None and params.batch > 1 and params.longest[0] > FEW_QUERIES
@@ -111,10 +111,10 @@ def _fenced_forward(params):
         return forward(params)
 
 
-def check_forward(family, params):
+def check_forward(backend, params):
     outputs = _fenced_forward(params)
     assert_outputs(outputs, params)
-    assert_counts(family, forward=forward_passes(family, params))
+    assert_counts(backend, forward=forward_passes(backend, params))
     return outputs
 
 
@@ -130,11 +130,11 @@ def random_dout(params):
     return randn(*params.q.shape[:3], params.v.shape[3], dtype=params.q.dtype)
 
 
-def check_both(family, params, dout=None):
+def check_both(backend, params, dout=None):
     """Returns the output and the gradients."""
     dout = random_dout(params) if dout is None else dout
     outputs, grads, _ = both_passes(params, dout)
     assert reference.faults([outputs.out, *grads], params, dout) == []
     assert_lse(outputs.lse, params)
-    assert_counts(family, forward=forward_passes(family, params), backward=1)
+    assert_counts(backend, forward=forward_passes(backend, params), backward=1)
     return outputs.out, *grads

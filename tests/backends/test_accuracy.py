@@ -31,11 +31,11 @@ def online_softmax(q, k, v):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("spread", [1.0, 1.7, 3.0])
-def test_the_top_weight_loses_nothing_by_rounding(family, dtype, spread):
+def test_the_top_weight_loses_nothing_by_rounding(backend, dtype, spread):
     q, k, v = (each.detach() for each in spread_qkv(spread, size(128, 1024), 4 * BLOCK, dtype, heads=1, dim=128))
     exact = sdpa(q.double(), k.double(), v.double())
     assert rms(attend(describe_call([q, k, v])).out - exact) <= MOST_RMS * rms(online_softmax(q, k, v) - exact)
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
 def with_gradients(out, qkv, dout):
@@ -47,13 +47,13 @@ def with_gradients(out, qkv, dout):
 @pytest.mark.parametrize(("dim", "length", "masking"), [(128, 512, FULL), (64, 2048, CAUSAL)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("spread", [1.0, 1.7, 3.0])
-def test_errors_beside_stock_kernels(family, spread, dtype, dim, length, masking, rival):
+def test_errors_beside_stock_kernels(backend, spread, dtype, dim, length, masking, rival):
     """The largest error is a mean over the heads, since a single one is a matter of chance."""
     qkv, is_causal = spread_qkv(spread, length, length, dtype, heads=8, dim=dim), masking is CAUSAL
     dout, wide = randn(*qkv[0].shape, dtype=dtype), [each.detach().double().requires_grad_() for each in qkv]
     exact = with_gradients(sdpa(*wide, is_causal=is_causal), wide, dout)
     ours = with_gradients(attend(describe_call(qkv, masking)).out, qkv, dout)
-    assert_counts(family, forward=1, backward=1)
+    assert_counts(backend, forward=1, backward=1)
     with sdpa_kernel(rival):
         theirs = with_gradients(sdpa(*qkv, is_causal=is_causal), qkv, dout)
     for name, right, *results in zip(("out", "dq", "dk", "dv"), exact, ours, theirs, strict=True):

@@ -12,7 +12,7 @@ from tests.sequences import make_call, scored, slopes
 LENGTHS = st.one_of(st.integers(0, 17), st.integers(0, size(40, 600)), st.sampled_from(size([16, 65], [64, 128, 256])))
 
 
-def draw_call(draw, family, keys, dense_queries, elaborate):
+def draw_call(draw, backend, keys, dense_queries, elaborate):
     # Each choice that changes a binary costs seconds on a GPU, where the cases share them out.
     def has_feature():
         return elaborate and (ON_GPU or draw(st.booleans()))
@@ -23,7 +23,7 @@ def draw_call(draw, family, keys, dense_queries, elaborate):
         lens_q = [max(lens_q[0], 1)] * batch
     for lengths in (lens_q, lens_k):
         lengths[-1] += not any(lengths)
-    dtype, dim, dim_v = (HALF, *[64 if elaborate else 128] * 2) if ON_GPU else draw(dtype_and_dims(family, 64))
+    dtype, dim, dim_v = (HALF, *[64 if elaborate else 128] * 2) if ON_GPU else draw(dtype_and_dims(backend, 64))
     key_heads, group = draw(st.integers(1, size(1, 2))), draw(st.integers(1, size(2, 5)))
     options = {"heads": key_heads * group, "key_heads": key_heads, "dtype": dtype, "dim": dim, "dim_v": dim_v}
     options["margins"] = draw(st.tuples(st.integers(0, 3), st.integers(0, 3)))
@@ -42,18 +42,18 @@ def draw_call(draw, family, keys, dense_queries, elaborate):
         params = scored(params, alibi_slopes=slopes(batch, key_heads * group) / 8)
     if keys == "packed" and has_feature():
         params = with_dropout(params)
-    return params._replace(num_splits=draw(st.integers(0, 4)) if family == "portable" else 0)
+    return params._replace(num_splits=draw(st.integers(0, 4)) if backend == "portable" else 0)
 
 
 @pytest.mark.parametrize("elaborate", [False, True])
 @pytest.mark.parametrize(
     ("keys", "dense_queries"), [("packed", False), ("cached", True), ("paged", True), ("paged", False)]
 )
-def test_drawn_calls(family, keys, dense_queries, elaborate):
+def test_drawn_calls(backend, keys, dense_queries, elaborate):
     def check(draw):
-        params = draw_call(draw, family, keys, dense_queries, elaborate)
+        params = draw_call(draw, backend, keys, dense_queries, elaborate)
         is_plain_cache = keys == "cached" and params.key_sequences.batch_index is None
-        has_backward = keys == "packed" or (is_plain_cache and family == "portable")
-        (check_both if has_backward else check_forward)(family, params)
+        has_backward = keys == "packed" or (is_plain_cache and backend == "portable")
+        (check_both if has_backward else check_forward)(backend, params)
 
     for_each_draw(check, size(3, 40), f"{keys} {dense_queries} {elaborate}")

@@ -97,10 +97,10 @@ def test_the_forward_sees_the_new_tokens(portable, keys, turning):
 
 
 @both_layouts
-def test_a_prefill_goes_into_the_cache(family, keys):
+def test_a_prefill_goes_into_the_cache(backend, keys):
     count = size(17, 150)
     params = call_with_room(keys, count, lens_k=LENS_K[:1], heads=2, key_heads=1, leftpad=[3], batch_index=[1])
-    check_forward(family, check_append(params, new_tokens(params, count, 64)))
+    check_forward(backend, check_append(params, new_tokens(params, count, 64)))
 
 
 @pytest.mark.parametrize("q_per_token", [False, True])

@@ -30,8 +30,8 @@ def inputs(**options):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("stored", ["BHQK", "_HQK", "B_QK", "__QK", "BH_K", "B__K", "___K"])
-def test_it_is_summed_over_what_broadcasts(family, stored):
-    check_kernels(family, inputs(), mask=learned_bias(stored).requires_grad_())
+def test_it_is_summed_over_what_broadcasts(backend, stored):
+    check_kernels(backend, inputs(), mask=learned_bias(stored).requires_grad_())
 
 
 @pytest.mark.parametrize("split_below", [0, 3, 1000])
@@ -42,29 +42,29 @@ def test_the_sum_splits_any_way(stored, split_below):
         check_kernels("portable", inputs(), mask=learned_bias(stored).requires_grad_())
 
 
-def test_with_grouped_heads_a_band_dropout_and_a_float32_bias(family):
+def test_with_grouped_heads_a_band_dropout_and_a_float32_bias(backend):
     bias = learned_bias("_HQK", torch.float32).requires_grad_()
-    check_kernels(family, inputs(key_heads=1), CAUSAL, mask=bias, dropout_p=0.2)
+    check_kernels(backend, inputs(key_heads=1), CAUSAL, mask=bias, dropout_p=0.2)
 
 
-def test_t5s_layout(family):
+def test_t5s_layout(backend):
     bias = randn(*FULL_SHAPE[2:], 2).permute(2, 0, 1)[None].requires_grad_()
-    check_kernels(family, inputs(), scale=1.0, mask=bias)
+    check_kernels(backend, inputs(), scale=1.0, mask=bias)
 
 
 @pytest.mark.parametrize("expanded", [False, True])
-def test_only_the_bias_needs_one(family, expanded):
+def test_only_the_bias_needs_one(backend, expanded):
     qkv, bias = inputs(grad=False), learned_bias("_HQK").requires_grad_()
     out = attend(describe_call(qkv, mask=bias.expand(FULL_SHAPE) if expanded else bias)).out
     dout = randn(*out.shape)
     params = describe_call(qkv, mask=bias)
     _, *others, _ = reference.results(params, dout, HALF)
     assert reference.faults([out, *others, *torch.autograd.grad(out, bias, dout)], params, dout) == []
-    assert_counts(family, forward=1, bias_gradient=1)
+    assert_counts(backend, forward=1, bias_gradient=1)
 
 
-def test_what_all_keys_share_has_no_gradient(family):
+def test_what_all_keys_share_has_no_gradient(backend):
     bias = learned_bias("BHQ_").requires_grad_()
     (dbias,) = torch.autograd.grad(attend(describe_call(inputs(grad=False), mask=bias)).out.sum(), bias)
     assert torch.equal(dbias, torch.zeros_like(bias))
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)

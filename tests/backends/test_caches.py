@@ -22,34 +22,34 @@ both_layouts = pytest.mark.parametrize("keys", ["cached", "paged"])
 @both_phases
 @both_layouts
 @pytest.mark.parametrize("masking", [FULL, CAUSAL])
-def test_garbage_past_the_length(family, masking, keys, lens_q):
-    check_forward(family, make_call(lens_q, LENS_K, keys, masking))
+def test_garbage_past_the_length(backend, masking, keys, lens_q):
+    check_forward(backend, make_call(lens_q, LENS_K, keys, masking))
 
 
 @pytest.mark.memcheck
 @both_layouts
-def test_left_padding_and_a_batch_index(family, keys):
-    check_forward(family, make_call(PREFILL, LENS_K, keys, CAUSAL, leftpad=LEFTPAD, batch_index=[4, 0, 2]))
+def test_left_padding_and_a_batch_index(backend, keys):
+    check_forward(backend, make_call(PREFILL, LENS_K, keys, CAUSAL, leftpad=LEFTPAD, batch_index=[4, 0, 2]))
 
 
 @both_layouts
-def test_index_tensors_may_be_strided(family, keys):
+def test_index_tensors_may_be_strided(backend, keys):
     params = make_call(PREFILL, LENS_K, keys, CAUSAL, leftpad=LEFTPAD, batch_index=[4, 0, 2])
     given = {name: value for name, value in params.key_sequences._asdict().items() if torch.is_tensor(value)}
     strided = {name: torch.stack([value, value * 0 - 1], -1)[..., 0] for name, value in given.items()}
-    check_forward(family, with_keys(params, **strided))
+    check_forward(backend, with_keys(params, **strided))
 
 
 @both_layouts
-def test_sequences_may_share_an_entry(family, keys):
+def test_sequences_may_share_an_entry(backend, keys):
     params = make_call(PREFILL, LENS_K, keys, CAUSAL, leftpad=[0, 0, 0], batch_index=[1, 0, 2])
-    check_forward(family, with_keys(params, batch_index=ints([1, 1, 1]), leftpad=ints([5, 0, 20])))
+    check_forward(backend, with_keys(params, batch_index=ints([1, 1, 1]), leftpad=ints([5, 0, 20])))
 
 
 @both_phases
 @both_layouts
 @pytest.mark.parametrize("left", size([21], [0, 21, 300]))
-def test_garbage_behind_the_window(family, left, keys, lens_q):
+def test_garbage_behind_the_window(backend, left, keys, lens_q):
     """A server may have given those pages away."""
     lens_k = size((150, 50, 3), (1000, 650, 3))
     rows = make_rows(lens_q, lens_k)
@@ -60,58 +60,58 @@ def test_garbage_behind_the_window(family, left, keys, lens_q):
     if keys == "paged":
         for pages, count in zip(params.key_sequences.block_table, unseen, strict=True):
             pages[: count // 16] = JUNK_PAGE
-    check_forward(family, params)
+    check_forward(backend, params)
 
 
 @both_phases
 @pytest.mark.parametrize("page_size", [1, 5, 16, 256])
-def test_page_sizes_with_left_padding(family, page_size, lens_q):
+def test_page_sizes_with_left_padding(backend, page_size, lens_q):
     lens_k = size((70, 5), (1100, 5))
     params = make_call(lens_q[:2], lens_k, "paged", CAUSAL, page_size=page_size, leftpad=[7, 254], batch_index=[0, 1])
-    check_forward(family, params)
+    check_forward(backend, params)
 
 
 @pytest.mark.gpu
 @both_phases
 @pytest.mark.parametrize("page_size", [1, 16, 48, 256])
-def test_pages_at_head_dim_128(family, page_size, lens_q):
+def test_pages_at_head_dim_128(backend, page_size, lens_q):
     check_forward(
-        family, make_call(lens_q, LENS_K, "paged", CAUSAL, heads=8, key_heads=2, dim=128, page_size=page_size)
+        backend, make_call(lens_q, LENS_K, "paged", CAUSAL, heads=8, key_heads=2, dim=128, page_size=page_size)
     )
 
 
 @both_phases
 @pytest.mark.parametrize("axis", size([1], [0, 1, 3]))
-def test_keys_and_values_in_one_pool(family, axis, lens_q):
+def test_keys_and_values_in_one_pool(backend, axis, lens_q):
     params = make_call(lens_q, LENS_K, "paged", CAUSAL, heads=2, key_heads=2)
     k, v = torch.stack([params.k, params.v], axis).unbind(axis)
-    check_forward(family, params._replace(k=k, v=v))
+    check_forward(backend, params._replace(k=k, v=v))
 
 
-def test_a_cache_without_lengths_is_full(family):
+def test_a_cache_without_lengths_is_full(backend):
     params = make_call(PREFILL, (40,) * 3, "cached", CAUSAL, spare=0)
-    check_forward(family, params._replace(q=params.q[:2], key_sequences=Sequences()))
+    check_forward(backend, params._replace(q=params.q[:2], key_sequences=Sequences()))
 
 
-def test_offsets_give_the_lengths_of_paged_sequences(family):
+def test_offsets_give_the_lengths_of_paged_sequences(backend):
     params = make_call(size((20, 1, 5), (200, 1, 5)), LENS_K, "paged", CAUSAL)
     check_forward(
-        family, with_keys(params, used=None, offsets=ints([0, *LENS_K]).cumsum(0).int(), max_length=max(LENS_K))
+        backend, with_keys(params, used=None, offsets=ints([0, *LENS_K]).cumsum(0).int(), max_length=max(LENS_K))
     )
 
 
-def test_used_overrides_the_offsets_of_paged_sequences(family):
+def test_used_overrides_the_offsets_of_paged_sequences(backend):
     """FlashAttention demands offsets but then ignores them, so servers pass zeros."""
     params = make_call(size((20, 1, 5), (200, 1, 5)), LENS_K, "paged", CAUSAL)
-    check_forward(family, with_keys(params, offsets=ints([0] * 4), max_length=max(LENS_K)))
+    check_forward(backend, with_keys(params, offsets=ints([0] * 4), max_length=max(LENS_K)))
 
 
 MIXED = size(((1, 17, 0, 16), (70, 70, 5, 30)), ((1, 17, 0, 16, 400, 2), (1700, 17, 5, 300, 900, 0)))
 
 
 @pytest.mark.parametrize("keys", ["cached", pytest.param("paged", marks=pytest.mark.memcheck)])
-def test_prefill_and_decoding_in_one_batch(family, keys):
-    check_forward(family, make_call(*MIXED, keys, CAUSAL, margins=(2, 3)))
+def test_prefill_and_decoding_in_one_batch(backend, keys):
+    check_forward(backend, make_call(*MIXED, keys, CAUSAL, margins=(2, 3)))
 
 
 @pytest.mark.parametrize("num_splits", [0, 3])
@@ -136,11 +136,11 @@ def test_the_backward_of_a_cache_is_zero_outside_its_sequences(portable):
 @pytest.mark.parametrize("lens_q", size([DECODING], [DECODING, PREFILL]))
 @both_layouts
 @pytest.mark.parametrize("axis", [0, 1, 2])
-def test_offsets_beyond_32_bits(family, axis, keys, lens_q):
+def test_offsets_beyond_32_bits(backend, axis, keys, lens_q):
     params = far_apart(make_call(lens_q, (3, 3, 3), "cached", CAUSAL, heads=3, key_heads=3, spare=0), axis)
     if keys == "paged":
         params = with_keys(params, block_table=ints([[2, 0], [1, 2], [0, 1]]), used=ints([4, 6, 2]))
-    check_forward(family, params)
+    check_forward(backend, params)
 
 
 def test_a_cache_without_room():

@@ -43,10 +43,10 @@ def no_unordered_adds():
         yield
 
 
-def check_repeats(family, params):
+def check_repeats(backend, params):
     dout = random_dout(params)
     (outputs, first, _), *later = (both_passes(params, dout, deterministic=True) for _ in range(RUNS))
-    assert gemsattn.stats().kernels[f"{family} backward"] == RUNS
+    assert gemsattn.stats().kernels[f"{backend} backward"] == RUNS
     assert faults([outputs.out, *first], params, dout) == []
     assert all(torch.equal(a, b) for _, again, _ in later for a, b in zip(first, again, strict=True))
 
@@ -60,34 +60,34 @@ def dense_call(len_q, len_k, dim, masking=FULL, mask=None):
 @pytest.mark.parametrize("band", BANDS)
 @pytest.mark.parametrize("lengths", size([(70, 270)], [(1500, 1500), (333, 1700), (1700, 600)]))
 @pytest.mark.parametrize("dim", size([64], [64, 128]))
-def test_bands(family, dim, lengths, band):
-    check_repeats(family, dense_call(*lengths, dim, BANDS[band]))
+def test_bands(backend, dim, lengths, band):
+    check_repeats(backend, dense_call(*lengths, dim, BANDS[band]))
 
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("dim", [32, 40, 80, 128, 256])
-def test_head_dims(family, dim):
-    check_repeats(family, dense_call(size(70, 700), size(140, 801), dim, CAUSAL))
+def test_head_dims(backend, dim):
+    check_repeats(backend, dense_call(size(70, 700), size(140, 801), dim, CAUSAL))
 
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("masking", [FULL, CAUSAL])
-def test_tiles_that_pass_over_blocks(family, masking):
+def test_tiles_that_pass_over_blocks(backend, masking):
     """Some see nothing at all, and some reach further down than the one before them."""
     blocks, length = size(3, 12), size(260, 1500)
     coarse = randn(size(1, 2), 1, 2 * blocks, blocks) > 0
     coarse[..., 1], coarse[..., 0, 0], coarse[..., 0, 2] = False, False, True
     visible = coarse.repeat_interleave(64, 2).repeat_interleave(128, 3)[..., :length, :length]
-    check_repeats(family, dense_call(length, length, 64, masking, visible & (randn(length, length) > -2)))
+    check_repeats(backend, dense_call(length, length, 64, masking, visible & (randn(length, length) > -2)))
 
 
-def test_dropout(family):
-    check_repeats(family, with_dropout(dense_call(size(70, 700), size(140, 801), 64, CAUSAL)))
+def test_dropout(backend):
+    check_repeats(backend, with_dropout(dense_call(size(70, 700), size(140, 801), 64, CAUSAL)))
 
 
-def test_packed_sequences(family):
+def test_packed_sequences(backend):
     lengths = size((70, 9), (1500, 9, 700))
-    check_repeats(family, make_call(lengths, lengths, masking=CAUSAL, heads=size(2, 8), dim=128))
+    check_repeats(backend, make_call(lengths, lengths, masking=CAUSAL, heads=size(2, 8), dim=128))
 
 
 def test_packed_sequences_under_the_shipped_tables():
@@ -114,7 +114,7 @@ def test_two_passes_on_narrow_heads(dim):
 
 
 @pytest.mark.parametrize("switch", ["argument", "global"])
-def test_either_switch_asks_for_it(family, switch):
+def test_either_switch_asks_for_it(backend, switch):
     qkv = make_qkv(size(70, 3000), heads=size(2, 8), key_heads=size(1, 2))
     dout = randn(*qkv[0].shape)
     out = attend(describe_call(qkv, CAUSAL), deterministic=switch == "argument").out
@@ -125,4 +125,4 @@ def test_either_switch_asks_for_it(family, switch):
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(torch.equal(a, b) for again in later for a, b in zip(first, again, strict=True))
-    assert_counts(family, backward=3)
+    assert_counts(backend, backward=3)

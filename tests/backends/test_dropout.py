@@ -56,15 +56,15 @@ def test_weights_are_dropped_independently(probability):
 @pytest.mark.memcheck
 @pytest.mark.parametrize("masking", [FULL, CAUSAL])
 @pytest.mark.parametrize("dim", size([64], [64, 128]))
-def test_both_passes_use_the_pattern(family, dim, masking):
+def test_both_passes_use_the_pattern(backend, dim, masking):
     qkv = make_qkv(size(70, 601), size(131, 777), batch=size(1, 3), heads=size(2, 12), key_heads=size(1, 4), dim=dim)
-    check_kernels(family, qkv, masking, dropout_p=0.3)
+    check_kernels(backend, qkv, masking, dropout_p=0.3)
 
 
 @pytest.mark.parametrize("form", ["bool", "bias"])
-def test_with_a_mask(family, form):
+def test_with_a_mask(backend, form):
     qkv = make_qkv(size(20, 300), size(70, 400), batch=2)
-    check_kernels(family, qkv, mask=in_form(form, randn(2, 1, 1, qkv[1].shape[2]) > 0), dropout_p=0.1)
+    check_kernels(backend, qkv, mask=in_form(form, randn(2, 1, 1, qkv[1].shape[2]) > 0), dropout_p=0.1)
 
 
 def test_the_pattern_does_not_depend_on_the_tiles():
@@ -75,16 +75,16 @@ def test_the_pattern_does_not_depend_on_the_tiles():
 
 
 @pytest.mark.parametrize("later", TESTED_BACKENDS)
-def test_the_backward_may_be_another_familys_and_come_after_other_draws(family, later):
+def test_the_backward_may_be_another_familys_and_come_after_other_draws(backend, later):
     qkv, dropout = make_qkv(), next_dropout(0.4)
     out = attend(describe_call(qkv, CAUSAL, dropout=Dropout(0.4))).out
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
     with only_backend(later):
         assert_right(out, qkv, CAUSAL, dropout=dropout)
     assert_counts(later, backward=1)
 
 
-def test_the_seed_repeats_a_pattern_and_nothing_else_does(family):
+def test_the_seed_repeats_a_pattern_and_nothing_else_does(backend):
     """With equal scores and the identity for values, the output is the pattern."""
     q = torch.zeros(2, 2, 16, 64, dtype=HALF, device=DEVICE)
     identity = torch.eye(64, dtype=HALF, device=DEVICE).expand(2, 2, 64, 64)
@@ -98,8 +98,8 @@ def test_the_seed_repeats_a_pattern_and_nothing_else_does(family):
     assert torch.equal(draw(), first)
     assert first.unique().tolist() == [0, 2 / 64]
     assert len(torch.cat([first, second]).flatten(0, 2).unique(dim=0)) == 2 * 2 * 2 * 16
-    assert_counts(family, forward=3)
+    assert_counts(backend, forward=3)
 
 
-def test_dropping_everything_gives_zeros(family):
-    assert not any(result.any() for result in check_kernels(family, make_qkv(), dropout_p=1.0))
+def test_dropping_everything_gives_zeros(backend):
+    assert not any(result.any() for result in check_kernels(backend, make_qkv(), dropout_p=1.0))

@@ -47,27 +47,27 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("masking", [FULL, CAUSAL, Masking(left=size(9, 200), right=0)])
-def test_all_float8(family, masking):
-    assert check_forward(family, all_float8(masking)).out.dtype == torch.bfloat16
+def test_all_float8(backend, masking):
+    assert check_forward(backend, all_float8(masking)).out.dtype == torch.bfloat16
 
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("lengths", size([(1, 1), (30, 17)], [(1, 1), (130, 17), (17, 129)]))
-def test_ragged_lengths(family, lengths):
-    check_forward(family, all_float8(lengths=lengths, heads=4))
+def test_ragged_lengths(backend, lengths):
+    check_forward(backend, all_float8(lengths=lengths, heads=4))
 
 
 @pytest.mark.parametrize(("dim", "dim_v"), [(48, 64), (112, 80)])
-def test_head_dims(family, dim, dim_v):
-    check_forward(family, all_float8(dim=dim, dim_v=dim_v, batch=size(1, 2)))
+def test_head_dims(backend, dim, dim_v):
+    check_forward(backend, all_float8(dim=dim, dim_v=dim_v, batch=size(1, 2)))
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_any_descales_of_all_float8(family, change):
-    check_forward(family, with_descales(all_float8(lengths=size((9, 20), LENGTHS)), CHANGES[change]))
+def test_any_descales_of_all_float8(backend, change):
+    check_forward(backend, with_descales(all_float8(lengths=size((9, 20), LENGTHS)), CHANGES[change]))
 
 
-def test_small_weights_do_not_vanish(family):
+def test_small_weights_do_not_vanish(backend):
     """One key outweighs each other one 2000 times, which is beyond e4m3 unless the weights are scaled up."""
     params = scored(all_float8(FULL, size((3, 300), (200, 2000)), batch=1, heads=1, key_heads=1), scale=1.0)
     q, k, v = (torch.zeros(tensor.shape, device=DEVICE) for tensor in params.qkv)
@@ -76,15 +76,15 @@ def test_small_weights_do_not_vanish(family):
     params = with_descales(params, lambda *each: map(torch.ones_like, each))
     # All weights round alike, so the error is whatever half a step of e4m3 allows.
     torch.testing.assert_close(forward(params).out.double(), reference.attention(params).out, atol=0, rtol=2**-4)
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
-def test_a_maximum_that_keeps_growing(family):
+def test_a_maximum_that_keeps_growing(backend):
     """A shift that lags behind it must not push the weights beyond e4m3."""
     params = all_float8(FULL, size((9, 200), (200, 1000)), batch=1, heads=1, key_heads=1)
     q, k = params.q.float(), params.k.float()
     q[..., 0], k[..., 0] = 8, torch.linspace(-20, 20, k.shape[2])
-    check_forward(family, params._replace(q=q.to(FLOAT8), k=k.to(FLOAT8)))
+    check_forward(backend, params._replace(q=q.to(FLOAT8), k=k.to(FLOAT8)))
 
 
 def test_descales_come_before_softcap_and_alibi(portable):

@@ -21,7 +21,7 @@ from tests.helpers import (
     preferring,
     randn,
     size,
-    with_tiles,
+    with_config,
 )
 from tests.sequences import make_call, scored, slopes
 
@@ -36,7 +36,7 @@ ONE_OF_EACH = [(32, 32), (80, 80), (192, 128), (256, 256)]
 def with_forwards(**changes):
     """The Hopper rules, with changed tiles for the forward."""
     rules = backend_tables("hopper").tables[0].rules
-    changed = (with_tiles(rule, **changes) if rule.directions == ("forward",) else rule for rule in rules)
+    changed = (with_config(rule, **changes) if rule.directions == ("forward",) else rule for rule in rules)
     return in_force(Table("changed", None, tuple(changed)))
 
 

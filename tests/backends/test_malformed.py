@@ -50,13 +50,13 @@ def with_queries(params, **fields):
     return params._replace(query_sequences=params.query_sequences._replace(**fields))
 
 
-def run_both_passes(family, params):
+def run_both_passes(backend, params):
     """The fences check themselves."""
     with fences():
         params, dout = with_fenced_inputs(params), fenced(random_dout(params))
         outputs = forward(params)
         grads, _ = backward(BwdParams(params, outputs, dout))
-    assert_counts(family, forward=forward_passes(family, params), backward=1)
+    assert_counts(backend, forward=forward_passes(backend, params), backward=1)
     return outputs, grads
 
 
@@ -76,16 +76,16 @@ def cache_call(keys, len_q, **options):
 
 
 @pytest.mark.parametrize("fault", BAD_OFFSETS)
-def test_bad_query_offsets_void_all_rows(family, fault):
+def test_bad_query_offsets_void_all_rows(backend, fault):
     params = with_queries(make_call(LENGTHS, LENGTHS, masking=CAUSAL), offsets=ints(BAD_OFFSETS[fault]))
-    outputs, grads = run_both_passes(family, params)
+    outputs, grads = run_both_passes(backend, params)
     assert all(result.isnan().all() for result in (*outputs, *grads))
 
 
 @pytest.mark.parametrize("fault", BAD_OFFSETS)
-def test_bad_key_offsets_void_their_sequences(family, fault):
+def test_bad_key_offsets_void_their_sequences(backend, fault):
     params = with_keys(make_call(LENGTHS, LENGTHS, masking=CAUSAL), offsets=ints(BAD_OFFSETS[fault]))
-    outputs, grads = run_both_passes(family, params)
+    outputs, grads = run_both_passes(backend, params)
     assert_nan_except(SOUND_KEYS.get(fault, []), outputs, params)
     assert all(grad.isnan().all() for grad in grads)
 
@@ -100,12 +100,12 @@ def test_query_offsets_of_a_mixed_batch_with_splits(portable, offsets):
     assert_counts(portable, forward=2)
 
 
-def test_understated_lengths_do_no_harm_to_a_long_call(family):
+def test_understated_lengths_do_no_harm_to_a_long_call(backend):
     params = make_call((140, 30), (30, 140), masking=CAUSAL, heads=1)
     with fences():
         outputs = forward(with_queries(with_keys(params, max_length=20), max_length=20))
     assert_outputs(outputs, params)
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
 @pytest.mark.parametrize("keys", ["packed", "paged"])
@@ -118,11 +118,11 @@ def test_a_decoding_that_is_longer_than_stated_gives_nan(portable, keys):
 
 
 @pytest.mark.parametrize("understated", ["queries", "keys"])
-def test_a_sequence_that_is_longer_than_its_mask_gives_nan(family, understated):
+def test_a_sequence_that_is_longer_than_its_mask_gives_nan(backend, understated):
     params = make_call((40, 20), (40, 20))
     params = (with_queries if understated == "queries" else with_keys)(params, max_length=30)
     params = params.with_dense_mask(torch.ones(1, 1, *params.longest, dtype=torch.bool, device=DEVICE))
-    outputs, grads = run_both_passes(family, params)
+    outputs, grads = run_both_passes(backend, params)
     assert_nan_except([1], outputs, params)
     assert all(grad.isnan().all() for grad in grads)
 
@@ -151,9 +151,9 @@ def test_left_padding_that_leads_beyond_a_mask_gives_nan(name):
 
 @pytest.mark.parametrize("numbers", BAD_NUMBERS)
 @pytest.mark.parametrize("field", ["used", "leftpad"])
-def test_parts_of_packed_keys(family, field, numbers):
+def test_parts_of_packed_keys(backend, field, numbers):
     params = make_call(LENGTHS, LENGTHS, masking=CAUSAL, leftpad=[0, 1, 2], spare=2)
-    outputs, grads = run_both_passes(family, with_bad(params, field, numbers))
+    outputs, grads = run_both_passes(backend, with_bad(params, field, numbers))
     assert all(result.isnan().all() for result in (*outputs, *grads))
 
 
@@ -165,44 +165,44 @@ CACHE_FIELDS = [
 
 @pytest.mark.parametrize("numbers", BAD_NUMBERS)
 @pytest.mark.parametrize(("keys", "field"), CACHE_FIELDS)
-def test_reading_a_cache(family, keys, field, numbers):
+def test_reading_a_cache(backend, keys, field, numbers):
     with fences():
         outputs = [forward(with_fenced_inputs(with_bad(cache_call(keys, n), field, numbers))) for n in (2, 20)]
     assert all(result.isnan().all() for results in outputs for result in results)
-    assert_counts(family, forward=2)
+    assert_counts(backend, forward=2)
 
 
 @pytest.mark.parametrize("queries", ["dense", "packed"])
 @pytest.mark.parametrize(("field", "splits"), [("used", 1), ("batch_index", 2), ("block_table", 1), ("block_table", 2)])
-def test_one_malformed_sequence_changes_no_bit_of_the_others(family, field, splits, queries):
+def test_one_malformed_sequence_changes_no_bit_of_the_others(backend, field, splits, queries):
     params = make_call((1,) * 3, (9, 600, 5), "paged", page_size=1, batch_index=[0, 1, 2], queries=queries)
-    params = params._replace(num_splits=splits if family == "portable" else 0)
+    params = params._replace(num_splits=splits if backend == "portable" else 0)
     before = by_sequence(forward(params), params)
     getattr(params.key_sequences, field)[(1, 599) if field == "block_table" else 1] = -1
     after = by_sequence(forward(params), params)
     assert after[1].isnan().all()
     assert all(torch.equal(before[number], after[number]) for number in (0, 2))
-    assert_counts(family, forward=2)
+    assert_counts(backend, forward=2)
 
 
-def test_freed_pages_and_idle_slots_are_not_malformed(family):
+def test_freed_pages_and_idle_slots_are_not_malformed(backend):
     params = make_call((2, 2), (70, 0), "paged", Masking(20, 0), batch_index=[0, 1])
-    expected = check_forward(family, params).out
+    expected = check_forward(backend, params).out
     params.key_sequences.block_table[0, :3], params.key_sequences.batch_index[1] = -1, -1
     assert torch.equal(forward(params).out, expected)
     params.key_sequences.block_table[0, 3] = -1
     assert_nan_except([1], forward(params), params)
 
 
-def test_padding_beyond_the_end_leaves_no_keys(family):
+def test_padding_beyond_the_end_leaves_no_keys(backend):
     params = with_keys(make_call((2,) * 3, (9, 0, 4), "cached"), leftpad=ints([2, HIGHEST, 5]))
-    assert not check_forward(family, params).out[1:].any()
+    assert not check_forward(backend, params).out[1:].any()
 
 
-def test_pages_beyond_a_top_left_band_are_not_needed(family):
+def test_pages_beyond_a_top_left_band_are_not_needed(backend):
     params = make_call((3,), (30,), "paged", TOP_LEFT)
     params.k.nan_to_num_(), params.v.nan_to_num_()
-    expected = check_forward(family, params).out
+    expected = check_forward(backend, params).out
     params.key_sequences.block_table[0, 1] = -1
     assert torch.equal(forward(params).out, expected)
 

@@ -57,14 +57,14 @@ LENGTHS += size([], [(129, 129), (192, 384), (1024, 1024), (1000, 1531), (1531, 
 @pytest.mark.parametrize("masking", MASKINGS)
 @pytest.mark.parametrize(("len_q", "len_k"), LENGTHS)
 @pytest.mark.parametrize("dim", size([64], [64, 128]))
-def test_lengths_and_masks(family, dim, len_q, len_k, masking):
-    check_kernels(family, make_qkv(len_q, len_k, heads=size(1, 3), dim=dim), MASKINGS[masking])
+def test_lengths_and_masks(backend, dim, len_q, len_k, masking):
+    check_kernels(backend, make_qkv(len_q, len_k, heads=size(1, 3), dim=dim), MASKINGS[masking])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("dim", "dim_v"), [(8, 8), (40, 40), (64, 32), (64, 64), (96, 128), (128, 128)])
-def test_half_precision_dims(family, dtype, dim, dim_v):
-    check_kernels(family, make_qkv(size(70, 601), dim=dim, dim_v=dim_v, dtype=dtype), CAUSAL)
+def test_half_precision_dims(backend, dtype, dim, dim_v):
+    check_kernels(backend, make_qkv(size(70, 601), dim=dim, dim_v=dim_v, dtype=dtype), CAUSAL)
 
 
 @pytest.mark.parametrize(
@@ -108,16 +108,16 @@ def test_the_largest_tiles_leave_room_for_a_mask_and_dropout(dtype, dim, form):
 @pytest.mark.parametrize("masking", ["full", "causal", "window"])
 @pytest.mark.parametrize(("len_q", "len_k"), [(1, 131), (197, 65), (333, 1001)])
 @pytest.mark.parametrize("dim", [64, 128])
-def test_ragged_shapes(family, dim, len_q, len_k, masking):
-    check_kernels(family, make_qkv(len_q, len_k, batch=3, heads=18, key_heads=6, dim=dim), MASKINGS[masking])
+def test_ragged_shapes(backend, dim, len_q, len_k, masking):
+    check_kernels(backend, make_qkv(len_q, len_k, batch=3, heads=18, key_heads=6, dim=dim), MASKINGS[masking])
 
 
 @pytest.mark.parametrize("masking", [FULL, CAUSAL])
 @pytest.mark.parametrize(("heads", "key_heads"), [(4, 2), (3, 1), (6, 1), *size([], [(32, 8), (46, 23)])])
 @pytest.mark.parametrize("dim", size([64], [64, 128]))
-def test_grouped_heads(family, dim, heads, key_heads, masking):
+def test_grouped_heads(backend, dim, heads, key_heads, masking):
     qkv = make_qkv(size(70, 700), size(33, 777), batch=size(1, 3), heads=heads, key_heads=key_heads, dim=dim)
-    check_kernels(family, qkv, masking)
+    check_kernels(backend, qkv, masking)
 
 
 @needs_hopper
@@ -154,12 +154,12 @@ def test_value_slices(dim_v):
 
 
 @pytest.mark.parametrize("masking", ["causal", "window"])
-def test_log_sum_exp(family, masking):
+def test_log_sum_exp(backend, masking):
     params = describe_call(make_qkv(size(150, 900), size(40, 300), grad=False), MASKINGS[masking])
     lse = forward(params).lse
     assert lse.isposinf().any()
     torch.testing.assert_close(lse, attention(params).lse.float(), atol=1e-4, rtol=1e-5)
-    assert_counts(family, forward=1)
+    assert_counts(backend, forward=1)
 
 
 SHIPPED_RULES = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.config]
@@ -206,10 +206,10 @@ def test_the_tiles_of_other_gpus(rule):
 
 
 @pytest.mark.parametrize("seed", range(size(6, 60)))
-def test_random_calls(family, seed):
+def test_random_calls(backend, seed):
     """Most of these have more tiles than programs, so that every program crosses between tiles."""
     draw = random.Random(seed)
-    longest = size(400 if family == "hopper" else 90, 1100)
+    longest = size(400 if backend == "hopper" else 90, 1100)
     masking = draw.choice([FULL, CAUSAL, TOP_LEFT, Masking(draw.randrange(longest), draw.randrange(longest))])
     key_heads = draw.randint(1, size(2, 8))
     qkv = make_qkv(
@@ -220,4 +220,4 @@ def test_random_calls(family, seed):
         key_heads=key_heads,
         dim=draw.choice([64, 128]),
     )
-    check_kernels(family, qkv, masking)
+    check_kernels(backend, qkv, masking)

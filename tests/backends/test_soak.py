@@ -25,7 +25,7 @@ from tests.helpers import (
     needs_hopper,
     randn,
     size,
-    with_tiles,
+    with_config,
 )
 
 # Head dim, query heads to a key head, band, whether there is a mask, and whether the backward is deterministic. Few,
@@ -126,9 +126,9 @@ def soak(rounds, shapes):
     return overlapped
 
 
-def test_two_streams_at_random_shapes(family):
+def test_two_streams_at_random_shapes(backend):
     overlapped, calls = soak(ROUNDS, SHAPES_A_ROUND), ROUNDS * SHAPES_A_ROUND * REPEATS
-    assert_counts(family, forward=calls, backward=calls)
+    assert_counts(backend, forward=calls, backward=calls)
     assert 2 * calls >= size(0, 10_000)
     assert overlapped >= size(0, ROUNDS // 3)  # not all: compiling and loading a kernel outlast the hold
 
@@ -137,7 +137,7 @@ def test_two_streams_at_random_shapes(family):
 def test_two_streams_of_tiles_that_wait_for_their_first():
     """The table asks for that on more work than these calls have."""
     (table,), rounds = backend_tables("hopper").tables, size(1, ROUNDS // 2)
-    with in_force(table._replace(rules=tuple(with_tiles(rule, first_stores=True) for rule in table.rules))):
+    with in_force(table._replace(rules=tuple(with_config(rule, first_stores=True) for rule in table.rules))):
         overlapped, calls = soak(rounds, SHAPES_A_ROUND), rounds * SHAPES_A_ROUND * REPEATS
     assert_counts("hopper", forward=calls, backward=calls)
     assert overlapped >= size(0, rounds // 3)

@@ -159,7 +159,7 @@ def test_dropout_acts_in_training_only(calls):
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "t5"])
-def test_autocast_over_float32_weights_is_as_close_as_eager(name, family):
+def test_autocast_over_float32_weights_is_as_close_as_eager(name, backend):
     def under_autocast(model):
         with torch.autocast(DEVICE.type, HALF):
             logits = model(**batch).logits.float() * real

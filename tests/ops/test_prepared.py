@@ -100,7 +100,7 @@ def tensors_of(result, args):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_repeated_call_gives_the_same_bits(family, checked, name):
+def test_a_repeated_call_gives_the_same_bits(backend, checked, name):
     function, make_args, kwargs = CALLS[name]
     earlier = function(*make_args(), **kwargs)
     kept, counts = [tensor.clone() for tensor in tensors_of(earlier, ())], gemsattn.stats()
@@ -109,7 +109,7 @@ def test_a_repeated_call_gives_the_same_bits(family, checked, name):
     same = copies(args)
     repeated = function(*args, **kwargs)
     assert (len(checked), gemsattn.stats()) == (1, counts)
-    assert f"{family} forward" in counts.kernels
+    assert f"{backend} forward" in counts.kernels
 
     prepared.forget()
     expected = function(*same, **kwargs)
@@ -120,37 +120,37 @@ def test_a_repeated_call_gives_the_same_bits(family, checked, name):
     torch.testing.assert_close(tensors_of(earlier, ()), kept, atol=0, rtol=0)
 
 
-def test_arguments_that_were_one_tensor_may_differ_later(family):
+def test_arguments_that_were_one_tensor_may_differ_later(backend):
     q, k, v = qkv()
     for inputs in ([q, q, q], [q, k, v], [k, k, k], [q, k, k], [v, q, q]):
         assert_right(hooked(*inputs), inputs)
-    assert_counts(family, forward=5, handled=5)
+    assert_counts(backend, forward=5, handled=5)
 
 
 @pytest.mark.parametrize("spoil", ["misaligned", "negated"])
-def test_an_input_that_needs_a_copy_gets_one_every_time(family, spoil):
+def test_an_input_that_needs_a_copy_gets_one_every_time(backend, spoil):
     q, k, v = (randn(1, 2, LENGTH, 64) for _ in range(3))
     gemsattn.scaled_dot_product_attention(q, k, v)
     for _ in range(2):
         k = randn(k.numel() + 1)[1:].view(k.shape) if spoil == "misaligned" else randn(*k.shape)._neg_view()
         assert_right(gemsattn.scaled_dot_product_attention(q, k, v), [q, k, v])
-    assert_counts(family, forward=3)
+    assert_counts(backend, forward=3)
 
 
-def test_dropout_draws_every_time(family):
+def test_dropout_draws_every_time(backend):
     inputs = qkv()
     for _ in range(2):
         dropout = helpers.next_dropout(0.5)
         assert_right(hooked(*inputs, dropout_p=0.5), inputs, dropout=dropout)
-    assert_counts(family, forward=2, handled=2)
+    assert_counts(backend, forward=2, handled=2)
 
 
-def test_a_gradient_that_is_wanted_later_is_given(family):
+def test_a_gradient_that_is_wanted_later_is_given(backend):
     inputs = make_qkv(LENGTH)
     with torch.no_grad():
         hooked(*inputs)
     assert len(assert_right(hooked(*inputs), inputs)) == 4
-    assert_counts(family, forward=2, backward=1, handled=2)
+    assert_counts(backend, forward=2, backward=1, handled=2)
 
 
 def test_the_tables_and_the_switch_apply_at_once():
@@ -187,7 +187,7 @@ def test_autograd_learns_of_every_append(checked):
     assert len(checked) == 1
 
 
-def test_no_tensor_is_kept_alive(family):
+def test_no_tensor_is_kept_alive(backend):
     inputs = with_mask("bool")
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in (hooked(*inputs), *inputs)]
     del inputs
@@ -202,11 +202,11 @@ def test_only_so_many_calls_are_remembered(monkeypatch, checked):
     assert len(checked) == 4
 
 
-def test_a_number_in_a_tensor_is_read_every_time(family):
+def test_a_number_in_a_tensor_is_read_every_time(backend):
     inputs = qkv()
     for scale in (0.2, 0.05):
         assert_right(gemsattn.scaled_dot_product_attention(*inputs, scale=torch.tensor(scale)), inputs, scale=scale)
-    assert_counts(family, forward=2)
+    assert_counts(backend, forward=2)
     with pytest.raises(TypeError, match="is_causal must be a bool"):
         gemsattn.scaled_dot_product_attention(*inputs, is_causal=torch.tensor([True]))
 
@@ -228,7 +228,7 @@ def test_a_result_may_be_changed_in_place_on_a_first_and_on_a_later_call():
 
 
 @pytest.mark.parametrize("form", [None, "bool", "bias"])
-def test_training_is_prepared_once_for_both_passes(family, monkeypatch, form):
+def test_training_is_prepared_once_for_both_passes(backend, monkeypatch, form):
     planned = []
     monkeypatch.setattr(plan, "watchers", [lambda _, query: planned.append(query.spec.direction)])
     for _ in range(2):
@@ -237,17 +237,17 @@ def test_training_is_prepared_once_for_both_passes(family, monkeypatch, form):
         dropout = helpers.next_dropout(0.2)
         assert_right(hooked(*inputs, mask, 0.2), inputs, mask=mask, dropout=dropout)
     assert planned == ["forward", "backward"]
-    assert_counts(family, forward=2, backward=2, handled=2)
+    assert_counts(backend, forward=2, backward=2, handled=2)
 
 
-def test_a_saved_tensor_whose_layout_has_changed_is_read_as_it_now_lies(family):
+def test_a_saved_tensor_whose_layout_has_changed_is_read_as_it_now_lies(backend):
     inputs = make_qkv(LENGTH)
     for is_changed in (False, True):
         out = hooked(*inputs)
         if is_changed:
             inputs[1].data = inputs[1].data.contiguous()
         assert_right(out, inputs)
-    assert_counts(family, forward=2, backward=2, handled=2)
+    assert_counts(backend, forward=2, backward=2, handled=2)
 
 
 def test_an_option_of_the_wrong_type_is_refused_although_it_equals_a_right_one():

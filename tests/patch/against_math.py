@@ -38,7 +38,7 @@ def _ideally_fused(tensors, dout, exact, options, dropout):
     return [exact[0], *(grad + error for grad, error in zip(exact[1:], errors, strict=True))]
 
 
-def outcomes(family, q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
+def outcomes(backend, q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
     """The output and the gradients: ours, the exact ones, and those whose error sets the scale for ours."""
     tensors = [q, k, v] if attn_mask is None else [q, k, v, attn_mask]
     options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
@@ -53,7 +53,7 @@ def outcomes(family, q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, sc
     exact, unfused = (_math(tensors, dout, dtype, **options, dropout_mask=keep) for dtype in (torch.float64, q.dtype))
     assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in unfused]
     sums_scores = len(got) == 5 and attn_mask.dim() > 0 and attn_mask.shape[-1] > 1
-    assert_counts(family, forward=1, backward=1, handled=1, bias_gradient=int(sums_scores))
+    assert_counts(backend, forward=1, backward=1, handled=1, bias_gradient=int(sums_scores))
     # Where a softmax is nearly one-hot, unfused attention has next to no error by which to measure ours.
     ideal = _ideally_fused(tensors, dout, exact, options, dropout if dropout_p else None)
     yardstick = [

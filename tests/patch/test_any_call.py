@@ -26,12 +26,12 @@ def inputs(*leading):
         (((6,), (2,), (3,)), (6, 1, 20), True),
     ],
 )
-def test_ranks_and_broadcasting(family, leading, mask_shape, enable_gqa):
-    check_call(family, *inputs(*leading), randn(mask_shape).requires_grad_(), enable_gqa=enable_gqa)
+def test_ranks_and_broadcasting(backend, leading, mask_shape, enable_gqa):
+    check_call(backend, *inputs(*leading), randn(mask_shape).requires_grad_(), enable_gqa=enable_gqa)
 
 
-def test_one_visible_key_under_dropout(family):
-    check_call(family, *inputs((2,), (2,), (2,)), torch.eye(9, 20, dtype=torch.bool, device=DEVICE), 0.1)
+def test_one_visible_key_under_dropout(backend):
+    check_call(backend, *inputs((2,), (2,), (2,)), torch.eye(9, 20, dtype=torch.bool, device=DEVICE), 0.1)
 
 
 @pytest.mark.parametrize(
@@ -72,10 +72,10 @@ def draw_mask(draw, form, scores, dtype):
 @pytest.mark.parametrize("dropout", [False, True])
 @pytest.mark.parametrize("form", [None, "bool", "additive", "bias"])
 @pytest.mark.parametrize("dim", size([None], [64, 128]))
-def test_drawn_calls(family, dim, form, dropout):
+def test_drawn_calls(backend, dim, form, dropout):
     def check(draw):
         # Each choice that changes a binary costs seconds on a GPU, where the cases share them out.
-        dtype, dim_qk, dim_v = (HALF, dim, dim) if ON_GPU else draw(dtype_and_dims(family, 70))
+        dtype, dim_qk, dim_v = (HALF, dim, dim) if ON_GPU else draw(dtype_and_dims(backend, 70))
         len_q, len_k = (draw(st.integers(1, size(70, 700))) for _ in range(2))
         leading = draw(st.lists(st.integers(1, size(2, 4)), max_size=3))
         group = draw(st.integers(1, size(2, 3))) if leading else 1
@@ -86,7 +86,7 @@ def test_drawn_calls(family, dim, form, dropout):
             (*broadcast_anyhow(draw, leading), len_k, dim_v),
         )
         check_call(
-            family,
+            backend,
             *(stored_anyhow(draw, randn(*shape, dtype=dtype)).requires_grad_() for shape in shapes),
             attn_mask=form and draw_mask(draw, form, (*q_leading, len_q, len_k), dtype),
             dropout_p=draw(st.sampled_from([0.1, 0.5])) if dropout else 0.0,

@@ -48,22 +48,22 @@ def layouts(results):
 
 
 @pytest.mark.parametrize("leaf", LEAVES)
-def test_a_backward_follows_our_forward(family, leaf):
+def test_a_backward_follows_our_forward(backend, leaf):
     call, masking = LEAVES[leaf]
     qkv = inputs(heads=2, key_heads=1)
     with gemsattn.enable(strict=True):
         out = call(*qkv)[0]
     assert_right(out, qkv, masking, 0.2)
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
 @pytest.mark.parametrize("leaf", LEAVES)
-def test_a_single_key_gives_the_scores_no_gradient(family, leaf):
+def test_a_single_key_gives_the_scores_no_gradient(backend, leaf):
     qkv = make_qkv(20, 1)
     with gemsattn.enable(strict=True):
         out = LEAVES[leaf][0](*qkv)[0]
     assert not any(grad.any() for grad in torch.autograd.grad(out, qkv[:2], randn(*out.shape)))
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
 @pytest.mark.parametrize("leaf", NATIVE)
@@ -79,7 +79,7 @@ def test_a_backward_follows_pytorchs_forward(leaf):
 
 @pytest.mark.parametrize("ours_first", [True, False])
 @pytest.mark.parametrize("leaf", NATIVE)
-def test_an_offloaded_backward_is_ours_if_its_forward_or_the_switch_is(family, leaf, ours_first):
+def test_an_offloaded_backward_is_ours_if_its_forward_or_the_switch_is(backend, leaf, ours_first):
     call, masking = LEAVES[leaf]
     qkv = inputs()
     first, second = (gemsattn.enable, gemsattn.disable) if ours_first else (gemsattn.disable, gemsattn.enable)
@@ -87,7 +87,7 @@ def test_an_offloaded_backward_is_ours_if_its_forward_or_the_switch_is(family, l
         out = call(*qkv)[0]
     with second():
         assert_right(out, qkv, masking, 0.2)
-    assert_counts(family, forward=int(ours_first), backward=1, handled=int(ours_first))
+    assert_counts(backend, forward=int(ours_first), backward=1, handled=int(ours_first))
 
 
 @pytest.mark.parametrize("leaf", NATIVE)
@@ -115,14 +115,14 @@ def test_a_checkpoint_recomputes_a_leaf_as_it_first_ran(portable, leaf, ours_fir
     assert_counts(portable, forward=2 * ours_first, backward=int(ours_first), handled=2 * ours_first)
 
 
-def test_rows_of_a_finite_fill_keep_their_gradient_through_offloading(family):
+def test_rows_of_a_finite_fill_keep_their_gradient_through_offloading(backend):
     qkv = make_qkv(size(32, 256), dtype=torch.bfloat16)
     bias = qkv[0].new_zeros((*qkv[0].shape[:3], qkv[1].shape[2]))
     bias[:, :, :5] = torch.finfo(bias.dtype).min
     with gemsattn.enable(strict=True), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
         out = aten._scaled_dot_product_efficient_attention(*qkv, bias, True)[0]
     assert_right(out, qkv, mask=bias)
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
 @pytest.mark.parametrize("contiguous", [False, True])
@@ -140,7 +140,7 @@ def test_results_are_laid_out_as_the_meta_kernels_say(leaf, contiguous):
     assert gemsattn.stats().handled == 1
 
 
-def test_an_expanded_query_gets_the_meta_kernels_layout_at_another_value_dim(family):
+def test_an_expanded_query_gets_the_meta_kernels_layout_at_another_value_dim(backend):
     q, k, v = inputs(dim_v=32, grad=False)
     qkv, call = [q[:1].expand(q.shape), k, v], LEAVES["cudnn"][0]
     expected = call(*(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in qkv))[0]
@@ -148,27 +148,27 @@ def test_an_expanded_query_gets_the_meta_kernels_layout_at_another_value_dim(fam
         out = call(*qkv)[0]
     assert out.stride() == expected.stride()
     assert_right(out, qkv, TOP_LEFT, 0.2)
-    assert_counts(family, forward=1, handled=1)
+    assert_counts(backend, forward=1, handled=1)
 
 
-def test_the_efficient_leaf_may_omit_the_log_sum_exp(family):
+def test_the_efficient_leaf_may_omit_the_log_sum_exp(backend):
     """A backward may come all the same, and then has to run the forward again."""
     qkv = inputs()
     with gemsattn.enable(strict=True):
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(*qkv, None, False)
     assert lse.shape == (2, 2, 0)
     assert_right(out, qkv)
-    assert_counts(family, forward=2, backward=1, handled=1)
+    assert_counts(backend, forward=2, backward=1, handled=1)
 
 
 @pytest.mark.parametrize("leaf", LEAVES)
-def test_inductor_accepts_the_results(family, leaf):
+def test_inductor_accepts_the_results(backend, leaf):
     call, masking = LEAVES[leaf]
     qkv = inputs()
     torch.compiler.reset()
     with gemsattn.enable(strict=True):
         assert_right(compile_whole(lambda *x: call(*x)[0])(*qkv), qkv, masking, 0.2)
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
 def with_everything(leaf, qkv, bias, dropout_p):
@@ -185,7 +185,7 @@ def bias_for(leaf, qkv):
 
 @pytest.mark.parametrize("route", ["eager", "offloaded", "compiled"])
 @pytest.mark.parametrize("leaf", ["flash", "efficient", "cudnn"])
-def test_our_dropout_gets_our_backward_whatever_the_switch(family, leaf, route):
+def test_our_dropout_gets_our_backward_whatever_the_switch(backend, leaf, route):
     qkv = inputs()
     bias, dropout = bias_for(leaf, qkv), next_dropout(0.3)
     torch.compiler.reset()
@@ -194,7 +194,7 @@ def test_our_dropout_gets_our_backward_whatever_the_switch(family, leaf, route):
     with gemsattn.enable(strict=True), offload if route == "offloaded" else contextlib.nullcontext():
         out = call(leaf, qkv, bias, 0.3)
     assert_right(out, qkv, mask=bias, dropout=dropout)
-    assert_counts(family, forward=1, backward=1, handled=1, bias_gradient=int(leaf == "efficient"))
+    assert_counts(backend, forward=1, backward=1, handled=1, bias_gradient=int(leaf == "efficient"))
 
 
 @pytest.mark.gpu
@@ -211,23 +211,23 @@ def test_pytorchs_dropout_gets_pytorchs_backward_whatever_the_switch(leaf):
     assert_counts(None)
 
 
-def test_a_bias_and_is_causal_both_apply(family):
+def test_a_bias_and_is_causal_both_apply(backend):
     qkv = inputs()
     bias = bias_for("cudnn", qkv)
     with gemsattn.enable(strict=True):
         out = aten._scaled_dot_product_cudnn_attention(*qkv, bias, True, 0.0, True)[0]
     assert_right(out, qkv, TOP_LEFT, mask=bias)
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
-def test_cudnns_spelling_of_false_hides_a_whole_row(family):
+def test_cudnns_spelling_of_false_hides_a_whole_row(backend):
     qkv = inputs()
     visible = randn(1, 1, qkv[0].shape[2], qkv[1].shape[2]) > 0
     visible[:, :, 3] = False
     with gemsattn.enable(strict=True):
         out = with_everything("cudnn", qkv, additive(visible, -65504.0), 0.0)
     assert not assert_right(out, qkv, mask=visible)[0][:, :, 3].any()
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
 @pytest.mark.no_gpu

@@ -27,11 +27,13 @@ def joined(results):
     return [torch.cat([result[i].flatten() for result in results if i < len(result)]) for i in range(5)]
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("portable", "float32"), *size([], itertools.product(BACKENDS, HALVES))])
-def test_opinfo_samples(family, dtype, tmp_path):
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("portable", "float32"), *size([], itertools.product(BACKENDS, HALVES))]
+)
+def test_opinfo_samples(backend, dtype, tmp_path):
     """The largest errors are taken over all samples: on one of 3 by 6 scores, unfused attention may be lucky."""
     run_python("-c", SAVE_SAMPLES, tmp_path / "samples.pt", DEVICE, dtype)
-    with only_backend(family):
-        each = [outcomes(family, *args, **kwargs) for args, kwargs in torch.load(tmp_path / "samples.pt")]
+    with only_backend(backend):
+        each = [outcomes(backend, *args, **kwargs) for args, kwargs in torch.load(tmp_path / "samples.pt")]
     assert len(each) >= 25
     assert reference.compare(*map(joined, zip(*each, strict=True))) == []

@@ -35,24 +35,24 @@ from tests.helpers import (
 HAND_BACK = "{when: {pass: forward}, use: pytorch}"
 
 
-def test_a_training_call(family):
+def test_a_training_call(backend):
     qkv = make_qkv(size(20, 300), size(30, 500), heads=4, key_heads=2)
     with gemsattn.enable(strict=True):
         out = sdpa(query=qkv[0], key=qkv[1], value=qkv[2], is_causal=True, scale=-0.2, enable_gqa=True)
     assert_right(out, qkv, TOP_LEFT, -0.2)  # the backward follows its forward out of the block
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_inference(family, mode):
+def test_inference(backend, mode):
     with gemsattn.enable(strict=True), mode():
         qkv = make_qkv(heads=2, key_heads=1, dim_v=32, grad=False)
         out = sdpa(*qkv)
     assert_right(out, qkv)
-    assert_counts(family, forward=1, handled=1)
+    assert_counts(backend, forward=1, handled=1)
 
 
-def test_autocast(family):
+def test_autocast(backend):
     q, k, _ = make_qkv(dtype=torch.float32)
     v = randn(*k.shape)
     with gemsattn.enable(strict=True), torch.autocast(DEVICE.type, HALF):
@@ -60,17 +60,17 @@ def test_autocast(family):
         out.sum().backward()
     assert_right(out.detach(), [q.to(HALF), k.to(HALF), v])
     assert q.grad.dtype == torch.float32
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
-def test_a_mask_and_dropout_outlive_the_block(family):
+def test_a_mask_and_dropout_outlive_the_block(backend):
     qkv = make_qkv(20, 30)
     mask = randn(20, 30) > 0
     dropout = next_dropout(0.2)
     with gemsattn.enable(strict=True):
         out = sdpa(*qkv, mask, 0.2)
     assert_right(out, qkv, mask=mask[None, None], dropout=dropout)
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
 def test_a_mask_with_is_causal_is_pytorchs_to_judge():
@@ -80,11 +80,11 @@ def test_a_mask_with_is_causal_is_pytorchs_to_judge():
     assert_counts(None)
 
 
-def test_other_ranks_give_a_contiguous_result(family):
+def test_other_ranks_give_a_contiguous_result(backend):
     q = randn(5, 3, 64).transpose(0, 1)
     with gemsattn.enable(strict=True):
         assert sdpa(q, q, q).is_contiguous()
-    assert_counts(family, forward=1, handled=1)
+    assert_counts(backend, forward=1, handled=1)
 
 
 @pytest.mark.parametrize(("form", "dropout_p"), [(None, 0.0), ("bool", 0.3), ("bias", 0.3)])
@@ -106,7 +106,7 @@ def test_second_derivatives(portable, form, dropout_p):
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_batched_gradients(family):
+def test_batched_gradients(backend):
     qkv = make_qkv()
     with gemsattn.enable(strict=True):
         out = sdpa(*qkv)
@@ -114,7 +114,7 @@ def test_batched_gradients(family):
     grads = torch.autograd.grad(out, qkv, douts, is_grads_batched=True)
     for dout, *each in zip(douts, *grads, strict=True):
         assert reference.faults([out, *each], describe_call(qkv), dout) == []
-    assert_counts(family, forward=1, backward=2, handled=1)
+    assert_counts(backend, forward=1, backward=2, handled=1)
 
 
 def test_empty_calls_are_handled():
@@ -274,7 +274,7 @@ print(gemsattn.stats().reasons, gemsattn.explain(q, q, q))
     assert "TRITON_INTERPRET=1" in output
 
 
-def test_toggling_while_other_threads_run(family):
+def test_toggling_while_other_threads_run(backend):
     qkv = make_qkv(size(4, 200), heads=1, grad=False)
     done = threading.Event()
 
@@ -298,7 +298,7 @@ def test_toggling_while_other_threads_run(family):
         assert_right(out, qkv)
     handled = gemsattn.stats().handled
     assert 20 <= handled < len(outputs)
-    assert_counts(family, forward=handled, handled=handled)
+    assert_counts(backend, forward=handled, handled=handled)
 
 
 UNSUPPORTED = {
@@ -393,14 +393,14 @@ def test_a_hand_back_rule_binds_only_plain_enable():
     assert_counts("portable", forward=2, backward=1, handled=1)
 
 
-def test_explain_names_what_then_runs(family):
+def test_explain_names_what_then_runs(backend):
     qkv = make_qkv()
     explanation = gemsattn.explain(*qkv, is_causal=True)
     assert_counts(None)
     with gemsattn.enable():
         sdpa(*qkv, is_causal=True).sum().backward()
     assert gemsattn.stats().kernels == {explanation.forward.kernel: 1, explanation.backward.kernel: 1}
-    assert str(explanation).startswith(f"{family} forward: {explanation.forward.tiles.block_m} queries x ")
+    assert str(explanation).startswith(f"{backend} forward: {explanation.forward.tiles.block_m} queries x ")
     assert ".yaml rule " in explanation.forward.rule
     with torch.no_grad():
         assert gemsattn.explain(*qkv).backward is None

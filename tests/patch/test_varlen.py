@@ -98,14 +98,14 @@ def assert_right(out, args, *description, **features):
         ({"causal": True, "window_size_left": 4, "window_size_right": 3}, Masking(4, 0)),
     ],
 )
-def test_a_backward_follows_our_forward(family, packed, options, masking):
+def test_a_backward_follows_our_forward(backend, packed, options, masking):
     args = inputs(packed)
     with gemsattn.enable(strict=True):
         out, lse, *_ = flash(*args, scale=0.2, **options)
     expected = reference.attention(described(args, masking, 0.2)).lse.detach().float()
     torch.testing.assert_close(lse, expected[0] if packed else expected, atol=1e-3, rtol=1e-4)
     assert_right(out, args, masking, 0.2)
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
 @pytest.mark.parametrize("by_head", [False, True])
@@ -169,7 +169,7 @@ def test_our_dropout_gets_our_backward_whatever_the_switch(portable, route):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_varlen_attn(family, compiled):
+def test_varlen_attn(backend, compiled):
     def call(*args):
         return varlen_attn(*args, window_size=(-1, 0))
 
@@ -177,7 +177,7 @@ def test_varlen_attn(family, compiled):
     with gemsattn.enable(strict=True):
         out = (compile_whole(call) if compiled else call)(*args)
     assert_right(out, args, CAUSAL)
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
 @pytest.mark.parametrize("through_the_leaf", [False, True])
@@ -206,11 +206,11 @@ def test_the_gradient_of_varlen_attns_log_sum_exp(portable, through_the_leaf):
         torch.testing.assert_close(got, expected, atol=0.02, rtol=0.02)
 
 
-def test_varlen_attn_in_a_checkpoint(family):
+def test_varlen_attn_in_a_checkpoint(backend):
     args = inputs(key_heads=2)
     with gemsattn.enable(strict=True):
         assert_right(checkpoint(varlen_attn, *args, use_reentrant=False), args)
-    assert_counts(family, forward=2, backward=1, handled=2)
+    assert_counts(backend, forward=2, backward=1, handled=2)
 
 
 @pytest.mark.gpu
@@ -224,14 +224,14 @@ def test_varlen_attn_gives_pytorchs_log_sum_exp():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ours_first", [True, False])
-def test_an_offloaded_backward_is_ours_if_its_forward_or_the_switch_is(family, ours_first):
+def test_an_offloaded_backward_is_ours_if_its_forward_or_the_switch_is(backend, ours_first):
     args = inputs(key_heads=2)
     first, second = (gemsattn.enable, gemsattn.disable) if ours_first else (gemsattn.disable, gemsattn.enable)
     with first(), offloading():
         out = varlen_attn(*args)
     with second():
         assert_right(out, args)
-    assert_counts(family, forward=int(ours_first), backward=1, handled=int(ours_first))
+    assert_counts(backend, forward=int(ours_first), backward=1, handled=int(ours_first))
 
 
 def jagged(values, cum_seq, lengths):
@@ -247,7 +247,7 @@ def jagged_qkv(args):
 
 @pytest.mark.usefixtures("_flash_for_jagged")
 @pytest.mark.parametrize("compiled", [False, True])
-def test_jagged_tensors(family, compiled):
+def test_jagged_tensors(backend, compiled):
     def call(*qkv):
         return sdpa(*qkv, scale=0.2).transpose(1, 2).values()
 
@@ -255,13 +255,13 @@ def test_jagged_tensors(family, compiled):
     with gemsattn.enable(strict=True):
         out = (compile_whole(call) if compiled else call)(*jagged_qkv(args))
     assert_right(out, args, FULL, 0.2)
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
 @pytest.mark.usefixtures("_flash_for_jagged")
-def test_explain_knows_jagged_tensors(family):
+def test_explain_knows_jagged_tensors(backend):
     explanation = gemsattn.explain(*jagged_qkv(inputs(key_heads=2)))
-    assert (explanation.forward.kernel, explanation.backward.kernel) == (f"{family} forward", f"{family} backward")
+    assert (explanation.forward.kernel, explanation.backward.kernel) == (f"{backend} forward", f"{backend} backward")
     assert_counts(None)
 
 
@@ -293,12 +293,12 @@ def test_cudnns_own_op_is_counted_or_raises():
     assert_counts(None, reasons={"cuDNN's own op": 1})
 
 
-def test_a_dimension_that_is_ragged_before_the_heads_makes_a_dense_call(family):
+def test_a_dimension_that_is_ragged_before_the_heads_makes_a_dense_call(backend):
     x = torch.nested.nested_tensor_from_jagged(randn(3, 2, size(20, 300), 64), ints([0, 1, 3]).long())
-    assert gemsattn.explain(x, x, x).forward.kernel == f"{family} forward"
+    assert gemsattn.explain(x, x, x).forward.kernel == f"{backend} forward"
     with gemsattn.enable(strict=True):
         sdpa(x, x, x)
-    assert_counts(family, forward=1, handled=1)
+    assert_counts(backend, forward=1, handled=1)
 
 
 @pytest.mark.parametrize(

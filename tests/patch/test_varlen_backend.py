@@ -69,14 +69,14 @@ def without_gradients(args):
     return [each.detach() if isinstance(each, Tensor) else each for each in args]
 
 
-def test_a_call_meant_for_cudnn_runs_on_our_kernels(family):
+def test_a_call_meant_for_cudnn_runs_on_our_kernels(backend):
     args = without_gradients(inputs())
     with gemsattn.enable(strict=True), torch._C._AutoDispatchBelowAutograd():  # as in a compiled graph
         out, lse, rng = ops._varlen_attn(*args, True, None, [-1, 0], True, backend=CUDNN)
     dout = torch.randn_like(out)
     grads = ops._varlen_attn_backward(dout, *args[:3], out, lse, *args[3:], True, rng, None, [-1, 0], CUDNN)
     assert reference.faults([*map(head_major, (out, *grads))], described(args, CAUSAL), head_major(dout)) == []
-    assert_counts(family, forward=1, backward=1, handled=1)
+    assert_counts(backend, forward=1, backward=1, handled=1)
 
 
 @pytest.mark.parametrize(("window", "masking"), [(None, FULL), ([-1, 0], CAUSAL), ([5, 3], Masking(5, 3))])
@@ -93,17 +93,17 @@ def test_ops_that_choose_cudnn_themselves_run_on_our_kernels(portable, window, m
     assert_counts(portable, forward=2, backward=1, handled=2)
 
 
-@pytest.mark.parametrize("backend", [FLASH, CUDNN])
-def test_the_output_may_be_given(family, backend):
+@pytest.mark.parametrize("sdp_backend", [FLASH, CUDNN])
+def test_the_output_may_be_given(backend, sdp_backend):
     args = without_gradients(inputs())
     out = torch.full_like(args[0], torch.nan)
     gemsattn.enable(strict=True)
-    lse = ops._varlen_attn_out(out, *args, backend=backend)
+    lse = ops._varlen_attn_out(out, *args, backend=sdp_backend)
     assert lse.shape == out.shape[1::-1]
     assert reference.faults([head_major(out)], described(args)) == []
-    assert_counts(family, forward=1, handled=1)
+    assert_counts(backend, forward=1, handled=1)
     with pytest.raises(ValueError, match="out must have shape"):
-        ops._varlen_attn_out(out[None], *args, backend=backend)
+        ops._varlen_attn_out(out[None], *args, backend=sdp_backend)
 
 
 def test_what_we_decline_keeps_its_backend_and_is_counted_once():

@@ -20,7 +20,7 @@ def test_real_binaries_on_a_driver_that_takes_notes():
 
 
 @pytest.mark.gpu
-def test_new_threads_on_streams_of_their_own(family):
+def test_new_threads_on_streams_of_their_own(backend):
     """They share one prepared pass, and so its kernels."""
     inputs, found = [make_qkv(600, heads=8, grad=False) for _ in range(4)], {}
     expected = [gemsattn.scaled_dot_product_attention(*qkv, is_causal=True) for qkv in inputs]
@@ -37,11 +37,11 @@ def test_new_threads_on_streams_of_their_own(family):
     for thread in threads:
         thread.join()
     assert found == dict.fromkeys(range(4), True)
-    assert_counts(family, forward=4 * 301)
+    assert_counts(backend, forward=4 * 301)
 
 
 @pytest.mark.gpu
-def test_a_graph_keeps_its_parameters_when_the_pass_is_used_again_or_forgotten(family):
+def test_a_graph_keeps_its_parameters_when_the_pass_is_used_again_or_forgotten(backend):
     first, second, graph = make_qkv(dim=48, grad=False), make_qkv(dim=48, grad=False), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # this also loads the kernel, unless an earlier test has
         out = gemsattn.scaled_dot_product_attention(*first, is_causal=True)
@@ -50,7 +50,7 @@ def test_a_graph_keeps_its_parameters_when_the_pass_is_used_again_or_forgotten(f
     first[0].normal_()
     graph.replay()
     assert_right(out, first, TOP_LEFT)
-    assert_counts(family, forward=2)
+    assert_counts(backend, forward=2)
 
 
 @pytest.mark.gpu

@@ -16,12 +16,12 @@ def test_demo(capsys):
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
     setup = demo.ON_GPU if ON_GPU else demo.ON_CPU
-    calls, family = setup.steps * setup.layers, BACKENDS[-1]
+    calls, backend = setup.steps * setup.layers, BACKENDS[-1]
     losses = [tuple(map(float, pair)) for pair in re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", output, re.MULTILINE)]
     assert len(losses) == setup.steps
     assert losses[-1][1] < losses[0][1]
     assert f"{calls} handled, 0 fallbacks" in output
-    assert f"Kernels used: {family} forward x {calls}, {family} backward x {calls}" in output
+    assert f"Kernels used: {backend} forward x {calls}, {backend} backward x {calls}" in output
     assert ("Time a step" in output) == ON_GPU != ("interpreter" in output)
 
 

@@ -15,11 +15,11 @@ from tests.backends.compiled.compile_for import GPUS
 from tests.backends.compiled.machine_code import ptxas_report
 
 
-def main(family, index):
+def main(backend, index):
     triton.knobs.nvidia.ptxas = get_ptxas(90).path  # newer Tritons carry two
     call = next(itertools.islice(check_calls(torch.device("meta")), index, None))
     for direction in passes_of(call):
-        plan, _, binaries = compile_on(family, call, direction, GPUS["sm90"])
+        plan, _, binaries = compile_on(backend, call, direction, GPUS["sm90"])
         facts = {"plan": plan.name, "rows": plan.config.block_m, "out_buffers": plan.config.out_buffers}
         for binary in binaries:
             facts |= ptxas_report(binary) if "hopper" in binary.name else {}

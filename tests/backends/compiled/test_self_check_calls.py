@@ -13,13 +13,13 @@ CALLS = [(192, True, True), (128, False, True), (128, True, True), (128, True, F
 CALLS += [(128, True, True), (128, True, True)]
 
 
-def plans(family, index):
+def plans(backend, index):
     found = [
         json.loads(line)
-        for line in run_python("-m", "tests.backends.compiled.compile_self_check", family, index).splitlines()
+        for line in run_python("-m", "tests.backends.compiled.compile_self_check", backend, index).splitlines()
     ]
     directions = ["forward", "backward"] if CALLS[index][2] else ["forward"]
-    assert [plan["plan"] for plan in found] == [f"{family} {direction}" for direction in directions]
+    assert [plan["plan"] for plan in found] == [f"{backend} {direction}" for direction in directions]
     return found
 
 

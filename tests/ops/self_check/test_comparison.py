@@ -30,9 +30,9 @@ def steps_against(monkeypatch):
     both = for_both_backends(tables.shipped(INTERPRETER))
     monkeypatch.setattr(tables, "shipped", lambda _: both)
 
-    def compare(family, index=1):
+    def compare(backend, index=1):
         steps = []
-        monkeypatch.setattr(plan, "load_backend", lambda name, _: family if name == "hopper" else portable)
+        monkeypatch.setattr(plan, "load_backend", lambda name, _: backend if name == "hopper" else portable)
         compare_backends(check_call(index), lambda *step: steps.append(step))
         return steps
 
