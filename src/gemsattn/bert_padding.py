@@ -1,4 +1,4 @@
-"""Between a padded batch `(B, L, ...)` and packed tokens `(total, ...)`, as `flash_attn.bert_padding` goes.
+"""Converts between a padded batch `(B, L, ...)` and packed tokens `(total, ...)`, as `flash_attn.bert_padding` does.
 
 All of it is differentiable. Unpadding waits for the device, since the number of tokens decides a shape.
 """
@@ -17,19 +17,19 @@ __all__ = [
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
-    """`input[indices]`."""
+    """Returns `input[indices]`."""
     return input.index_select(0, indices)
 
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
-    """`first_axis_dim` rows of zeros, with `values` in the rows `indices`."""
+    """Returns `first_axis_dim` rows of zeros, with `values` in the rows `indices`."""
     if indices.shape != values.shape[:1]:
         raise ValueError(f"indices has shape {tuple(indices.shape)}; it must be {tuple(values.shape[:1])}")
     return values.new_zeros((first_axis_dim, *values.shape[1:])).index_put_((indices,), values)
 
 
 def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """`input[indices]`, and `input` for a residual connection."""
+    """Returns `input[indices]`, and `input` for a residual connection."""
     return index_first_axis(input, indices), input
 
 
@@ -65,7 +65,7 @@ def unpad_input(
 def unpad_input_for_concatenated_sequences(
     hidden_states: Tensor, attention_mask_in_length: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
-    """For rows that each begin with several sequences, end to end.
+    """Packs the tokens of rows that each begin with several sequences, end to end.
 
     A row of `attention_mask_in_length` `(B, L)` lists their lengths, and is otherwise zeros.
     Returns `(tokens, indices, cu_seqlens, max_seqlen)`.
@@ -77,5 +77,5 @@ def unpad_input_for_concatenated_sequences(
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
-    """The reverse of `unpad_input`: `(batch, seqlen, ...)`, with zeros for padding."""
+    """Undoes `unpad_input`. Returns `(batch, seqlen, ...)`, with zeros for padding."""
     return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(0, (batch, seqlen))

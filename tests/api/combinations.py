@@ -39,8 +39,8 @@ def arguments(layout, lens_q, lens_k, **options):
 def score_shape(args):
     q, k = args["q"], args["k"]
     batch = len(args["cu_seqlens_q"]) - 1 if q.dim() == 3 else len(q)
-    room = k.shape[1] * (args["block_table"].shape[1] if "block_table" in args else 1)
-    return batch, q.shape[-2], args.get("max_seqlen_q", q.shape[1]), args.get("max_seqlen_k", room)
+    capacity = k.shape[1] * (args["block_table"].shape[1] if "block_table" in args else 1)
+    return batch, q.shape[-2], args.get("max_seqlen_q", q.shape[1]), args.get("max_seqlen_k", capacity)
 
 
 def id_shapes(args):
@@ -68,13 +68,13 @@ def _operand(args, name, rows, batch, dtype):
 
 
 def _one_sequence(args, batch, dtype, keep):
-    queries, room = _part(args, "cu_seqlens_q", batch), _part(args, "cu_seqlens_k", batch)
+    queries, stored = _part(args, "cu_seqlens_q", batch), _part(args, "cu_seqlens_k", batch)
     keys = slice(*(args[name][batch].item() if name in args else None for name in ("leftpad_k", "seqused_k")))
 
     def key_rows(tensor):
         if "block_table" in args:
             return tensor[args["block_table"][batch].clamp(max=len(tensor) - 1).long()].flatten(0, 1)[keys]
-        return tensor[room][keys]
+        return tensor[stored][keys]
 
     q = _operand(args, "q", args["q"][queries], batch, dtype)
     k, v = (_operand(args, name, key_rows(args[name]), batch, dtype) for name in "kv")
@@ -96,7 +96,7 @@ def _one_sequence(args, batch, dtype, keep):
         visible = visible & _block(args["mask"], *block)
     if "q_segment_ids" in args:
         ids = args["q_segment_ids"][queries][:, None]
-        visible = visible & (ids == args["kv_segment_ids"][room][keys]) & (ids >= 0)
+        visible = visible & (ids == args["kv_segment_ids"][stored][keys]) & (ids >= 0)
     scores = scores.masked_fill(~visible, -math.inf)
     if (sinks := args.get("sinks")) is not None:
         sinks = sinks[:, None] if sinks.dim() == 1 else sinks

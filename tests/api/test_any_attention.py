@@ -83,7 +83,7 @@ def test_drawn_combinations(backend, layout, round_):
 @pytest.mark.parametrize("without", ["mask", "bias", "dropout"])
 @pytest.mark.parametrize("layout", ["dense", "packed", "packed on pages"])
 def test_nearly_everything_at_once(backend, layout, without):
-    """The Hopper kernels take a mask or a bias, and the forward keeps fp8 and its decoding tiles without dropout."""
+    """The Hopper kernels take a mask or a bias, and the forward keeps fp8 and its decoding config without dropout."""
     features = [name for name in FEATURES if name != without and (name != "float8" or without == "dropout")]
 
     def check(draw):

@@ -7,7 +7,7 @@ import torch
 
 import gemsattn
 from gemsattn import attention
-from gemsattn.api import attention as door
+from gemsattn.api import attention as attention_module
 from gemsattn.core import reference
 from gemsattn.core.params import FLOAT8
 from tests.api.combinations import LAYOUTS, LEARNED, arguments, check_attention, id_shapes, plainly, runs, score_shape
@@ -141,7 +141,7 @@ def test_the_longest_lengths_may_be_left_out(backend):
     for given in (args, fewer):
         check_attention(backend, given, backward=False)
     gemsattn.reset_stats()
-    # The totals stand in for them, and could lead to other tiles, which round differently.
+    # The totals stand in for them, and could lead to another config, which rounds differently.
     with with_rules(f"{{when: {{pass: forward}}, use: {{family: {backend}, block_m: 128, block_n: 64, stages: 2}}}}"):
         torch.testing.assert_close(attention(**fewer, return_lse=True), attention(**args, return_lse=True))
     assert gemsattn.stats().kernels == {f"{backend} forward": 2}
@@ -183,7 +183,7 @@ def test_the_packages_oracle_means_the_same(layout):
     """The benchmark and second derivatives rest on it."""
     args = with_features(layout, torch.float32)
     args["mask"] = randn(*score_shape(args)) > -1
-    out, lse = reference.attention(door.translate(**args))
+    out, lse = reference.attention(attention_module.translate(**args))
     expected = plainly(args, torch.float64)
     torch.testing.assert_close((out.transpose(1, 2).squeeze(0), lse.squeeze(0)), expected, atol=1e-6, rtol=1e-6)
 
@@ -221,7 +221,7 @@ def test_a_repeated_call_reads_its_new_arguments_and_is_not_translated_again(bac
     first, second = (with_features("dense", lens_k=(64, 64)) for _ in range(2))
     expected = attention(**second)
     attention(**first)
-    monkeypatch.delattr(door, "translate")
+    monkeypatch.delattr(attention_module, "translate")
     assert torch.equal(attention(**second), expected)
     assert not torch.equal(attention(**first), expected)
     assert_counts(backend, forward=4)

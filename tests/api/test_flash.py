@@ -190,11 +190,11 @@ def test_softcap_and_alibi_reach_both_passes(backend):
     assert_counts(backend, forward=2, backward=2)
 
 
-@pytest.mark.parametrize("door", ["flash_attn_func", "mha_fwd"])
-def test_the_probabilities_show_what_dropout_did(backend, door):
+@pytest.mark.parametrize("entry_point", ["flash_attn_func", "mha_fwd"])
+def test_the_probabilities_show_what_dropout_did(backend, entry_point):
     qkv = grouped_qkv()
     q, k, v = swapped(*qkv)
-    if door == "mha_fwd":
+    if entry_point == "mha_fwd":
         out, _, p, _ = mha_fwd(q, k, v, p_dropout=0.2, return_softmax=True)
     else:
         out, _, p = flash_attn_func(q, k, v, 0.2, return_attn_probs=True)

@@ -118,13 +118,13 @@ def test_queries_turn_by_token_only_in_a_band(portable, interleaved, options, ma
     assert_ran("cache append", "portable forward")
 
 
-@pytest.mark.parametrize("door", ["python", "cpp"])
-def test_every_option_at_once_and_by_position(portable, monkeypatch, door):
+@pytest.mark.parametrize("entry_point", ["python", "cpp"])
+def test_every_option_at_once_and_by_position(portable, monkeypatch, entry_point):
     params = cache_call("paged", Masking(9, 0), page_size=3, leftpad=[5, 1], batch_index=[2, 0])
     params = scored(params, scale=0.2, softcap=1.5, alibi_slopes=(alibi := slopes(2, 4)))
     given, seen = with_rotary(before_append(params), interleaved=False), watch_forward(monkeypatch)
     q, k_cache, v_cache, k, v, lengths, index, leftpad, table, cos, sin, _ = given.values()
-    if door == "python":
+    if entry_point == "python":
         first = (q, k_cache, v_cache, k, v, cos, sin, lengths, index, leftpad, table)
         out, lse = flash_attn_with_kvcache(*first, 0.2, True, (9, -1), 1.5, False, alibi, 2, True)
     else:
@@ -136,16 +136,16 @@ def test_every_option_at_once_and_by_position(portable, monkeypatch, door):
     assert_ran("cache append", "portable forward")
 
 
-@pytest.mark.parametrize("door", [flash_attn_with_kvcache, mha_fwd_kvcache])
-def test_an_fp8_cache(portable, door):
+@pytest.mark.parametrize("entry_point", [flash_attn_with_kvcache, mha_fwd_kvcache])
+def test_an_fp8_cache(portable, entry_point):
     params = cache_call(masking=FULL)
     given = before_append(params)
     params = params._replace(k=params.k.to(FLOAT8), v=params.v.to(FLOAT8))
     params = scored(params, descales=descales(params))
     q, (*in_float8, lengths) = given["q"], [given[name] for name in ("k_cache", "v_cache", "k", "v", "cache_seqlens")]
-    lengths = {"cache_seqlens" if door is flash_attn_with_kvcache else "seqlens_k": lengths}
-    result = door(q, *(tensor.to(FLOAT8) for tensor in in_float8), **lengths, **descale_arguments(params))
-    assert reference.faults([heads_first(result[0] if door is mha_fwd_kvcache else result)], params) == []
+    lengths = {"cache_seqlens" if entry_point is flash_attn_with_kvcache else "seqlens_k": lengths}
+    result = entry_point(q, *(tensor.to(FLOAT8) for tensor in in_float8), **lengths, **descale_arguments(params))
+    assert reference.faults([heads_first(result[0] if entry_point is mha_fwd_kvcache else result)], params) == []
     assert_ran("cache append", "portable forward")
 
 

@@ -28,10 +28,10 @@ def stacked_call(form, masking=CAUSAL):
         sequences = Sequences(ints([0, SHORT, SHORT + LONG]), LONG)
         params = params._replace(query_sequences=sequences, key_sequences=sequences)
         packing = sequences[:2] if has_q else (sequences.offsets, sequences.offsets, LONG, LONG)
-    door = getattr(gemsattn, f"flash_attn_{form}_func")
+    entry_point = getattr(gemsattn, f"flash_attn_{form}_func")
 
     def function(*tensors, options=(0.0, None, True)):
-        return door(*tensors, *packing, *options)
+        return entry_point(*tensors, *packing, *options)
 
     return function, [tensor.requires_grad_() for tensor in inputs], params
 

@@ -97,8 +97,8 @@ def test_no_rule_is_an_error():
 )
 def test_a_table_cannot_force_the_hopper_backward_on_what_it_cannot_do(dims, accepted):
     device, params = fake_sm90(), describe_call(make_qkv(dim=dims[0], dim_v=dims[1]), CAUSAL)
-    query = config_key_of(params, "backward", False, device)
-    assert load_backend("hopper", device).accepts(params, query.spec, HopperConfig(64, 128, 2)) is accepted
+    config_key = config_key_of(params, "backward", False, device)
+    assert load_backend("hopper", device).accepts(params, config_key.spec, HopperConfig(64, 128, 2)) is accepted
 
 
 @pytest.mark.parametrize(
@@ -116,9 +116,9 @@ def test_keys_are_split_until_the_gpu_is_full(batch, len_k, num_splits, splits):
 @pytest.mark.parametrize(("total", "is_split"), [(2303, False), (256 * 2048, True)])
 def test_a_skewed_packed_batch_is_not_padded_for_splitting(total, is_split):
     q = torch.empty(1, 8, total, 128, dtype=torch.bfloat16, device="meta")
-    packed, tiles = Sequences(torch.empty(257, dtype=torch.int32), 2048), PortableConfig(64, 64, 2)
+    packed, config = Sequences(torch.empty(257, dtype=torch.int32), 2048), PortableConfig(64, 64, 2)
     params = describe_call([q, q, q])._replace(query_sequences=packed, key_sequences=packed, num_splits=4)
-    _, combine, _ = compile_pass(params, device=uncompiled_sm90(), rule=Rule("", tiles)).launches
+    _, combine, _ = compile_pass(params, device=uncompiled_sm90(), rule=Rule("", config)).launches
     assert combine.programs == 8 * total * is_split
 
 

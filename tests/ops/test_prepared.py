@@ -230,7 +230,7 @@ def test_a_result_may_be_changed_in_place_on_a_first_and_on_a_later_call():
 @pytest.mark.parametrize("form", [None, "bool", "bias"])
 def test_training_is_prepared_once_for_both_passes(backend, monkeypatch, form):
     planned = []
-    monkeypatch.setattr(plan, "watchers", [lambda _, query: planned.append(query.spec.direction)])
+    monkeypatch.setattr(plan, "watchers", [lambda _, key: planned.append(key.spec.direction)])
     for _ in range(2):
         inputs = make_qkv(LENGTH)
         mask = form and in_form(form, torch.ones(LENGTH, LENGTH, device=helpers.DEVICE).tril()[None, None] > 0)

@@ -48,8 +48,8 @@ def stored_anyhow(draw, tensor):
     """In any order of dimensions, with gaps, and at any offset."""
     gaps = [draw(st.sampled_from([0, 0, 1, 8])) if axis >= tensor.dim() - 2 else 0 for axis in range(tensor.dim())]
     order = draw(st.one_of(st.just(range(tensor.dim())), st.permutations(range(tensor.dim()))))
-    room = [length + gap for length, gap in zip(tensor.shape, gaps, strict=True)]
-    buffer = torch.empty_permuted(room, tuple(order), dtype=tensor.dtype, device=DEVICE).fill_(torch.nan)
+    padded = [length + gap for length, gap in zip(tensor.shape, gaps, strict=True)]
+    buffer = torch.empty_permuted(padded, tuple(order), dtype=tensor.dtype, device=DEVICE).fill_(torch.nan)
     starts = [gap * draw(st.booleans()) for gap in gaps]
     return buffer[tuple(slice(i, i + n) for i, n in zip(starts, tensor.shape, strict=True))].copy_(tensor)
 

@@ -23,7 +23,7 @@ from tests.helpers import (
 )
 
 aten = torch.ops.aten
-LEAVES = {
+OPS = {
     "flash": (lambda *qkv: aten._scaled_dot_product_flash_attention(*qkv, 0.0, True, scale=0.2), CAUSAL),
     "efficient": (
         lambda *qkv: aten._scaled_dot_product_efficient_attention(*qkv, None, True, 0.0, True, scale=0.2),
@@ -32,11 +32,11 @@ LEAVES = {
     "cudnn": (lambda *qkv: aten._scaled_dot_product_cudnn_attention(*qkv, None, True, 0.0, True, scale=0.2), TOP_LEFT),
 }
 if not ON_GPU:
-    LEAVES["cpu"] = (
+    OPS["cpu"] = (
         lambda *qkv: aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, True, scale=0.2),
         TOP_LEFT,
     )
-NATIVE = list(LEAVES) if ON_GPU else ["cpu"]
+NATIVE = list(OPS) if ON_GPU else ["cpu"]
 
 
 def inputs(**kwargs):
@@ -47,9 +47,9 @@ def layouts(results):
     return [(r.shape, r.stride(), r.dtype) if isinstance(r, torch.Tensor) else r for r in results]
 
 
-@pytest.mark.parametrize("leaf", LEAVES)
-def test_a_backward_follows_our_forward(backend, leaf):
-    call, masking = LEAVES[leaf]
+@pytest.mark.parametrize("op", OPS)
+def test_a_backward_follows_our_forward(backend, op):
+    call, masking = OPS[op]
     qkv = inputs(heads=2, key_heads=1)
     with gemsattn.enable(strict=True):
         out = call(*qkv)[0]
@@ -57,18 +57,18 @@ def test_a_backward_follows_our_forward(backend, leaf):
     assert_counts(backend, forward=1, backward=1, handled=1)
 
 
-@pytest.mark.parametrize("leaf", LEAVES)
-def test_a_single_key_gives_the_scores_no_gradient(backend, leaf):
+@pytest.mark.parametrize("op", OPS)
+def test_a_single_key_gives_the_scores_no_gradient(backend, op):
     qkv = make_qkv(20, 1)
     with gemsattn.enable(strict=True):
-        out = LEAVES[leaf][0](*qkv)[0]
+        out = OPS[op][0](*qkv)[0]
     assert not any(grad.any() for grad in torch.autograd.grad(out, qkv[:2], randn(*out.shape)))
     assert_counts(backend, forward=1, backward=1, handled=1)
 
 
-@pytest.mark.parametrize("leaf", NATIVE)
-def test_a_backward_follows_pytorchs_forward(leaf):
-    call, masking = LEAVES[leaf]
+@pytest.mark.parametrize("op", NATIVE)
+def test_a_backward_follows_pytorchs_forward(op):
+    call, masking = OPS[op]
     qkv = inputs()
     with gemsattn.enable():
         with gemsattn.disable():
@@ -78,9 +78,9 @@ def test_a_backward_follows_pytorchs_forward(leaf):
 
 
 @pytest.mark.parametrize("ours_first", [True, False])
-@pytest.mark.parametrize("leaf", NATIVE)
-def test_an_offloaded_backward_is_ours_if_its_forward_or_the_switch_is(backend, leaf, ours_first):
-    call, masking = LEAVES[leaf]
+@pytest.mark.parametrize("op", NATIVE)
+def test_an_offloaded_backward_is_ours_if_its_forward_or_the_switch_is(backend, op, ours_first):
+    call, masking = OPS[op]
     qkv = inputs()
     first, second = (gemsattn.enable, gemsattn.disable) if ours_first else (gemsattn.disable, gemsattn.enable)
     with first(), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
@@ -90,9 +90,9 @@ def test_an_offloaded_backward_is_ours_if_its_forward_or_the_switch_is(backend, 
     assert_counts(backend, forward=int(ours_first), backward=1, handled=int(ours_first))
 
 
-@pytest.mark.parametrize("leaf", NATIVE)
-def test_an_offloaded_backward_is_pytorchs_if_neither_is_ours(leaf):
-    call, qkv = LEAVES[leaf][0], inputs()
+@pytest.mark.parametrize("op", NATIVE)
+def test_an_offloaded_backward_is_pytorchs_if_neither_is_ours(op):
+    call, qkv = OPS[op][0], inputs()
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor), gemsattn.enable():
         call(*qkv)
         gemsattn.reset_stats()
@@ -103,9 +103,9 @@ def test_an_offloaded_backward_is_pytorchs_if_neither_is_ours(leaf):
 
 
 @pytest.mark.parametrize("ours_first", [True, False])
-@pytest.mark.parametrize("leaf", NATIVE)
-def test_a_checkpoint_recomputes_a_leaf_as_it_first_ran(portable, leaf, ours_first):
-    call, masking = LEAVES[leaf]
+@pytest.mark.parametrize("op", NATIVE)
+def test_a_checkpoint_recomputes_a_fused_op_as_it_first_ran(portable, op, ours_first):
+    call, masking = OPS[op]
     qkv = inputs()
     first, second = (gemsattn.enable, gemsattn.disable) if ours_first else (gemsattn.disable, gemsattn.enable)
     with gemsattn.enable(), first():
@@ -126,14 +126,14 @@ def test_rows_of_a_finite_fill_keep_their_gradient_through_offloading(backend):
 
 
 @pytest.mark.parametrize("contiguous", [False, True])
-@pytest.mark.parametrize("leaf", LEAVES)
-def test_results_are_laid_out_as_the_meta_kernels_say(leaf, contiguous):
+@pytest.mark.parametrize("op", OPS)
+def test_results_are_laid_out_as_the_meta_kernels_say(op, contiguous):
     def run(qkv):
         qkv = [tensor.detach().requires_grad_() for tensor in qkv]
-        results = LEAVES[leaf][0](*qkv)
+        results = OPS[op][0](*qkv)
         return layouts([*results, *torch.autograd.grad(results[0], qkv, torch.ones_like(results[0]))])
 
-    qkv = inputs(dim_v=32 if leaf in ("efficient", "cudnn") else 64)
+    qkv = inputs(dim_v=32 if op in ("efficient", "cudnn") else 64)
     qkv = [tensor.contiguous() for tensor in qkv] if contiguous else qkv
     with gemsattn.enable(strict=True):
         assert run(qkv) == run([tensor.to("meta") for tensor in qkv])
@@ -142,7 +142,7 @@ def test_results_are_laid_out_as_the_meta_kernels_say(leaf, contiguous):
 
 def test_an_expanded_query_gets_the_meta_kernels_layout_at_another_value_dim(backend):
     q, k, v = inputs(dim_v=32, grad=False)
-    qkv, call = [q[:1].expand(q.shape), k, v], LEAVES["cudnn"][0]
+    qkv, call = [q[:1].expand(q.shape), k, v], OPS["cudnn"][0]
     expected = call(*(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in qkv))[0]
     with gemsattn.enable(strict=True):
         out = call(*qkv)[0]
@@ -151,7 +151,7 @@ def test_an_expanded_query_gets_the_meta_kernels_layout_at_another_value_dim(bac
     assert_counts(backend, forward=1, handled=1)
 
 
-def test_the_efficient_leaf_may_omit_the_log_sum_exp(backend):
+def test_the_efficient_op_may_omit_the_log_sum_exp(backend):
     """A backward may come all the same, and then has to run the forward again."""
     qkv = inputs()
     with gemsattn.enable(strict=True):
@@ -161,9 +161,9 @@ def test_the_efficient_leaf_may_omit_the_log_sum_exp(backend):
     assert_counts(backend, forward=2, backward=1, handled=1)
 
 
-@pytest.mark.parametrize("leaf", LEAVES)
-def test_inductor_accepts_the_results(backend, leaf):
-    call, masking = LEAVES[leaf]
+@pytest.mark.parametrize("op", OPS)
+def test_inductor_accepts_the_results(backend, op):
+    call, masking = OPS[op]
     qkv = inputs()
     torch.compiler.reset()
     with gemsattn.enable(strict=True):
@@ -171,41 +171,41 @@ def test_inductor_accepts_the_results(backend, leaf):
     assert_counts(backend, forward=1, backward=1, handled=1)
 
 
-def with_everything(leaf, qkv, bias, dropout_p):
-    if leaf == "flash":
+def with_everything(op, qkv, bias, dropout_p):
+    if op == "flash":
         return aten._scaled_dot_product_flash_attention(*qkv, dropout_p)[0]
-    return getattr(aten, f"_scaled_dot_product_{leaf}_attention")(*qkv, bias, True, dropout_p)[0]
+    return getattr(aten, f"_scaled_dot_product_{op}_attention")(*qkv, bias, True, dropout_p)[0]
 
 
-def bias_for(leaf, qkv):
+def bias_for(op, qkv):
     """Only the efficient op has a gradient for it."""
     shape = (*qkv[0].shape[:3], qkv[1].shape[2])
-    return None if leaf == "flash" else randn(*shape).requires_grad_(leaf == "efficient")
+    return None if op == "flash" else randn(*shape).requires_grad_(op == "efficient")
 
 
-@pytest.mark.parametrize("route", ["eager", "offloaded", "compiled"])
-@pytest.mark.parametrize("leaf", ["flash", "efficient", "cudnn"])
-def test_our_dropout_gets_our_backward_whatever_the_switch(backend, leaf, route):
+@pytest.mark.parametrize("how", ["eager", "offloaded", "compiled"])
+@pytest.mark.parametrize("op", ["flash", "efficient", "cudnn"])
+def test_our_dropout_gets_our_backward_whatever_the_switch(backend, op, how):
     qkv = inputs()
-    bias, dropout = bias_for(leaf, qkv), next_dropout(0.3)
+    bias, dropout = bias_for(op, qkv), next_dropout(0.3)
     torch.compiler.reset()
-    call = compile_whole(with_everything) if route == "compiled" else with_everything
+    call = compile_whole(with_everything) if how == "compiled" else with_everything
     offload = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor)
-    with gemsattn.enable(strict=True), offload if route == "offloaded" else contextlib.nullcontext():
-        out = call(leaf, qkv, bias, 0.3)
+    with gemsattn.enable(strict=True), offload if how == "offloaded" else contextlib.nullcontext():
+        out = call(op, qkv, bias, 0.3)
     assert_right(out, qkv, mask=bias, dropout=dropout)
-    assert_counts(backend, forward=1, backward=1, handled=1, bias_gradient=int(leaf == "efficient"))
+    assert_counts(backend, forward=1, backward=1, handled=1, bias_gradient=int(op == "efficient"))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("leaf", ["flash", "efficient", "cudnn"])
-def test_pytorchs_dropout_gets_pytorchs_backward_whatever_the_switch(leaf):
+@pytest.mark.parametrize("op", ["flash", "efficient", "cudnn"])
+def test_pytorchs_dropout_gets_pytorchs_backward_whatever_the_switch(op):
     qkv = inputs()
     with gemsattn.enable(strict=True):
-        with_everything(leaf, qkv, None, 0.3)
+        with_everything(op, qkv, None, 0.3)
         gemsattn.reset_stats()
         with gemsattn.disable(), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
-            out = with_everything(leaf, qkv, None, 0.3)
+            out = with_everything(op, qkv, None, 0.3)
         (dv,) = torch.autograd.grad(out, qkv[2], out)
     assert_one_pattern(out, qkv[2], dv)
     assert_counts(None)

@@ -65,7 +65,7 @@ def _stock_kernel(monkeypatch):
         return tuple(torch.zeros_like(each, device="cpu") if torch.is_tensor(each) else each for each in found)
 
     if not ON_GPU:
-        monkeypatch.setattr("gemsattn.patch.aten_overrides.with_stock_leaves", on_meta)
+        monkeypatch.setattr("gemsattn.patch.aten_overrides.with_stock_ops", on_meta)
 
 
 @pytest.mark.parametrize(("mask_type", "masking"), [(0, FULL), (1, TOP_LEFT), (2, CAUSAL)])
@@ -87,13 +87,13 @@ def test_causal_lower_right_in_float32(portable, checkpointed):
     assert_counts(portable, forward=1 + checkpointed, backward=1, handled=1 + checkpointed)
 
 
-@pytest.mark.parametrize("route", ["eager", "offloaded", "compiled"])
-def test_our_dropout_and_bias_get_our_backward_whatever_the_switch(portable, route):
+@pytest.mark.parametrize("how", ["eager", "offloaded", "compiled"])
+def test_our_dropout_and_bias_get_our_backward_whatever_the_switch(portable, how):
     qkv = inputs()
     bias, dropout = randn(*qkv[0].shape[:3], LEN_K, dtype=torch.float32).requires_grad_(), next_dropout(0.3)
     torch.compiler.reset()
-    call = compile_whole(efficient) if route == "compiled" else efficient
-    with gemsattn.enable(strict=True), offloading() if route == "offloaded" else contextlib.nullcontext():
+    call = compile_whole(efficient) if how == "compiled" else efficient
+    with gemsattn.enable(strict=True), offloading() if how == "offloaded" else contextlib.nullcontext():
         out = call(qkv, 2, bias, 0.3)
     assert_right(out, qkv, CAUSAL, mask=bias, dropout=dropout)
     assert_counts(portable, forward=1, backward=1, handled=1, bias_gradient=1)

@@ -1,4 +1,4 @@
-"""`F.scaled_dot_product_attention` where the router steps aside and a leaf takes the call."""
+"""`F.scaled_dot_product_attention` where the SDPA override steps aside and an ATen override takes the call."""
 
 import functools
 
@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gemsattn
 from gemsattn.core import reference
-from gemsattn.patch.adapters import CPU_LEAVES, GPU_LEAVES
+from gemsattn.patch.adapters import CPU_OPS, GPU_OPS
 from tests.helpers import (
     DEVICE,
     TOP_LEFT,
@@ -54,7 +54,7 @@ def test_checkpoint(backend, reentrant):
 
 
 def test_a_selective_checkpoint_keeps_the_result(backend):
-    saved = [getattr(torch.ops.aten, leaf.forward_op).default for leaf in (*CPU_LEAVES, *GPU_LEAVES)]
+    saved = [getattr(torch.ops.aten, op.forward_op).default for op in (*CPU_OPS, *GPU_OPS)]
     contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, saved)
     qkv = make_qkv()
     assert_right(checkpoint.checkpoint(causal, *qkv, use_reentrant=False, context_fn=contexts), qkv, TOP_LEFT)
@@ -263,7 +263,7 @@ def test_vmap(backend):
 
 
 @pytest.mark.gpu
-def test_vmap_hides_the_gradient_from_the_efficient_leaf(portable):
+def test_vmap_hides_the_gradient_from_the_efficient_op(portable):
     qkv = make_qkv(batch=4, dtype=torch.float32)
     out = torch.vmap(causal)(*(tensor.unflatten(0, (2, 2)) for tensor in qkv))
     assert_right(out.flatten(0, 1), qkv, TOP_LEFT)

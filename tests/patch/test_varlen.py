@@ -155,15 +155,15 @@ def test_a_backward_that_has_lost_its_lengths_raises(portable, dropout_p):
     assert_counts(portable, forward=1 if dropout_p else MIXED_BATCH_PASSES, handled=1)
 
 
-@pytest.mark.parametrize("route", ["eager", "offloaded", "compiled"])
-def test_our_dropout_gets_our_backward_whatever_the_switch(portable, route):
+@pytest.mark.parametrize("how", ["eager", "offloaded", "compiled"])
+def test_our_dropout_gets_our_backward_whatever_the_switch(portable, how):
     def call(*args):
         return flash(*args, dropout_p=0.3)[0]
 
     args = inputs()
     dropout = next_dropout(0.3)
-    with gemsattn.enable(strict=True), offloading() if route == "offloaded" else contextlib.nullcontext():
-        out = (compile_whole(call) if route == "compiled" else call)(*args)
+    with gemsattn.enable(strict=True), offloading() if how == "offloaded" else contextlib.nullcontext():
+        out = (compile_whole(call) if how == "compiled" else call)(*args)
     assert_right(out, args, dropout=dropout)
     assert_counts(portable, forward=1, backward=1, handled=1)
 
@@ -180,15 +180,15 @@ def test_varlen_attn(backend, compiled):
     assert_counts(backend, forward=1, backward=1, handled=1)
 
 
-@pytest.mark.parametrize("through_the_leaf", [False, True])
-def test_the_gradient_of_varlen_attns_log_sum_exp(portable, through_the_leaf):
-    """An older PyTorch drops it, and so do we. A newer one refuses it, and our router computes it."""
+@pytest.mark.parametrize("through_aten", [False, True])
+def test_the_gradient_of_varlen_attns_log_sum_exp(portable, through_aten):
+    """An older PyTorch drops it, and so do we. A newer one refuses it, and our `varlen_attn` override computes it."""
     args, options = inputs(key_heads=2), {"return_aux": AuxRequest(lse=True), "window_size": (9, 4), "scale": 0.2}
     gemsattn.enable(strict=True)
-    with offloading() if through_the_leaf else contextlib.nullcontext():
+    with offloading() if through_aten else contextlib.nullcontext():
         for _ in range(2):
             out, lse = varlen_attn(*args, **options)
-    assert (out.grad_fn.name() == "GemsAttentionBackward") != through_the_leaf
+    assert (out.grad_fn.name() == "GemsAttentionBackward") != through_aten
     assert lse.shape == args[0].shape[1::-1]
     direct = gemsattn.flash_attn_varlen_func(*args, softmax_scale=0.2, window_size=(9, 4))
     torch.testing.assert_close(out, direct)
@@ -197,7 +197,7 @@ def test_the_gradient_of_varlen_attns_log_sum_exp(portable, through_the_leaf):
         expected = torch.autograd.grad(out, args[:3], dout, retain_graph=True)
         assert not torch.autograd.grad(lse.sum(), args[0], retain_graph=True)[0].any()
         torch.testing.assert_close(torch.autograd.grad((out, lse), args[:3], (dout, dlse)), expected)
-    elif through_the_leaf:
+    elif through_aten:
         with pytest.raises(NotImplementedError, match="Backpropagating through the lse"):
             lse.sum().backward()
     else:
@@ -355,7 +355,7 @@ def test_a_declined_call_is_counted_or_raises():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dropout_p", [0.0, 0.3])
-def test_what_the_flash_leaf_of_sdpa_declines_is_counted_once(dropout_p):
+def test_what_the_flash_override_of_sdpa_declines_is_counted_once(dropout_p):
     qkv = make_qkv()
     with with_rules(HAND_BACK), gemsattn.enable():
         out = aten._scaled_dot_product_flash_attention(*qkv, dropout_p)[0]
@@ -365,7 +365,7 @@ def test_what_the_flash_leaf_of_sdpa_declines_is_counted_once(dropout_p):
 
 
 @pytest.mark.no_gpu
-def test_a_leaf_that_pytorchs_kernel_calls_is_left_to_pytorch(portable):
+def test_a_fused_op_that_pytorchs_kernel_calls_is_left_to_pytorch(portable):
     args = inputs()
     stock = types.SimpleNamespace(call_boxed=lambda _keyset, *args: flash(*args))
     with gemsattn.enable(strict=True):

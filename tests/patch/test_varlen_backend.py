@@ -13,7 +13,7 @@ from gemsattn.core import reference
 from gemsattn.core.params import Masking
 from gemsattn.core.torch_compat import schema_defaults, varlen_op
 from gemsattn.ops.forward import forward as run_forward
-from gemsattn.patch.adapters.varlen import FLASH as FLASH_LEAF
+from gemsattn.patch.adapters.varlen import FLASH as FLASH_ADAPTER
 from gemsattn.patch.aten_passes import aten_reasons
 from gemsattn.patch.varlen_backend import hook_backend_choice
 from tests.helpers import CAUSAL, DEVICE, FULL, assert_counts, randn, with_rules
@@ -129,7 +129,7 @@ def test_pages_and_splits(portable, has_key_offsets):
         with gemsattn.enable(strict=True):
             out = head_major(aten._flash_attention_forward(*paged, **options)[0])
     else:
-        call = FLASH_LEAF.forward(*paged, **options)
+        call = FLASH_ADAPTER.forward(*paged, **options)
         assert aten_reasons(call) == []
         out = run_forward(call.params).out
     assert reference.faults([out], described(args, CAUSAL)) == []

@@ -52,7 +52,10 @@ def translate(
     max_seqlen_k: int | None = None,
     **tensors: Any,
 ) -> FwdParams:
-    """The description of a call of `attention`, whose other tensors it takes by name. Raises if it cannot run."""
+    """Returns the description of a call of `attention`, whose other tensors it takes by name.
+
+    Raises if it cannot run.
+    """
     checks.dense_if_given(**tensors)
     given = tensors.get
     for name in ("mask", "bias"):
@@ -98,7 +101,9 @@ def translate(
 def gradients(
     params: FwdParams, dout: Tensor, out: Tensor, lse: Tensor, deterministic: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Without autograd, and in the caller's layout. The output and the log-sum-exp may cover more keys than these.
+    """Returns dq, dk and dv in the caller's layout, without autograd.
+
+    The output and the log-sum-exp may cover more keys than these.
 
     With pages, dk and dv are those of the cache that `gathered` makes.
     """
@@ -169,7 +174,7 @@ def attention(
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Any:
-    """Attention on q `(B, Lq, H, D)` and k, v `(B, Lk, Hk, D)`, or on packed `(total, H, D)`, or on pages.
+    """Computes attention on q `(B, Lq, H, D)` and k, v `(B, Lk, Hk, D)`, or on packed `(total, H, D)`, or on pages.
 
     A score is scaled, capped, given its bias and ALiBi, and then masked. All arguments combine, and q, k, v, `bias`
     and `sinks` get gradients. docs/attention.md has the details.

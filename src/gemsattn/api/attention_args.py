@@ -6,7 +6,7 @@ from torch import Tensor
 from ..core.params import MAX_LENGTH, FwdParams, Masking, Sequences
 from ..core.support import DTYPES
 from ..core.torch_compat import is_capturing, is_observed
-from ..ops.merge import shares_and_total
+from ..ops.merge import softmax_and_lse
 from ..ops.validation import is_checking
 from . import checks
 
@@ -22,6 +22,7 @@ def _window_side(width: int | None) -> int | None:
 
 
 def band(causal: bool | str, window: Window | None) -> Masking:
+    """Returns the masking that `causal` and `window` ask for."""
     left, right = (None, None) if window is None else checks.pair("window", window)
     left, right = _window_side(left), _window_side(right)
     if not isinstance(causal, str):
@@ -32,7 +33,7 @@ def band(causal: bool | str, window: Window | None) -> Masking:
 
 
 def one_sink(sinks: Tensor | None, heads: int) -> Tensor | None:
-    """Several logits without a value weigh as much as their log-sum-exp."""
+    """Reduces each head's sinks to one: several logits without a value weigh as much as their log-sum-exp."""
     if sinks is None:
         return None
     if sinks.dtype not in DTYPES:
@@ -41,7 +42,7 @@ def one_sink(sinks: Tensor | None, heads: int) -> Tensor | None:
         return sinks
     if sinks.dim() != 2 or (sinks.shape[0] != 1 and sinks.shape[0] != heads):
         raise ValueError(f"sinks has shape {tuple(sinks.shape)}; it must be ({heads},), (1, n) or ({heads}, n)")
-    return shares_and_total(sinks.T.float())[1].expand(heads)
+    return softmax_and_lse(sinks.T.float())[1].expand(heads)
 
 
 def segment_ids(of_queries: Tensor | None, of_keys: Tensor | None) -> tuple[Tensor, Tensor] | None:
@@ -53,7 +54,10 @@ def segment_ids(of_queries: Tensor | None, of_keys: Tensor | None) -> tuple[Tens
 
 
 def _check_width(name: str, width: int, keys: Sequences, params: FwdParams) -> None:
-    """Left padding takes columns that `max_seqlen_k` does not count. Where packed keys end, only the device knows."""
+    """Raises if a mask or a bias has too few columns.
+
+    Left padding takes columns that `max_seqlen_k` does not count. Where packed keys end, only the device knows.
+    """
     needed = params.key_capacity
     if keys.offsets is not None and not params.is_paged:
         if not is_checking() or is_observed(keys.offsets, keys.used) or is_capturing(params.q):
@@ -64,7 +68,7 @@ def _check_width(name: str, width: int, keys: Sequences, params: FwdParams) -> N
 
 
 def _per_sequence(name: str, matrix: Tensor | None, params: FwdParams) -> Tensor | None:
-    """A mask or a bias in four dimensions, without the rows and columns that no sequence has."""
+    """Returns a mask or a bias in four dimensions, without the rows and columns that no sequence has."""
     if matrix is None or matrix.dim() > 4:
         return matrix
     matrix, keys = matrix[(None,) * (4 - matrix.dim())], params.key_sequences

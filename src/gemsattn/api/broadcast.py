@@ -18,7 +18,7 @@ class Batched(NamedTuple):
 
 
 def _broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:
-    """Of shapes that have one rank."""
+    """Broadcasts shapes of one rank. Returns `None` if they do not match."""
     result = []
     for sizes in zip(*shapes, strict=True):
         size = 1
@@ -36,7 +36,7 @@ def with_rank(tensor: Tensor, rank: int) -> Tensor:
 
 
 def _merge_batch(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
-    """A view, unless several batch dimensions have strides that do not nest."""
+    """Merges the batch dimensions into one. The result is a view, unless their strides do not nest."""
     return tensor.expand(*batch, -1, -1, -1).flatten(0, -4)
 
 
@@ -47,7 +47,10 @@ def _with_heads(tensor: Tensor, heads: int) -> Tensor:
 
 
 def _head_counts(q: int, k: int, v: int, enable_gqa: bool) -> tuple[int, int] | None:
-    """Of the queries, and of the keys and values alike. One key head broadcasts, which is the same as grouping."""
+    """Returns the number of query heads and that of key and value heads, or `None` if they do not match.
+
+    One key head broadcasts, which is the same as grouping.
+    """
     if not enable_gqa:
         both, all_three = _broadcast([k], [v]), _broadcast([q], [k], [v])
         return None if both is None or all_three is None else (all_three[0], both[0])
@@ -69,7 +72,7 @@ def _is_batched(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
 
 
 def to_batched(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable_gqa: bool) -> Batched | UnsupportedReason:
-    """Autograd sums the gradients of whatever is expanded here."""
+    """Brings SDPA's tensors to `(B, H, L, D)`. Autograd sums the gradients of whatever is expanded here."""
     if _is_batched(q, k, v, enable_gqa) and (mask is None or mask.dim() <= 4):
         return Batched(q, k, v, None if mask is None else with_rank(mask, 4), None)
     ranks, lowest = (q.dim(), k.dim(), v.dim()), 3 if enable_gqa else 2

@@ -13,6 +13,7 @@ from .subclasses import lacks_values, redefines_functions
 
 
 def dense(**tensors: object) -> None:
+    """Raises unless each argument is a strided tensor that holds values."""
     for name, tensor in tensors.items():
         if type(tensor) is not Tensor:
             if not isinstance(tensor, Tensor):
@@ -71,6 +72,7 @@ def flag(name: str, value: bool) -> bool:
 
 
 def matches(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    """Raises unless a tensor is dense and has this shape, dtype and device."""
     dense(**{name: tensor})
     if tensor.dtype != dtype:
         raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {dtype}")
@@ -81,7 +83,10 @@ def matches(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtyp
 
 
 def writable(**tensors: Tensor | None) -> None:
-    """Results must not overwrite themselves or each other. Interleaved views, as of one packed tensor, are fine."""
+    """Raises if results would overwrite themselves or each other.
+
+    Interleaved views, as of one packed tensor, are fine.
+    """
     if torch.compiler.is_compiling():  # a trace has no addresses
         return
     given = [(name, tensor) for name, tensor in tensors.items() if tensor is not None and tensor.numel()]
@@ -94,7 +99,10 @@ def writable(**tensors: Tensor | None) -> None:
 
 
 def destinations(**tensors: Tensor | None) -> None:
-    """These may be written by a copy, which PyTorch would refuse only after the kernels have run."""
+    """Checks as `writable` does, and refuses inference tensors outside inference mode.
+
+    These tensors may be written by a copy, which PyTorch would refuse only after the kernels have run.
+    """
     writable(**tensors)
     if not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled():
         for name, tensor in tensors.items():

@@ -19,20 +19,21 @@ from .flash_args import heads_first, without_batch
 
 
 def _check_rows(name: str, tensor: Tensor, like: Tensor, dim: int, is_packed: bool) -> None:
-    """That a caller's tensor has the rows and heads of `like`, and the output's dtype."""
+    """Checks that a caller's tensor has the rows and heads of `like`, and the output's dtype."""
     batch, heads, rows, _ = like.shape
     shape = (rows, heads, dim) if is_packed else (batch, rows, heads, dim)
     checks.matches(name, tensor, shape, output_dtype(like), like.device)
 
 
 def _target(given: Tensor | None, inputs: Iterable[Tensor]) -> Tensor | None:
-    """Where the kernels may write a result: not into memory that they might still be reading."""
+    """Returns the kernels' view of a destination, or `None` if they might still be reading its memory."""
     if given is None or given.untyped_storage().data_ptr() in {t.untyped_storage().data_ptr() for t in inputs}:
         return None
     return heads_first(given)
 
 
 def _result(written: Tensor, given: Tensor | None, target: Tensor | None, is_packed: bool) -> Tensor:
+    """Returns a result in the caller's layout, and copies it to `given` if the kernels wrote it elsewhere."""
     if target is None or given is None:
         rows = written.transpose(1, 2).squeeze(0) if is_packed else written.transpose(1, 2)
         # A view made without gradients could not be changed in place.
@@ -52,7 +53,7 @@ def _forward_eagerly(params: FwdParams, names: Names, target: Tensor | None, new
 def forward_into(
     params: FwdParams, names: Names, out: Tensor | None, new: NewTokens | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp in the caller's layout, after appending `new`."""
+    """Appends `new`, runs the forward, and returns the output and the log-sum-exp in the caller's layout."""
     is_packed = params.query_sequences is not None
     if out is not None:
         _check_rows("out", out, params.q, params.v.shape[3], is_packed)
@@ -84,7 +85,7 @@ def backward_into(
     given: tuple[Tensor | None, Tensor | None, Tensor | None],
     deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """dq, dk and dv in the caller's layout, and `sum(out * dout)` in the kernels'."""
+    """Returns dq, dk and dv in the caller's layout, and `sum(out * dout)` in the kernels'."""
     q, is_packed = params.q, params.query_sequences is not None
     deterministic = checks.flag("deterministic", deterministic)
     packings = is_packed, *[is_packed and not params.has_cache] * 2

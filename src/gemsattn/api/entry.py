@@ -27,10 +27,11 @@ def _no_result(_tensors: Tensors, _addresses: list[int]) -> None:
 
 
 class EntryPoint:
-    """`translate` takes the tensors and then the options. It raises if they are wrong, and returns a `Request`, or
-    `None` if its results would not be in the caller's layout.
+    """Runs an entry point's plain eager calls, and translates and plans each only once for its layouts and options.
 
-    `slots` says which of the tensors each of the request's is made from.
+    `translate` takes the tensors and then the options. It raises if they are wrong, and returns a `Request`, or `None`
+    if its results would not be in the caller's layout. `slots` says which of the tensors each of the request's is made
+    from.
     """
 
     def __init__(
@@ -42,7 +43,10 @@ class EntryPoint:
         ]
 
     def _binding(self, tensors: Tensors, request: Request) -> Binding | None:
-        """Returns `None` if translating has computed, cut or expanded a tensor, which every call must then do."""
+        """Finds the slots of the request's tensors.
+
+        Returns `None` if translating has computed, cut or expanded a tensor, which every call must then do.
+        """
         slots = {}
         for name, view in request.tensors().items():
             source = tensors[slot := self._slots[name]]
@@ -88,5 +92,5 @@ def _autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 def slots_of(*names: str) -> dict[str, int]:
-    """Numbers the tensors of an entry point. One that plays several parts has their names apart by spaces."""
+    """Numbers the tensors of an entry point. One that plays several parts lists their names, separated by spaces."""
     return {name: slot for slot, parts in enumerate(names) for name in parts.split()}

@@ -25,7 +25,7 @@ ROUNDING = 128  # of the lengths in FlashAttention's own buffers
 
 
 class Options(NamedTuple):
-    """As the caller gave them."""
+    """Holds FlashAttention's options as the caller gave them."""
 
     dropout_p: float
     softmax_scale: float | None
@@ -38,6 +38,8 @@ class Options(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """Says where the sequences of the queries and of the keys lie. `None` is a dense batch."""
+
     queries: Sequences | None = None
     keys: Sequences | None = None
 
@@ -46,12 +48,12 @@ DENSE = Placement()
 
 
 def heads_first(tensor: Tensor) -> Tensor:
-    """The `(B, H, L, D)` view of a caller's tensor."""
+    """Returns the `(B, H, L, D)` view of a caller's tensor."""
     return (tensor.unsqueeze(0) if tensor.dim() == 3 else tensor).transpose(1, 2)
 
 
 def rows_first(tensor: Tensor, params: FwdParams) -> Tensor:
-    """The caller's view of an output or a gradient."""
+    """Returns the caller's view of an output or a gradient."""
     return without_batch(tensor.transpose(1, 2), params)
 
 
@@ -60,6 +62,7 @@ def without_batch(tensor: Tensor, params: FwdParams) -> Tensor:
 
 
 def maximum(name: str, value: int | None) -> int:
+    """Checks and returns a maximum length, such as `max_seqlen_q`."""
     length = checks.integer(name, value)
     if torch.compiler.is_compiling():  # which cannot branch on a number that the graph computes
         torch._check(length >= 0)
@@ -118,7 +121,7 @@ def _scoring(q: Tensor, k: Tensor, options: Options, names: Names) -> Scoring:
 def translate(
     q: Tensor, k: Tensor, v: Tensor, names: Names, options: Options, placement: Placement = DENSE
 ) -> FwdParams:
-    """The description of a call that our kernels can run; raises otherwise."""
+    """Returns the description of a call, or raises if our kernels cannot run it."""
     queries, keys = placement
     query_rank = 4 if queries is None else 3
     key_rank = query_rank if keys is None or keys.block_table is None else 4
@@ -148,7 +151,7 @@ def _padding(sequences: Sequences | None, length: int) -> int:
 
 
 def probabilities(params: FwdParams) -> Tensor:
-    """FlashAttention's `S_dmask`, of a call whose seed is drawn. It is empty without dropout."""
+    """Returns FlashAttention's `S_dmask`, for a call whose seed is drawn. It is empty without dropout."""
     dtype = output_dtype(params.q)
     if params.dropout is None:
         return params.q.new_empty(0, dtype=dtype)

@@ -122,7 +122,7 @@ def flash_attn_func(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
 ) -> Result:
-    """Differentiable attention on q `(B, Lq, H, D)` and k, v `(B, Lk, Hk, D)`, where Hk divides H.
+    """Computes differentiable attention on q `(B, Lq, H, D)` and k, v `(B, Lk, Hk, D)`, where Hk divides H.
 
     Query i sees the keys from `i + Lk - Lq - window_size[0]` to `i + Lk - Lq + window_size[1]`, both included.
     -1 leaves a side open, and `causal` closes the right one at 0. A query that sees no key gives zeros.
@@ -152,7 +152,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    """`flash_attn_func` on kv `(B, Lk, 2, Hk, D)`, whose gradient is written as one tensor."""
+    """Runs `flash_attn_func` on kv `(B, Lk, 2, Hk, D)`, whose gradient is written as one tensor."""
     options = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
     return _attend(_DENSE_KV, (q, kv, alibi_slopes), (options,), return_attn_probs)
 
@@ -168,7 +168,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    """`flash_attn_func` on qkv `(B, L, 3, H, D)`, whose gradient is written as one tensor."""
+    """Runs `flash_attn_func` on qkv `(B, L, 3, H, D)`, whose gradient is written as one tensor."""
     options = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
     return _attend(_DENSE_QKV, (qkv, alibi_slopes), (options,), return_attn_probs)
 
@@ -197,7 +197,7 @@ def flash_attn_varlen_func(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
 ) -> Result:
-    """`flash_attn_func` on sequences that lie end to end in q `(total_q, H, D)` and k, v `(total_k, Hk, D)`.
+    """Runs `flash_attn_func` on sequences that lie end to end in q `(total_q, H, D)` and k, v `(total_k, Hk, D)`.
 
     Sequence b has the rows from `cu_seqlens[b]` to `cu_seqlens[b + 1]`, and none is longer than `max_seqlen`. Of its
     keys, only those from `leftpad_k[b]` to `seqused_k[b]` count. With a `block_table` `(B, pages a sequence)`, k and v
@@ -228,7 +228,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    """`flash_attn_varlen_func` on kv `(total_k, 2, Hk, D)`, whose gradient is written as one tensor."""
+    """Runs `flash_attn_varlen_func` on kv `(total_k, 2, Hk, D)`, whose gradient is written as one tensor."""
     tensors = q, kv, alibi_slopes, cu_seqlens_q, cu_seqlens_k
     options = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
     return _attend(_VARLEN_KV, tensors, (max_seqlen_q, max_seqlen_k, options), return_attn_probs)
@@ -247,6 +247,6 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    """`flash_attn_varlen_func` on qkv `(total, 3, H, D)`, whose gradient is written as one tensor."""
+    """Runs `flash_attn_varlen_func` on qkv `(total, 3, H, D)`, whose gradient is written as one tensor."""
     options = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
     return _attend(_VARLEN_QKV, (qkv, alibi_slopes, cu_seqlens), (max_seqlen, options), return_attn_probs)

@@ -35,7 +35,9 @@ def _check(q: Tensor, k: Tensor, v: Tensor, attn_bias: Tensor, offsets: Tensor) 
 def jagged_dense_flash_attention(
     q: Tensor, k: Tensor, v: Tensor, attn_bias: Tensor, offsets: Tensor, max_seq_len: int, allow_tf32: bool = True
 ) -> Tensor:
-    """`(B, T, D)`: for each sample `softmax(q_b @ k[b] + attn_bias[b, :N_b], dim=0).T @ v_b`, or zeros if it is empty.
+    """Returns `(B, T, D)`: for each sample `softmax(q_b @ k[b] + attn_bias[b, :N_b], dim=0).T @ v_b`.
+
+    An empty sample gives zeros.
 
     q and v are `(sum N, D)`, k is `(B, D, T)` and `attn_bias` is `(B, max N, T)`; all get gradients. Sample b has the
     rows from `offsets[b]` to `offsets[b + 1]`, cut to `max_seq_len` and to the rows of `attn_bias`. float32 is

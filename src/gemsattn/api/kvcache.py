@@ -62,18 +62,20 @@ def _new_tokens(
     return NewTokens(k, v, cos, sin, interleaved)
 
 
-def _check_room(params: FwdParams, names: Names, new: NewTokens) -> None:
+def _check_capacity(params: FwdParams, names: Names, new: NewTokens) -> None:
     """Refuses, as FlashAttention does, the shapes under which lengths on the device could lead too far."""
-    room = params.key_capacity
-    if new.k.shape[2] > room:
-        raise ValueError(f"k has {new.k.shape[2]} new tokens, but a sequence of {names.k} has room for {room}")
-    if new.cos is not None and new.cos.shape[0] < room:
+    capacity = params.key_capacity
+    if new.k.shape[2] > capacity:
+        raise ValueError(f"k has {new.k.shape[2]} new tokens, but a sequence of {names.k} has room for {capacity}")
+    if new.cos is not None and new.cos.shape[0] < capacity:
         rows = new.cos.shape[0]
-        raise ValueError(f"rotary_cos has {rows} rows; it needs {room}, one for each key that a sequence has room for")
+        raise ValueError(
+            f"rotary_cos has {rows} rows; it needs {capacity}, one for each key that a sequence has room for"
+        )
 
 
 def _check_common_length(length: int, params: FwdParams, names: Names, new: NewTokens | None) -> None:
-    """A length that the host knows needs no `GEMSATTN_CHECK`."""
+    """Checks a length that all sequences share. The host knows it, so this needs no `GEMSATTN_CHECK`."""
     appended = 0 if new is None else new.k.shape[2]
     if not 0 <= length <= params.key_capacity - appended:
         raise ValueError(f"{names.used} is {length}; it must be from 0 to {params.key_capacity - appended}")
@@ -93,7 +95,7 @@ def _request(names: Names, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: A
     if common_length is not None:
         _check_common_length(common_length, params, names, new)
     elif new is not None:
-        _check_room(params, names, new)
+        _check_capacity(params, names, new)
     return Request(params, names, returns_lse=returns_lse, is_differentiable=False, new=new)
 
 
@@ -112,7 +114,7 @@ def _attend(
     options: tuple[Any, ...],
     out: Tensor | None = None,
 ) -> Any:
-    """`tensors` are those of `_SLOTS`, up to the lengths."""
+    """Runs a call from either entry point. `tensors` are those of `_SLOTS`, up to the lengths."""
     q, k_cache, v_cache, new_k, *_ = tensors
     common_length = None
     if lengths is not None and not isinstance(lengths, Tensor):
@@ -159,13 +161,13 @@ def flash_attn_with_kvcache(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`flash_attn_func` of q `(B, Lq, H, D)` on a cache, to which k and v `(B, n, Hk, D)` are first appended in place.
+    """Appends k and v `(B, n, Hk, D)` to a cache in place, and runs `flash_attn_func` of q `(B, Lq, H, D)` on it.
 
     The caches are `(entries, L, Hk, D)`, or with a `block_table` `(pages, page size, Hk, D)`. Sequence b is entry
     `cache_batch_idx[b]` of the caches or of the table, and has the rows from `cache_leftpad[b]` to `cache_seqlens[b]`,
     followed by the new ones. All of these are int32, and `cache_seqlens` is left as it is.
 
-    `rotary_cos` and `rotary_sin` are `(positions, R / 2)`, and turn the first R dims. New key i is at position
+    `rotary_cos` and `rotary_sin` are `(positions, R / 2)`, and rotate the first R dims. New key i is at position
     `cache_seqlens[b] + i`. So is query i if the call is causal or has a window; otherwise all are at the first.
     Unless `cache_seqlens` is one integer, they need a position for each key that a sequence has room for.
 
@@ -206,7 +208,7 @@ def mha_fwd_kvcache(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`flash_attn_with_kvcache`, into `out` if given. Returns `(out, softmax_lse)`."""
+    """Runs `flash_attn_with_kvcache`, into `out` if given. Returns `(out, softmax_lse)`."""
     interleaved = checks.flag("is_rotary_interleaved", is_rotary_interleaved)
     tokens, places = (k, v, rotary_cos, rotary_sin), (leftpad_k, block_table, cache_batch_idx)
     tensors = q, kcache, vcache, *tokens, *places, alibi_slopes, q_descale, k_descale, v_descale

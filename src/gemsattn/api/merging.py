@@ -1,4 +1,4 @@
-"""Joining the results of attention over different keys."""
+"""The entry point `merge_attentions`. It checks its arguments, and `ops.merge` computes."""
 
 from collections.abc import Sequence
 
@@ -34,7 +34,7 @@ def _check(outs: list[Tensor], lses: list[Tensor]) -> None:
 
 
 def merge_attentions(outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp over all keys, from those of `attention` over disjoint parts of them.
+    """Returns the output and the log-sum-exp over all keys, from those of `attention` over disjoint parts of them.
 
     Outputs are `(B, L, H, D)` or `(total, H, D)`, with log-sum-exps `(B, H, L)` or `(H, total)`; both get gradients.
     A part whose log-sum-exp is infinite, of either sign, saw nothing and is left out. Give sinks to one part only.

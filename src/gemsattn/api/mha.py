@@ -97,7 +97,7 @@ def _with_rng_state(params: FwdParams, gen: torch.Generator | None, rng_state: T
 
 
 def _spread(delta: Tensor, offsets: Tensor, total: int) -> Tensor:
-    """From our layout of packed sequences to FlashAttention's. It only gathers, so that no offset can do harm."""
+    """Moves packed delta from our layout to FlashAttention's. It only gathers, so that no offset can do harm."""
     batch, device = offsets.shape[0] - 1, delta.device
     if batch == 0:
         return delta.new_zeros((delta.shape[1], total))
@@ -130,7 +130,7 @@ def mha_fwd(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
 ) -> FourTensors:
-    """The forward of `flash_attn_func`, into `out` if given. Returns `(out, softmax_lse, p, rng_state)`.
+    """Runs the forward of `flash_attn_func`, into `out` if given. Returns `(out, softmax_lse, p, rng_state)`.
 
     `p` is empty, or with `return_softmax` that function's `S_dmask`. `rng_state` holds dropout's seed, for `mha_bwd`;
     without dropout it is zeros and nothing is drawn. `num_splits` is as in `flash_attn_with_kvcache`.
@@ -168,7 +168,7 @@ def mha_varlen_fwd(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
 ) -> FourTensors:
-    """`mha_fwd` for the sequences of `flash_attn_varlen_func`. It needs the same offsets and maxima.
+    """Runs `mha_fwd` for the sequences of `flash_attn_varlen_func`. It needs the same offsets and maxima.
 
     Rows outside every sequence get zeros, which is what `zero_tensors` asks for, with or without it.
     """
@@ -200,7 +200,7 @@ def mha_bwd(
     gen: torch.Generator | None = None,
     rng_state: Tensor | None = None,
 ) -> FourTensors:
-    """The gradients of `mha_fwd`, into `dq`, `dk` and `dv` where given. Returns `(dq, dk, dv, softmax_d)`.
+    """Computes the gradients of `mha_fwd`, into `dq`, `dk` and `dv` where given. Returns `(dq, dk, dv, softmax_d)`.
 
     `softmax_d` is `sum(out * dout)` in float32, of shape `(B, H, Lq rounded up to 128)`.
     """
@@ -237,7 +237,7 @@ def mha_varlen_bwd(
     gen: torch.Generator | None = None,
     rng_state: Tensor | None = None,
 ) -> FourTensors:
-    """`mha_bwd` for `mha_varlen_fwd`. Rows outside every sequence get zeros, with or without `zero_tensors`.
+    """Runs `mha_bwd` for `mha_varlen_fwd`. Rows outside every sequence get zeros, with or without `zero_tensors`.
 
     `softmax_d` is `(H, total_q + 128 * B)`, with row i of sequence b at `cu_seqlens_q[b] + 128 * b + i`, and zeros.
     """

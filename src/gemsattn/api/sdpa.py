@@ -15,19 +15,25 @@ from .entry import EntryPoint, slots_of
 from .subclasses import causal_masking
 
 NAMES = Names("query", "key", "value", scale="scale")
-# Some of PyTorch's backends apply both, and others raise. Under `enable()` it decides, and the leaves apply both.
+# Some of PyTorch's backends apply both, and others raise. Under `enable()` it decides, and our ATen overrides apply
+# both.
 MASK_AND_CAUSAL = UnsupportedReason(
     "attn_mask with is_causal", "attn_mask must be None when is_causal=True", ValueError
 )
 
 
 class SdpaCall(NamedTuple):
+    """Holds a translated SDPA call. `leading` are the result's leading dimensions, unless they are `(B, H)`."""
+
     params: FwdParams
     unsupported_reasons: list[UnsupportedReason]
     leading: tuple[int, ...] | None = None
 
     def shaped(self, out: Tensor) -> Tensor:
-        """With the caller's leading dimensions in place of `(B, H)`, and then contiguous, as PyTorch's is."""
+        """Gives an output the caller's leading dimensions in place of `(B, H)`.
+
+        It is then contiguous, as PyTorch's is.
+        """
         return out if self.leading is None else out.contiguous().view(*self.leading, *out.shape[2:])
 
 
@@ -41,6 +47,7 @@ def translate(
     scale: float | None,
     enable_gqa: bool,
 ) -> SdpaCall:
+    """Describes an SDPA call, and lists the reasons why our kernels cannot run it."""
     scoring = Scoring(scale_or_default(scale, query))
     batched = to_batched(query, key, value, attn_mask, enable_gqa)
     if isinstance(batched, UnsupportedReason):
@@ -74,7 +81,7 @@ def translate_direct(
     scale: float | None,
     enable_gqa: bool,
 ) -> SdpaCall:
-    """`translate`, after what the dispatcher does first: checking types and applying autocast."""
+    """Calls `translate`, after doing what the dispatcher does first: checking types and applying autocast."""
     checks.dense(query=query, key=key, value=value)
     band = None if attn_mask is None else causal_masking(attn_mask)
     if attn_mask is not None and band is None:
@@ -107,7 +114,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention` on our kernels, whether or not `enable()` was called.
+    """Runs `torch.nn.functional.scaled_dot_product_attention` on our kernels, whether or not `enable()` was called.
 
     The diagonal of `is_causal` starts top left. `attn_mask` may also be PyTorch's `causal_upper_left` or
     `causal_lower_right`. What the kernels cannot do raises: nothing falls back to PyTorch.

@@ -10,7 +10,7 @@ _SEEDS = 2**63 - 1
 
 
 def draw_seed(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
-    """On the device, as any PyTorch op draws: graph capture, checkpoints and the compiler all know how."""
+    """Draws a seed on the device, as any PyTorch op would, so that graph capture, checkpoints and the compiler work."""
     if generator is None:  # the overload that takes one cannot be compiled
         return torch.randint(_SEEDS, (), device=device)
     return torch.randint(_SEEDS, (), device=device, generator=generator)
@@ -22,6 +22,7 @@ def draw_seed_into(seed: Tensor) -> None:
 
 
 def seeded(params: FwdParams) -> FwdParams:
+    """Returns the call with dropout's seed drawn, if it needs one."""
     dropout = params.dropout
     if dropout is None or dropout.seed is not None:
         return params
@@ -29,7 +30,7 @@ def seeded(params: FwdParams) -> FwdParams:
 
 
 def threshold(probability: float) -> int:
-    """Draws below it are dropped."""
+    """Returns the 16-bit random number below which an element of P is dropped."""
     return min(round(probability * DRAWS), DRAWS - 1)
 
 

@@ -133,6 +133,7 @@ def empty_like_rows(tensor: Tensor, dim: int, dtype: torch.dtype | None = None) 
 
 
 def padded_length(rows: int, packed_sequences: int | None) -> int:
+    """Returns the number of rows of a head's statistics, such as delta, once they are padded to `ROW_PADDING`."""
     slots = (
         (rows + ROW_PADDING - 1) // ROW_PADDING if packed_sequences is None else rows // ROW_PADDING + packed_sequences
     )

@@ -1,4 +1,4 @@
-"""Packed, cached and paged sequences as a padded batch, for the oracle: differentiable, and with no host read."""
+"""Packed, cached and paged sequences as a padded batch, for the reference: differentiable, and with no host read."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from .params import FwdParams, Sequences
 
 
 class Places(NamedTuple):
-    """Row i of sequence b is `tensor[entries[b, i], :, rows[b, i]]`, for i below `lengths[b]`."""
+    """Says where rows lie: row i of sequence b is `tensor[entries[b, i], :, rows[b, i]]`, for i below `lengths[b]`."""
 
     entries: Tensor
     rows: Tensor
@@ -41,7 +41,7 @@ def _places(tensor: Tensor, sequences: Sequences, batch: int, longest: int) -> P
 
 
 def places(params: FwdParams) -> tuple[Places, Places]:
-    """Of the queries and of the keys."""
+    """Returns where the queries lie, and where the keys do."""
     len_q, len_k = params.longest
     return (
         _places(params.q, params.query_sequences or Sequences(), params.batch, len_q),
@@ -56,14 +56,17 @@ def is_cut(params: FwdParams) -> Tensor:
 
 
 def padded(tensor: Tensor, where: Places, wanted: Tensor) -> Tensor:
-    """`(B, H, longest, D)`. Rows that are not `wanted` are 0, whatever they held, and pass on no gradient."""
+    """Gathers a padded batch `(B, H, longest, D)`.
+
+    Rows that are not `wanted` are 0, whatever they held, and pass on no gradient.
+    """
     entries, rows = where.entries.clamp(0, tensor.shape[0] - 1), where.rows.clamp(0, tensor.shape[2] - 1)
     gathered = tensor[entries, :, rows]
     return gathered.where(wanted[..., None, None], 0).transpose(1, 2)
 
 
 def padded_ids(ids: Tensor, sequences: Sequences, batch: int, longest: int) -> Tensor:
-    """`(B, longest)`, from the segment ids of a tensor's rows."""
+    """Gathers the segment ids of a tensor's rows into `(B, longest)`."""
     rows = torch.arange(longest, device=ids.device).expand(batch, -1)
     if sequences.leftpad is not None:
         rows = rows + sequences.leftpad[:, None]
@@ -73,7 +76,7 @@ def padded_ids(ids: Tensor, sequences: Sequences, batch: int, longest: int) -> T
 
 
 def packed(tensor: Tensor, where: Places, total: int, fill: float) -> Tensor:
-    """`(1, H, total, ...)` from `(B, H, longest, ...)`, with `fill` in the rows of no sequence."""
+    """Packs `(B, H, longest, ...)` into `(1, H, total, ...)`, with `fill` in the rows of no sequence."""
     by_row = tensor.transpose(1, 2)
     rows = where.rows.clamp(0, total).where(where.inside, total)  # padding goes to one more row, which is cut off
     return by_row.new_full((total + 1, *by_row.shape[2:]), fill).index_put((rows,), by_row)[None, :-1].transpose(1, 2)

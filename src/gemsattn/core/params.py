@@ -24,9 +24,9 @@ T = TypeVar("T", bound=Tensor | TensorRef, default=Tensor)
 
 
 class Sequences(NamedTuple, Generic[T]):
-    """Where the rows of each sequence lie, for queries or keys that are not a dense batch. Tensors are int32.
+    """Says where the rows of each sequence lie, for queries or keys that are not a dense batch. Tensors are int32.
 
-    Sequence b has room in one of three places, and consists of the rows `[leftpad[b], used[b] + appended)` of it:
+    Sequence b is stored in one of three places, and consists of the rows `[leftpad[b], used[b] + appended)` there:
 
     - packed `(1, H, total, D)`: the rows from `offsets[b]` to `offsets[b + 1]`
     - a cache `(entries, H, L, D)`: entry `batch_index[b]`, or b
@@ -38,7 +38,7 @@ class Sequences(NamedTuple, Generic[T]):
 
     offsets: T | None = None  # (B + 1,)
     max_length: int | None = None  # comes with offsets
-    used: T | None = None  # (B,); without it, all the room
+    used: T | None = None  # (B,); without it, the whole capacity
     leftpad: T | None = None  # (B,)
     block_table: T | None = None
     batch_index: T | None = None  # (B,)
@@ -48,17 +48,23 @@ class Sequences(NamedTuple, Generic[T]):
 
 
 class NewTokens(NamedTuple, Generic[T]):
-    """Keys and values `(B, Hk, n, D)` for a cache, at the rows from `used`. They and q turn by their positions."""
+    """Holds keys and values `(B, Hk, n, D)` to append to a cache, at the rows from `used`.
+
+    With `cos` and `sin`, RoPE is applied to the keys and to q.
+    """
 
     k: T
     v: T
-    cos: T | None = None  # (positions, half of the dims that turn)
+    cos: T | None = None  # (positions, half of the rotated dims)
     sin: T | None = None
     interleaved: bool = True  # dims 2i and 2i + 1 form a pair; otherwise i and i + half
 
 
 class Masking(NamedTuple, Generic[T]):
-    """A query sees `left` keys before its diagonal, the key on it, and `right` keys after: causal is `right=0`."""
+    """Says which keys a query sees.
+
+    Its band has `left` keys before its diagonal, the key on it, and `right` keys after: causal is `right=0`.
+    """
 
     left: int | None = None
     right: int | None = None
@@ -69,7 +75,7 @@ class Masking(NamedTuple, Generic[T]):
 
 
 class Scoring(NamedTuple, Generic[T]):
-    """In the order in which they apply."""
+    """Holds the transforms of the scores, in the order in which they apply."""
 
     scale: float
     descales: tuple[T | None, ...] | None = None  # of q, k and v in fp8: float32 (B, Hk) each
@@ -98,7 +104,7 @@ class FwdParams(NamedTuple, Generic[T]):
     query_sequences: Sequences[T] | None = None
     key_sequences: Sequences[T] | None = None
     empty_lse: float = math.inf  # the log-sum-exp reported for a row that sees no key
-    num_splits: int = 0  # of the keys, in the forward; 0 leaves it to the tables
+    num_splits: int = 0  # for split-KV, in the forward; 0 leaves it to the tables
 
     @property
     def qkv(self) -> tuple[T, T, T]:
@@ -114,7 +120,7 @@ class FwdParams(NamedTuple, Generic[T]):
 
     @property
     def has_cache(self) -> bool:
-        """Paged or not."""
+        """Says whether the keys lie in a KV cache, paged or not."""
         return self.has_sequences and (self.key_offsets is None or self.is_paged)
 
     @property
@@ -127,18 +133,18 @@ class FwdParams(NamedTuple, Generic[T]):
 
     @property
     def batch(self) -> int:
-        """The number of sequences."""
+        """Returns the number of sequences."""
         return self.q.shape[0] if (offsets := self.query_offsets) is None else offsets.shape[0] - 1
 
     @property
     def key_capacity(self) -> int:
-        """No sequence can reach beyond this row."""
+        """Returns the row of the keys beyond which no sequence can reach."""
         keys = self.key_sequences
         return self.k.shape[2] * (1 if keys is None or keys.block_table is None else keys.block_table.shape[1])
 
     @property
     def longest(self) -> tuple[int, int]:
-        """The most queries and keys in a sequence, as far as the host knows."""
+        """Returns the most queries and keys in a sequence, as far as the host knows."""
         queries, keys, len_q, len_k = self.query_sequences, self.key_sequences, self.q.shape[2], self.key_capacity
         return (
             len_q if queries is None or queries.max_length is None else min(queries.max_length, len_q),
@@ -147,19 +153,22 @@ class FwdParams(NamedTuple, Generic[T]):
 
     @property
     def is_empty(self) -> bool:
-        """No score exists, so no attention kernel runs."""
+        """Says whether no score exists, so that no attention kernel runs."""
         if 0 in self.q.shape or 0 in self.k.shape or self.batch == 0 or self.key_capacity == 0:
             return True
         return self.has_sequences and self.has_tensor_mask and 0 in self.longest
 
     @property
     def has_tensor_mask(self) -> bool:
-        """Whether a pre-pass finds the blocks that each tile visits, unless a rule does without the survey."""
+        """Says whether tensors mask the scores: a mask, a bias or segment ids.
+
+        A pre-pass then builds a block mask, unless the rule turns `survey` off.
+        """
         return self.dense_mask is not None or self.masking.segment_ids is not None
 
     @property
     def band_holds_first_key(self) -> bool:
-        """Whether it is known to, for every query."""
+        """Says whether the host knows that every query's band includes key 0."""
         right, top_left = self.masking.right, self.masking.top_left
         if self.masking.left is not None or self.has_sequences:
             return False
@@ -167,11 +176,11 @@ class FwdParams(NamedTuple, Generic[T]):
 
     @property
     def dense_mask(self) -> T | None:
-        """The bias, if there are both."""
+        """Returns the bias if there is one, and otherwise the mask."""
         return self.masking.mask if self.scoring.bias is None else self.scoring.bias
 
     def with_dense_mask(self, mask: T | None) -> "FwdParams[T]":
-        """A floating-point one is a bias."""
+        """Returns the call with this mask, or with this bias if it is floating-point."""
         if mask is not None and mask.dtype.is_floating_point:
             return self._replace(scoring=self.scoring._replace(bias=mask))
         return self._replace(masking=self.masking._replace(mask=mask))
@@ -198,7 +207,7 @@ class BwdParams(NamedTuple, Generic[T]):
 
     @property
     def ignores_shared_scores(self) -> bool:
-        """Whether nothing changes if all the scores of a row rise together."""
+        """Says whether nothing changes if all the scores of a row rise together."""
         return self.has_all_keys and self.dlse is None and self.forward.scoring.sinks is None
 
 
@@ -216,7 +225,7 @@ def output_dtype(q: Tensor | TensorRef) -> torch.dtype:
 
 
 def scale_or_default(scale: float | None, q: Tensor) -> float:
-    """`1 / sqrt(D)` unless given. A q without a head dim is for `support` to refuse."""
+    """Returns the scale, or else `1 / sqrt(D)`. A q without a head dim is for `support` to refuse."""
     if scale is not None:
         return scale
     return 1 / math.sqrt(q.shape[-1]) if q.dim() and q.shape[-1] else 1.0

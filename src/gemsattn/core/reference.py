@@ -1,4 +1,4 @@
-"""Unfused attention in plain PyTorch: the oracle, and the route to second derivatives."""
+"""Unfused attention in plain PyTorch. The kernels are checked against it, and second derivatives go through it."""
 
 import math
 from collections.abc import Sequence
@@ -16,16 +16,17 @@ OUTPUT_FACTOR = 2
 GRADIENT_FACTOR = 3
 _GRADIENTS = ("dq", "dk", "dv", "dbias")
 _WORD = 2**32 - 1
-_LARGEST_FLOAT8_WEIGHT = 128
+_LARGEST_FLOAT8_P = 128
 
 
 def _positions(params: FwdParams) -> tuple[Tensor, Tensor]:
-    """Of the queries, as a column, and of the keys."""
+    """Returns the positions of the queries, as a column, and of the keys."""
     queries, keys = (torch.arange(length, device=params.q.device) for length in params.longest)
     return queries[:, None], keys
 
 
 def _beyond_diagonal(params: FwdParams) -> Tensor:
+    """Returns how far each key lies to the right of each query's diagonal."""
     queries, keys = _positions(params)
     if params.masking.top_left:
         return keys - queries
@@ -36,7 +37,7 @@ def _beyond_diagonal(params: FwdParams) -> Tensor:
 
 
 def visibility(params: FwdParams) -> Tensor:
-    """It broadcasts to `(B, H, Lq, Lk)`, with the lengths of `params.longest`."""
+    """Returns which keys each query sees. It broadcasts to `(B, H, Lq, Lk)`, with the lengths of `params.longest`."""
     masking, keys = params.masking, _positions(params)[1]
     beyond_diagonal = _beyond_diagonal(params)
     visible = torch.ones_like(beyond_diagonal, dtype=torch.bool)
@@ -57,7 +58,7 @@ def visibility(params: FwdParams) -> Tensor:
 
 
 def philox(left: Tensor, right: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-    """Philox-2x32-7 on the low words of int64 tensors."""
+    """Runs Philox-2x32-7 on the low words of int64 tensors."""
     for _ in range(7):
         product = (left & _WORD) * 0xD256D193
         left, right, key = (product >> 32) ^ key ^ right, product, key + 0x9E3779B9
@@ -65,7 +66,10 @@ def philox(left: Tensor, right: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def kept(params: FwdParams, dropout: Dropout, flat_heads: Tensor | None = None) -> Tensor:
-    """The kernels' dropout pattern, `(B, H, Lq, Lk)`. A part of a larger call names its heads' places in that call."""
+    """Returns the kernels' dropout pattern, `(B, H, Lq, Lk)`.
+
+    For a part of a larger call, `flat_heads` gives its heads' places in that call.
+    """
     batch, heads, rows, _ = params.q.shape
     seed, (queries, keys) = cast(Tensor, dropout.seed), _positions(params)
     numbers = torch.arange(batch * heads, device=params.q.device) if flat_heads is None else flat_heads
@@ -78,7 +82,7 @@ def kept(params: FwdParams, dropout: Dropout, flat_heads: Tensor | None = None) 
 
 
 def _operands(params: FwdParams, dtype: torch.dtype) -> list[Tensor]:
-    """q, k and v as a dequantised, padded batch, with a head of each for every query head."""
+    """Returns q, k and v as a dequantised, padded batch, with a head of each for every query head."""
     operands = [tensor.to(dtype) for tensor in params.qkv]
     if params.has_sequences:
         (of_queries, of_keys), (q, k, v) = places(params), operands
@@ -95,7 +99,7 @@ def _operands(params: FwdParams, dtype: torch.dtype) -> list[Tensor]:
 
 
 def _softmax(params: FwdParams, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights and the log-sum-exp."""
+    """Returns P and the log-sum-exp."""
     scoring = params.scoring
     scores = q @ k.mT * scoring.scale
     if scoring.softcap is not None:
@@ -113,39 +117,39 @@ def _softmax(params: FwdParams, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
     empty = (scores == -math.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)
-    weights = scores.softmax(-1)[..., :keys].masked_fill(empty, 0).to(q.dtype)
-    return weights, scores.logsumexp(-1).masked_fill(empty[..., 0], params.empty_lse)
+    p = scores.softmax(-1)[..., :keys].masked_fill(empty, 0).to(q.dtype)
+    return p, scores.logsumexp(-1).masked_fill(empty[..., 0], params.empty_lse)
 
 
-def _rounded_to_float8(weights: Tensor) -> Tensor:
-    """As any product of weights and values in fp8 must round them."""
-    unit = weights.float().amax(-1, keepdim=True) / _LARGEST_FLOAT8_WEIGHT
-    return ((weights / unit.where(unit > 0, 1)).to(FLOAT8).float() * unit).to(weights.dtype)
+def _rounded_to_float8(p: Tensor) -> Tensor:
+    """Rounds P as any product of P and V in fp8 must."""
+    unit = p.float().amax(-1, keepdim=True) / _LARGEST_FLOAT8_P
+    return ((p / unit.where(unit > 0, 1)).to(FLOAT8).float() * unit).to(p.dtype)
 
 
 def attention(params: FwdParams, dtype: torch.dtype = torch.float64, keep: Tensor | None = None) -> Outputs:
-    """With every step in `dtype`. `keep` may replace dropout's pattern."""
+    """Computes attention with every step in `dtype`. `keep` may replace dropout's pattern."""
     q, k, v = _operands(params, dtype)
-    weights, lse = _softmax(params, q, k)
-    if params.q.dtype == FLOAT8 and dtype == output_dtype(params.q) and weights.numel():
-        weights = _rounded_to_float8(weights)
+    p, lse = _softmax(params, q, k)
+    if params.q.dtype == FLOAT8 and dtype == output_dtype(params.q) and p.numel():
+        p = _rounded_to_float8(p)
     if (dropout := params.dropout) is not None:
-        weights = weights * (kept(params, dropout) if keep is None else keep) * keep_scale(dropout.probability)
+        p = p * (kept(params, dropout) if keep is None else keep) * keep_scale(dropout.probability)
     if params.query_sequences is None:
-        return Outputs(weights @ v, lse)
+        return Outputs(p @ v, lse)
     of_queries, total = places(params)[0], params.q.shape[2]
-    return Outputs(packed(weights @ v, of_queries, total, 0), packed(lse, of_queries, total, params.empty_lse))
+    return Outputs(packed(p @ v, of_queries, total, 0), packed(lse, of_queries, total, params.empty_lse))
 
 
 def signed_probabilities(params: FwdParams) -> Tensor:
-    """The weights in float32, padded with 0 to `params.longest`. Those that dropout drops have their sign bit set."""
+    """Returns P in float32, padded with 0 to `params.longest`. What dropout drops has its sign bit set."""
     q, k, _ = _operands(params, torch.float32)
-    weights = _softmax(params, q, k)[0]
-    return weights if params.dropout is None else weights.where(kept(params, params.dropout), -weights)
+    p = _softmax(params, q, k)[0]
+    return p if params.dropout is None else p.where(kept(params, params.dropout), -p)
 
 
 def _learned(params: FwdParams) -> dict[str, Tensor]:
-    """What gets a gradient besides q, k and v."""
+    """Returns what gets a gradient besides q, k and v."""
     given = {"bias": params.scoring.bias, "sinks": params.scoring.sinks}
     return {name: tensor for name, tensor in given.items() if tensor is not None and tensor.requires_grad}
 
@@ -153,7 +157,10 @@ def _learned(params: FwdParams) -> dict[str, Tensor]:
 def results(
     params: FwdParams, dout: Tensor | None, dtype: torch.dtype, keep: Tensor | None = None, dlse: Tensor | None = None
 ) -> list[Tensor]:
-    """The output and, given `dout`, the gradients of q, k and v, and of the bias and the sinks if they require one."""
+    """Returns the output and, given `dout`, the gradients.
+
+    They are those of q, k and v, and of the bias and the sinks if they require one.
+    """
     if dout is None:
         with torch.no_grad():
             return [attention(params, dtype, keep).out]
@@ -175,7 +182,7 @@ def faults(
     keep: Tensor | None = None,
     dlse: Tensor | None = None,
 ) -> list[str]:
-    """How an output, followed by its gradients if `dout` is given, misses the accuracy that we promise."""
+    """Says how an output, followed by its gradients if `dout` is given, misses the accuracy that we promise."""
     exact, unfused = (results(params, dout, dtype, keep, dlse) for dtype in (torch.float64, output_dtype(params.q)))
     return compare(got, exact, unfused, [f"d{name}" for name in (*"qkv", *_learned(params))])
 
@@ -183,6 +190,7 @@ def faults(
 def compare(
     got: Sequence[Tensor], exact: Sequence[Tensor], unfused: Sequence[Tensor], gradients: Sequence[str] = _GRADIENTS
 ) -> list[str]:
+    """Describes each result whose error is larger than the error of unfused attention allows."""
     dtype = unfused[0].dtype
     found = []
     names = ("out", *gradients)[: len(exact)]

@@ -15,6 +15,8 @@ _DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.floa
 
 
 class Spec(NamedTuple):
+    """Holds what a table rule can match in a pass, apart from its sizes."""
+
     direction: str  # "forward", "backward" or "bias_gradient"
     dtype: str
     features: tuple[str, ...]  # in the order of FEATURES

@@ -1,4 +1,7 @@
-"""What is refused, and why. One list of objections serves the fallback, its counter and the error text."""
+"""Checks a call's arguments, whatever its device, and gives the reasons why it is unsupported.
+
+The same reasons serve the fallback to PyTorch, its counter and the error text. `ops.devices` adds those of the device.
+"""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +24,7 @@ class UnsupportedReason(NamedTuple):
 
 
 class Names(NamedTuple):
-    """What a front door calls its arguments."""
+    """Holds what an entry point calls its arguments, for error messages."""
 
     q: str = "q"
     k: str = "k"
@@ -124,7 +127,7 @@ def _masking_reasons(params: FwdParams, names: Names) -> Iterator[UnsupportedRea
 def _side_reasons(
     name: str, tensor: Tensor | None, dtype: torch.dtype, shapes: list[tuple[int, ...]], q: Tensor
 ) -> Iterator[UnsupportedReason]:
-    """Of a small tensor that goes with q, k and v."""
+    """Checks the dtype, device and shape of a small tensor that goes with q, k and v."""
     if tensor is None:
         return
     if tensor.dtype != dtype:
@@ -181,7 +184,7 @@ def _key_reasons(keys: Sequences, params: FwdParams, names: Names) -> Iterator[U
 
 
 def _batch_reasons(params: FwdParams, names: Names) -> Iterator[UnsupportedReason]:
-    """Of all that is given for each sequence."""
+    """Checks all that is given for each sequence or head."""
     q, scoring, queries = params.q, params.scoring, params.query_sequences
     if queries is not None:
         if (offsets := queries.offsets) is not None and (offsets.dim() != 1 or offsets.shape[0] == 0):
@@ -243,7 +246,7 @@ def argument_reasons(params: FwdParams, names: Names) -> list[UnsupportedReason]
 
 
 def no_backward_reasons(params: FwdParams, names: Names) -> list[UnsupportedReason]:
-    """Why a call whose forward runs has no backward."""
+    """Returns the reasons why a call whose forward runs has no backward."""
     keys = params.key_sequences or Sequences()
     given = (
         (names.block_table, keys.block_table is not None),
@@ -258,5 +261,6 @@ def no_backward_reasons(params: FwdParams, names: Names) -> list[UnsupportedReas
 
 
 def refuse(found: list[UnsupportedReason]) -> None:
+    """Raises if there are any reasons, with the error type of the first and the messages of all."""
     if found:
         raise found[0].error("; ".join(reason.message for reason in found))

@@ -31,7 +31,10 @@ _TRACING_MODES = tuple(getattr(_C._TorchDispatchModeKey, name) for name in ("FAK
 
 
 def hide_from_dynamo(function: _Function) -> _Function:
-    """Dynamo would otherwise compile a Python kernel that runs below a frame that it skipped."""
+    """Makes Dynamo skip a function and all that it calls.
+
+    It would otherwise compile a Python kernel that runs below a frame that it skipped.
+    """
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -39,7 +42,7 @@ def hide_from_dynamo(function: _Function) -> _Function:
 
 
 class Cuda(NamedTuple):
-    """What Inductor's generated code calls too. Each takes a fraction of the time of its public twin."""
+    """Holds the CUDA functions that Inductor's code calls too. Each takes a fraction of the time of its public twin."""
 
     empty_strided: Callable[..., Tensor]  # on the current device
     current_device: Callable[[], int]
@@ -57,8 +60,10 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Returns Dynamo's check that other tensors, no two of them the same, have the shapes, strides, dtypes, devices
-    and dispatch keys of these. It keeps no tensor, and takes a quarter of the time that Python would."""
+    """Returns Dynamo's check that other tensors have the shapes, strides, dtypes, devices and dispatch keys of these.
+
+    No two of them may be the same. It keeps no tensor, and takes a quarter of the time that Python would.
+    """
     return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
@@ -67,7 +72,7 @@ def in_forward_ad() -> bool:
 
 
 def may_autocast(tensor: Tensor) -> bool:
-    """Is quick where the answer is no. PyTorch's test for all devices overlooks some of the rarer ones."""
+    """Says quickly whether autocast may be on. PyTorch's test for all devices overlooks some of the rarer ones."""
     return bool(_C._is_any_autocast_enabled()) or not (tensor.is_cuda or tensor.is_cpu)
 
 
@@ -78,7 +83,10 @@ def has_autocast(device_type: str) -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    """As in a checkpoint, which must save the same tensors in both passes even if only one runs under a mode."""
+    """Says whether saved-tensor hooks are set, as in a checkpoint.
+
+    That must save the same tensors in both passes, even if only one runs under a mode.
+    """
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
@@ -119,7 +127,10 @@ def in_backward() -> bool:
 
 
 def may_be_checkpointed() -> bool:
-    """A reentrant or compiled checkpoint first runs without gradients, and any other under saved-tensor hooks."""
+    """Says whether the call may be inside a checkpoint.
+
+    A reentrant or compiled checkpoint first runs without gradients, and any other under saved-tensor hooks.
+    """
     return not torch.is_grad_enabled() or has_saved_tensor_hooks() or in_backward()
 
 
@@ -131,7 +142,7 @@ def is_capturing(tensor: Tensor) -> bool:
 
 
 def generator_state(device: torch.device) -> bytes:
-    """What a checkpoint rewinds. A device with no generator of its own draws from the CPU's."""
+    """Returns the state that a checkpoint rewinds. A device with no generator of its own draws from the CPU's."""
     own = getattr(torch.get_device_module(device), "get_rng_state", None)
     with _C._DisableTorchDispatch(), _C._DisableFuncTorch():
         return (torch.get_rng_state() if own is None else own(device).cpu()).numpy().tobytes()
@@ -163,7 +174,7 @@ def is_plain_fused_call(keyset: Any) -> bool:
 
 
 def is_observed(*tensors: Tensor | None) -> bool:
-    """Whether a tracer, mode, transform or subclass needs to see a direct call as an op."""
+    """Says whether a tracer, mode, transform or subclass needs to see a direct call as an op."""
     return (
         torch.compiler.is_compiling()
         or not _PLAIN_TYPES.issuperset(map(type, tensors))
@@ -182,13 +193,13 @@ def needs_dispatch(gradient: Tensor | None) -> bool:
 
 
 def has_own_memory(tensor: Tensor) -> bool:
-    """False for meta and fake tensors, and for the wrappers of subclasses and transforms."""
+    """Says whether a tensor has memory, unlike meta and fake tensors and the wrappers of subclasses and transforms."""
     wrapped = _C._dispatch_keys(tensor).has(_C.DispatchKey.Python) or _C._functorch.is_functorch_wrapped_tensor(tensor)
     return not wrapped and not tensor.is_meta
 
 
 def functionalized_base(tensor: Tensor) -> Tensor:
-    """While a graph is made free of mutation, the input or intermediate of which a tensor is a view. Else itself."""
+    """Returns, under functionalization, the input or intermediate of which a tensor is a view; else the tensor."""
     if not isinstance(tensor, FunctionalTensor):
         return tensor
     base = tensor._inference_mode_base if torch.is_inference_mode_enabled() else tensor._base
@@ -196,13 +207,13 @@ def functionalized_base(tensor: Tensor) -> Tensor:
 
 
 def is_real_call(*tensors: Tensor | None) -> bool:
-    """Whether a call computes on these very tensors, rather than being traced or rewritten by a subclass."""
+    """Says whether a call computes on these very tensors, rather than being traced or rewritten by a subclass."""
     is_tracing = any(_C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES)
     return not is_tracing and all(has_own_memory(torch.func.debug_unwrap(t)) for t in tensors if t is not None)
 
 
 def fused_backends_allowed() -> bool:
-    """False under `sdpa_kernel(SDPBackend.MATH)`."""
+    """Says whether any fused SDPA backend of PyTorch's is on. None is under `sdpa_kernel(SDPBackend.MATH)`."""
     return bool(_C._get_flash_sdp_enabled() or _C._get_mem_efficient_sdp_enabled() or _C._get_cudnn_sdp_enabled())
 
 
@@ -236,7 +247,7 @@ def empty_as_meta_kernels_do(query: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def current_kernel(op: Any, key: str) -> Any:
-    """What `op` runs at a backend key, an earlier override included; `None` if it has no kernel there."""
+    """Returns what `op` runs at a backend key, an earlier override included, or `None` if it has no kernel there."""
     return torch.library.get_kernel(op, key) if op.has_kernel_for_dispatch_key(getattr(_C.DispatchKey, key)) else None
 
 
@@ -283,7 +294,10 @@ def forget_dispatch(op: Any) -> None:
 
 
 def add_flop_formulas(formulas: dict[Any, Callable[..., int]]) -> None:
-    """Only once the counter's module is loaded: it imports Triton. Counters that are running hold their own copy."""
+    """Registers formulas with PyTorch's FLOP counter, but only if its module is loaded: that imports Triton.
+
+    Counters that are running hold their own copy.
+    """
     if (module := sys.modules.get("torch.utils.flop_counter")) is not None:
         module.flop_registry.update(formulas)
         for mode in _get_current_dispatch_mode_stack():

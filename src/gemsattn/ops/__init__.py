@@ -1,1 +1,11 @@
-"""One description of a call, and all that happens between it and a launch."""
+"""All that happens between the description of a call and its launches.
+
+- `plan` chooses the backend and the config, tile sizes included. `backends` and `devices` say what can run.
+- `forward`, `backward` and `kvcache` plan their passes, and `gradients` allocates a backward's results.
+- `binding` names a call's tensors for a backend, and `copies` copies those that the kernels cannot use in place.
+- `prepared` caches planned passes by layout, and `dry_run` plans and compiles one without running it.
+- `eager` is autograd for plain eager calls. Tracers see `torch_ops` and `kvcache_op` instead, whose arguments are in
+  `flat_call`, whose gradients are in `autograd`, and whose FLOP counts are in `flops`.
+- `gathering` gives pages and fp8 a backward, and `merge` joins attention over disjoint keys.
+- `validation` is `GEMSATTN_CHECK=1`, and `self_check` tests the Hopper kernels on an unknown Triton.
+"""

@@ -22,7 +22,7 @@ from .validation import validate_flat
 def _differentiable_gradients(
     call: FlatCall, outputs: Outputs, dout: Tensor, dlse: Tensor | None, wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    """Under `create_graph=True`, go through unfused attention, so that second derivatives exist."""
+    """Computes gradients through unfused attention, so that second derivatives exist under `create_graph=True`."""
     # The views keep the inputs apart when they are one tensor.
     sources = {name: (tensor := getattr(call, name)).view_as(tensor) for name in wanted}
     params = unflatten(call._replace(**sources))
@@ -82,6 +82,7 @@ torch.library.register_autograd(forward_op, _op_gradients, setup_context=_save)
 def attend_as_op(
     params: FwdParams, deterministic: bool = False, names: Names = DEFAULT_NAMES, stack: Tensor | None = None
 ) -> Outputs:
+    """Runs a differentiable call through the forward op."""
     mask = params.masking.mask
     if mask is not None and not torch.compiler.is_compiling() and has_saved_tensor_hooks():
         # Hooks turn off autograd's check that what was saved is unchanged, and the caller may reuse the tensor.

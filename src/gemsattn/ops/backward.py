@@ -1,4 +1,4 @@
-"""The backward pass of a call that `support` has accepted."""
+"""Plans the backward pass of a call that `support` has accepted."""
 
 import math
 from collections.abc import Collection
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Destinations(NamedTuple):
-    """Where the gradients that are wanted go. That of the sinks needs those of q, k and v to be computed."""
+    """Says where the wanted gradients go. That of the sinks needs those of q, k and v to be computed."""
 
     grads: Gradients[TensorRef] | None = None
     dsinks: TensorRef | None = None
@@ -46,7 +46,7 @@ def _with_readable_inputs(builder: PassBuilder, params: BwdRefs) -> BwdRefs:
 
 
 def _zero_unused_keys(builder: PassBuilder, params: FwdRefs, grads: Gradients[TensorRef]) -> None:
-    """Zeroes dk and dv where a sequence may not fill its room, since the kernels write only the rows in use."""
+    """Zeroes dk and dv where a sequence may not fill its capacity: the kernels write only the rows in use."""
     keys = params.key_sequences
     if keys is not None and (keys.offsets is None or keys.used is not None or keys.leftpad is not None):
         builder.call(Tensor.zero_, grads.dk)
@@ -65,15 +65,16 @@ def _vanish(grad: Tensor) -> None:
 
 
 def _plan_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorRef], stats: "Statistics") -> Plan:
+    """Plans dq, dk and dv. Under a GQA split, each split writes a dk and a dv of its own, which are then summed."""
     builder, call = planner.builder, params.forward
 
     def add_launches(backend: Backend, config: KernelConfig) -> None:
-        parts = backends.helpers.gradient_split_count(call, config, builder.device)
+        splits = backends.helpers.gradient_split_count(call, config, builder.device)
         dq, *totals = (writable(builder, grad) for grad in grads)
         dk, dv = (
             total
-            if parts == 1
-            else builder.scratch((total.shape[0], total.shape[1] * parts, *total.shape[2:]), total.dtype)
+            if splits == 1
+            else builder.scratch((total.shape[0], total.shape[1] * splits, *total.shape[2:]), total.dtype)
             for total in totals
         )
         into = Gradients(dq, dk, dv)
@@ -86,21 +87,21 @@ def _plan_gradients(planner: Planner, params: BwdRefs, grads: Gradients[TensorRe
 
     plan = planner.choose(call, "backward", add_launches, params.deterministic)
     if call.k.shape[2] == 1 and params.ignores_shared_scores:
-        # The weight is 1 whatever the score, and an optimizer would amplify rounding errors.
+        # P is 1 whatever the score, and an optimizer would amplify rounding errors.
         builder.call(_vanish, grads.dq)
         builder.call(_vanish, grads.dk)
     return plan
 
 
 def _sink_gradient(dsinks: Tensor, sinks: Tensor, lse_log2: Tensor, delta: Tensor, score_base: Tensor | None) -> None:
-    """It is that of a score whose value is 0, summed over all rows."""
+    """Computes the gradient of the sinks: that of a score whose value is 0, summed over all rows."""
     logits = sinks.float()[:, None] if score_base is None else sinks.float()[:, None] - score_base
     weights = (logits / math.log(2) - lse_log2).clamp_(max=0).exp2_()
     dsinks.copy_(weights.mul_(delta).sum((0, 2)).neg_())
 
 
 def _sink_gradient_without_keys(dsinks: Tensor, lse: Tensor, dlse: Tensor) -> None:
-    """The log-sum-exp is the sink, in all sequences."""
+    """Computes the gradient of the sinks in an empty call, where the log-sum-exp of every sequence is the sink."""
     dsinks.copy_(dlse.masked_fill(lse.isinf(), 0).sum((0, 2)))
 
 
@@ -111,7 +112,7 @@ def _sum_keys(total: Tensor, by_key: Tensor) -> None:
 def _plan_bias_gradient(
     planner: Planner, params: BwdRefs, dbias: TensorRef, stats: "Statistics", has_stats: bool
 ) -> Plan:
-    """The gradient is summed to the shape of `dbias`."""
+    """Plans the gradient of the bias, summed to the shape of `dbias`."""
     builder, call = planner.builder, params.forward
     shape = (*dbias.shape[:3], call.longest[1])
     by_key = dbias if dbias.shape[3] == shape[3] else builder.padded_scratch(shape, dbias.dtype)
@@ -126,7 +127,7 @@ def _plan_bias_gradient(
 
 
 def plan_backward(planner: Planner, params: BwdRefs, into: Destinations) -> PlannedBackward:
-    """States all steps of a backward."""
+    """Plans a backward, and adds all its steps to the planner's builder."""
     builder, plans = planner.builder, []
     stats = backends.helpers.reserve_statistics(builder, params.forward, into.keeps_delta)
     if params.forward.is_empty:
@@ -154,7 +155,7 @@ def plan_backward(planner: Planner, params: BwdRefs, into: Destinations) -> Plan
 def plan_dry_backward(
     planner: Planner, params: FwdRefs, directions: Collection[str], deterministic: bool
 ) -> list[Plan]:
-    """States the backward of a call on memory of its own, which is enough to choose its rules and compile them."""
+    """Plans a dry run of a call's backward on scratch memory, which is enough to choose its rules and compile them."""
     builder, bias = planner.builder, params.scoring.bias
     out = builder.scratch((*params.q.shape[:3], params.v.shape[3]), params.q.dtype)
     outputs = Outputs(out, builder.scratch(params.q.shape[:3], torch.float32))
@@ -167,7 +168,7 @@ def plan_dry_backward(
 
 
 def expect_backward(planner: Planner, params: FwdRefs, with_bias: bool = False, deterministic: bool = False) -> None:
-    """Has a forward that must be compiled bring the kernels of its backward along."""
+    """Has the backward's kernels compiled along with the forward's, if those must be compiled."""
     directions = ("backward", "bias_gradient") if with_bias else ("backward",)
     where, device = planner.builder.where, planner.builder.device
 

@@ -1,4 +1,4 @@
-"""Which of an entry point's tensors is which tensor of a call, and naming them for a backend."""
+"""Maps an entry point's tensors to those of a call, and replaces each by a `TensorRef` for a backend."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,10 @@ _RANKS = {"mask": 4, "bias": 4, "query_ids": 2, "key_ids": 2}  # the caller may 
 
 
 class Binding(NamedTuple):
-    """The names are `FlatCall`'s, and as there, q or k may be a stack that also holds the tensors after it."""
+    """Says in which slot of a pass's tensors each tensor of a call lies, and in what layout.
+
+    The names are `FlatCall`'s, and as there, q or k may be a stack that also holds the tensors after it.
+    """
 
     slots: Mapping[str, int]  # of the tensors that are present
     tokens_first: bool = False  # the caller's rows are `(B, L, H, D)`, or `(total, H, D)` if they are packed
@@ -64,7 +67,7 @@ def binding_of(names: Sequence[str], tensors: Tensors, tokens_first: bool = Fals
 
 
 def bind(builder: PassBuilder, params: FwdParams, binding: Binding) -> FwdRefs:
-    """Puts a name in the place of each tensor, which must be a view of the one in its slot."""
+    """Puts a `TensorRef` in the place of each tensor, which must be a view of the one in its slot."""
     slots = binding.slots
 
     def ref(name: str, view: Tensor | None) -> Any:

@@ -15,11 +15,12 @@ def _copied(builder: PassBuilder, tensor: TensorRef) -> TensorRef:
 
 
 def readable(builder: PassBuilder, tensor: TensorRef) -> TensorRef:
+    """Returns the tensor itself, or a dense copy if the kernels cannot address it."""
     return tensor if is_addressable(tensor) else _copied(builder, tensor)
 
 
 def without_negation(builder: PassBuilder, tensor: TensorRef) -> TensorRef:
-    """For a tensor that the kernels read with any strides."""
+    """Copies a tensor only if it is lazily negated. It serves those that the kernels read with any strides."""
     return _copied(builder, tensor) if tensor.is_neg else tensor
 
 
@@ -29,11 +30,13 @@ def writable(builder: PassBuilder, tensor: TensorRef) -> TensorRef:
 
 
 def deliver(builder: PassBuilder, written: TensorRef, destination: TensorRef) -> None:
+    """Copies the stand-in that `writable` returned, if it did, to its destination."""
     if written is not destination:
         builder.call(Tensor.copy_, destination, written)
 
 
 def readable_bias(builder: PassBuilder, bias: TensorRef, len_k: int) -> TensorRef:
+    """Returns a bias whose rows can be read in whole vectors: the bias itself, or a padded copy."""
     bias = as_stored(bias, len_k)
     aligned = bias if has_aligned_rows(bias) else builder.padded_scratch(bias.shape, bias.dtype)
     if aligned is bias or (bias.strides[3] == 1 and not bias.is_neg):
@@ -59,7 +62,10 @@ def with_readable_sequences(builder: PassBuilder, params: FwdRefs) -> FwdRefs:
 
 
 def with_readable_inputs(builder: PassBuilder, params: FwdRefs) -> FwdRefs:
-    """A bool mask is left as it is, since its form depends on the rule."""
+    """Replaces each input that the kernels cannot read by a copy.
+
+    A bool mask is left as it is, since its form depends on the rule.
+    """
     if not (is_addressable(params.q) and is_addressable(params.k) and is_addressable(params.v)):
         q, k, v = (readable(builder, tensor) for tensor in (params.q, params.k, params.v))
         params = params._replace(q=q, k=k, v=v)

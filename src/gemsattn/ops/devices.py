@@ -1,4 +1,4 @@
-"""Whether our kernels can run on a tensor's device at all."""
+"""Checks whether our kernels can run on a call's device, and adds those reasons to the ones of `core.support`."""
 
 import functools
 import importlib.util
@@ -6,12 +6,7 @@ import importlib.util
 import torch
 
 from ..core.params import FLOAT8, FwdParams
-from ..core.support import (
-    Names,
-    UnsupportedReason,
-    argument_reasons,
-    has_float8_keys,
-)
+from ..core.support import Names, UnsupportedReason, argument_reasons, has_float8_keys
 from ..runtime.device import Device, describe
 
 NO_TRITON = UnsupportedReason(

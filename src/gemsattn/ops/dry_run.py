@@ -1,4 +1,4 @@
-"""Choosing and compiling a pass without running it: for `explain()`, the tuner and `gemsattn compile`.
+"""Dry runs, which plan and compile a pass without running it: for `explain()`, the tuner and `gemsattn compile`.
 
 The tensors may be on the meta device, and the GPU need not be there.
 """

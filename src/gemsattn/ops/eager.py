@@ -37,7 +37,7 @@ _Pick = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 
 class Request(NamedTuple):
-    """What an entry point makes of its arguments."""
+    """Holds what an entry point makes of its arguments."""
 
     params: FwdParams
     names: Names = DEFAULT_NAMES
@@ -53,14 +53,17 @@ class Request(NamedTuple):
         return flatten(self.params, self.deterministic, self.names, self.stack)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Returns those that are present, by name."""
+        """Returns the call's tensors that are present, by name."""
         new = () if self.new is None else (self.new.k, self.new.v, self.new.cos, self.new.sin)
         named = zip((*TENSOR_NAMES, *NEW_NAMES), (*self.flat().tensors, *new), strict=False)
         return {name: tensor for name, tensor in named if isinstance(tensor, Tensor)}
 
 
 class _DifferentiableCall:
-    """It saves the tensors of the forward's slots, in their order, up to the workspace."""
+    """Runs a prepared forward under autograd, and prepares and runs its backward.
+
+    It saves the tensors of the forward's slots, in their order, up to the workspace.
+    """
 
     def __init__(
         self, forward: PreparedPass, binding: Binding, request: Request, tensors: Tensors, unsaved: int | None
@@ -159,7 +162,10 @@ def _without_autograd(forward: PreparedPass, out: int, lse: int | None) -> Prepa
 
 
 def _with_constants_detached(call: PreparedCall, tensors: Tensors, binding: Binding) -> PreparedCall:
-    """Autograd would walk the graph behind ALiBi's slopes, though they get no gradient, and so free it."""
+    """Detaches the tensors that get no gradient, such as ALiBi's slopes.
+
+    Autograd would otherwise walk the graph behind them, and so free it.
+    """
     learned = {binding.slots.get(name) for name in DIFFERENTIABLE_NAMES}
     slots = [
         slot for slot, each in enumerate(tensors) if each is not None and each.requires_grad and slot not in learned
@@ -174,7 +180,11 @@ def _with_constants_detached(call: PreparedCall, tensors: Tensors, binding: Bind
 
 
 def prepare_call(tensors: Tensors, binding: Binding, request: Request, may_hand_back: bool = False) -> PreparedCall:
-    """The request's tensors must be views of those in the binding's slots. The key must cover who needs a gradient."""
+    """Plans a call, and returns the function that runs it on any tensors of the same layouts.
+
+    The request's tensors must be views of those in the binding's slots. The cache key must cover which of them need a
+    gradient.
+    """
     params = request.params
     planner = new_planner(tensors, params.q.device, may_hand_back)
     builder = planner.builder
@@ -229,7 +239,7 @@ def _attend_eagerly(request: Request) -> Outputs:
 def attend(
     params: FwdParams, deterministic: bool = False, names: Names = DEFAULT_NAMES, stack: Tensor | None = None
 ) -> Outputs:
-    """Runs a differentiable call by the cheapest route that whoever is watching allows."""
+    """Runs a differentiable call: eagerly, or as an op if a tracer, mode or checkpoint must see it."""
     if in_forward_ad():  # a tangent would be dropped without a word
         raise NotImplementedError("gemsattn has no forward-mode derivative (jvp, jacfwd, dual tensors)")
     if needs_op(params) or has_saved_tensor_hooks():

@@ -12,7 +12,10 @@ _NO_SEQUENCES = Sequences()
 
 
 class FlatCall(NamedTuple):
-    """The ops' schemas are made from these fields. Tensors come first, and among them those with a gradient."""
+    """Holds a call as an op's arguments, whose schema is made from these fields.
+
+    Tensors come first, and among them those with a gradient.
+    """
 
     q: Tensor  # or the stack of q, k and v, `(3, B, H, L, D)`
     k: Tensor | None  # or the stack of k and v
@@ -60,7 +63,7 @@ class FlatCall(NamedTuple):
 
     @property
     def sources(self) -> list[Tensor]:
-        """The one to three tensors that hold q, k and v."""
+        """Returns the one to three tensors that hold q, k and v."""
         return [tensor for tensor in (self.q, self.k, self.v) if tensor is not None]
 
     @property
@@ -76,19 +79,22 @@ DIFFERENTIABLE_NAMES = ("q", "k", "v", "bias", "sinks")
 
 
 def schema(struct: type, prefix: str = "") -> str:
-    """The fields of a named tuple as an op's arguments."""
+    """Spells the fields of a named tuple as an op's arguments."""
     return ", ".join(f"{_SCHEMA_TYPES[kind]} {prefix}{name}" for name, kind in struct.__annotations__.items())
 
 
 def unstacked(sources: list[Tensor]) -> list[Tensor]:
-    """q, k and v, or their gradients, as views of the tensors that hold them."""
+    """Returns q, k and v, or their gradients, as views of the tensors that hold them."""
     return sources if len(sources) == 3 else [*sources[:-1], *sources[-1].unbind()]
 
 
 def flatten(
     params: FwdParams, deterministic: bool = False, names: Names = DEFAULT_NAMES, stack: Tensor | None = None
 ) -> FlatCall:
-    """`stack` holds the last two or all three of q, k and v. It stands in for them, so that it gets one gradient."""
+    """Returns a call as an op's arguments.
+
+    `stack` holds the last two or all three of q, k and v. It stands in for them, so that it gets one gradient.
+    """
     scoring, masking, dropout = params.scoring, params.masking, params.dropout
     queries, keys = params.query_sequences or _NO_SEQUENCES, params.key_sequences or _NO_SEQUENCES
     q_descale, k_descale, v_descale = scoring.descales or (None, None, None)

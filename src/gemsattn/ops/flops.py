@@ -14,10 +14,10 @@ def _triangle(side: int) -> int:
 
 
 def band_area(len_q: int, len_k: int, masking: Masking) -> int:
-    """The number of pairs of a query and a key that it sees."""
+    """Returns the number of pairs of a query and a key that it sees."""
 
     def up_to(distance: int) -> int:
-        """The pairs with `key <= query + distance`."""
+        """Counts the pairs with `key <= query + distance`."""
         beyond_last_key = _triangle(len_q + distance - len_k) - _triangle(distance - len_k)
         return _triangle(len_q + distance) - _triangle(distance) - beyond_last_key
 
@@ -26,18 +26,23 @@ def band_area(len_q: int, len_k: int, masking: Masking) -> int:
     return area if masking.left is None else area - up_to(diagonal - masking.left - 1)
 
 
-def _lengths(sequences: Sequences, room: int, batch: int) -> list[int]:
+def _lengths(sequences: Sequences, capacity: int, batch: int) -> list[int]:
     offsets, used, leftpad = sequences.offsets, sequences.used, sequences.leftpad
-    ends = [room] * batch if offsets is None else [end - start for start, end in itertools.pairwise(offsets.tolist())]
+    ends = (
+        [capacity] * batch if offsets is None else [end - start for start, end in itertools.pairwise(offsets.tolist())]
+    )
     ends = ends if used is None else used.tolist()
     starts = [0] * batch if leftpad is None else leftpad.tolist()
     return [
-        max(min(end + sequences.appended, room) - max(start, 0), 0) for start, end in zip(starts, ends, strict=True)
+        max(min(end + sequences.appended, capacity) - max(start, 0), 0) for start, end in zip(starts, ends, strict=True)
     ]
 
 
 def scores(params: FwdParams) -> int:
-    """Where lengths cannot be read, each counts as the longest. A dense mask counts as hiding nothing."""
+    """Counts a call's scores.
+
+    Where lengths cannot be read, each counts as the longest. A dense mask counts as hiding nothing.
+    """
     queries, keys, batch = params.query_sequences or Sequences(), params.key_sequences, params.batch
     if (
         keys is None
@@ -50,10 +55,10 @@ def scores(params: FwdParams) -> int:
 
 
 def forward(params: FwdParams) -> int:
-    """The scores and the output. The bias gradient's two products cost the same."""
+    """Counts the FLOPs of S and the output. The bias gradient's two products cost the same."""
     return 2 * scores(params) * (params.q.shape[3] + params.v.shape[3])
 
 
 def backward(params: FwdParams) -> int:
-    """The scores, dq and dk; the weights' gradient and dv."""
+    """Counts the FLOPs of S, dq and dk, and of dP and dv."""
     return 2 * scores(params) * (3 * params.q.shape[3] + 2 * params.v.shape[3])

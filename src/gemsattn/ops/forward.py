@@ -1,4 +1,4 @@
-"""The forward pass of a call that `support` has accepted."""
+"""Plans and runs the forward pass of a call that `support` has accepted."""
 
 import functools
 
@@ -37,6 +37,7 @@ def has_bool_mask(params: FwdRefs) -> bool:
 
 
 def mask_bits(builder: PassBuilder, params: FwdRefs, is_result: bool = False) -> TensorRef:
+    """Adds the launch that packs a bool mask into bits, and returns those."""
     assert params.masking.mask is not None
     return backends.helpers.mask_bits(builder, params.masking.mask, params.longest[1], is_result=is_result)
 
@@ -60,7 +61,11 @@ def _plan_empty(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: Tens
 
 
 def _may_mix_decoding(params: FwdRefs) -> bool:
-    """Lists would cut the long sequences to the size of the decoding pass, and so let them into it."""
+    """Says whether a packed batch may hold both prefill and decoding, and can run as a pass for each.
+
+    A block mask rules that out: it would cut the long sequences to the size of the decoding pass, and so let them into
+    it.
+    """
     keys = params.key_sequences
     if params.query_sequences is None or keys is None or (keys.used is None and not params.is_paged):
         return False
@@ -104,9 +109,9 @@ def _plan_kernels(
 def plan_forward(
     planner: Planner, params: FwdRefs, out: TensorRef, lse: TensorRef | None, bits: TensorRef | None = None
 ) -> Plan | None:
-    """States all steps of a forward. `lse` is contiguous, and `bits` are those of a bool mask if it is packed already.
+    """Plans a forward, and adds all its steps to the planner's builder. An empty call has no plan.
 
-    An empty call has no plan.
+    `lse` is contiguous, and `bits` are those of a bool mask if it is packed already.
     """
     builder = planner.builder
     if params.is_empty:

@@ -38,7 +38,10 @@ def _dequantised(tensor: Tensor, descale: Tensor | None, offsets: Tensor | None,
 
 
 def _with_nan_for_missing_pages(k: Tensor, table: Tensor, pool: Tensor) -> Tensor:
-    """The kernels pass over the rows that no query sees, so only a page that is needed makes its sequence NaN."""
+    """Fills the keys of missing pages with NaN.
+
+    The kernels pass over the rows that no query sees, so only a page that is needed makes its sequence NaN.
+    """
     is_missing = ((table < 0) | (table >= pool.shape[0])).repeat_interleave(pool.shape[2], 1)
     return k.masked_fill(is_missing[:, None, : k.shape[2], None], math.nan)
 

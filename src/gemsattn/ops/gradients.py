@@ -56,7 +56,10 @@ def _row_gradients(
 
 
 def prepare_gradients(tensors: Tensors, binding: Binding, call: FlatCall, wanted: Collection[str]) -> PreparedBackward:
-    """`wanted` names tensors of the call, and perhaps "delta". The binding also has the outputs and their gradients."""
+    """Plans a backward, and has each run of it allocate the gradients.
+
+    `wanted` names tensors of the call, and perhaps "delta". The binding also has the outputs and their gradients.
+    """
     params = unflatten(call)
     refuse(no_backward_reasons(params, call.names))
     planner = new_planner(tensors, params.q.device)
@@ -112,5 +115,5 @@ def backward(params: BwdParams, given: Sequence[Tensor | None] = (None,) * 3) ->
 
 
 def bias_gradient(params: BwdParams) -> Tensor:
-    """Returns it summed to the shape of the bias."""
+    """Returns the gradient of the bias, summed to its shape."""
     return _run(params, ("bias",))["bias"]

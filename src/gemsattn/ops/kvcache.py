@@ -23,7 +23,7 @@ def with_appended(params: FwdParams[T], new: NewTokens[T]) -> FwdParams[T]:
 
 
 def rotates_per_token(params: FwdParams[T]) -> bool:
-    """Says, by FlashAttention's rule, whether each query has a position of its own or all have the first one's."""
+    """Says, by FlashAttention's rule, whether RoPE gives each query its own position or all the first one's."""
     return params.masking.left is not None or params.masking.right is not None
 
 
@@ -40,7 +40,7 @@ def plan_append(
     q_per_token: bool,
     rotated_q: TensorRef | None = None,
 ) -> FwdRefs:
-    """States the writing into `params.k` and `params.v`, and returns the call that attends to the longer cache."""
+    """Plans the append to `params.k` and `params.v`, and returns the call that attends to the longer cache."""
     params = with_appended(params, new)
     if 0 in (params.batch, *params.k.shape, params.key_capacity):
         return params

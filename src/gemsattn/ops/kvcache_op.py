@@ -40,6 +40,7 @@ def append_and_forward_as_ops(params: FwdParams, names: Names, new: NewTokens) -
 
 @hide_from_dynamo
 def _decompose(cache: Tensor, *args: Any) -> Tensor:
+    """Rewrites an append to a cache as one to the cache's base."""
     base = functionalized_base(cache)
     offset = cache.storage_offset() - base.storage_offset() * base.element_size() // cache.element_size()
     return _append_in_base(base, cache.shape, cache.stride(), int(offset), cache.dtype, *args)
@@ -49,7 +50,7 @@ def _decompose(cache: Tensor, *args: Any) -> Tensor:
 def _append(
     base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, is_k: bool, *args: Any
 ) -> Tensor:
-    """The kernel writes both caches. What it has for the other one goes to a single row."""
+    """Appends to one cache. The kernel writes both, so what it has for the other goes to a single row."""
     call, new, typed = FlatCall(*args[:_CALL]), NewTokens(*args[_CALL:]), base.view(dtype)
     cache = typed.as_strided(shape, strides, typed.storage_offset() + offset)
     other = cache.new_empty(shape[1], 1, (new.v if is_k else new.k).shape[3]).expand(*shape[:3], -1)
@@ -61,9 +62,9 @@ def _append(
 
 
 def _empty_q(is_k: bool, *args: Any) -> Tensor:
-    """An op cannot return its argument, so a q that does not turn is left out."""
-    q, turns = FlatCall(*args[:_CALL]).q, is_k and NewTokens(*args[_CALL:]).cos is not None
-    return empty_like_rows(q, q.shape[3]) if turns else q.new_empty(0)
+    """Allocates the rotated q. Without RoPE it has no elements, since an op cannot return its argument."""
+    q, is_rotated = FlatCall(*args[:_CALL]).q, is_k and NewTokens(*args[_CALL:]).cos is not None
+    return empty_like_rows(q, q.shape[3]) if is_rotated else q.new_empty(0)
 
 
 _REST = f"bool is_k, {schema(FlatCall)}, {schema(NewTokens, 'new_')}) -> Tensor"

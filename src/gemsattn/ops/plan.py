@@ -1,4 +1,9 @@
-"""Choosing a pass's rule: the first whose backend takes the call, and whose kernels compile and fit the device."""
+"""Chooses the backend and the config of each pass. This is where a call's tile sizes are chosen.
+
+Nothing is searched or timed. The configs stand in tables of rules: ours are the YAML files in `configs/`, and
+`runtime.tables` reads and matches those and the user's. `Planner.choose` takes the first rule that matches the pass's
+`ConfigKey`, whose backend accepts the call, and whose kernels compile and fit the device.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -25,19 +30,26 @@ watchers: list[Callable[[FwdRefs, ConfigKey], None]] = []
 
 
 class Plan(NamedTuple):
+    """Holds the rule that was chosen for a pass, and its config: the backend, the tile sizes, the stages and so on."""
+
     name: str  # "hopper forward"
     rule: Rule
     config: KernelConfig
 
 
 class NoPlanError(NotImplementedError):
+    """Says that no rule gives a kernel for a pass, or that a rule hands the call back to PyTorch."""
+
     def __init__(self, reason: UnsupportedReason) -> None:
         super().__init__(reason.message)
         self.reason = reason
 
 
 class Planner:
-    """States passes into a builder, each by its rule."""
+    """Chooses a rule for each pass, and has its backend add the launches to a builder.
+
+    With `may_hand_back` it obeys the rules that leave a call to PyTorch. Otherwise it skips them.
+    """
 
     def __init__(self, builder: PassBuilder, may_hand_back: bool = False) -> None:
         self.builder, self.may_hand_back = builder, may_hand_back
@@ -46,12 +58,13 @@ class Planner:
         self._failure: str | None = None  # of the last rule that did not compile
 
     def rules(self, params: FwdRefs, config_key: ConfigKey) -> Iterable[Rule]:
+        """Returns the rules that match a pass, in the order in which they are tried."""
         for watch in watchers:
             watch(params, config_key)
         return tables.in_force(self.builder.device).matching(config_key)
 
     def fits(self, rule: Rule) -> bool:
-        """Compiles what has been stated by a rule."""
+        """Compiles the launches that were added under a rule, and says whether they fit the device."""
         try:
             return self.builder.compile(self.needed_later)
         except CompileError as error:
@@ -66,7 +79,11 @@ class Planner:
         add_launches: Callable[[Backend, KernelConfig], None],
         deterministic: bool = False,
     ) -> Plan:
-        """Has `add_launches` state the launches under one rule after another, until they work."""
+        """Returns the plan of the first rule that works, or raises `NoPlanError`.
+
+        `add_launches` adds the pass's launches under a rule's config. If they do not fit, they are taken back and the
+        next rule is tried.
+        """
         builder, device = self.builder, self.builder.device
         config_key = config_key_of(params, direction, deterministic, device)
         self._failure = None

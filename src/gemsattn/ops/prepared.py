@@ -30,12 +30,13 @@ class NoLayoutError(RuntimeError):
 
 
 def forget() -> None:
+    """Empties the cache."""
     _prepared.clear()
     _recent.clear()
 
 
 def _layouts(tensors: Sequence[Tensor]) -> tuple[list[Any], bool]:
-    """Returns their traits, and whether any depends on how a storage ends, which the shortcut cannot see."""
+    """Returns the traits of the layouts, and whether any depends on how a storage ends, which `_recent` cannot see."""
     traits: list[Any] = []
     has_padding = False
     for tensor in tensors:

@@ -17,6 +17,7 @@ from .validation import validate_flat
 
 
 def needs_op(params: FwdParams, *others: Tensor | None) -> bool:
+    """Says whether a tracer, mode, transform or subclass needs to see this call as an op."""
     scoring, masking = params.scoring, params.masking
     if params.key_sequences is None and scoring.descales is None and masking.segment_ids is None:
         return is_observed(*params.qkv, masking.mask, scoring.bias, scoring.alibi_slopes, scoring.sinks, *others)
@@ -24,6 +25,7 @@ def needs_op(params: FwdParams, *others: Tensor | None) -> bool:
 
 
 def call_op(op: Any, *args: Any) -> Any:
+    """Calls one of our ops, and makes sure that a FLOP counter knows its formula."""
     if not torch.compiler.is_compiling():
         add_flop_formulas(_formulas)
     return op(*args)
@@ -42,7 +44,7 @@ def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _with_placeholders(grads: list[Tensor]) -> list[Tensor]:
-    """`vmap` can loop over an op only if it returns a fixed number of tensors."""
+    """Pads the gradients to three, since `vmap` can loop over an op only if it returns a fixed number of tensors."""
     return grads + [grads[0].new_empty(0) for _ in range(3 - len(grads))]
 
 
@@ -84,6 +86,8 @@ _formulas: dict[Any, Callable[..., int]] = {}
 def define(
     name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any], work: Callable[..., int]
 ) -> Any:
+    """Defines an op with its kernel, its fake kernel for tracing, and its FLOP formula, `work`."""
+
     def traced(*args: Any) -> Any:
         add_flop_formulas(_formulas)  # the compiler weighs what to recompute by them
         return fake(*args)

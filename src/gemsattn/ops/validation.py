@@ -17,7 +17,10 @@ def is_checking() -> bool:
 
 
 def validate(params: FwdParams, names: Names, rotary_cos: Tensor | None = None, q_per_token: bool = False) -> None:
-    """Of a call that `support` has accepted, before anything is appended. Does nothing unless checking is on."""
+    """Raises for malformed offsets, lengths or page numbers, if checking is on.
+
+    It takes a call that `support` has accepted, before anything is appended.
+    """
     keys = params.key_sequences
     if keys is not None and is_checking() and not is_capturing(params.q):
         for fault in _faults(params, keys, names, rotary_cos, q_per_token):
@@ -72,7 +75,7 @@ def _page_faults(name: str, table: Tensor, entries: list[int], needed: list[rang
 
 
 def _keys_needed(params: FwdParams, start: int, length: int, appended: int, len_q: int) -> range:
-    """Returns the rows of a sequence's room that are read or written."""
+    """Returns the rows of a sequence's storage that are read or written."""
     left, right, top_left = params.masking.left, params.masking.right, params.masking.top_left
     end = length + appended
     first = end if len_q == 0 else start if left is None or top_left else max(start, end - len_q - left)
@@ -83,7 +86,7 @@ def _keys_needed(params: FwdParams, start: int, length: int, appended: int, len_
 def _faults(
     params: FwdParams, keys: Sequences, names: Names, rotary_cos: Tensor | None, q_per_token: bool
 ) -> Iterator[str]:
-    """Each step relies on the earlier ones having found nothing."""
+    """Yields a message for each malformed value. Each step relies on the earlier ones having found nothing."""
     batch, table, queries = params.batch, keys.block_table, params.query_sequences
     appended = keys.appended
     query_lengths = [params.q.shape[2]] * batch
@@ -92,20 +95,22 @@ def _faults(
         query_lengths = _spans(queries.offsets)
         yield from _maximum_faults(names.max_queries, queries.max_length, query_lengths)
 
-    rooms = spans = [params.key_capacity] * batch
+    capacities = spans = [params.key_capacity] * batch
     if keys.offsets is not None and (table is None or keys.used is None):
         yield from _offset_faults(
             names.key_offsets, keys.offsets, names.k, params.key_capacity if table is None else None
         )
         spans = _spans(keys.offsets)
-        rooms = spans if table is None else rooms
+        capacities = spans if table is None else capacities
     used, starts = _values(keys.used, spans), _values(keys.leftpad, [0] * batch)
-    for index, (start, length, room) in enumerate(zip(starts, used, rooms, strict=True)):
-        if keys.used is None and length > room:
-            yield f"{names.key_offsets}[{index + 1}] gives {length} keys, but {names.block_table} has room for {room}"
-        if not 0 <= length <= room - appended:
+    for index, (start, length, capacity) in enumerate(zip(starts, used, capacities, strict=True)):
+        if keys.used is None and length > capacity:
+            given = f"{names.key_offsets}[{index + 1}] gives {length} keys"
+            yield f"{given}, but {names.block_table} has room for {capacity}"
+        if not 0 <= length <= capacity - appended:
             beside = f", of which {appended} are for the new tokens" if appended else ""
-            yield f"{names.used}[{index}] is {length}; it must be 0 or more, and there is room for {room} keys{beside}"
+            given = f"{names.used}[{index}] is {length}"
+            yield f"{given}; it must be 0 or more, and there is room for {capacity} keys{beside}"
         if length + appended > 0 and not 0 <= start <= length:
             yield f"{names.leftpad}[{index}] is {start}; it must be from 0 to the sequence's end, {length}"
         if rotary_cos is not None:

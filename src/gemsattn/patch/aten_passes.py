@@ -27,9 +27,11 @@ class _Slot(int):
     """Stands for a tensor among an op's results."""
 
 
-class LeafPass:
+class AtenPass:
+    """Runs a prepared pass, and returns its results as the ATen op does."""
+
     def __init__(self, builder: PassBuilder, results: Sequence[Any], has_sequences: bool) -> None:
-        """`results` are the op's, with a `_Slot` for each tensor."""
+        """Takes the op's results, with a `_Slot` for each tensor."""
         self._pass, self.has_sequences = builder.build(), has_sequences
         self._constants = list(results)
         count = len(results)
@@ -45,7 +47,7 @@ def aten_reasons(call: ForwardCall) -> list[UnsupportedReason]:
 
 
 def _draw_seed_and_offset(first: Tensor, second: Tensor) -> None:
-    """They lie in a scalar each, or together in the first."""
+    """Draws the seed, and marks the offset as ours. They lie in a scalar each, or together in the first tensor."""
     (first if first.dim() else second).fill_(OUR_OFFSET)
     draw_seed_into(first[0] if first.dim() else first)
 
@@ -70,8 +72,8 @@ def _copy_padded(whole: Tensor, rows: Tensor, lse: Tensor) -> None:
 
 def prepare_forward(
     tensors: Tensors, binding: Binding, call: ForwardCall, strict: bool
-) -> LeafPass | list[UnsupportedReason]:
-    """Returns the reasons instead if the call falls back."""
+) -> AtenPass | list[UnsupportedReason]:
+    """Plans a forward op. Returns the reasons instead if the call falls back."""
     if found := aten_reasons(call):
         return found
     planner, examples = new_planner(tensors, call.params.q.device, may_hand_back=not strict), call.results()
@@ -89,7 +91,7 @@ def prepare_forward(
         plan_forward(planner, params, builder.ref(results[0], examples.out), written)
     except NoPlanError as error:
         return [error.reason]
-    return LeafPass(builder, results, params.has_sequences)
+    return AtenPass(builder, results, params.has_sequences)
 
 
 def _is_well_formed(params: BwdParams) -> bool:
@@ -102,14 +104,17 @@ def _is_well_formed(params: BwdParams) -> bool:
 
 
 def _has_lse(params: BwdParams) -> bool:
-    """Under `vmap` PyTorch cannot see that a gradient is needed, and asks the forward for no log-sum-exp."""
+    """Says whether the backward was given a whole log-sum-exp.
+
+    Under `vmap` PyTorch cannot see that a gradient is needed, and asks the forward for no log-sum-exp.
+    """
     q, lse = params.forward.q, params.outputs.lse
     whole = lse.dim() == 3 and lse.shape[:2] == q.shape[:2] and lse.shape[2] >= q.shape[2]
     return whole and (lse.dtype, lse.device) == (torch.float32, q.device)
 
 
-def backward_preprocess(tensors: Tensors, binding: Binding, call: BackwardCall) -> LeafPass | None:
-    """Returns `None` for a call that our kernels cannot take."""
+def prepare_backward(tensors: Tensors, binding: Binding, call: BackwardCall) -> AtenPass | None:
+    """Plans a backward op. Returns `None` for a call that our kernels cannot take."""
     given, slots = call.params, binding.slots
     if call.unsupported or not _is_well_formed(given):
         return None
@@ -135,4 +140,4 @@ def backward_preprocess(tensors: Tensors, binding: Binding, call: BackwardCall) 
     dout, deterministic = builder.ref(slots["dout"], given.dout), torch.are_deterministic_algorithms_enabled()
     backward = BwdParams(params, outputs, dout, deterministic, given.has_all_keys)
     plan_backward(planner, backward, Destinations(Gradients(*grads), dbias=dbias))
-    return LeafPass(builder, results, params.has_sequences)
+    return AtenPass(builder, results, params.has_sequences)

@@ -11,14 +11,14 @@ class Stats:
     handled: int  # forward calls that ran on our kernels
     fallbacks: int  # forward calls that went to PyTorch
     reasons: dict[str, int]  # the fallbacks, each under its first reason
-    kernels: dict[str, int]  # passes by family, as in "hopper backward"; direct calls count here too
+    kernels: dict[str, int]  # passes by backend, as in "hopper backward"; direct calls count here too
 
 
 handled, fallbacks = Counter(), Counters()
 
 
 def stats() -> Stats:
-    """A snapshot of the counts since the last `reset_stats()`."""
+    """Returns a snapshot of the counts since the last `reset_stats()`."""
     reasons = fallbacks.counts()
     return Stats(handled.count, sum(reasons.values()), reasons, passes_run.counts())
 

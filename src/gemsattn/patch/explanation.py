@@ -65,16 +65,16 @@ def explain(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Explanation:
-    """The kernels, tiles and table rules that a plain eager call would get under `enable()`, or every reason why not.
+    """Says which kernels, configs and rules a plain eager call would get under `enable()`, or every reason why not.
 
-    Nothing is launched or counted, but the kernels are compiled: that is how tiles are known to fit.
+    Nothing is launched or counted, but the kernels are compiled: that is how a config is known to fit.
     """
     arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if not (isinstance(query, Tensor) and query.is_nested):
         params, found, _ = translate_direct(*arguments)
     elif jagged.is_a_dense_batch(query, key, value):
         return explain(query.values(), key.values(), value.values(), *arguments[3:])
-    elif call := jagged.leaf_call(*arguments):
+    elif call := jagged.aten_call(*arguments):
         params, found = call.params, aten_reasons(call)
     else:
         return Explanation(reasons=(fallback.NESTED.message,))

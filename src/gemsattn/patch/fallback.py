@@ -12,7 +12,7 @@ MATH_UNDER_MODE = UnsupportedReason(
     "under a dispatch mode or a function transform only PyTorch's fused paths reach gemsattn, "
     "and PyTorch chose its math path",
 )
-MODE_WITHOUT_LEAVES = UnsupportedReason(
+MODE_WITHOUT_OVERRIDES = UnsupportedReason(
     "mode or transform",
     "under a dispatch mode or a function transform only calls on CUDA and ROCm devices reach gemsattn",
 )
@@ -31,7 +31,10 @@ NESTED = UnsupportedReason(
 def decide(
     params: FwdParams, found: list[UnsupportedReason], strict: bool
 ) -> tuple[Plan | None, list[UnsupportedReason]]:
-    """Adds the tables' word to what `support` found. An empty call is ours, and needs no plan."""
+    """Plans a dry run of a call, unless reasons against it were `found` already.
+
+    An empty call is ours, and needs no plan.
+    """
     if found:
         return None, found
     compiled = compile_pass(params, may_hand_back=not strict)
@@ -39,7 +42,10 @@ def decide(
 
 
 def report(found: list[UnsupportedReason], strict: bool) -> None:
-    """To be called once PyTorch has run the call, so that invalid input gets PyTorch's own error."""
+    """Counts a fallback, or raises if strict.
+
+    Call it once PyTorch has run the call, so that invalid input gets PyTorch's own error.
+    """
     if strict:
         messages = "; ".join(reason.message for reason in found)
         raise NotImplementedError(f"gemsattn is strict, and this call falls back to PyTorch: {messages}")

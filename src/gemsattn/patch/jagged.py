@@ -1,4 +1,4 @@
-"""What PyTorch would make of an SDPA call on jagged tensors, which never comes by the router."""
+"""What PyTorch would make of an SDPA call on jagged tensors, which never reaches the SDPA override."""
 
 from typing import Any
 
@@ -15,11 +15,11 @@ def _are_jagged(qkv: tuple[Any, ...], ragged_dim: int) -> bool:
 
 
 def is_a_dense_batch(*qkv: Tensor) -> bool:
-    """With the ragged dimension before the heads, PyTorch attends on the values."""
+    """Says whether the ragged dimension comes before the heads, so that PyTorch attends on the dense values."""
     return _are_jagged(qkv, ragged_dim=1) and all(tensor.dim() > 3 for tensor in qkv)
 
 
-def leaf_call(
+def aten_call(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -29,7 +29,7 @@ def leaf_call(
     scale: float | None,
     enable_gqa: bool,
 ) -> ForwardCall | None:
-    """`None` if the call would meet no leaf of ours."""
+    """Returns the call of the flash op that PyTorch would make, or `None` if it would make none."""
     from torch.nested._internal import sdpa
 
     if attn_mask is not None or not _are_jagged((query, key, value), ragged_dim=2):

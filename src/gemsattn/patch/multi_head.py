@@ -13,7 +13,7 @@ from torch.nn import functional
 from ..core.support import UnsupportedReason
 from ..core.torch_compat import hide_from_dynamo
 from . import fallback, state
-from .stock import with_stock_leaves
+from .stock import with_stock_ops
 
 MULTI_HEAD = torch.ops.aten._native_multi_head_attention.default
 _NEED_WEIGHTS = UnsupportedReason(
@@ -26,7 +26,7 @@ _KEY_PADDING = 1  # the `mask_type` of a `(B, L)` mask; the others are `(L, L)` 
 
 
 class _Arguments(NamedTuple):
-    """The op's arguments, with the defaults that the dispatcher drops."""
+    """Holds the op's arguments, with the defaults that the dispatcher drops."""
 
     query: Tensor
     key: Tensor
@@ -51,7 +51,7 @@ def _sdpa_mask(call: _Arguments) -> Tensor | None:
     return visible[:, None, None] if call.mask_type == _KEY_PADDING and visible.dim() == 2 else visible
 
 
-def _objection(call: _Arguments) -> UnsupportedReason | None:
+def _unsupported_reason(call: _Arguments) -> UnsupportedReason | None:
     if call.need_weights:
         return _NEED_WEIGHTS
     query, mask = call.query, call.mask
@@ -83,9 +83,9 @@ def multi_head_kernel(stock: Any) -> Callable[..., Any]:
         if not enabled:
             return pass_on(keyset, *args)
         call = _Arguments(*args)
-        if (reason := _objection(call)) is None:
+        if (reason := _unsupported_reason(call)) is None:
             return _through_sdpa(call), None
-        results = with_stock_leaves(pass_on, keyset, args, {})
+        results = with_stock_ops(pass_on, keyset, args, {})
         fallback.report([reason], strict)
         return results
 

@@ -25,6 +25,8 @@ _our_nodes: OrderedDict[int | None, bool] = OrderedDict()  # by sequence number,
 
 
 class Mark(NamedTuple):
+    """Says whose forward ran, and holds the arguments that its backward op does not receive."""
+
     ours: bool
     is_original: bool = False  # the log-sum-exp is the forward's own, neither copied nor merged
     alibi_slopes: Tensor | None = None
@@ -35,6 +37,7 @@ class Mark(NamedTuple):
         return self.alibi_slopes is not None or self.used_keys is not None
 
     def completed(self, params: FwdParams) -> FwdParams:
+        """Returns a backward's description of the forward, with the extras put back."""
         if not self.has_extras:
             return params
         keys = params.key_sequences and params.key_sequences._replace(used=self.used_keys)
@@ -51,6 +54,7 @@ def leave_mark(
     alibi_slopes: Tensor | None = None,
     used_keys: Tensor | None = None,
 ) -> None:
+    """Notes whose forward ran, on the storage of its log-sum-exp and under its autograd node."""
     mark = _OURS if ours else _STOCK
     if has_dropout:
         _dropout_was_ours.add(ours)
@@ -70,6 +74,7 @@ def leave_mark(
 
 
 def _drew_the_pattern(offset: Tensor | None) -> bool:
+    """Says whether our forward drew the dropout pattern, by the generator offset that it returned."""
     if offset is None or True not in _dropout_was_ours:
         return False
     if not is_capturing(offset):
@@ -91,7 +96,7 @@ def is_under_our_node() -> bool:
 
 
 def guess_mark(call: BackwardCall) -> Mark:
-    """Serves a log-sum-exp that has no mark."""
+    """Decides whose backward runs, for a log-sum-exp that has no mark."""
     had_extras = _our_nodes.get(running_node_number())
     if call.params.forward.dropout is not None:
         ours = _drew_the_pattern(call.offset)

@@ -27,7 +27,7 @@ _unbound: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def leave_running_checkpoint_unbound() -> None:
-    """Serves a checkpoint inside which the hooks are registered. Its earlier calls were not noted, so none can be."""
+    """Exempts a checkpoint inside which the hooks are registered. Its earlier calls were not noted, so none can be."""
     if (run := torch_compat.checkpoint_run()) is not None:
         _unbound.add(run[0])
 
@@ -56,7 +56,7 @@ def _position(device: torch.device) -> Hashable:
 
 
 def state_for(query: Tensor, dropout_p: float) -> state.State:
-    """The state of the switch that binds this call."""
+    """Returns the switch's state for a call: the current one, or the first run's if dropout is being recomputed."""
     current = state.current
     if not dropout_p or not torch_compat.may_be_checkpointed() or not torch_compat.is_real_call(query):
         return current

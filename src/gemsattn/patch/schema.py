@@ -1,4 +1,4 @@
-"""Parting an ATen op's arguments into tensors and options, by the op's own schema."""
+"""Splits an ATen op's arguments into tensors and options, by the op's own schema."""
 
 import marshal
 from collections.abc import Hashable
@@ -28,7 +28,10 @@ _WITHOUT_REFERENCES = 2  # the version of `marshal` whose bytes depend on nothin
 
 
 class Schema:
-    """The dispatcher drops trailing arguments that equal their defaults. No positional tensor has a default."""
+    """Knows where an op's tensors stand among its arguments.
+
+    The dispatcher drops trailing arguments that equal their defaults. No positional tensor has a default.
+    """
 
     def __init__(self, op: Any) -> None:
         arguments = schema_arguments(op)
@@ -42,6 +45,7 @@ class Schema:
         self.places = {name: place for place, (name, _) in enumerate(positional)}
 
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensors, Hashable]:
+        """Returns a call's tensors, and its other arguments as a cache key."""
         tensors = self._tensors(args)
         if self._keywords:
             tensors += tuple(map(kwargs.get, self._keywords))

@@ -1,9 +1,9 @@
-"""The hook on `aten::scaled_dot_product_attention`.
+"""The SDPA override: our kernel for `aten::scaled_dot_product_attention`.
 
-It takes plain eager calls, those that PyTorch would send to its math path included, and in a checkpoint only those
-that no leaf would get right. Every other call decomposes as PyTorch wishes and meets us again at a leaf, so a traced
-graph is the same with and without gemsattn. Only CUDA and ROCm have leaves: on other devices the router takes all of a
-checkpoint's calls, and what it passes on stays with PyTorch.
+It takes plain eager calls, those that PyTorch would send to its math path included, and in a checkpoint only those that
+no ATen override would get right. Every other call decomposes as PyTorch wishes and meets us again at an ATen override,
+so a traced graph is the same with and without gemsattn. Only CUDA and ROCm have ATen overrides: on other devices this
+one takes all of a checkpoint's calls, and what it passes on stays with PyTorch.
 """
 
 from collections.abc import Callable, Iterable
@@ -31,8 +31,15 @@ from . import fallback, state
 from .counters import handled
 from .recomputation import state_for, state_of_first_run
 from .state import State
-from .stock import this_thread, with_stock_leaves
-from .stock_paths import any_input_needs_gradient, attend_anew, goes_to_a_leaf, has_leaves, on_copies, stock_path_of
+from .stock import this_thread, with_stock_ops
+from .stock_paths import (
+    any_input_needs_gradient,
+    attend_anew,
+    goes_to_fused_op,
+    has_aten_overrides,
+    on_copies,
+    stock_path_of,
+)
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -49,8 +56,8 @@ def _is_nested(args: tuple[Any, ...]) -> bool:
     return any(tensor is not None and tensor.is_nested for tensor in args[:4])
 
 
-def _is_checkpointed_past_leaves(is_plain: bool, args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
-    """Says whether no leaf would see a call, or see its mask as it is meant.
+def _must_take_in_checkpoint(is_plain: bool, args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
+    """Says whether a call is in a checkpoint, and no ATen override would see it, or see its mask as it is meant.
 
     The answer is the same in both passes, even if one of them runs under a mode.
     """
@@ -59,9 +66,9 @@ def _is_checkpointed_past_leaves(is_plain: bool, args: tuple[Any, ...], scale: f
     is_dense_and_real = is_plain or (
         not torch_compat.is_transformed() and torch_compat.is_real_call(*args[:4]) and not _is_nested(args)
     )
-    # For cuDNN, PyTorch spells False as float16's `finfo.min`, which a leaf must take for a finite fill.
+    # For cuDNN, PyTorch spells False as float16's `finfo.min`, which an ATen override takes for a finite fill.
     loses_false = args[3] is not None and args[3].dtype == torch.bool and args[0].dtype == torch.float16
-    return is_dense_and_real and (loses_false or not goes_to_a_leaf(args, scale, enable_gqa))
+    return is_dense_and_real and (loses_false or not goes_to_fused_op(args, scale, enable_gqa))
 
 
 def _math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Tensor:
@@ -73,25 +80,27 @@ def _math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Tenso
     )[0]
 
 
-def _unseen_by_leaves(
+def _uncounted_reasons(
     args: tuple[Any, ...], scale: float | None, enable_gqa: bool, unknown: Iterable[str], strict: bool
 ) -> list[UnsupportedReason]:
-    """Why a call that the router passed on fell back, if no leaf of ours was there to tell."""
+    """Returns why a call that was passed on fell back, if no ATen override was there to count it."""
     query, _, value = args[:3]
     if not torch_compat.is_real_call(*args[:4]):
         return []
     if _is_nested(args):
         return [fallback.NESTED]
-    if query.numel() > 0 and value.numel() > 0 and goes_to_a_leaf(args, scale, enable_gqa):
+    if query.numel() > 0 and value.numel() > 0 and goes_to_fused_op(args, scale, enable_gqa):
         return []
     if not torch_compat.fused_backends_allowed():
         return [fallback.MATH_ONLY]
     call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
     if found := fallback.decide(call.params, call.unsupported_reasons, strict)[1]:
         return found
-    if has_leaves(query):
+    if has_aten_overrides(query):
         return [fallback.MATH_UNDER_MODE]
-    return [UnsupportedReason(name, f"{name} is not supported") for name in unknown] or [fallback.MODE_WITHOUT_LEAVES]
+    return [UnsupportedReason(name, f"{name} is not supported") for name in unknown] or [
+        fallback.MODE_WITHOUT_OVERRIDES
+    ]
 
 
 def _arguments(
@@ -113,7 +122,7 @@ def _arguments(
 def _prepare(
     tensors: Tensors, given: tuple[Any, ...], keywords: dict[str, Any], strict: bool
 ) -> PreparedCall | list[UnsupportedReason]:
-    """Prepares a plain eager call, or says why it falls back. With no reason, a leaf may still take it."""
+    """Prepares a plain eager call, or says why it falls back. With no reason, an ATen override may still take it."""
     args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
     call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
     if unknown or MASK_AND_CAUSAL in call.unsupported_reasons:
@@ -139,14 +148,15 @@ def _prepare(
 
 
 def router_kernel(composite: Any) -> Callable[..., Tensor]:
+    """Returns the SDPA override, which passes on to PyTorch's `composite` kernel what it does not take."""
     pass_on = composite.call_boxed
 
-    def route(keyset: Any, given: tuple[Any, ...], keywords: dict[str, Any], strict: bool) -> Tensor:
+    def run_unprepared(keyset: Any, given: tuple[Any, ...], keywords: dict[str, Any], strict: bool) -> Tensor:
         """Serves the calls that are not plain and eager."""
         args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
         query, dropout_p = args[0], args[4]
         is_plain, may_take = has_plain_keys(keyset), not unknown and fused_backends_allowed()
-        if may_take and _is_checkpointed_past_leaves(is_plain, args, scale, enable_gqa):
+        if may_take and _must_take_in_checkpoint(is_plain, args, scale, enable_gqa):
             batched = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
             if not fallback.decide(batched.params, batched.unsupported_reasons, strict)[1]:
                 handled.count += 1  # first: a checkpoint ends its recomputation by an exception
@@ -154,28 +164,28 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
                 return attend_anew(attend_as_op, args[:4], (*args[4:], scale, enable_gqa), path)
         elif dropout_p and any_input_needs_gradient(args) and torch_compat.is_ring_attention(query):
             raise NotImplementedError(_RING_DROPOUT)
-        elif may_take and dropout_p and torch_compat.in_vmap_of_grad() and has_leaves(query):
+        elif may_take and dropout_p and torch_compat.in_vmap_of_grad() and has_aten_overrides(query):
             out = _math(args, scale, enable_gqa)
             fallback.report([fallback.PER_SAMPLE_DROPOUT], strict)
             return out
-        seen_by_leaves = this_thread.leaf_calls
+        calls_before = this_thread.aten_calls
         out = pass_on(keyset, *given, **keywords)
-        if this_thread.leaf_calls == seen_by_leaves and (
-            found := _unseen_by_leaves(args, scale, enable_gqa, unknown, strict)
+        if this_thread.aten_calls == calls_before and (
+            found := _uncounted_reasons(args, scale, enable_gqa, unknown, strict)
         ):
             fallback.report(found, strict)
         return out
 
-    def route_by_first_run(keyset: Any, given: tuple[Any, ...], keywords: dict[str, Any], switch: State) -> Tensor:
+    def follow_first_run(keyset: Any, given: tuple[Any, ...], keywords: dict[str, Any], switch: State) -> Tensor:
         """Has a checkpoint's recomputation follow the state under which the call first ran."""
         is_bound = has_saved_tensor_hooks() and torch_compat.is_real_call(given[0])
         first = state_of_first_run(SDPA, switch) if is_bound else None
         enabled, strict = first or switch
-        before, this_thread.routed_under = this_thread.routed_under, first
+        before, this_thread.first_run_state = this_thread.first_run_state, first
         try:
-            return route(keyset, given, keywords, strict) if enabled else pass_on(keyset, *given, **keywords)
+            return run_unprepared(keyset, given, keywords, strict) if enabled else pass_on(keyset, *given, **keywords)
         finally:
-            this_thread.routed_under = before
+            this_thread.first_run_state = before
 
     @torch_compat.hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -184,7 +194,7 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
         if not switch.enabled and not has_saved_tensor_hooks():
             return pass_on(keyset, *args, **kwargs)
         if not is_plain_fused_call(keyset):
-            return route_by_first_run(keyset, args, kwargs, switch)
+            return follow_first_run(keyset, args, kwargs, switch)
         tensors, strict = args[:4], switch.strict
         keywords = (kwargs.get("scale"), kwargs.get("enable_gqa"), len(kwargs)) if kwargs else None
         options = args[4:], keywords, strict, gradient_key(tensors), backend_switches()
@@ -194,8 +204,8 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
             handled.count += 1
             return out
         if not call:
-            return route(keyset, args, kwargs, strict)
-        out = with_stock_leaves(pass_on, keyset, args, kwargs)
+            return run_unprepared(keyset, args, kwargs, strict)
+        out = with_stock_ops(pass_on, keyset, args, kwargs)
         fallback.report(call, strict)
         return out
 

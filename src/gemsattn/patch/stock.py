@@ -8,15 +8,16 @@ from .state import State
 
 
 class _Thread(threading.local):
-    in_stock = False  # a hook has left a call to PyTorch, so the leaves that it meets on its way must do the same
-    routed_under: State | None = None  # binds the leaves of a checkpoint's call that the router has passed on
-    leaf_calls = 0  # that a leaf has taken or counted as fallbacks
+    in_stock = False  # a hook has left a call to PyTorch, so the ATen overrides on its way must do the same
+    first_run_state: State | None = None  # for the ATen overrides, in a checkpoint's call that SDPA has passed on
+    aten_calls = 0  # that an ATen override has taken or counted as fallbacks
 
 
 this_thread = _Thread()
 
 
-def with_stock_leaves(kernel: Callable[..., Any], keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def with_stock_ops(kernel: Callable[..., Any], keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls a kernel of PyTorch's, during which the ATen overrides pass every call on."""
     before, this_thread.in_stock = this_thread.in_stock, True
     try:
         return kernel(keyset, *args, **kwargs)

@@ -19,19 +19,22 @@ _Copy = Callable[[Tensor], Tensor]
 _EFFICIENT_ALIGNMENT = 8  # elements, of each stride of a bias
 
 
-def has_leaves(query: Tensor) -> bool:
+def has_aten_overrides(query: Tensor) -> bool:
     """Says whether the fused ATen ops are hooked on the query's device."""
     return query.is_cuda or (query.is_cpu and interpreting())
 
 
 def _backends(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> set[SDPBackend]:
-    """PyTorch is asked only where there are leaves: elsewhere it may have no kernel for the question."""
-    if not has_leaves(args[0]):
+    """Returns the backends that PyTorch might choose.
+
+    It is asked only on devices with ATen overrides: elsewhere it may have no kernel for the question.
+    """
+    if not has_aten_overrides(args[0]):
         return {SDPBackend.MATH}
     return torch_compat.pytorchs_backends(*args, scale=scale, enable_gqa=enable_gqa)
 
 
-def goes_to_a_leaf(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
+def goes_to_fused_op(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
     return SDPBackend.MATH not in _backends(args, scale, enable_gqa)
 
 
@@ -61,7 +64,10 @@ def _with_padded_rows(bias: Tensor) -> Tensor:
 
 
 def _padded_copy(bias: Tensor) -> Tensor:
-    """Both passes can read this one in place, where each would have copied the original."""
+    """Copies a bias into padded rows.
+
+    Both passes can read those in place, where each would have copied the original.
+    """
     return _Copied.apply(bias, _with_padded_rows) if bias.requires_grad else _with_padded_rows(bias)
 
 
@@ -70,7 +76,7 @@ def _is_unaligned(bias: Tensor) -> bool:
 
 
 class StockPath(NamedTuple):
-    """What a program may rely on in stock PyTorch.
+    """Says what a program may rely on in stock PyTorch.
 
     Its math path saves none of a call's own tensors for the backward, and a fused path none that it had to pad. The
     program may change those in place, so our backward must read copies.
@@ -91,7 +97,7 @@ def stock_path_of(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) 
         return StockPath()
     backends = _backends(args, scale, enable_gqa)
     is_math = SDPBackend.MATH in backends
-    contiguous = is_math and has_leaves(query)
+    contiguous = is_math and has_aten_overrides(query)
     if not any_input_needs_gradient(args):
         return StockPath(contiguous_output=contiguous)
     has_bias = mask is not None and mask.dtype != torch.bool  # a bool mask is never saved as it is

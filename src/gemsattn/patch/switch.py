@@ -17,7 +17,7 @@ from ..runtime import tables
 from ..runtime.compile import forget_failures
 from ..runtime.device import interpreting
 from . import state
-from .adapters import CPU_LEAVES, GPU_LEAVES, sdpa
+from .adapters import CPU_OPS, GPU_OPS, sdpa
 from .aten_overrides import backward_kernel, forward_kernel, stock_kernel
 from .cudnn import cudnn_kernel
 from .flash_registry import NAME, Slot, hook_every_implementation
@@ -46,25 +46,26 @@ def _override(kernels: Mapping[Slot, Callable[..., Any]]) -> None:
     allow_later_overrides(library)
 
 
-def _hook_leaves() -> None:
-    leaves = [(leaf, "CUDA") for leaf in GPU_LEAVES]
+def _hook_fused_ops() -> None:
+    fused_ops = [(op, "CUDA") for op in GPU_OPS]
     if interpreting():
         # The GPU's ops go on the CPU too, where their adapters can be tested.
-        leaves += [(leaf, "CPU") for leaf in (*CPU_LEAVES, *GPU_LEAVES)]
+        fused_ops += [(op, "CPU") for op in (*CPU_OPS, *GPU_OPS)]
     hooks: dict[Slot, Callable[[Any], Any]] = {}  # each still needs the stock kernel
-    for leaf, key in leaves:
-        forward, backward = (getattr(torch.ops.aten, name).default for name in (leaf.forward_op, leaf.backward_op))
-        hooks[forward, key] = functools.partial(forward_kernel, forward, leaf.forward)
-        hooks[backward, key] = functools.partial(backward_kernel, backward, leaf.backward)
+    for op, key in fused_ops:
+        forward, backward = (getattr(torch.ops.aten, name).default for name in (op.forward_op, op.backward_op))
+        hooks[forward, key] = functools.partial(forward_kernel, forward, op.forward)
+        hooks[backward, key] = functools.partial(backward_kernel, backward, op.backward)
     hook_every_implementation(hooks, lambda stock: _override({slot: hooks[slot](stock[slot]) for slot in stock}))
 
 
 def _hook_aten() -> None:
-    _hook_leaves()
+    _hook_fused_ops()
     kernels: dict[Slot, Callable[..., Any]] = {}
-    # Strided nested tensors stay with PyTorch, and the router counts them; these kernels would bring them to a leaf.
-    for leaf in (sdpa.FLASH, sdpa.EFFICIENT):
-        op, nested = getattr(torch.ops.aten, leaf.forward_op).default, "NestedTensorCUDA"
+    # Strided nested tensors stay with PyTorch, and the SDPA override counts them.
+    # PyTorch's kernels for them would bring them to an ATen override.
+    for fused in (sdpa.FLASH, sdpa.EFFICIENT):
+        op, nested = getattr(torch.ops.aten, fused.forward_op).default, "NestedTensorCUDA"
         kernels[op, nested] = stock_kernel(op, current_kernel(op, nested))
     for key in _backend_keys():
         if (native := current_kernel(MULTI_HEAD, key)) is not None:  # a build for the CPU has none for CUDA
@@ -82,22 +83,22 @@ def _hook_varlen_attn() -> None:
     op = varlen_op()
     _libraries.append(library := torch.library.Library(op.namespace, "IMPL"))
     for key in _backend_keys():
-        router = varlen_kernel(op, torch.library.get_kernel(op, f"Autograd{key}"))
-        library.impl(op, router, f"Autograd{key}", with_keyset=True, allow_override=True)
+        kernel = varlen_kernel(op, torch.library.get_kernel(op, f"Autograd{key}"))
+        library.impl(op, kernel, f"Autograd{key}", with_keyset=True, allow_override=True)
         hook_backend_choice(library, key)
     forget_dispatch(op)
 
 
 @functools.cache
 def _hook_once() -> None:
-    """The hooks stay for good: removing one crashes any thread that is inside it."""
+    """Registers the hooks for good: removing one crashes any thread that is inside it."""
     _hook_aten()
     _hook_varlen_attn()
     leave_running_checkpoint_unbound()
 
 
 class Scope:
-    """Use it in `with` to restore the state from before the call that returned it.
+    """Restores, at the end of a `with` block, the state from before the call that returned it.
 
     Blocks in several threads may overlap without nesting. The last one to end restores the state from before the first.
     """
@@ -133,7 +134,7 @@ def _switch(new: State) -> Scope:
 
 
 def enable(*, strict: bool = False) -> Scope:
-    """Run PyTorch's `scaled_dot_product_attention` and `varlen_attn` on our kernels, in every thread. Works in `with`.
+    """Runs PyTorch's `scaled_dot_product_attention` and `varlen_attn` on our kernels, in all threads. Works in `with`.
 
     A call that they cannot run goes to PyTorch and is counted in `stats()`. With `strict` it raises
     `NotImplementedError` instead, and the tables' hand-back rules are ignored.
@@ -149,7 +150,7 @@ def enable(*, strict: bool = False) -> Scope:
 
 
 def disable() -> Scope:
-    """Leave every new call to PyTorch. A backward still follows its forward. Also works in `with`."""
+    """Leaves every new call to PyTorch. A backward still follows its forward. Also works in `with`."""
     return _switch(State())
 
 
@@ -158,7 +159,7 @@ def is_enabled() -> bool:
 
 
 class _Activation:
-    """The handle by which PyTorch's registry switches us on and back."""
+    """Lets PyTorch's registry switch us on and back."""
 
     def __init__(self) -> None:
         self._scope = enable()

@@ -1,4 +1,4 @@
-"""The hooks that turn `varlen_attn` from cuDNN, and `varlen_attn_out` from any backend, to our leaf on the flash op.
+"""The hooks that steer `varlen_attn` from cuDNN, and `varlen_attn_out` from any backend, to our flash op override.
 
 From torch 2.15 their ops take a backend. Before that they choose one inside, so we call the flash op in their place.
 """
@@ -17,7 +17,7 @@ from . import fallback, state
 from .adapters.varlen import call_of_varlen_attn, flash_arguments
 from .aten_passes import aten_reasons
 from .pairing import is_under_our_node, leave_mark, read_mark
-from .stock import with_stock_leaves
+from .stock import with_stock_ops
 
 _FLASH = SDPBackend.FLASH_ATTENTION.value
 _Kernel = Callable[..., Any]
@@ -33,7 +33,7 @@ def _decide(_tensors: Tensors, given: dict[str, Any], strict: bool) -> list[Unsu
     return fallback.decide(call.params, aten_reasons(call), strict)[1]
 
 
-def _objections(given: dict[str, Any], strict: bool) -> list[UnsupportedReason]:
+def _unsupported_reasons(given: dict[str, Any], strict: bool) -> list[UnsupportedReason]:
     tensors = [value for value in given.values() if isinstance(value, Tensor)]
     options = repr([... if isinstance(value, Tensor) else value for value in given.values()])
     return prepared(_decide, tensors, (options, strict), given, strict)[0]
@@ -65,8 +65,8 @@ def _forward_kernel(op: Any, stock: Any, run_on_flash: _Kernel) -> _Kernel:
         if not enabled:
             return stock.call_boxed(keyset, *args, **kwargs)
         given = _by_name(defaults, args, kwargs)
-        if found := _objections(given, strict):
-            results = with_stock_leaves(stock.call_boxed, keyset, args, kwargs)
+        if found := _unsupported_reasons(given, strict):
+            results = with_stock_ops(stock.call_boxed, keyset, args, kwargs)
             if isinstance(results, tuple):
                 leave_mark(results[1], ours=False, has_dropout=False)
             fallback.report(found, strict)
@@ -92,7 +92,7 @@ def _backward_kernel(op: Any, stock: Any) -> _Kernel:
 
 
 def hook_backend_choice(library: torch.library.Library, key: str) -> None:
-    """Hooks the ops of `varlen_attn` in the library's namespace, if they can lead past our leaf."""
+    """Hooks the ops of `varlen_attn` in the library's namespace, if they can lead past our ATen override."""
     ops = getattr(torch.ops, library.ns)
     if not hasattr(ops, "_varlen_attn_out"):  # a version without it never chooses cuDNN either
         return

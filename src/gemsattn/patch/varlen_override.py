@@ -1,7 +1,7 @@
 """The hook on the op behind `varlen_attn`.
 
 PyTorch writes that op and its autograd in Python, which take longer than most kernels. This runs a plain eager call
-past them. Any other goes on, and meets us again at the leaf `_flash_attention_forward`.
+past them. Any other goes on, and meets us again at the ATen override of `_flash_attention_forward`.
 """
 
 from collections.abc import Callable, Sequence

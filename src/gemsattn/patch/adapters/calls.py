@@ -15,7 +15,7 @@ OUR_OFFSET = -1  # no generator of PyTorch's has it
 
 
 class Examples(NamedTuple):
-    """A forward op's results, uninitialised. Every call of the same layout gets tensors like these."""
+    """Holds a forward op's results, uninitialised. Every call of the same layout gets tensors like these."""
 
     values: tuple[Any, ...]  # the output and the log-sum-exp come first
     out: Tensor  # the kernels' views of those two
@@ -24,6 +24,8 @@ class Examples(NamedTuple):
 
 
 class ForwardCall(NamedTuple):
+    """Describes a call of a forward op. `unsupported` names the arguments that make it fall back."""
+
     params: FwdParams
     unsupported: Collection[str]
     results: Callable[[], Examples]
@@ -31,6 +33,8 @@ class ForwardCall(NamedTuple):
 
 
 class BackwardCall(NamedTuple):
+    """Describes a call of a backward op. `allocate` makes a gradient with the strides that the op must return."""
+
     params: BwdParams
     unsupported: Collection[str]
     allocate: Allocator
@@ -40,7 +44,9 @@ class BackwardCall(NamedTuple):
     package: Callable[[Tensor], Tensor] = lambda gradient: gradient  # to the op's layout
 
 
-class Leaf(NamedTuple):
+class FusedOp(NamedTuple):
+    """Names one of PyTorch's fused attention ops and its backward, each with its adapter."""
+
     forward_op: str
     forward: Callable[..., ForwardCall]
     backward_op: str
@@ -52,7 +58,7 @@ def empty_lse(q: Tensor, rows: int | None = None) -> Tensor:
 
 
 def empty_rng(q: Tensor, shape: tuple[int, ...] = (), dtype: torch.dtype = torch.int64) -> tuple[Tensor, Tensor]:
-    """Makes room for the seed and the offset: in a scalar each, or together in the first result."""
+    """Allocates the seed and the offset: in a scalar each, or together in the first result."""
     return q.new_empty(shape, dtype=dtype), q.new_empty((), dtype=dtype)
 
 

@@ -1,6 +1,6 @@
 """The op below `causal_lower_right` and jagged tensors where flash attention cannot run, as in float32.
 
-Its tensors are `(B, L, H, D)`. It is the op of SDPA's efficient leaf but for that, and for the corner of its diagonal.
+Its tensors are `(B, L, H, D)`. Only that and the corner of its diagonal set it apart from SDPA's efficient op.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...core.params import FwdParams
 from . import sdpa
-from .calls import BackwardCall, Examples, ForwardCall, Leaf
+from .calls import BackwardCall, Examples, ForwardCall, FusedOp
 
 _UNMASKED, _TOP_LEFT, _BOTTOM_RIGHT = _MASK_TYPES = range(3)
 
@@ -98,4 +98,4 @@ def _backward(
     )
 
 
-EFFICIENT = Leaf("_efficient_attention_forward", _forward, "_efficient_attention_backward", _backward)
+EFFICIENT = FusedOp("_efficient_attention_forward", _forward, "_efficient_attention_backward", _backward)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...api.broadcast import with_rank
 from ...core.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
 from ...core.torch_compat import empty_as_meta_kernels_do
-from .calls import BackwardCall, Examples, ForwardCall, Leaf, empty_flash_rng, empty_lse, empty_rng, seed_and_offset
+from .calls import BackwardCall, Examples, ForwardCall, FusedOp, empty_flash_rng, empty_lse, empty_rng, seed_and_offset
 
 # PyTorch spells False as -65504 for cuDNN. In bfloat16 that rounds to a number which nobody else fills with; in
 # float16 it is `finfo.min`, and keeps its meaning as a finite fill.
@@ -218,11 +218,11 @@ def _cpu_backward(
     return BackwardCall(BwdParams(params, Outputs(out, lse), dout), unknown, _token_major)
 
 
-def _leaf(name: str, forward: Callable[..., ForwardCall], backward: Callable[..., BackwardCall]) -> Leaf:
-    return Leaf(f"_scaled_dot_product_{name}", forward, f"_scaled_dot_product_{name}_backward", backward)
+def _fused_op(name: str, forward: Callable[..., ForwardCall], backward: Callable[..., BackwardCall]) -> FusedOp:
+    return FusedOp(f"_scaled_dot_product_{name}", forward, f"_scaled_dot_product_{name}_backward", backward)
 
 
-FLASH = _leaf("flash_attention", _flash_forward, _flash_backward)
-EFFICIENT = _leaf("efficient_attention", _efficient_forward, _efficient_backward)
-CUDNN = _leaf("cudnn_attention", _cudnn_forward, _cudnn_backward)
-CPU = _leaf("flash_attention_for_cpu", _cpu_forward, _cpu_backward)
+FLASH = _fused_op("flash_attention", _flash_forward, _flash_backward)
+EFFICIENT = _fused_op("efficient_attention", _efficient_forward, _efficient_backward)
+CUDNN = _fused_op("cudnn_attention", _cudnn_forward, _cudnn_backward)
+CPU = _fused_op("flash_attention_for_cpu", _cpu_forward, _cpu_backward)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...core.params import BwdParams, Dropout, FwdParams, Masking, Outputs, Scoring, Sequences, scale_or_default
-from .calls import BackwardCall, Examples, ForwardCall, Leaf, empty_flash_rng, empty_lse, seed_and_offset
+from .calls import BackwardCall, Examples, ForwardCall, FusedOp, empty_flash_rng, empty_lse, seed_and_offset
 
 _POSITIONAL = ("query", "key", "value", "cu_seq_q", "cu_seq_k", "max_q", "max_k")
 # The last four do not change what is computed.
@@ -25,12 +25,16 @@ class _Packing(NamedTuple):
         return self.cum_seq_q is not None
 
     def ours(self, tensor: Tensor) -> Tensor:
-        """A tensor of the wrong rank gets one that `support` refuses."""
+        """Returns the `(B, H, L, D)` view of an op's tensor.
+
+        One of the wrong rank gets a rank that `support` refuses.
+        """
         if tensor is None or tensor.dim() < 3:
             return tensor
         return (tensor[None] if self.is_packed else tensor).transpose(1, 2)
 
     def theirs(self, tensor: Tensor) -> Tensor:
+        """Undoes `ours`."""
         return tensor[0].transpose(0, 1) if self.is_packed else tensor.transpose(1, 2)
 
     def allocate(self, rows: Tensor, _columns: Tensor) -> Tensor:
@@ -63,7 +67,10 @@ def _band(is_causal: bool, *window: int | None) -> Masking:
 
 
 def _unsupported(q: Tensor, v: Tensor, packing: _Packing, unknown: dict[str, Any]) -> list[str]:
-    """The meta kernel gives the output q's shape. On ROCm, PyTorch expects a packed log-sum-exp in two forms."""
+    """Names what makes a call fall back.
+
+    The meta kernel gives the output q's shape. On ROCm, PyTorch expects a packed log-sum-exp in two forms.
+    """
     found = {
         "a value head dim unlike the query's": q.shape[-1:] != v.shape[-1:],
         "cum_seq_q on ROCm": packing.is_packed and bool(torch.version.hip),
@@ -155,4 +162,4 @@ def call_of_varlen_attn(given: Mapping[str, Any]) -> ForwardCall:
     return _forward(*positional, **options)
 
 
-FLASH = Leaf("_flash_attention_forward", _forward, "_flash_attention_backward", _backward)
+FLASH = FusedOp("_flash_attention_forward", _forward, "_flash_attention_backward", _backward)
