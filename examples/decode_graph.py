@@ -1,6 +1,6 @@
 """A decoding step, captured once in a CUDA graph and replayed while the sequences grow.
 
-The step appends a token to a paged cache, turns it by its position, attends, and advances the lengths. They live on the
+The step appends a token to a paged cache, applies RoPE to it, attends, and advances the lengths. They live on the
 GPU and no call reads them on the host, so each replay sees the current ones.
 """
 
@@ -17,13 +17,13 @@ TOLERANCE = 0.03  # bfloat16 against float32
 
 
 def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The rotary embedding of `(H, D)`, which pairs dim i with dim i + D / 2."""
+    """Applies the rotary embedding to `(H, D)`, which pairs dim i with dim i + D / 2."""
     first, second = x.float().chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 def plain_attention(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Of one query `(H, D)` on `(L, Hk, D)`."""
+    """Returns the attention of one query `(H, D)` on `(L, Hk, D)`."""
     keys, values = (x.float().repeat_interleave(HEADS // KEY_HEADS, 1) for x in (keys, values))
     weights = (torch.einsum("hd,lhd->hl", q, keys) * DIM**-0.5).softmax(-1)
     return torch.einsum("hl,lhd->hd", weights, values)

@@ -15,7 +15,7 @@ TOLERANCE = 0.03  # bfloat16 against float32
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: fmha.AttentionBias) -> Tensor:
-    """On `(1, rows, G, H, K)`, checked against attention under the mask's matrix."""
+    """Attends on `(1, rows, G, H, K)`, and checks the result against attention under the mask's matrix."""
     k, v = (x.expand(-1, -1, -1, HEADS, -1) for x in (k, v))  # not copied
     out = fmha.memory_efficient_attention(q, k, v, attn_bias=mask)
 

@@ -14,7 +14,7 @@ def make_qkv(len_q, len_k, heads=(2,), batch=1, grad=False):
 
 
 def plain_attention(q, k, v, bias=None, scale=None):
-    """The output and the log-sum-exp. `bias` broadcasts to `(B, ..., Mq, Mk)`."""
+    """Returns the output and the log-sum-exp. `bias` broadcasts to `(B, ..., Mq, Mk)`."""
     q, k, v = (tensor.movedim(1, -2) for tensor in (q, k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     scores = scores if bias is None else scores + bias.to(scores.dtype)
@@ -24,7 +24,7 @@ def plain_attention(q, k, v, bias=None, scale=None):
 
 
 def assert_like(got, function, inputs, dout=None):
-    """That an output, and with `dout` the gradients after it, are those of `function` to the promised accuracy."""
+    """Asserts that an output, and with `dout` the gradients after it, match `function` to the promised accuracy."""
 
     def results(dtype):
         leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
@@ -44,7 +44,7 @@ def with_bias(bias=None, scale=None):
 
 
 def assert_ran(forward=0, backward=0, bias_gradient=0):
-    """These passes of our kernels, of whichever family, since the last time this was asked."""
+    """Asserts that these passes ran on our kernels, on whichever backend, since the last time this was asked."""
     kernels = gemsattn.stats().kernels
     passes = ("forward", "backward", "bias gradient")
     runs = [sum(count for name, count in kernels.items() if name.endswith(kind)) for kind in passes]

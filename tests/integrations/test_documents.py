@@ -1,4 +1,4 @@
-"""Documents are parted where position ids restart, and nowhere else."""
+"""Documents are separated where position ids restart, and nowhere else."""
 
 import types
 
@@ -60,7 +60,7 @@ def test_gradients_under_the_default_cache(calls):
 
 @pytest.mark.parametrize("beside", ["ones", "padding", "static cache"])
 @torch.no_grad()
-def test_the_layer_parts_what_the_mask_has_not(beside, calls):
+def test_the_layer_separates_what_the_mask_has_not(beside, calls):
     (eager, ours), batch = make_pair("llama"), packed_batch(1)
     expected = torch.cat([eager(piece).logits for piece in batch["input_ids"].split(PIECES, 1)], 1)
     if beside == "static cache":
@@ -75,11 +75,11 @@ def test_the_layer_parts_what_the_mask_has_not(beside, calls):
 
 
 @pytest.mark.parametrize(("cached", "expected"), [(0, [[0, 0, 1, 1]]), (2, None)])
-def test_a_cache_that_counts_on_the_device_is_parted_only_if_empty(cached, expected):
+def test_a_cache_that_counts_on_the_device_is_separated_only_if_empty(cached, expected):
     filled = on_device(cached)
     mask = make_mask(1, 4, 8, q_offset=filled, device=DEVICE)
     filled += 4
-    ids = mask.parted_at(on_device([[0, 1, 0, 1]])).visibility.q_segment_ids
+    ids = mask.separated_at(on_device([[0, 1, 0, 1]])).visibility.q_segment_ids
     assert (None if ids is None else ids.tolist()) == expected
 
 
@@ -118,7 +118,7 @@ def test_other_implementations_are_left_as_they_are():
 
 @pytest.mark.parametrize("masked", ["not", "lazily", "beside padding and a bias"])
 @pytest.mark.parametrize("is_cross", [False, True])
-def test_cross_attention_is_not_parted_even_if_square(masked, is_cross):
+def test_cross_attention_is_not_separated_even_if_square(masked, is_cross):
     q, k, v = make_qkv(4, 4, batch=1, dim=DIM, dtype=torch.float32, grad=False)
     keywords, visible = {"position_ids": on_device([[0, 1, 0, 1]])}, torch.ones(4, 4, dtype=torch.bool, device=DEVICE)
     real = on_device([[True, True, True, False]]) if "padding" in masked else None

@@ -93,7 +93,7 @@ def test_the_texts_boundaries_do_not_cut_an_image(patches):
 
 
 @torch.no_grad()
-def test_a_fourth_row_of_position_ids_parts_the_text_alone():
+def test_a_fourth_row_of_position_ids_separates_the_text_alone():
     pair, ids, image = qwen_with_image(LENGTH // 2)
     assert_samples_agree(pair, ids, image, screen.restarting_positions().expand(4, 1, -1))
     assert_ran(2)

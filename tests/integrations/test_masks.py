@@ -245,7 +245,7 @@ def test_a_lazy_slice_is_a_view():
     assert not part.fits(2, 6)
 
 
-def test_the_last_rows_are_parted_like_the_whole():
-    part = make_mask(2, 6, 6, device=DEVICE)[:, :, -2:].to(torch.float16).parted_at(POSITIONS)
+def test_the_last_rows_are_separated_like_the_whole():
+    part = make_mask(2, 6, 6, device=DEVICE)[:, :, -2:].to(torch.float16).separated_at(POSITIONS)
     expected = masks.eager_mask(2, 6, 6, mask_function=masks.and_masks(CAUSAL, PACKED), device=DEVICE)
     assert torch.equal(part.tensor() == 0, expected[:, :, -2:] == 0)

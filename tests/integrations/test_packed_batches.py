@@ -1,4 +1,4 @@
-"""The documents that a model's caller states are parted, or the family is named, whatever its code hands on."""
+"""The documents that a model's caller declares are separated, or the family is named, whatever its code hands on."""
 
 import pytest
 import torch
@@ -32,7 +32,7 @@ def compiled(model):
     ],
 )
 @torch.no_grad()
-def test_what_cannot_be_parted_is_refused_by_name(kind, family, case, reason):
+def test_what_cannot_be_separated_is_refused_by_name(kind, family, case, reason):
     with pytest.raises(NotImplementedError, match=f"documents of {family} by .*{reason}.* a row of its own"):
         case(screen.make_pair(kind, family)[1], False)
 
@@ -53,7 +53,7 @@ def test_one_document_to_a_row_is_not_refused(keywords):
 
 
 @since_5_27
-def test_attention_code_that_asks_for_a_parted_mask_is_not_refused():
+def test_attention_code_that_asks_for_a_separated_mask_is_not_refused():
     assert screen.verdict(packed, *screen.make_pair("decoder", "xglm")) == "agrees-unused"
 
 
@@ -73,7 +73,7 @@ def test_a_compiled_model_warns_of_state():
 
 
 @torch.no_grad()
-def test_boundaries_part_a_model_that_counts_positions_itself_with_a_warning():
+def test_boundaries_separate_a_model_that_counts_positions_itself_with_a_warning():
     with pytest.warns(UserWarning, match="bart counts positions through the row: it takes no position_ids"):
         bounded(screen.make_pair("decoder", "bart", decoder_layers=1)[1], False)
 
@@ -85,7 +85,7 @@ def test_absolute_positions_want_ids_beside_the_boundaries():
 
 
 @torch.no_grad()
-def test_boundaries_part_a_source_and_a_target_that_are_as_long():
+def test_boundaries_separate_a_source_and_a_target_that_are_as_long():
     (eager, ours), ids = screen.make_pair("seq2seq", "t5", num_layers=1, num_decoder_layers=1), screen.tokens(1)
     expected = torch.cat([eager(piece, decoder_input_ids=piece).logits for piece in ids.split(PIECES, 1)], 1)
     assert agrees(ours(ids, decoder_input_ids=ids, **screen.boundaries()).logits, expected)
@@ -104,7 +104,7 @@ class OutsideConfig(transformers.LlamaConfig):
 
 
 @torch.no_grad()
-def test_a_model_from_elsewhere_is_parted_by_its_layers():
+def test_a_model_from_elsewhere_is_separated_by_its_layers():
     eager, ours = screen.make_pair("decoder", "llama", num_hidden_layers=1)
     ours.config.__class__ = OutsideConfig
     assert agrees(masked(ours, False), packed(eager, True))
@@ -141,7 +141,7 @@ def test_chunks_count_from_each_documents_start(beside):
 
 
 @torch.no_grad()
-def test_cross_attention_to_as_many_tokens_is_not_parted():
+def test_cross_attention_to_as_many_tokens_is_not_separated():
     changes = {"num_hidden_layers": 1, "is_decoder": True, "add_cross_attention": True}
     eager, ours = screen.make_pair("decoder", "bert", **changes)
     source = {"encoder_hidden_states": screen.noise(1, LENGTH, eager.config.hidden_size)}

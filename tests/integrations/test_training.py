@@ -108,7 +108,7 @@ def run_apart(model, tokens):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_position_ids_that_restart_part_the_sequences(name, calls):
+def test_position_ids_that_restart_separate_the_sequences(name, calls):
     (eager, ours), batch = make_pair(name), packed_batch(2)
     assert_all_agree(run(ours, batch | {"use_cache": False}), run_apart(eager, batch["input_ids"]))
     assert_ran(CALLS.get(name, 1), CALLS.get(name, 1))

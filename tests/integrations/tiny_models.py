@@ -80,7 +80,7 @@ def make_batch(name, side):
 
 
 def with_gradients(model, logits):
-    """The logits, and the gradient of each parameter for a fixed random loss."""
+    """Returns the logits, and the gradient of each parameter for a fixed random loss."""
     weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0)).to(logits)
     model.zero_grad()
     (logits * weights).sum().backward()
@@ -104,7 +104,7 @@ def assert_all_agree(got, expected):
 
 
 def assert_ran(forward, backward=0):
-    """So many passes, on any family of kernels, since the last time this was asked."""
+    """Asserts that so many passes ran, on any backend, since the last time this was asked."""
     kernels = gemsattn.stats().kernels
     counts = [sum(runs for name, runs in kernels.items() if name.endswith(end)) for end in ("forward", "backward")]
     assert counts == [forward, backward], kernels

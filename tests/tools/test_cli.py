@@ -25,7 +25,7 @@ def test_demo(capsys):
     assert ("Time a step" in output) == ON_GPU != ("interpreter" in output)
 
 
-def test_demo_fails_if_the_losses_part(monkeypatch, capsys):
+def test_demo_fails_if_the_losses_differ(monkeypatch, capsys):
     runs = iter([([1.0], 1.0), ([float("nan")], 1.0)])
     monkeypatch.setattr(demo, "_train", lambda *_: next(runs))
     assert main(["demo"]) == 1

@@ -1,4 +1,4 @@
-"""xformers' mask classes. Each only fills in a `Description`."""
+"""Exports xformers' mask classes. Each only fills in a `Description`."""
 
 from .cache_masks import (
     BlockDiagonalCausalLocalAttentionPaddedKeysMask,

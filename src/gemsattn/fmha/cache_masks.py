@@ -6,9 +6,18 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from .description import AttentionBias, room_in_pages
+from .description import AttentionBias, paged_capacity
 from .paged_masks import PagedGappy, PagedPadded
-from .seqinfo import CachedRows, Device, PackedRows, at_least, ending_in_pages, gappy_rows, lengths_in, padded_rows
+from .seqinfo import (
+    CachedRows,
+    Device,
+    PackedRows,
+    at_least,
+    checked_lengths,
+    gappy_rows,
+    padded_rows,
+    relative_to_pages,
+)
 
 Padded = TypeVar("Padded", bound="BlockDiagonalPaddedKeysMask")
 Gappy = TypeVar("Gappy", bound="BlockDiagonalGappyKeysMask")
@@ -29,7 +38,7 @@ class _CacheMask(AttentionBias):
 
 
 class BlockDiagonalPaddedKeysMask(_CacheMask):
-    """Each sequence has room for `kv_padding` keys, and a query sees the first `kv_seqlen[b]` of those."""
+    """Each sequence has a capacity of `kv_padding` keys, and a query sees the first `kv_seqlen[b]` of those."""
 
     _layout = "padded"
 
@@ -43,7 +52,7 @@ class BlockDiagonalPaddedKeysMask(_CacheMask):
         *,
         device: Device | None = None,
     ) -> Padded:
-        """`device` defaults to the accelerator."""
+        """Returns the mask for these lengths. `device` defaults to the accelerator."""
         if causal_diagonal is not None:
             raise ValueError("causal_diagonal must be None: the diagonal ends at each sequence's last key")
         return cls(*padded_rows(q_seqlen, kv_padding, kv_seqlen, device))
@@ -52,10 +61,13 @@ class BlockDiagonalPaddedKeysMask(_CacheMask):
         return BlockDiagonalLocalAttentionPaddedKeysMask(self.q_seqinfo, self.k_seqinfo, window_left, window_right)
 
     def make_paged(self, block_tables: Tensor, page_size: int, paged_type: type[PagedPadded]) -> PagedPadded:
-        """The two masks share their tensors of lengths. `paged_type` says whether the new one is causal."""
-        room = room_in_pages(block_tables, page_size)
-        lengths_in("kv_seqlen", self.k_seqinfo.seqlen_py, room=room)
-        return self._paged(paged_type, replace(self.k_seqinfo, padding=room), block_tables, page_size)
+        """Returns this mask on a paged cache.
+
+        The two share their tensors of lengths. `paged_type` says whether the new one is causal.
+        """
+        capacity = paged_capacity(block_tables, page_size)
+        checked_lengths("kv_seqlen", self.k_seqinfo.seqlen_py, capacity=capacity)
+        return self._paged(paged_type, replace(self.k_seqinfo, padding=capacity), block_tables, page_size)
 
 
 class BlockDiagonalCausalWithOffsetPaddedKeysMask(BlockDiagonalPaddedKeysMask):
@@ -121,15 +133,21 @@ class BlockDiagonalGappyKeysMask(_CacheMask):
         *,
         device: Device | None = None,
     ) -> Gappy:
-        """`kv_seqstarts` ends with one entry more, the number of all keys. `device` defaults to the accelerator."""
+        """Returns the mask for these ranges of keys.
+
+        `kv_seqstarts` ends with one more entry, the number of all keys. `device` defaults to the accelerator.
+        """
         return cls(*gappy_rows(q_seqlen, kv_seqstarts, kv_seqlen, device))
 
     def make_paged(
         self, block_tables: Tensor, page_size: int, notional_padding: int, paged_type: type[PagedGappy]
     ) -> PagedGappy:
-        """Sequence b's pages hold what were the rows from `b * notional_padding`."""
+        """Returns this mask on a paged cache.
+
+        Sequence b's pages hold what were the rows from `b * notional_padding`.
+        """
         spacing = at_least("notional_padding", notional_padding, 0)
-        keys = ending_in_pages(self.k_seqinfo, room_in_pages(block_tables, page_size), spacing)
+        keys = relative_to_pages(self.k_seqinfo, paged_capacity(block_tables, page_size), spacing)
         return self._paged(paged_type, keys, block_tables, page_size)
 
 

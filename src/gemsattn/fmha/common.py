@@ -15,7 +15,7 @@ Dequantize = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(eq=False)
 class Inputs:
-    """The arguments of `memory_efficient_attention`, for an op to judge."""
+    """Holds the arguments of `memory_efficient_attention`, as an op's `supports` takes them."""
 
     query: Tensor
     key: Tensor
@@ -29,7 +29,7 @@ class Inputs:
 
 
 class ScaledTensor(Tensor):
-    """fp8 data that stands for `data * scale`. The result of any operation on it is a plain tensor, without the scale.
+    """Holds fp8 data that stands for `data * scale`. Any operation on it returns a plain tensor, without the scale.
 
     The kernels multiply by `scale` themselves; `dequant_func` and `original_dtype` serve `dequantize`.
     """
@@ -68,7 +68,10 @@ def _scaled_by_head(data: Tensor, scale: Tensor) -> Tensor:
 
 
 def pack_fp8_tensorwise_per_head(x: Tensor, scale: Tensor | float, original_dtype: torch.dtype) -> ScaledTensor:
-    """`scale` is a number, or float32 that broadcasts to `(sequences, key heads)`."""
+    """Wraps fp8 data in a `ScaledTensor`.
+
+    `scale` is a number, or float32 that broadcasts to `(sequences, key heads)`.
+    """
     checks.dense(x=x)
     if not isinstance(scale, Tensor):
         scale = torch.full((1,), checks.number("scale", scale), dtype=torch.float32, device=x.device)

@@ -10,19 +10,19 @@ from .seqinfo import Device
 
 
 class LowerTriangularMask(AttentionBias):
-    """Causal from the top left: query i sees the keys up to i."""
+    """The mask is causal from the top left: query i sees the keys up to i."""
 
     _causal = "top_left"
 
     def __init__(self, device: Device | None = None) -> None:
-        """It holds no tensor, so it serves `device` and all others."""
+        """Ignores `device`: the mask holds no tensor, so it works on any device."""
 
     def add_bias(self, bias: Tensor) -> "LowerTriangularMaskWithTensorBias":
         return LowerTriangularMaskWithTensorBias(bias)
 
 
 class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
-    """Causal from the top left, with `bias` added to the scores."""
+    """The mask is causal from the top left, with `bias` added to the scores."""
 
     _has_bias = True
 
@@ -36,7 +36,7 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
 
 
 class LowerTriangularFromBottomRightMask(AttentionBias):
-    """Causal from the bottom right: the last query sees all keys."""
+    """The mask is causal from the bottom right: the last query sees all keys."""
 
     _causal = True
 

@@ -1,4 +1,4 @@
-"""The one description of a mask, which both `materialize` and the kernels go by, and the base of all mask classes."""
+"""The base of all mask classes, and the one description of a mask that both `materialize` and the kernels use."""
 
 import copy
 import math
@@ -11,13 +11,13 @@ from torch import Tensor
 from ..api import checks
 from .seqinfo import CachedRows, Device, PackedRows, at_least
 
-Layout = Literal["dense", "packed", "padded", "gappy", "truncated"]  # the last is padded, in too few rows for that
+Layout = Literal["dense", "packed", "padded", "gappy", "truncated"]  # truncated: padded, with the last padding cut off
 Causal = bool | Literal["top_left"]
 Mask = TypeVar("Mask", bound="AttentionBias")
 
 
 class Description(NamedTuple):
-    """`causal` and `window` mean what they do to `attention`, in each sequence."""
+    """Describes a mask of any class. In each sequence, `causal` and `window` mean what they do in `attention`."""
 
     causal: Causal = False
     window: tuple[int, int] | None = None
@@ -30,7 +30,7 @@ class Description(NamedTuple):
 
 
 class AttentionBias:
-    """A mask that the kernels compute instead of reading it. A class is a choice of the five attributes below."""
+    """Describes a mask that the kernels compute instead of reading it. A subclass sets the five attributes below."""
 
     _layout: ClassVar[Layout] = "dense"
     _is_paged: ClassVar[bool] = False
@@ -39,11 +39,14 @@ class AttentionBias:
     _has_bias: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        self._describe(self)  # a fault shows where the mask is made
+        self._describe(self)  # so that bad arguments raise where the mask is made
 
     @classmethod
     def _describe(cls, mask: Any) -> Description:
-        """`mask` may be of xformers' class of this name, which has the same attributes."""
+        """Returns the description of `mask`.
+
+        It may be of xformers' class of this name, which has the same attributes.
+        """
         window = None
         if cls._window == "size":
             window = at_least("window_size", mask._window_size, 1) - 1, 0
@@ -54,11 +57,11 @@ class AttentionBias:
         found = Description(cls._causal, window, None, cls._layout, mask.q_seqinfo, mask.k_seqinfo)
         if not cls._is_paged:
             return found
-        room_in_pages(mask.block_tables, mask.page_size, found.queries.seqstart.shape[0] - 1)
+        paged_capacity(mask.block_tables, mask.page_size, found.queries.seqstart.shape[0] - 1)
         return found._replace(block_table=mask.block_tables, page_size=mask.page_size)
 
     def to(self: Mask, device: Device) -> Mask:
-        """The same mask, with its tensors on `device`."""
+        """Returns the same mask, with its tensors on `device`."""
         moved = copy.copy(self)
         for name, value in vars(self).items():
             if isinstance(value, (Tensor, PackedRows, CachedRows)):
@@ -66,10 +69,10 @@ class AttentionBias:
         return moved
 
     def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Device = "cpu") -> Tensor:
-        """The bias of `shape`, `(..., queries, keys)`: 0 where a query sees a key and -inf elsewhere. It is for tests.
+        """Returns the bias `(..., queries, keys)`, for tests: 0 where a query sees a key and -inf elsewhere.
 
-        For a paged mask, `shape` counts the room of all sequences. The result's columns are then the rows of the pool,
-        up to the last page in the table.
+        For a paged mask, `shape` counts the capacity of all sequences. The result's columns are then the rows of the
+        pool, up to the last page in the table.
         """
         if len(shape) < 2:
             raise ValueError(f"shape must be (..., queries, keys), got {tuple(shape)}")
@@ -83,16 +86,16 @@ def _tensor_bias(mask: Any) -> Tensor:
     return mask._subtensor if isinstance(mask, Tensor) else mask._bias  # type: ignore[attr-defined]  # an older xformers
 
 
-def room_in_pages(block_tables: Tensor, page_size: int, sequences: int | None = None) -> int:
-    """How many keys each sequence can have."""
+def paged_capacity(block_tables: Tensor, page_size: int, sequences: int | None = None) -> int:
+    """Checks the block table, and returns how many keys each sequence can hold."""
     checks.dense(block_tables=block_tables)
     if block_tables.dim() != 2 or (sequences is not None and block_tables.shape[0] != sequences):
         raise ValueError(f"block_tables has shape {tuple(block_tables.shape)}; it must be (sequences, pages)")
     return block_tables.shape[1] * at_least("page_size", page_size, 1)
 
 
-def key_spans(mask: Description) -> tuple[Tensor, Tensor]:
-    """Where each sequence's keys start and end: in all the keys, or in its own pages."""
+def key_ranges(mask: Description) -> tuple[Tensor, Tensor]:
+    """Returns where each sequence's keys start and end: in all the keys, or in its own pages."""
     keys = mask.keys
     if mask.layout == "packed":
         return keys.seqstart[:-1], keys.seqstart[1:]
@@ -104,6 +107,7 @@ def key_spans(mask: Description) -> tuple[Tensor, Tensor]:
 
 
 def _band(mask: Description, len_q: int, len_k: int) -> Tensor:
+    """Returns the bool matrix of the keys that causality and the window let each query of one sequence see."""
     diagonal = 0 if mask.causal == "top_left" else len_k - len_q
     left, right = mask.window or (math.inf, math.inf)
     ahead = torch.arange(len_k, device="cpu") - torch.arange(len_q, device="cpu")[:, None] - diagonal
@@ -111,6 +115,7 @@ def _band(mask: Description, len_q: int, len_k: int) -> Tensor:
 
 
 def _blocks(mask: Description, rows: int, columns: int) -> Tensor:
+    """Returns the bool matrix of a block-diagonal mask, which has one band for each sequence."""
     offsets, table = mask.queries.seqstart.tolist(), None if mask.block_table is None else mask.block_table.cpu()
     expected = offsets[-1], mask.keys.seqstart_py[-1] if table is None else table.numel() * mask.page_size
     if (rows, columns) != expected:
@@ -118,7 +123,7 @@ def _blocks(mask: Description, rows: int, columns: int) -> Tensor:
     if table is not None:
         columns = (int(table.max()) + 1) * mask.page_size
     visible = torch.zeros(rows, columns, dtype=torch.bool, device="cpu")
-    for b, (start, end) in enumerate(zip(*(bounds.tolist() for bounds in key_spans(mask)), strict=True)):
+    for b, (start, end) in enumerate(zip(*(bounds.tolist() for bounds in key_ranges(mask)), strict=True)):
         keys = torch.arange(start, end, device="cpu")
         if table is not None:
             keys = table[b, keys // mask.page_size] * mask.page_size + keys % mask.page_size

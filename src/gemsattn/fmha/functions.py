@@ -1,4 +1,4 @@
-"""`memory_efficient_attention` and its forms."""
+"""`memory_efficient_attention` and its variants."""
 
 import torch
 from torch import Tensor
@@ -54,9 +54,9 @@ def memory_efficient_attention(
     output_dtype: torch.dtype | None = None,
     deterministic: bool = False,
 ) -> Tensor:
-    """`dropout(softmax(scale * query @ key.T + attn_bias), p) @ value`, with gradients.
+    """Returns `dropout(softmax(scale * query @ key.T + attn_bias), p) @ value`, with gradients.
 
-    The three are `(B, M, K)`, `(B, M, H, K)` or `(B, M, G, H, K)`. The output has the query's shape, with the value's
+    The inputs are `(B, M, K)`, `(B, M, H, K)` or `(B, M, G, H, K)`. The output has the query's shape, with the value's
     last dimension.
     """
     check_pair(op)
@@ -75,7 +75,7 @@ def memory_efficient_attention_forward(
     output_dtype: torch.dtype | None = None,
     deterministic: bool = False,
 ) -> Tensor:
-    """`memory_efficient_attention` without autograd."""
+    """Runs `memory_efficient_attention` without autograd."""
     check_op(op, FwOp)
     inputs = Inputs(query, key, value, attn_bias, p, scale, output_dtype, False, deterministic)
     return _attend_detached(inputs, False)[0]
@@ -93,7 +93,7 @@ def memory_efficient_attention_forward_requires_grad(
     output_dtype: torch.dtype | None = None,
     deterministic: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Without autograd: the output and the log-sum-exp, for `memory_efficient_attention_backward`.
+    """Returns the output and the log-sum-exp, without autograd, for `memory_efficient_attention_backward`.
 
     The log-sum-exp is float32 `(B, H, M)` or `(B, G, H, M)`.
     """
@@ -118,15 +118,15 @@ def memory_efficient_attention_partial(
     _allow_backward: bool = True,
     deterministic: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The output, float32 by default, and the log-sum-exp on a part of the keys, for `merge_attentions`."""
+    """Returns the output, float32 by default, and the log-sum-exp on a part of the keys, for `merge_attentions`."""
     check_pair(op if isinstance(op, (tuple, list)) else (op, None))
     attend = _attend if checks.flag("_allow_backward", _allow_backward) else _attend_detached
     out, lse = attend(Inputs(query, key, value, attn_bias, p, scale, output_dtype, True, deterministic), True)
     return out, lse
 
 
-def _as_written(name: str, tensor: Tensor, inputs: Inputs, q: Tensor, dtype: torch.dtype) -> Tensor:
-    """An output or its gradient, in the kernels' dtype and layout."""
+def _in_kernel_layout(name: str, tensor: Tensor, inputs: Inputs, q: Tensor, dtype: torch.dtype) -> Tensor:
+    """Checks an output or its gradient, and returns it in the kernels' dtype and layout."""
     checks.dense(**{name: tensor})
     tensor = tensor.to(dtype) if tensor.dtype in OUTPUT_DTYPES else tensor
     checks.matches(name, tensor, _output_shape(inputs), dtype, q.device)
@@ -147,19 +147,19 @@ def memory_efficient_attention_backward(
     op: type[BwOp] | None = None,
     deterministic: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """dq, dk and dv, without autograd. `output` and `lse` may have been merged over more keys than these."""
+    """Returns dq, dk and dv, without autograd. `output` and `lse` may have been merged over more keys than these."""
     check_op(op, BwOp)
     _refuse_dropout(p)
     inputs = Inputs(query, key, value, attn_bias, p, scale)
     with torch.no_grad():
-        call = as_call(inputs, share_heads=False)  # each head is owed its own gradient
+        call = as_call(inputs, share_heads=False)  # each head needs its own gradient
         params = backward_params(call)
-        dout = _as_written("grad", grad, inputs, call.q, natural_dtype(params.q))
-        out = _as_written("output", output, inputs, call.q, dout.dtype)
+        dout = _in_kernel_layout("grad", grad, inputs, call.q, natural_dtype(params.q))
+        out = _in_kernel_layout("output", output, inputs, call.q, dout.dtype)
         checks.matches("lse", lse, _lse_shape(query), torch.float32, query.device)
         is_dense = call.mask.layout == "dense"
         lse = lse.flatten(1, -2) if is_dense else lse.flatten(0, -2)
         dq, dk, dv = gradients(params, dout, out, lse, deterministic)
         if not is_dense:
-            dk, dv = [sequences.collected(part, call.mask, key.shape[1]) for part in (dk, dv)]
+            dk, dv = [sequences.key_gradient(part, call.mask, key.shape[1]) for part in (dk, dv)]
         return dq.reshape(query.shape).detach(), dk.reshape(key.shape).detach(), dv.reshape(value.shape).detach()

@@ -1,4 +1,4 @@
-"""BMK, BMHK and BMGHK tensors as `(B, M, H, K)`, with their biases and fp8 scales."""
+"""Converts BMK, BMHK and BMGHK tensors to `(B, M, H, K)`, with their biases and fp8 scales."""
 
 import math
 
@@ -9,7 +9,7 @@ from ..api import checks
 
 
 def head_shape(tensor: Tensor) -> tuple[int, ...]:
-    """The dimensions between the rows and the head dim, as a log-sum-exp has them."""
+    """Returns the dimensions between the rows and the head dim, as a log-sum-exp has them."""
     return tuple(tensor.shape[2:-1]) or (1,)
 
 
@@ -18,7 +18,7 @@ def with_flat_heads(tensor: Tensor) -> Tensor:
 
 
 def check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
-    """What flat heads would hide. `attention` checks the rest."""
+    """Checks the shapes that flattening the heads would hide. `attention` checks the rest."""
     checks.dense(query=query, key=key, value=value)
     if query.dim() not in (3, 4, 5) or not query.dim() == key.dim() == value.dim():
         fault = "they must all be (B, M, K), (B, M, H, K) or (B, M, G, H, K)"
@@ -33,13 +33,13 @@ def check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
 
 
 def repeats_one_head(tensor: Tensor) -> bool:
-    """Whether the first head of each group can stand for all. A leaf is owed a gradient for each."""
-    is_owed = tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()
-    return tensor.dim() > 3 and tensor.stride(-2) == 0 and not is_owed
+    """Says whether the first head of each group can stand for all. A leaf tensor needs a gradient for each head."""
+    needs_gradient = tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()
+    return tensor.dim() > 3 and tensor.stride(-2) == 0 and not needs_gradient
 
 
 def flat_bias(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    """A bias of the query's rank, or a matrix, as one that broadcasts to `(B, H, Mq, Mk)`."""
+    """Reshapes a bias of the query's rank, or a matrix, to one that broadcasts to `(B, H, Mq, Mk)`."""
     checks.matrix("attn_bias", bias)
     if not bias.is_floating_point():
         raise TypeError(f"attn_bias has dtype {bias.dtype}; it is added to the scores, so it must be floating-point")
@@ -55,7 +55,7 @@ def flat_bias(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
 
 
 def unscaled(name: str, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The data of a `ScaledTensor`, ours or xformers', and its scale as a matrix."""
+    """Returns the data of a `ScaledTensor`, ours or xformers', and its scale as a matrix."""
     if type(tensor) is Tensor or not hasattr(tensor, "dequant_func"):
         return tensor, None
     data, scale = tensor.unpack()  # type: ignore[attr-defined]
@@ -64,7 +64,7 @@ def unscaled(name: str, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def descale(name: str, scale: Tensor | None, sequences: int, key: Tensor) -> Tensor | None:
-    """`(sequences, key heads)`. A column of `scale` may serve several heads in a row, such as a group."""
+    """Expands `scale` to `(sequences, key heads)`. A column may serve several adjacent heads, such as a group."""
     if scale is None:
         return None
     heads = math.prod(head_shape(key))

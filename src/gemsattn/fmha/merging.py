@@ -39,7 +39,7 @@ def merge_attentions(
     write_lse: bool = True,
     output_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention on all keys, from the results of `memory_efficient_attention_partial` on disjoint parts of them.
+    """Merges the results of `memory_efficient_attention_partial` on disjoint keys into attention on all keys.
 
     The log-sum-exp comes second, or `None` without `write_lse`. Both have gradients.
     """

@@ -1,4 +1,4 @@
-"""What `op=` takes. There is one pair, since our tables choose the kernel."""
+"""The operator classes that `op=` takes. There is one pair, since our tables choose the kernel."""
 
 from typing import ClassVar
 
@@ -27,7 +27,10 @@ class AttentionOpBase:
 
     @classmethod
     def not_supported_reasons(cls, d: Inputs) -> list[str]:
-        """The message of the error that the call would raise; empty if it would run. Nothing is launched."""
+        """Returns the message of the error that the call would raise, or nothing if it would run.
+
+        Nothing is launched.
+        """
         if not hasattr(d, "attn_bias"):  # xformers' own `Inputs` will do
             raise TypeError(f"d must be an fmha.Inputs, got {type(d).__name__}")
         try:

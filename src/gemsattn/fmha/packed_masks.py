@@ -46,7 +46,10 @@ class BlockDiagonalMask(AttentionBias):
         *,
         device: Device | None = None,
     ) -> Packed:
-        """The keys have the queries' lengths unless given. `device` defaults to the accelerator."""
+        """Returns the mask for these lengths.
+
+        The keys have the queries' lengths unless given. `device` defaults to the accelerator.
+        """
         queries = packed_rows("q_seqlen", q_seqlen, device)
         if kv_seqlen is None:
             return cls(queries, queries)
@@ -54,7 +57,7 @@ class BlockDiagonalMask(AttentionBias):
 
     @classmethod
     def from_tensor_list(cls: type[Packed], tensors: Sequence[Tensor]) -> tuple[Packed, Tensor]:
-        """The mask for batches `(batch, length, ...)`, and all their rows as `(1, total, ...)`."""
+        """Returns the mask for batches `(batch, length, ...)`, and all their rows as `(1, total, ...)`."""
         joined = _joined("tensors", tensors)
         mask = cls.from_seqlens(_lengths(tensors), device=joined.device)
         mask._batch_sizes = [tensor.shape[0] for tensor in tensors]
@@ -67,7 +70,7 @@ class BlockDiagonalMask(AttentionBias):
         tensors_k: Sequence[Tensor],
         tensors_v: Sequence[Tensor] | None = None,
     ) -> tuple[Packed, Tensor, Tensor, Tensor | None]:
-        """As `from_tensor_list`, where the keys have lengths of their own."""
+        """Does what `from_tensor_list` does, for keys that have lengths of their own."""
         q, k = _joined("tensors_q", tensors_q), _joined("tensors_k", tensors_k)
         v = None if tensors_v is None else _joined("tensors_v", tensors_v)
         batch_sizes, key_batch_sizes = ([len(tensor) for tensor in tensors] for tensors in (tensors_q, tensors_k))

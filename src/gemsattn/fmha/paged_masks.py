@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from .description import AttentionBias, room_in_pages
-from .seqinfo import CachedRows, Device, PackedRows, ending_in_pages, gappy_rows, lengths_in, padded_rows
+from .description import AttentionBias, paged_capacity
+from .seqinfo import CachedRows, Device, PackedRows, checked_lengths, gappy_rows, padded_rows, relative_to_pages
 
 PagedPadded = TypeVar("PagedPadded", bound="PagedBlockDiagonalPaddedKeysMask")
 PagedGappy = TypeVar("PagedGappy", bound="PagedBlockDiagonalGappyKeysMask")
@@ -40,9 +40,9 @@ class PagedBlockDiagonalPaddedKeysMask(_PagedMask):
         *,
         device: Device | None = None,
     ) -> PagedPadded:
-        """`device` defaults to the table's."""
-        room = room_in_pages(block_tables, page_size)
-        return cls(*padded_rows(q_seqlen, room, kv_seqlen, device or block_tables.device), block_tables, page_size)
+        """Returns the mask for these lengths. `device` defaults to the table's."""
+        capacity = paged_capacity(block_tables, page_size)
+        return cls(*padded_rows(q_seqlen, capacity, kv_seqlen, device or block_tables.device), block_tables, page_size)
 
 
 class PagedBlockDiagonalCausalWithOffsetPaddedKeysMask(PagedBlockDiagonalPaddedKeysMask):
@@ -70,8 +70,8 @@ class PagedBlockDiagonalCausalLocalPaddedKeysMask(PagedBlockDiagonalPaddedKeysMa
         *,
         device: Device | None = None,
     ) -> "PagedBlockDiagonalCausalLocalPaddedKeysMask":
-        room = room_in_pages(block_tables, page_size)
-        rows = padded_rows(q_seqlen, room, kv_seqlen, device or block_tables.device)
+        capacity = paged_capacity(block_tables, page_size)
+        rows = padded_rows(q_seqlen, capacity, kv_seqlen, device or block_tables.device)
         return cls(*rows, block_tables, page_size, window_size)
 
 
@@ -91,11 +91,11 @@ class PagedBlockDiagonalGappyKeysMask(_PagedMask):
         *,
         device: Device | None = None,
     ) -> PagedGappy:
-        """There is one start for each sequence. `device` defaults to the table's."""
-        room = room_in_pages(block_tables, page_size)
-        starts = [*lengths_in("kv_seqstarts", kv_seqstarts, len(block_tables)), room]
+        """Returns the mask for these ranges of keys, one for each sequence. `device` defaults to the table's."""
+        capacity = paged_capacity(block_tables, page_size)
+        starts = [*checked_lengths("kv_seqstarts", kv_seqstarts, len(block_tables)), capacity]
         queries, keys = gappy_rows(q_seqlen, starts, kv_seqlen, device or block_tables.device)
-        return cls(queries, ending_in_pages(keys, room), block_tables, page_size)
+        return cls(queries, relative_to_pages(keys, capacity), block_tables, page_size)
 
 
 class PagedBlockDiagonalCausalWithOffsetGappyKeysMask(PagedBlockDiagonalGappyKeysMask):

@@ -1,4 +1,4 @@
-"""From whatever a program passes as `attn_bias` to its description."""
+"""Turns whatever a program passes as `attn_bias` into a `Description`."""
 
 from torch import Tensor
 

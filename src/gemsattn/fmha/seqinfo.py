@@ -19,14 +19,17 @@ def at_least(name: str, value: object, minimum: int) -> int:
     return number
 
 
-def lengths_in(name: str, values: Iterable[int], count: int | None = None, room: int | None = None) -> list[int]:
+def checked_lengths(
+    name: str, values: Iterable[int], count: int | None = None, capacity: int | None = None
+) -> list[int]:
+    """Returns the values as a list, after checking that there are `count` of them, each from 0 to `capacity`."""
     if isinstance(values, Tensor) or not isinstance(values, Iterable):  # a tensor would have to be read on the host
         raise TypeError(f"{name} must be a list of integers, got {type(values).__name__}")
     lengths = [at_least(f"each entry of {name}", value, 0) for value in values]
     if count is not None and len(lengths) != count:
         raise ValueError(f"{name} has {len(lengths)} entries; it must have {count}")
-    if room is not None and _extremes(lengths)[0] > room:
-        raise ValueError(f"{name} has the entry {max(lengths)}, but there is room for {room}")
+    if capacity is not None and _extremes(lengths)[0] > capacity:
+        raise ValueError(f"{name} has the entry {max(lengths)}, but there is room for {capacity}")
     return lengths
 
 
@@ -56,13 +59,13 @@ class PackedRows:
         return itertools.pairwise(self.seqstart_py)
 
     def from_seqlens_inplace(self, seqlens: Iterable[int]) -> None:
-        """New lengths for a captured CUDA graph, which has fixed their number and their maximum."""
-        new = packed_rows("seqlens", lengths_in("seqlens", seqlens, self.count, self.max_seqlen), "cpu")
+        """Writes new lengths in place for a captured CUDA graph, which has fixed their number and their maximum."""
+        new = packed_rows("seqlens", checked_lengths("seqlens", seqlens, self.count, self.max_seqlen), "cpu")
         self.seqstart_py[:], self.min_seqlen = new.seqstart_py, new.min_seqlen
         self.seqstart.copy_(new.seqstart, non_blocking=True)
 
     def split(self, x: Tensor, batch_sizes: Sequence[int] | None = None) -> list[Tensor]:
-        """`(1, total, ...)` as batches of `batch_sizes` equally long sequences each, or of one."""
+        """Splits `(1, total, ...)` into batches of `batch_sizes` equally long sequences each, by default of one."""
         starts = self.seqstart_py
         if x.shape[:2] != (1, starts[-1]):
             raise ValueError(f"the tensor to split has shape {tuple(x.shape)}; it must be (1, {starts[-1]}, ...)")
@@ -85,7 +88,7 @@ class CachedRows:
     seqstart_py: list[int]
     seqlen: Tensor
     seqlen_py: list[int]
-    padding: int | None = None  # the room of each sequence, unless the keys are gappy
+    padding: int | None = None  # the capacity of each sequence, unless the keys are gappy
 
     def to(self, device: Device) -> "CachedRows":
         return replace(self, seqstart=self.seqstart.to(device), seqlen=self.seqlen.to(device))
@@ -94,8 +97,8 @@ class CachedRows:
         return ((start, start + length) for start, length in zip(self.seqstart_py, self.seqlen_py, strict=False))
 
     def from_seqlens_padded_inplace(self, seqlens: Iterable[int]) -> None:
-        """New lengths for a captured CUDA graph, which has fixed their number and the padding."""
-        lengths = lengths_in("seqlens", seqlens, len(self.seqlen_py), self.padding)
+        """Writes new lengths in place for a captured CUDA graph, which has fixed their number and the padding."""
+        lengths = checked_lengths("seqlens", seqlens, len(self.seqlen_py), self.padding)
         self.seqlen_py[:] = lengths
         self.max_seqlen, self.min_seqlen = _extremes(lengths)
         self.seqlen.copy_(_on_device(lengths, "cpu"), non_blocking=True)
@@ -107,7 +110,7 @@ def _extremes(lengths: list[int]) -> tuple[int, int]:
 
 
 def packed_rows(name: str, seqlens: Iterable[int], device: Device | None, count: int | None = None) -> PackedRows:
-    lengths = lengths_in(name, seqlens, count)
+    lengths = checked_lengths(name, seqlens, count)
     starts = [0, *itertools.accumulate(lengths)]
     return PackedRows(_on_device(starts, device), *_extremes(lengths), starts)
 
@@ -120,30 +123,30 @@ def _cached_rows(starts: list[int], lengths: list[int], queries: PackedRows, pad
 def padded_rows(
     q_seqlen: Iterable[int], kv_padding: int, kv_seqlen: Iterable[int], device: Device | None
 ) -> tuple[PackedRows, CachedRows]:
-    """Of the queries and of the keys."""
+    """Returns the rows of packed queries, and of keys that are padded to `kv_padding` in each sequence."""
     queries, padding = packed_rows("q_seqlen", q_seqlen, device), at_least("kv_padding", kv_padding, 0)
-    lengths = lengths_in("kv_seqlen", kv_seqlen, queries.count, padding)
+    lengths = checked_lengths("kv_seqlen", kv_seqlen, queries.count, padding)
     return queries, _cached_rows([b * padding for b in range(queries.count + 1)], lengths, queries, padding)
 
 
 def gappy_rows(
     q_seqlen: Iterable[int], kv_seqstarts: Iterable[int], kv_seqlen: Iterable[int], device: Device | None
 ) -> tuple[PackedRows, CachedRows]:
-    """Of the queries and of the keys. The starts have one entry more: the number of all keys."""
+    """Returns the rows of packed queries and of gappy keys. The starts have one more entry: the number of all keys."""
     queries = packed_rows("q_seqlen", q_seqlen, device)
-    starts = lengths_in("kv_seqstarts", kv_seqstarts, queries.count + 1)
-    keys = _cached_rows(starts, lengths_in("kv_seqlen", kv_seqlen, queries.count), queries)
-    lengths_in("kv_seqstarts + kv_seqlen", [end for _, end in keys.intervals()], room=starts[-1])
+    starts = checked_lengths("kv_seqstarts", kv_seqstarts, queries.count + 1)
+    keys = _cached_rows(starts, checked_lengths("kv_seqlen", kv_seqlen, queries.count), queries)
+    checked_lengths("kv_seqstarts + kv_seqlen", [end for _, end in keys.intervals()], capacity=starts[-1])
     return queries, keys
 
 
-def ending_in_pages(keys: CachedRows, room: int, spacing: int = 0) -> CachedRows:
-    """Gappy keys, counted from the first page of their own sequence, which began at row `b * spacing`."""
+def relative_to_pages(keys: CachedRows, capacity: int, spacing: int = 0) -> CachedRows:
+    """Returns gappy keys counted from the first page of their own sequence, which began at row `b * spacing`."""
     starts = [start - b * spacing for b, (start, _) in enumerate(keys.intervals())]
-    starts = lengths_in("the keys' starts in their pages", starts)
+    starts = checked_lengths("the keys' starts in their pages", starts)
     ends = [start + length for start, length in zip(starts, keys.seqlen_py, strict=True)]
-    ends = lengths_in("the keys' ends in their pages", ends, room=room)
-    # From the tensors and not from the host's copies, which a program may have left behind.
+    ends = checked_lengths("the keys' ends in their pages", ends, capacity=capacity)
+    # From the tensors and not from the host's copies, which a program may have left out of date.
     seqstart = keys.seqstart - spacing * torch.arange(len(starts) + 1, dtype=torch.int32, device=keys.seqstart.device)
     seqlen = seqstart[:-1] + keys.seqlen
     return replace(keys, seqstart=seqstart, seqstart_py=[*starts, -1], seqlen=seqlen, seqlen_py=ends)

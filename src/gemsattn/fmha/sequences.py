@@ -1,11 +1,11 @@
-"""The `(1, rows, H, K)` tensors of a block-diagonal mask as `attention` takes them, and the gradients back."""
+"""Converts the `(1, rows, H, K)` tensors of a block-diagonal mask to `attention`'s layouts, and the gradients back."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .description import Description, key_spans
+from .description import Description, key_ranges
 
 
 def count(mask: Description) -> int:
@@ -15,8 +15,8 @@ def count(mask: Description) -> int:
 def _rows_in_use(rows: Any) -> int:
     if not hasattr(rows, "seqlen_py"):
         return rows.seqstart_py[-1]
-    spans = zip(rows.seqstart_py, rows.seqlen_py, strict=False)
-    return max((start + length for start, length in spans if length), default=0)
+    ranges = zip(rows.seqstart_py, rows.seqlen_py, strict=False)
+    return max((start + length for start, length in ranges if length), default=0)
 
 
 def _check_rows(name: str, tensor: Tensor, rows: Any) -> None:
@@ -37,30 +37,33 @@ def check(mask: Description, query: Tensor, key: Tensor) -> None:
         raise ValueError(f"attn_bias is on device {device}, but query is on {query.device}; use attn_bias.to(device)")
 
 
-def fitted(mask: Description, rows: int) -> Description:
+def mark_truncated(mask: Description, rows: int) -> Description:
     """Marks padded keys whose rows end before the padding does. No view makes a batch of those."""
     is_truncated = mask.layout == "padded" and mask.block_table is None and rows < count(mask) * mask.keys.padding
     return mask._replace(layout="truncated") if is_truncated else mask
 
 
 def options(mask: Description, rows: int) -> dict[str, Any]:
-    """A cache gets no `max_seqlen_k`: programs raise its lengths in place, which leaves the host's copy behind."""
+    """Returns the arguments that tell `attention` where the sequences lie.
+
+    A cache gets no `max_seqlen_k`: programs raise its lengths in place, which leaves the host's copy out of date.
+    """
     queries = {"cu_seqlens_q": mask.queries.seqstart, "max_seqlen_q": mask.queries.max_seqlen}
     if mask.layout == "packed":
         return {**queries, "cu_seqlens_k": mask.keys.seqstart, "max_seqlen_k": mask.keys.max_seqlen}
     if mask.layout == "truncated":
         keys = {"cu_seqlens_k": mask.keys.seqstart.clamp(max=rows), "seqused_k": mask.keys.seqlen}
         return {**queries, **keys, "max_seqlen_k": mask.keys.padding}
-    leftpad, used = key_spans(mask) if mask.layout == "gappy" else (None, mask.keys.seqlen)
+    leftpad, used = key_ranges(mask) if mask.layout == "gappy" else (None, mask.keys.seqlen)
     return {**queries, "seqused_k": used, "leftpad_k": leftpad, "block_table": mask.block_table}
 
 
-def arranged(keys: Tensor, mask: Description) -> Tensor:
-    """A view of the keys or the values."""
+def view_keys(keys: Tensor, mask: Description) -> Tensor:
+    """Views the keys or the values as packed rows, a batch or pages, as the mask's layout asks."""
     rows = keys.squeeze(0)
     if mask.block_table is not None:
         return rows.unflatten(0, (rows.shape[0] // mask.page_size, mask.page_size))
-    if mask.layout == "gappy":  # the room of every sequence is all the keys
+    if mask.layout == "gappy":  # any sequence may reach any key
         return keys.expand(count(mask), -1, -1, -1)
     if mask.layout == "padded":
         shape = count(mask), mask.keys.padding
@@ -70,8 +73,8 @@ def arranged(keys: Tensor, mask: Description) -> Tensor:
     return rows
 
 
-def collected(grad: Tensor, mask: Description, rows: int) -> Tensor:
-    """The gradient `(rows, H, K)` of keys or values, from that of their arranged view, or of their gathered pages."""
+def key_gradient(grad: Tensor, mask: Description, rows: int) -> Tensor:
+    """Returns the gradient `(rows, H, K)` of keys or values, from that of their view or of their gathered pages."""
     if mask.layout in ("packed", "truncated"):
         return grad
     if mask.block_table is not None and rows:

@@ -1,4 +1,4 @@
-"""From xformers' arguments to those of `attention`."""
+"""Translates xformers' arguments to those of `attention`."""
 
 from typing import Any, NamedTuple
 
@@ -37,7 +37,10 @@ def _probability(p: float) -> float:
 
 
 def as_call(inputs: Inputs, *, share_heads: bool = True) -> Call:
-    """With `share_heads`, key heads of stride 0 become one head, which the kernels read once for the whole group."""
+    """Checks the inputs and translates them to a call of `attention`.
+
+    With `share_heads`, key heads of stride 0 become one head, which the kernels read once for the whole group.
+    """
     heads.check_shapes(inputs.query, inputs.key, inputs.value)
     check_output_dtype(inputs.output_dtype)
     q, q_scale = heads.unscaled("query", inputs.query)
@@ -67,9 +70,9 @@ def as_call(inputs: Inputs, *, share_heads: bool = True) -> Call:
     if mask.layout == "dense":
         return Call(q, k, v, options, mask)
     sequences.check(mask, q, k)
-    mask = sequences.fitted(mask, k.shape[1])
+    mask = sequences.mark_truncated(mask, k.shape[1])
     options.update(sequences.options(mask, k.shape[1]))
-    return Call(q.squeeze(0), sequences.arranged(k, mask), sequences.arranged(v, mask), options, mask)
+    return Call(q.squeeze(0), sequences.view_keys(k, mask), sequences.view_keys(v, mask), options, mask)
 
 
 def forward_params(call: Call) -> FwdParams:

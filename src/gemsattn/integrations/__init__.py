@@ -1,4 +1,4 @@
-"""Doors from other libraries. Each imports its library when it is used; `import gemsattn` imports none."""
+"""Entry points for other libraries. Each imports its library when it is used; `import gemsattn` imports none."""
 
 from . import transformers
 

@@ -55,6 +55,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"gemsattn: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        if arguments.run is not run.run:  # a script's threads and exit handlers are owed their turn
+        if arguments.run is not run.run:  # a script's threads and exit handlers must still run
             _abandon_threads()
         return INTERRUPTED

@@ -81,7 +81,7 @@ def _rule_lists(config_key: ConfigKey, device: Device) -> list[list[Rule]]:
 
 
 def _new_tokens(params: FwdParams) -> list[NewTokens | None]:
-    """A workload does not say whether appended tokens are turned, nor by angles of which dtype."""
+    """Returns each variant of appended tokens: a workload says neither whether RoPE applies nor the angles' dtype."""
     batch, _, _, dim = params.q.shape
     k, v = (params.q.new_empty(batch, params.k.shape[1], 1, each.shape[3]) for each in (params.k, params.v))
     angles = [params.q.new_empty(1, max(1, dim // 2), dtype=dtype) for dtype in {params.q.dtype, torch.float32}]
@@ -111,7 +111,7 @@ class Compiler:
 
 
 def _one_of_each_kind(cases: Sequence[Case]) -> list[Case]:
-    """The backwards take longest, and so come first."""
+    """Returns one case for each kind of pass, whatever its sizes. The backwards take longest, and so come first."""
     kinds = {case.without_sizes(): case for case in cases}
     return sorted(kinds.values(), key=lambda case: case.direction != "backward")
 

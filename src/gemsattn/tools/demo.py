@@ -32,7 +32,7 @@ ON_CPU = Setup(batch=2, length=48, width=64, heads=2, layers=2, steps=5, learnin
 
 
 def _train(setup: Setup, device: torch.device) -> tuple[list[float], float]:
-    """The losses, and the median seconds a step. The first steps compile kernels, which the median leaves out."""
+    """Returns the losses and the median seconds of a step. The median leaves out the first steps' compiling."""
     torch.manual_seed(0)
     model = Transformer(VOCABULARY, setup.length, setup.width, setup.heads, setup.layers).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), setup.learning_rate)

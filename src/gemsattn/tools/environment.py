@@ -34,12 +34,12 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def devices_at_hand() -> list[torch.device]:
-    """The accelerators. The CPU if there is none, or under Triton's interpreter."""
+    """Returns the accelerators, or the CPU if there is none or under Triton's interpreter."""
     return ([] if interpreting() else accelerators()) or [torch.device("cpu")]
 
 
 def gpu_or_interpreter() -> torch.device:
-    """The GPU if there is one. Otherwise the CPU, with Triton's interpreter switched on."""
+    """Returns the GPU if there is one. Otherwise switches Triton's interpreter on, and returns the CPU."""
     if not torch.cuda.is_available() and "triton" not in sys.modules:
         os.environ["TRITON_INTERPRET"] = "1"
     if interpreting():

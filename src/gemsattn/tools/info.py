@@ -23,7 +23,10 @@ _USUAL_CALLS = {
 
 
 def _first_rule(case: Case, device: Device) -> str:
-    """Nothing is compiled, so its tiles may yet turn out not to fit."""
+    """Names the backend and the rule that the call meets first.
+
+    Nothing is compiled, so the rule's config may yet turn out not to fit.
+    """
     params, config_key = cast(FwdRefs, build(case, META)), case.config_key(device)  # only shapes and dtypes are read
     for rule in tables.in_force(device).matching(config_key):
         if rule.config is None:

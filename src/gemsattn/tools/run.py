@@ -66,7 +66,7 @@ class _Recording:
             self.save()
 
     def save(self) -> str:
-        """Returns what came of it."""
+        """Saves the workload if it has grown, and returns a line that says what happened."""
         if len(self._recorder) == self._earlier:
             return f"no {'new kind of ' * bool(self._earlier)}call was recorded, so {self._path} was left alone"
         try:
@@ -84,7 +84,7 @@ def _finish(process: int, recording: _Recording | None) -> None:
 
 
 def _first_folder(target: str, is_module: bool) -> str:
-    """What Python would put at the head of `sys.path`."""
+    """Returns the folder that Python would put at the head of `sys.path`."""
     if is_module:
         return str(Path.cwd())
     if not Path(target).exists():
@@ -93,7 +93,10 @@ def _first_folder(target: str, is_module: bool) -> str:
 
 
 def _run_as_main(target: str, is_module: bool) -> None:
-    """`runpy`'s public functions put our own `__main__` back, in which threads and exit handlers cannot pickle."""
+    """Runs the script or module as `__main__`, and leaves it there.
+
+    `runpy`'s public functions put our own `__main__` back, in which threads and exit handlers cannot pickle.
+    """
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     as_python_does = runpy._run_module_as_main  # type: ignore[attr-defined]
     if is_module:

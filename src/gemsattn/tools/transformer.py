@@ -31,12 +31,12 @@ class Transformer(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """The loss of predicting each token from those before it."""
+        """Returns the loss of predicting each token from those before it."""
         logits = self.head(self.blocks(self.embedding(tokens) + self.positions))
         return functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
 def counting_tokens(batch: int, length: int, vocabulary: int, device: torch.device) -> Tensor:
-    """Each sequence counts up by a step of its own, which a model can only find by looking back."""
+    """Returns sequences that each count up by a step of their own, which a model can only find by looking back."""
     start, step = torch.randint(vocabulary, (batch, 1)), torch.randint(1, 5, (batch, 1))
     return ((start + step * torch.arange(length)) % vocabulary).to(device)

@@ -8,7 +8,7 @@ from gemsattn.ops import plan
 from gemsattn.runtime.device import describe
 from gemsattn.runtime.tables.key import config_key_of
 from gemsattn.runtime.workers import Failure
-from gemsattn.tools.bench import calls, contenders, first_call, precompiling, selection
+from gemsattn.tools.bench import calls, first_call, implementations, precompiling, selection
 from gemsattn.tools.bench.first_call import Cost
 from gemsattn.tools.cli import main
 from tests.helpers import DEVICE, ON_GPU, run_python
@@ -39,9 +39,11 @@ def test_a_second_process_compiles_nothing(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["sweep-37", "sweep-62", "sweep-69"])
 def test_jobs_ask_for_the_kernels_that_their_row_runs(name, monkeypatch):
     (row,), asked = [row.shrunk() for row in selection.select([name])], set()
-    monkeypatch.setattr(plan, "watchers", [lambda params, query: asked.add(query)])
+    monkeypatch.setattr(plan, "watchers", [lambda params, key: asked.add(key)])
     inputs = calls.make_inputs(row.call, DEVICE)
-    calls.timed_call(contenders.CONTENDERS["gemsattn"](row.call, inputs.mask).attend, inputs, row.call.passes[-1])()
+    calls.timed_call(
+        implementations.IMPLEMENTATIONS["gemsattn"](row.call, inputs.mask).attend, inputs, row.call.passes[-1]
+    )()
     jobs = [(job.params(), job) for job in precompiling.jobs_for([row])]
     assert asked == {config_key_of(p, job.direction, job.deterministic, describe(DEVICE)) for p, job in jobs}
 
@@ -78,8 +80,8 @@ def test_launchers_count_as_compilations(tmp_path, monkeypatch):
 
     (tmp_path / "earlier.so").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", "")  # so that it is put back
-    monkeypatch.setitem(contenders.CONTENDERS, "gemsattn", lambda *_: contenders.Contender(attend))
-    costs = first_call.Newcomer(tmp_path).costs(first_call.FIRST_CALL_ROWS[0].shrunk().call, DEVICE)
+    monkeypatch.setitem(implementations.IMPLEMENTATIONS, "gemsattn", lambda *_: implementations.Implementation(attend))
+    costs = first_call.FirstCallProcess(tmp_path).costs(first_call.FIRST_CALL_ROWS[0].shrunk().call, DEVICE)
     assert [cost.compilations for cost in costs] == [1, 2]
 
 

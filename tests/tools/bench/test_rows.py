@@ -12,8 +12,8 @@ from gemsattn.ops import plan
 from gemsattn.runtime import tables
 from gemsattn.tools.bench import (
     calls,
-    contenders,
     deterministic,
+    implementations,
     layers,
     packed,
     plotting,
@@ -97,7 +97,7 @@ def test_layers_are_timed_against_a_baseline_that_computes_the_same(name, baseli
     for (_, timed), row in smoke(capsys, "--rows", name).items():
         has_baseline = ON_GPU or timed == "forward" or baseline == "padded"
         assert (row["baseline"], list(row["seconds"])) == (baseline, [*[baseline] * has_baseline, "gemsattn"])
-    make = layers.jagged_entrants if name == "jagged" else layers.layer_entrants
+    make = layers.jagged_calls if name == "jagged" else layers.layer_calls
     theirs, ours = (
         attend(*inputs.qkv) for attend, inputs in make(selection.select([name])[0].shrunk(), DEVICE).values()
     )
@@ -172,14 +172,14 @@ def test_a_row_that_we_refuse_is_timed_for_the_others_only(capsys):
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
-    wrong = contenders.Contender(lambda q, k, v: 1.1 * sdpa(q, k, v))
-    monkeypatch.setitem(contenders.CONTENDERS, "gemsattn", lambda *_: wrong)
+    wrong = implementations.Implementation(lambda q, k, v: 1.1 * sdpa(q, k, v))
+    monkeypatch.setitem(implementations.IMPLEMENTATIONS, "gemsattn", lambda *_: wrong)
     row = smoke(capsys, "--rows", "dit", "--rivals", status=1)["dit", "forward"]
     assert row["notes"]["gemsattn"].startswith("WRONG: out is off by")
     assert list(row["seconds"]) == ["pytorch"]
 
 
-def test_rivals_run_where_they_import_and_may_fail(monkeypatch, capsys):
+def test_other_libraries_run_where_they_import_and_may_fail(monkeypatch, capsys):
     def broken(*_, **__):
         raise OSError("no such library\nand more")
 
@@ -195,11 +195,11 @@ def test_rivals_run_where_they_import_and_may_fail(monkeypatch, capsys):
     assert results["gpt2-train", "train"]["notes"] == {"fa4": "no such library"}
 
 
-def test_flash_rivals_sit_out_where_their_diagonal_is_not_sdpas(monkeypatch):
+def test_flash_attention_is_left_out_where_their_diagonal_is_not_sdpas(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn_interface", gemsattn)
     square, wide = (rows.CallRow("row", 1, 1, 1, 100, len_k, 8, causal=True) for len_k in (100, 300))
-    assert contenders.CONTENDERS["fa3"](square, None) is not None
-    assert contenders.CONTENDERS["fa3"](wide, None) is None
+    assert implementations.IMPLEMENTATIONS["fa3"](square, None) is not None
+    assert implementations.IMPLEMENTATIONS["fa3"](wide, None) is None
 
 
 def test_the_grid_and_the_dim_rows_cover_the_head_dims_of_models():
@@ -223,7 +223,7 @@ def test_the_skewed_batch_has_one_giant_among_short_sequences():
 
 def test_the_deterministic_backward_is_timed_against_our_default_one(capsys, monkeypatch):
     asked = set()
-    monkeypatch.setattr(plan, "watchers", [lambda _, query: asked.add((query.spec.direction, *query.spec.features))])
+    monkeypatch.setattr(plan, "watchers", [lambda _, key: asked.add((key.spec.direction, *key.spec.features))])
     row = smoke(capsys, "--rows", "deterministic-64-4k-causal")["deterministic-64-4k-causal", "backward"]
     assert (row["baseline"], list(row["seconds"])) == ("our default", ["our default", "gemsattn"])
     assert {("backward", "causal"), ("backward", "causal", "deterministic")} <= asked

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gemsattn.runtime import tables
-from gemsattn.tools.bench import calls, contenders, patterns, selection, sweep_summary
+from gemsattn.tools.bench import calls, implementations, patterns, selection, sweep_summary
 from gemsattn.tools.bench.rows import CallRow
 from gemsattn.tools.bench.sweep import draw_sweep
 from gemsattn.tools.bench.sweep_kinds import KINDS
@@ -92,7 +92,7 @@ def test_masks_of_the_last_sequence(len_q, options, expected):
 def test_every_kind_makes_a_call_that_pytorch_takes():
     for row in {row.name[len("sweep-00-") :]: row.shrunk() for row in draw_sweep(0)}.values():
         inputs = calls.make_inputs(row.call, DEVICE)
-        out = contenders.CONTENDERS["pytorch"](row.call, inputs.mask).attend(*inputs.qkv)
+        out = implementations.IMPLEMENTATIONS["pytorch"](row.call, inputs.mask).attend(*inputs.qkv)
         assert (out.shape, out.dtype) == (inputs.dout.shape, row.call.dtype)
     assert sum(count for _, count in KINDS.values()) == 100
 
@@ -128,7 +128,11 @@ def test_a_refused_row_stays_in_the_summary(capsys):
 
 
 def test_a_wrong_row_stays_in_the_summary_and_is_timed_in_neither_mode(capsys, monkeypatch):
-    monkeypatch.setitem(contenders.CONTENDERS, "gemsattn", lambda *_: contenders.Contender(lambda q, k, v: q + k + v))
+    monkeypatch.setitem(
+        implementations.IMPLEMENTATIONS,
+        "gemsattn",
+        lambda *_: implementations.Implementation(lambda q, k, v: q + k + v),
+    )
     summary = smoke(capsys, VISION, status=1)[0]["sweep"]
     for mode in ("strict", "plain"):
         assert [entry["why"][:5] for entry in summary[mode]["untimed"]] == ["WRONG"] * 2

@@ -1,4 +1,4 @@
-"""Jobs, host rows and cold starts. Worker processes import this file, for its sides, rows and tasks."""
+"""Jobs, host rows and cold starts. Worker processes import this file, for its runners, rows and tasks."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ import torch
 from rich.console import Console
 
 import gemsattn
-from gemsattn.tools.bench import cold, plotting, report, selection, sides, wall_clock
+from gemsattn.tools.bench import cold, plotting, report, runners, selection, wall_clock
 from gemsattn.tools.bench.steps import Task
 from gemsattn.tools.bench.timing import COLD, HOST, JOBS, Result
 from gemsattn.tools.cli import main
@@ -24,7 +24,7 @@ from tests.helpers import DEVICE, ON_GPU, sdpa
 SIX = ["job-bert", "job-gpt", "job-vit", "job-generate", "job-lora", "job-compiled"]
 
 
-class QuickSide(sides.Side):
+class QuickRunner(runners.Runner):
     def __setstate__(self, state):
         vars(self).update(state)
         if not ON_GPU:
@@ -113,7 +113,7 @@ def stalling_task(row, device):
 @pytest.fixture(scope="module")
 def clock():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(wall_clock, "Side", QuickSide)
+        patch.setattr(wall_clock, "Runner", QuickRunner)
         with contextlib.closing(wall_clock.WallClock(DEVICE)) as both:
             yield both
 
@@ -155,8 +155,8 @@ def test_a_change_in_the_hosts_speed_cancels_within_a_round():
     assert wall_clock.paired_medians(times) == {"pytorch": 2, "gemsattn": 1}
 
 
-def test_every_row_runs_on_both_sides(capsys, monkeypatch):
-    monkeypatch.setattr(wall_clock, "Side", QuickSide)
+def test_every_row_runs_in_both_processes(capsys, monkeypatch):
+    monkeypatch.setattr(wall_clock, "Runner", QuickRunner)
     wanted = ["job", "host", "llama-step*", "mistral-step", "llama-generate"]
     status = main(["bench", "--smoke", "--json", "--rows", *wanted])
     rows = json.loads(capsys.readouterr().out)["rows"]
@@ -193,7 +193,7 @@ def test_the_two_processes_take_turns_on_the_same_lengths(clock, tmp_path):
     row = job_of(LoggingTask(str(tmp_path / "log")), fresh_steps=3)
     clock.measure(row, 3)
     steps = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
-    pids, ours, starts, ends, lengths = zip(*steps[4:], strict=True)  # after each side's check and warm-up
+    pids, ours, starts, ends, lengths = zip(*steps[4:], strict=True)  # after each process's check and warm-up
     assert ours == (False, True, True, False, False, True) * 2
     assert len(set(zip(pids, ours, strict=True))) == len(set(pids) - {os.getpid()}) == 2
     assert all(end < start for end, start in zip(ends, starts[1:], strict=False))
@@ -201,13 +201,13 @@ def test_the_two_processes_take_turns_on_the_same_lengths(clock, tmp_path):
     assert lengths[::2] == lengths[1::2] == (*steady * 3, *reversed(fresh))
 
 
-def test_the_stock_side_never_enables(monkeypatch):
+def test_the_stock_runner_never_enables(monkeypatch):
     for name in ("enable", "disable"):
-        monkeypatch.setattr(sides, name, pytest.fail)
-    monkeypatch.setattr(sides, "use_unnamed_locks", lambda: None)
-    monkeypatch.setattr(sides, "_move_threads", lambda _: None)
+        monkeypatch.setattr(runners, name, pytest.fail)
+    monkeypatch.setattr(runners, "use_unnamed_locks", lambda: None)
+    monkeypatch.setattr(runners, "_move_threads", lambda _: None)
     row = row_named("host-disabled-train").shrunk()
-    prepared = sides.Side("pytorch", DEVICE).prepare(row.build, row.baselines, row.disabled)
+    prepared = runners.Runner("pytorch", DEVICE).prepare(row.build, row.baselines, row.disabled)
     assert (len(prepared.outputs), prepared.handled) == (4, 0)
 
 
@@ -282,7 +282,7 @@ def test_the_reports_lead_with_jobs_and_name_their_clocks():
     places = [table.index(part) for part in (*parts, "cold-a 7.00 s 3 2.00 s")]
     assert places == sorted(places)
 
-    jobs, *_ = report.races(results).values()
+    jobs, *_ = report.by_section(results).values()
     speedups = {key: line["gemsattn"] for key, line in plotting.lines(jobs).items()}
     steady = {("job (mean)", "steady"): 4, ("job-a", "steady"): 8, ("job-b", "steady"): 2, ("job-other", "steady"): 0.1}
     assert speedups == pytest.approx({**steady, ("job-a", "fresh"): 2})

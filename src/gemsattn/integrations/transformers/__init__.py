@@ -12,13 +12,13 @@ def register() -> None:
     except ImportError as error:
         raise ImportError(f"gemsattn's integration needs transformers 5.17 or later: {error}") from error
 
-    from .empty_cache import part_on_empty_cache
+    from .empty_cache import separate_on_empty_cache
     from .layer import attend_in_layer
-    from .loading import ready_models_for
+    from .loading import prepare_models_for
     from .mask_maker import make_mask
 
     AttentionInterface.register(_NAME, attend_in_layer)
     # Without a mask function of the same name, transformers would drop the padding.
     AttentionMaskInterface.register(_NAME, make_mask)
-    part_on_empty_cache(_NAME)
-    ready_models_for(_NAME)
+    separate_on_empty_cache(_NAME)
+    prepare_models_for(_NAME)

@@ -8,12 +8,15 @@ from transformers.utils.import_utils import is_tracing
 
 
 class Prompt(NamedTuple):
-    """Several tokens whose keys are the first of all keys. Only these can be parted: a cache keeps no position ids."""
+    """Describes a prefill: several queries whose own keys are the first of all keys.
+
+    Only a prefill can be separated into documents, because a cache keeps no position ids.
+    """
 
     length: int
     # (B, length), False at padding.
     real: Tensor | None = None
-    # A static cache counts on the device, so only there is it known whether it is empty.
+    # A static cache counts on the device, so the host cannot know whether it is empty.
     cached: Tensor | None = None
 
     def to(self, device: torch.device) -> "Prompt":
@@ -44,7 +47,7 @@ def find_documents(position_ids: object, prompt: Prompt, batch: int, device: tor
     if prompt.cached is not None:
         starts = starts & (prompt.cached == 0)
 
-    # One read for a whole forward pass keeps a plain batch on the kernels without masks. A padded one has left them.
+    # One read in each forward pass keeps a plain batch on the kernels without masks. A padded one has a mask anyway.
     if prompt.real is None and not is_tracing(starts) and not starts.any():
         return None
     return starts.cumsum(1, dtype=torch.int32).expand(batch, -1)

@@ -1,4 +1,4 @@
-"""Makes transformers' masks part packed documents on an empty cache, as they do without one.
+"""Makes transformers' masks separate packed documents on an empty cache, as they do without one.
 
 Most layers see the position ids themselves. This reaches those that do not, and masks that count from a document's
 start, such as Llama 4's chunks. The mask function is never told the ids, so a private function is wrapped.
@@ -15,17 +15,17 @@ from .documents import Prompt, find_documents
 _PRIVATE_NAME = "_preprocess_mask_arguments"
 
 
-def part_on_empty_cache(implementation: str) -> None:
+def separate_on_empty_cache(implementation: str) -> None:
     """Wraps the function that looks for packing, once. Models on other implementations get its results unchanged."""
     prepare = getattr(masking_utils, _PRIVATE_NAME, None)
     if prepare is not None and prepare.__module__ != __name__:
-        setattr(masking_utils, _PRIVATE_NAME, _parting(prepare, implementation))
+        setattr(masking_utils, _PRIVATE_NAME, _separating(prepare, implementation))
 
 
-def _parting(prepare: Callable[..., Any], implementation: str) -> Callable[..., Any]:
-    def prepare_and_part(*args: Any, **kwargs: Any) -> Any:
+def _separating(prepare: Callable[..., Any], implementation: str) -> Callable[..., Any]:
+    def prepare_and_separate(*args: Any, **kwargs: Any) -> Any:
         results = prepare(*args, **kwargs)
-        # Where a later transformers has another signature, the layers still part what they can.
+        # Where a later transformers has another signature, the layers still separate what they can.
         if len(args) < 5 or len(results) != 7 or getattr(args[0], "_attn_implementation", None) != implementation:
             return results
         _, embeddings, _, cache, position_ids, *_ = args
@@ -37,4 +37,4 @@ def _parting(prepare: Callable[..., Any], implementation: str) -> Callable[..., 
         documents = find_documents(position_ids, Prompt(len_q), embeddings.shape[0], embeddings.device)
         return is_ready, padding, documents, len_q, len_k, q_offset, kv_offset
 
-    return prepare_and_part
+    return prepare_and_separate

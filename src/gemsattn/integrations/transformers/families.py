@@ -15,22 +15,22 @@ def family_of(module: torch.nn.Module) -> str:
 
 
 def is_built_in(config: object) -> bool:
-    """Tells transformers' own families from a user's or the Hub's, of whose habits nothing is known."""
+    """Says whether the family is transformers' own. Nothing is known of how a user's or the Hub's uses its masks."""
     return type(config).__module__.startswith("transformers.models.")
 
 
 def reads_text(module: torch.nn.Module) -> bool:
-    """Tells whether the keywords that describe the packed text are about this layer's tokens.
+    """Says whether the keywords that describe the packed text are about this layer's tokens.
 
     Models hand their keywords to all their towers. Lengths cannot settle it: an image may have as many patches as the
-    text has tokens. transformers' own towers state boundaries of their own to FlashAttention alone.
+    text has tokens. transformers' own towers pass boundaries of their own to FlashAttention alone.
     """
     config = config_of(module)
     return not is_built_in(config) or config_reads_text(config, getattr(module, "is_causal", False))
 
 
 def config_reads_text(config: object, is_causal: bool) -> bool:
-    """Tells whether a layer or a mask of one of transformers' own towers is over text."""
+    """Says whether a layer or a mask of one of transformers' own towers is over text."""
     if not hasattr(config, "vocab_size") or type(config).__name__.endswith(_MEDIA_CONFIGS):
         return False
     if is_causal and hasattr(config, "decoder_start_token_id"):
@@ -39,7 +39,7 @@ def config_reads_text(config: object, is_causal: bool) -> bool:
 
 
 def may_be_cross_attention(module: torch.nn.Module) -> bool:
-    """Tells whether the keys may be other tokens than the queries, even if they are as many."""
+    """Says whether the keys may be other tokens than the queries, even if they are as many."""
     if getattr(module, "is_causal", False):
         return False
     config = config_of(module)
@@ -48,5 +48,5 @@ def may_be_cross_attention(module: torch.nn.Module) -> bool:
 
 
 def config_of(module: torch.nn.Module) -> Any:
-    """Returns None for a layer that keeps no config."""
+    """Returns the layer's config, or None if it keeps none."""
     return getattr(module, "config", None)

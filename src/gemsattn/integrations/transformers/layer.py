@@ -53,7 +53,7 @@ def attend_in_layer(
     elif isinstance(attention_mask, LazyMask) and attention_mask.fits(len_q, len_k):
         is_prompt = attention_mask.prompt is not None and attention_mask.shape[2:] == (len_q, len_k)
         if position_ids is not None and is_prompt and _counts_own_tokens(module):
-            attention_mask = attention_mask.parted_at(position_ids)
+            attention_mask = attention_mask.separated_at(position_ids)
         # The boundaries of a packed batch need the segment ids for themselves.
         arguments.update(attention_mask.arguments(beside_bias=bias is not None and not is_packed))
     else:
@@ -85,19 +85,19 @@ def attend_in_layer(
 
 
 def _counts_own_tokens(module: torch.nn.Module) -> bool:
-    """Tells whether the position ids among the keywords are those of both this layer's queries and its keys."""
+    """Says whether the position ids among the keywords are those of both this layer's queries and its keys."""
     return reads_text(module) and not may_be_cross_attention(module)
 
 
 def _report_to_batch(module: torch.nn.Module, mask: object, has_keywords: bool, len_q: int, len_k: int) -> None:
-    """Notes that this layer parts the caller's documents, or refuses them if the model has gone around our mask."""
+    """Notes that this layer separates the caller's documents, or refuses them if the model has bypassed our mask."""
     batch = packed_batch_in_use()
     if batch is None or not batch.length == len_q == len_k:
         return
-    if has_keywords and not batch.is_parted:  # mostly a mask has said so: a compiled checkpoint allows no side effects
-        batch.is_parted = True
-    is_parted = has_keywords or isinstance(mask, LazyMask) or batch.has_tensor_mask
-    if not is_parted and is_built_in(config_of(module)) and _counts_own_tokens(module):
+    if has_keywords and not batch.is_separated:  # usually set: a compiled checkpoint allows no side effects
+        batch.is_separated = True
+    is_separated = has_keywords or isinstance(mask, LazyMask) or batch.has_tensor_mask
+    if not is_separated and is_built_in(config_of(module)) and _counts_own_tokens(module):
         batch.refuse("some of its layers get no mask, or one of its own making")
 
 
@@ -125,12 +125,12 @@ def _check_keywords(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
 
 
 def _band_of_layer(module: torch.nn.Module, keywords: dict[str, Any]) -> dict[str, Any]:
-    """What a layer says of itself counts only where the model has made no mask."""
+    """Returns the causality and the window that the layer declares. They count only where the model made no mask."""
     is_causal, width = keywords.get("is_causal"), keywords.get("sliding_window")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
     band: dict[str, Any] = {"causal": True} if is_causal else {}
-    # transformers' own layers state a window for FlashAttention. Without a mask, eager attention and SDPA have none.
+    # transformers' own layers pass a window for FlashAttention. Without a mask, eager attention and SDPA have none.
     if width is not None and not is_built_in(config_of(module)):
         left, right = width if isinstance(width, tuple | list) else (width - 1, width - 1)
         band["window"] = left, 0 if is_causal else right

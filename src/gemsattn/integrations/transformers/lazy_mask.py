@@ -1,4 +1,4 @@
-"""What travels through a model in place of its `(B, 1, Lq, Lk)` mask."""
+"""The object that travels through a model in place of its `(B, 1, Lq, Lk)` mask."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,11 +36,11 @@ class LazyMask:
         prompt: Prompt | None = None,
         whole: "LazyMask | None" = None,
     ) -> None:
-        """`whole` is the mask whose last rows these are."""
+        """Describes a mask. If it is a slice, `whole` is the mask whose last rows it holds."""
         self.visibility, self.shape, self.dtype, self.device = visibility, shape, dtype, device
         self.prompt, self.whole = prompt, whole
         self.materialized: Tensor | None = None
-        self._parted: tuple[object, LazyMask | None] = None, None
+        self._separated: tuple[object, LazyMask | None] = None, None
         self._arguments = visibility.arguments()
         self._arguments_beside_bias: dict[str, Any] | None = None
 
@@ -48,13 +48,16 @@ class LazyMask:
         return f"LazyMask(shape={self.shape}, described_by={list(self._arguments)})"
 
     def fits(self, len_q: int, len_k: int) -> bool:
-        """Where nothing is hidden, transformers' own masks are None, so models do not care to get the lengths right."""
+        """Says whether the mask is still lazy and applies to these lengths.
+
+        One that masks nothing fits any: transformers' own is then None, so models do not care to get the lengths right.
+        """
         if self._is_tensor():
             return False
         return (self.shape[2] == len_q and self.shape[3] == len_k) or not self._arguments
 
     def arguments(self, beside_bias: bool) -> dict[str, Any]:
-        """For `gemsattn.attention`. All layers share the dict."""
+        """Returns the mask as arguments of `gemsattn.attention`. All layers share the dict."""
         if not beside_bias:
             return self._arguments
         if self._arguments_beside_bias is not None:
@@ -64,25 +67,26 @@ class LazyMask:
             self._arguments_beside_bias = arguments
         return arguments
 
-    def parted_at(self, position_ids: object) -> "LazyMask":
-        """Returns the mask that also parts documents where the position ids restart. All layers share it."""
+    def separated_at(self, position_ids: object) -> "LazyMask":
+        """Returns the mask that also separates documents where the position ids restart. All layers share it."""
         if self.prompt is None or self.visibility.q_segment_ids is not None:
             return self
-        seen, parted = self._parted
+        seen, separated = self._separated
         if seen is not position_ids:
             batch, _, len_q, len_k = self.shape
-            documents, parted = find_documents(position_ids, self.prompt, batch, self.device), None
+            documents, separated = find_documents(position_ids, self.prompt, batch, self.device), None
             if documents is not None:
                 visibility = self.visibility.within(documents, len_q, len_k)
-                parted = LazyMask(visibility, self.shape, self.dtype, self.device)
+                separated = LazyMask(visibility, self.shape, self.dtype, self.device)
             if not torch.compiler.is_compiling():
-                self._parted = position_ids, parted
-        return self if parted is None else parted
+                self._separated = position_ids, separated
+        return self if separated is None else separated
 
     def _is_tensor(self) -> bool:
         return self.materialized is not None or (self.whole is not None and self.whole._is_tensor())
 
     def tensor(self) -> Tensor:
+        """Returns the additive mask of eager attention, which is built at the first use."""
         if self.whole is not None:  # a slice is a view: what is written to either shows in both
             return self.whole.tensor()[:, :, -self.shape[2] :]
         if self.materialized is None:

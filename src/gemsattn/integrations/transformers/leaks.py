@@ -14,7 +14,7 @@ _NGRAM_SETTINGS = ("trigram_input", "encoder_hash_byte_group_size")
 
 
 def carries_state(config: Any) -> bool:
-    """Tells whether the model also mixes its text by a recurrence, a convolution or a compression."""
+    """Says whether the model also mixes its text by a recurrence, a convolution or a compression."""
     towers = [getattr(config, name, None) for name in config.sub_configs]
     if any(carries_state(tower) for tower in towers if tower is not None and config_reads_text(tower, is_causal=True)):
         return True

@@ -1,4 +1,4 @@
-"""Readies a model for our attention at the moment that it asks for it, when it is built or switched."""
+"""Prepares a model for our attention at the moment that it asks for it, when it is built or switched."""
 
 import functools
 import sys
@@ -11,16 +11,16 @@ from .model_call import check_calls_of
 from .model_source import note_source_of
 
 
-def ready_models_for(implementation: str) -> None:
+def prepare_models_for(implementation: str) -> None:
     """Wraps the method by which every model checks its choice of attention, once."""
     choose = PreTrainedModel.get_correct_attn_implementation
     if not hasattr(choose, "readies_for_gemsattn"):
-        PreTrainedModel.get_correct_attn_implementation = _readying(choose, implementation)
+        PreTrainedModel.get_correct_attn_implementation = _preparing(choose, implementation)
 
 
-def _readying(choose: Callable[..., str], implementation: str) -> Callable[..., str]:
+def _preparing(choose: Callable[..., str], implementation: str) -> Callable[..., str]:
     @functools.wraps(choose)
-    def choose_and_ready(model: Any, *args: Any, **kwargs: Any) -> str:
+    def choose_and_prepare(model: Any, *args: Any, **kwargs: Any) -> str:
         chosen = choose(model, *args, **kwargs)
         if chosen == implementation:
             note_source_of(model)
@@ -28,8 +28,8 @@ def _readying(choose: Callable[..., str], implementation: str) -> Callable[..., 
             check_calls_of(model, implementation)
         return chosen
 
-    vars(choose_and_ready)["readies_for_gemsattn"] = True
-    return choose_and_ready
+    vars(choose_and_prepare)["readies_for_gemsattn"] = True
+    return choose_and_prepare
 
 
 def _refuse_in_class_tables(model_class: type, implementation: str) -> None:

@@ -29,10 +29,10 @@ def make_mask(
     config: object = None,
     **hints: Any,
 ) -> LazyMask | Tensor:
-    """The offsets are the positions of the first query and key. `attention_mask` is False at padding, from position 0.
+    """Returns a `LazyMask`, or eager attention's tensor for a model that tests for one.
 
     The hints say when SDPA may go without a mask. We always return one, so that it alone decides what a layer sees.
-    It is eager attention's tensor for a model that tests for one.
+    The offsets are the positions of the first query and key. `attention_mask` is False at padding, from position 0.
     """
     if isinstance(attention_mask, LazyMask):  # generate() has made it beforehand
         return attention_mask
@@ -72,7 +72,7 @@ def make_mask(
 
 
 def _with_chunks_restarting(visibility: Visibility, chunks: Tensor, prompt: Prompt) -> Visibility:
-    """Restates a dense mask of chunked attention, whose function counts the chunks from the start of the row."""
+    """Rebuilds a dense mask of chunked attention so that its chunks count from each document's start, not the row's."""
     assert visibility.mask is not None
     len_q, len_k = visibility.mask.shape[2:]
     real = None if prompt.real is None else torch.nn.functional.pad(prompt.real, (0, len_k - len_q))[:, None, None]
@@ -84,7 +84,7 @@ def _with_chunks_restarting(visibility: Visibility, chunks: Tensor, prompt: Prom
 def _prompt(
     shape: tuple[int, int, int, int], q_offset: int | Tensor, kv_offset: int, padding: Tensor | None
 ) -> Prompt | None:
-    """Returns None for a decoding step, and wherever else the queries are known not to be the first keys."""
+    """Describes the prefill. Returns None where the queries are known not to be the first keys, as in decoding."""
     batch, _, len_q, len_k = shape
     is_counted_on_device = isinstance(q_offset, Tensor)
     if not 1 < len_q <= len_k or kv_offset != 0 or (not is_counted_on_device and q_offset != 0):
@@ -92,7 +92,7 @@ def _prompt(
     if padding is not None and (padding.ndim != 2 or padding.shape[0] != batch or padding.shape[1] < len_q):
         return None
     real = None if padding is None else padding[:, :len_q].bool()
-    # The cache counts on in place, before the layer looks.
+    # The cache advances its count in place, before the layer reads it.
     return Prompt(len_q, real, q_offset.clone() if isinstance(q_offset, Tensor) else None)
 
 
@@ -104,7 +104,7 @@ def _describe(
     padding: Tensor | None,
     device: torch.device,
 ) -> Visibility | None:
-    """None if it takes a matrix."""
+    """Returns the pattern as arguments of `attention`, or None if only a dense mask can express it."""
     batch, _, len_q, len_k = shape
     if padding is not None and (padding.ndim != 2 or padding.shape[0] != batch):
         return None

@@ -18,7 +18,10 @@ _MARK = "is_checked_by_gemsattn"
 
 
 class _Running(threading.local):
-    """Only the outermost model counts: the ids that reach an inner one may be the model's own."""
+    """Holds the state of the model that this thread runs.
+
+    Only the outermost model counts: the ids that reach an inner one may be the model's own.
+    """
 
     def __init__(self) -> None:
         self.is_in_model = False
@@ -73,12 +76,15 @@ def _run(
     finally:
         _running.is_in_model, _running.batch = False, None
     if batch is not None:
-        batch.check_heeded()
+        batch.check_separated()
     return output
 
 
 def _read(config: Any, names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedBatch | None:
-    """Raises or warns beforehand where no mask can keep the documents apart."""
+    """Returns the packed batch in a model's arguments, if any.
+
+    Raises or warns where no mask can keep the documents apart.
+    """
     batch = read_packed_batch(config, dict(zip(names, args, strict=False)) | kwargs)
     if batch is None:
         return None

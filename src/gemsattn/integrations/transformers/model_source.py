@@ -27,17 +27,17 @@ def note_source_of(model: Any) -> None:
 
 
 def needs_tensor_mask(config: object) -> bool:
-    """Tells whether the model would take a mask that is no tensor for FlexAttention's, and skip its work on it."""
+    """Says whether the model would take a mask that is no tensor for FlexAttention's, and skip its work on it."""
     return config is not None and _family_has(type(config).__module__, _TENSOR_TEST)
 
 
 def calls_attention_function(config: object) -> bool:
-    """Tells whether the model's layers call the registered attention. Code of its own may read a mask in any way."""
+    """Says whether the model's layers call the registered attention. Code of its own may read a mask in any way."""
     return _family_has(type(config).__module__, "ALL_ATTENTION_FUNCTIONS")
 
 
 def embeds_positions(config: object) -> bool:
-    """Tells whether the model has absolute positions, so that a document's place in its row matters."""
+    """Says whether the model has absolute positions, so that a document's place in its row matters."""
     # Beside rotary positions, a table belongs to a tower for images or sound.
     return not getattr(config, "rope_parameters", None) and _family_has(type(config).__module__, _POSITION_TABLE)
 

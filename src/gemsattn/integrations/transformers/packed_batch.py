@@ -1,4 +1,4 @@
-"""What a model's caller has said of the documents in its rows, and whether the model has heeded it."""
+"""What a model's caller has said of the documents in its rows, and whether the model has kept them apart."""
 
 from typing import Any
 
@@ -16,7 +16,10 @@ _INSTEAD = "Give each document a row of its own, with an attention_mask"
 
 
 class PackedBatch:
-    """A batch of prompts that comes with position ids or boundaries. Its rows may still hold one document each."""
+    """Describes a batch of prompts that comes with position ids or boundaries.
+
+    Its rows may still hold one document each.
+    """
 
     def __init__(self, config: Any, tokens: Tensor, arguments: dict[str, Any]) -> None:
         self.config, self.rows, self.length, self.device = config, tokens.shape[0], tokens.shape[1], tokens.device
@@ -30,20 +33,20 @@ class PackedBatch:
         is_overruled = self.has_own_mask or arguments.get("cu_seq_lens_q") is not None
         self.position_ids = None if is_overruled else _text_positions(arguments, self.rows, self.length)
         # The model's masks, layers and towers report here.
-        self.is_parted = self.has_tensor_mask = self.takes_ids = False
+        self.is_separated = self.has_tensor_mask = self.takes_ids = False
         self.text_config = config
 
     def takes_mask(self, config: Any, shape: tuple[int, int, int, int], pattern: Pattern | None) -> bool:
-        """Notes a mask that will part the documents. Tells whether they are still to be added to it."""
+        """Notes a mask that will separate the documents. Says whether they are still to be added to it."""
         has_segments = pattern is not None and pattern.segments is not None  # the model has asked for them itself
         is_over_tokens = self._is_over_tokens(config, shape, is_causal=pattern is None or pattern.right == 0)
-        self.is_parted = self.is_parted or has_segments or is_over_tokens
+        self.is_separated = self.is_separated or has_segments or is_over_tokens
         if is_over_tokens:
             self.text_config = config
         return is_over_tokens and (self.boundaries is not None or not has_segments)
 
     def _is_over_tokens(self, config: Any, shape: tuple[int, int, int, int], is_causal: bool) -> bool:
-        """Tells whether a mask is one of these tokens over themselves, and is bound for our attention function."""
+        """Says whether a mask is one of these tokens over themselves, and is bound for our attention function."""
         if not (config_reads_text(config, is_causal) and calls_attention_function(config)):
             return False
         rows, _, len_q, len_k = shape
@@ -79,9 +82,9 @@ class PackedBatch:
         elif is_packed:
             raise NotImplementedError(message)
 
-    def check_heeded(self) -> None:
-        """Raises after the forward pass if nothing has parted the documents, or if their positions were lost."""
-        if not self.is_parted:
+    def check_separated(self) -> None:
+        """Raises after the forward pass if nothing has separated the documents, or if their positions were lost."""
+        if not self.is_separated:
             self.refuse("it has attention code of its own, makes its own masks, or has no attention")
         elif not (self.has_ids and self.takes_ids) and embeds_positions(self.text_config):
             if self.boundaries is None:
@@ -91,7 +94,7 @@ class PackedBatch:
 
 
 def read_packed_batch(config: Any, arguments: dict[str, Any]) -> PackedBatch | None:
-    """Returns None for a call that cannot be packed, such as a decoding step."""
+    """Returns the batch in a model's arguments, or None for a call that cannot be packed, such as a decoding step."""
     tokens = arguments.get("input_ids")
     tokens = arguments.get("inputs_embeds") if tokens is None else tokens
     if not isinstance(tokens, Tensor) or tokens.ndim < 2 or tokens.shape[1] < 2:
@@ -101,7 +104,7 @@ def read_packed_batch(config: Any, arguments: dict[str, Any]) -> PackedBatch | N
 
 
 def _boundaries(arguments: dict[str, Any], rows: int) -> Tensor | None:
-    """Returns None also where they count no more documents than there are rows."""
+    """Returns `cu_seq_lens_q`, or None if it is absent or counts no more documents than there are rows."""
     starts = arguments.get("cu_seq_lens_q")
     return starts if isinstance(starts, Tensor) and starts.numel() > rows + 1 else None
 

@@ -10,7 +10,7 @@ from .documents import number_by_boundaries
 
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any], keywords: dict[str, Any]) -> Tensor:
-    """On `(B, L, H, D)`. The boundaries count through all rows, and replace those that position ids suggest."""
+    """Attends on `(B, L, H, D)`. The boundaries count through all rows, and replace those that position ids suggest."""
     starts_q, starts_k = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     if not (isinstance(starts_q, Tensor) and isinstance(starts_k, Tensor)):
         kinds = f"{type(starts_q).__name__} and {type(starts_k).__name__}"
@@ -46,5 +46,5 @@ def _segments(starts: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _longest(stated: int | Tensor | None) -> int | None:
-    """The call can do without, which saves reading a tensor."""
+    """Returns the longest length unless it is a tensor. The call can do without it, which saves a device read."""
     return None if isinstance(stated, Tensor) else stated

@@ -54,7 +54,7 @@ class Pattern(_Symbol):
 
 
 class _Position(_Symbol):
-    """The index of the query or of the key, or its entry in a `(B, L)` table, less `back`."""
+    """Stands for the index of the query or of the key, or for its entry in a `(B, L)` table, minus `back`."""
 
     def __init__(self, of_query: bool, table: Tensor | None = None, back: int = 0) -> None:
         self.of_query, self.table, self.back = of_query, table, back
@@ -89,7 +89,7 @@ class _Position(_Symbol):
 
 
 class _Difference(_Symbol):
-    """The query's position less the key's."""
+    """Stands for the query's position minus the key's."""
 
     def __init__(self, counts_position_ids: bool, is_absolute: bool) -> None:
         self.counts_position_ids, self.is_absolute = counts_position_ids, is_absolute
@@ -113,7 +113,7 @@ class _TableLookups(TorchFunctionMode):
 
 
 def recognise(mask_function: Callable[..., Any]) -> Pattern | None:
-    """None if the function is anything but a band within segments."""
+    """Returns the function's pattern, or None if it is anything but a band within segments."""
     try:
         with _TableLookups():
             pattern = mask_function(_Batch(), _Symbol(), _Position(of_query=True), _Position(of_query=False))

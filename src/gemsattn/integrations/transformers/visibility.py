@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Visibility(NamedTuple):
-    """Each field is the argument of that name. `mask` is `(B, 1, 1, Lk)` for padding."""
+    """Holds the masking arguments of `attention`, each under its name there. `mask` is `(B, 1, 1, Lk)` for padding."""
 
     causal: bool | Literal["top_left"] = False
     window: tuple[int | None, int | None] | None = None
@@ -26,7 +26,7 @@ class Visibility(NamedTuple):
         return Visibility(*fields)
 
     def with_padding_as_segments(self, len_q: int) -> "Visibility":
-        """Beside a bias, segment ids run on faster kernels than a mask."""
+        """Rewrites a padding mask as segment ids. Beside a bias, segment ids run on faster kernels than a mask."""
         if self.mask is None or self.mask.shape[1:3] != (1, 1):
             return self
         real = self.mask[:, 0, 0]
@@ -54,7 +54,7 @@ class Visibility(NamedTuple):
         return Visibility(causal, self.window, seqused_k, mask, q_ids, self.kv_segment_ids)
 
     def dense(self, len_q: int, len_k: int, device: torch.device) -> Tensor:
-        """Bool, and broadcasts to `(B, 1, Lq, Lk)`."""
+        """Returns the bool mask, which broadcasts to `(B, 1, Lq, Lk)`."""
         end = len_k if self.seqused_k is None else self.seqused_k.view(-1, 1, 1, 1)
         diagonal = torch.arange(len_q, device=device)[:, None] + (0 if self.causal == "top_left" else end - len_q)
         keys = torch.arange(len_k, device=device)

@@ -11,9 +11,9 @@ from ...api.sdpa import translate
 from ...core import reference
 from ...core.dropout import seeded
 from ...patch.counters import stats
-from .contenders import CONTENDERS, Attention, mask_function
+from .implementations import IMPLEMENTATIONS, Attention, mask_function
 from .rows import CallRow, Pass
-from .timing import OURS, PLAIN, STOCK, Call, Result, gpu_seconds, race
+from .timing import NON_STRICT, OURS, STOCK, Call, Result, gpu_seconds, median_seconds
 
 
 class Inputs(NamedTuple):
@@ -22,7 +22,9 @@ class Inputs(NamedTuple):
     mask: Tensor | None
 
 
-class Entrant(NamedTuple):
+class BoundCall(NamedTuple):
+    """Pairs an implementation's attention function with the inputs that it is timed on."""
+
     attend: Attention
     inputs: Inputs
 
@@ -46,6 +48,7 @@ def make_inputs(row: CallRow, device: torch.device) -> Inputs:
 
 
 def timed_call(attend: Attention, inputs: Inputs, timed: Pass) -> Call:
+    """Returns a function without arguments that runs the pass. For a backward, the forward runs here, untimed."""
     if timed == "forward":
         return functools.partial(attend, *inputs.qkv)
     leaves = [tensor.detach().requires_grad_() for tensor in inputs.qkv]
@@ -54,22 +57,25 @@ def timed_call(attend: Attention, inputs: Inputs, timed: Pass) -> Call:
     return functools.partial(torch.autograd.grad, attend(*leaves), leaves, inputs.dout, retain_graph=True)
 
 
-def outcome(attend: Attention, inputs: Inputs, with_gradients: bool) -> list[Tensor]:
+def output_and_grads(attend: Attention, inputs: Inputs, with_gradients: bool) -> list[Tensor]:
     leaves = [tensor.detach().requires_grad_(with_gradients) for tensor in inputs.qkv]
     out = attend(*leaves)
     return [out, *(torch.autograd.grad(out, leaves, inputs.dout) if with_gradients else ())]
 
 
 def last_key_head(tensor: Tensor, row: CallRow) -> Tensor:
-    """Or the query heads that share it."""
+    """Returns the last key head of a tensor, or the query heads that share it."""
     return tensor[:, -(row.heads // row.key_heads if tensor.shape[1] == row.heads else 1) :]
 
 
 def faults(attend: Attention, row: CallRow, inputs: Inputs, with_gradients: bool) -> list[str]:
-    """Runs the whole call, and compares the last key head of the last sequence: float64 has room for no more."""
+    """Runs the whole call, and returns its errors against the float64 reference.
+
+    Only the last key head of the last sequence is compared, because the reference for more would not fit in memory.
+    """
     group = row.heads // row.key_heads
     torch.manual_seed(0)
-    got = outcome(attend, inputs, with_gradients)
+    got = output_and_grads(attend, inputs, with_gradients)
 
     def last(tensor: Tensor) -> Tensor:
         return last_key_head(tensor[-1:], row)
@@ -87,63 +93,63 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].removeprefix("gemsattn is strict, and this call ") or repr(error)
 
 
-def race_passes(
+def time_passes(
     results: list[Result],
-    entrants: Mapping[str, Entrant],
+    bound_calls: Mapping[str, BoundCall],
     find_faults: Callable[[Attention, Inputs], list[str]],
     device: torch.device,
     rounds: int,
 ) -> list[Result]:
     """Fills in the result of each pass. Ours is timed only if it is right."""
-    found = find_faults(*entrants[OURS])
+    found = find_faults(*bound_calls[OURS])
     for result in results:
         calls: dict[str, Call] = {}
-        for name, entrant in entrants.items():
+        for name, bound in bound_calls.items():
             if name == OURS and found:
                 result.mark_wrong(name, found)
                 continue
             try:
-                call = timed_call(*entrant, cast(Pass, result.timed))
+                call = timed_call(*bound, cast(Pass, result.timed))
                 call()
                 calls[name] = call
             except NotImplementedError as error:  # PyTorch has no kernel for the CPU
                 result.notes[name] = first_line(error).partition(". ")[0]
-        result.seconds = race(calls, gpu_seconds, device, rounds)
+        result.seconds = median_seconds(calls, gpu_seconds, device, rounds)
     return results
 
 
-def measure_call(row: CallRow, rivals: Sequence[str], device: torch.device, rounds: int) -> list[Result]:
-    if row.compiled or "flex" in rivals:
+def measure_call(row: CallRow, libraries: Sequence[str], device: torch.device, rounds: int) -> list[Result]:
+    if row.compiled or "flex" in libraries:
         torch.compiler.reset()  # or the rows together would exceed the limit on recompilations
     torch.manual_seed(0)
     inputs = make_inputs(row, device)
     results = [Result(row.name, timed, row.group, row.flops(timed)) for timed in row.passes]
     calls: list[dict[str, Call]] = [{} for _ in row.passes]
-    for name in (STOCK, OURS, *rivals):
+    for name in (STOCK, OURS, *libraries):
         try:
-            contender = CONTENDERS[name](row, inputs.mask)
-            if contender is None:
+            implementation = IMPLEMENTATIONS[name](row, inputs.mask)
+            if implementation is None:
                 continue
-            if name == OURS and (found := faults(contender.attend, row, inputs, len(row.passes) > 1)):
+            if name == OURS and (found := faults(implementation.attend, row, inputs, len(row.passes) > 1)):
                 for result in results:
                     result.mark_wrong(name, found)
                 continue
-            for timed, result, entrants in zip(row.passes, results, calls, strict=True):
-                if timed == "forward" or contender.has_backward:
-                    call, fallbacks = timed_call(contender.attend, inputs, timed), stats().fallbacks
+            for timed, result, pass_calls in zip(row.passes, results, calls, strict=True):
+                if timed == "forward" or implementation.has_backward:
+                    call, fallbacks = timed_call(implementation.attend, inputs, timed), stats().fallbacks
                     call()
-                    if name == PLAIN:
+                    if name == NON_STRICT:
                         result.handed_back = stats().fallbacks > fallbacks
                         if result.wrong and not result.handed_back:  # these are the kernels that failed the check
                             result.notes[name] = result.notes[OURS]
                             continue
-                    entrants[name] = call
-        except Exception as error:  # a rival may fail in any way; we may only refuse
-            if name in (OURS, PLAIN) and not isinstance(error, NotImplementedError):
+                    pass_calls[name] = call
+        except Exception as error:  # another library may fail in any way; we may only refuse
+            if name in (OURS, NON_STRICT) and not isinstance(error, NotImplementedError):
                 raise
-            for result, entrants in zip(results, calls, strict=True):
-                if name not in entrants:
+            for result, pass_calls in zip(results, calls, strict=True):
+                if name not in pass_calls:
                     result.notes[name] = first_line(error)
-    for result, entrants in zip(results, calls, strict=True):
-        result.seconds = race(entrants, gpu_seconds, device, rounds)
+    for result, pass_calls in zip(results, calls, strict=True):
+        result.seconds = median_seconds(pass_calls, gpu_seconds, device, rounds)
     return results

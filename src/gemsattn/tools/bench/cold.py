@@ -11,7 +11,7 @@ from ...runtime.workers import CRASHES, Failure, Worker
 from .first_call import compiled_kernels
 from .job_rows import JOB_ROWS
 from .jobs import JobRow
-from .sides import PATIENCE, call_at_once, describe_error, fallback_note, use_unnamed_locks
+from .runners import PATIENCE, call_at_once, describe_error, fallback_note, use_unnamed_locks
 from .timing import COLD, OURS, Result, wall_seconds
 
 
@@ -59,7 +59,7 @@ def _first_steps(row: ColdRow, device: torch.device) -> Result:
 
 @dataclass(frozen=True)
 class ColdProcess:
-    """A worker's copy of this runs one job, with Triton's cache in a folder of its own."""
+    """Runs one job in a worker process, with Triton's cache in a folder of its own."""
 
     cache: str
 

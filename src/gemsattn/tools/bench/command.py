@@ -12,10 +12,10 @@ from ...runtime.device import describe
 from ..environment import UsageError, gpu_or_interpreter, versions
 from .calls import measure_call
 from .cold import ColdRow, measure_cold
-from .contenders import RIVALS
 from .deterministic import DeterministicRow, measure_deterministic
 from .first_call import FirstCallRow, measure_first_call
 from .host import HostRow
+from .implementations import OTHER_LIBRARIES
 from .jobs import JobRow
 from .layers import measure_jagged, measure_layer
 from .packed import measure_packed
@@ -40,7 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--list", action="store_true", help="print the names of the rows and stop")
     add("--seed", type=int, default=0, help="draw another sweep; tune on one of those, never on the default (0)")
-    add("--rivals", nargs="*", choices=RIVALS, help="time only these, in the sweep too; none if the list is empty")
+    add(
+        "--rivals",
+        nargs="*",
+        choices=OTHER_LIBRARIES,
+        help="time only these, in the sweep too; none if the list is empty",
+    )
     add("--jobs", type=int, metavar="N", help="processes that compile beforehand (by the rows and the spare cores)")
     add("--json", nargs="?", type=Path, const=STDOUT, metavar="FILE", help="write JSON to FILE, or standard output")
     add("--plot", nargs="?", type=Path, const=Path("bench.png"), metavar="FILE", help="draw the speed-ups (bench.png)")
@@ -48,16 +53,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _measure(
-    row: Row, rivals: Sequence[str] | None, device: torch.device, rounds: int, wall_clock: WallClock
+    row: Row, libraries: Sequence[str] | None, device: torch.device, rounds: int, wall_clock: WallClock
 ) -> list[Result]:
     if isinstance(row, JobRow | HostRow):
         return wall_clock.measure(row, rounds)
     if isinstance(row, ColdRow):
         return [measure_cold(row, device)]
     if isinstance(row, CallRow):
-        return measure_call(row, RIVALS if rivals is None else rivals, device, rounds)
+        return measure_call(row, OTHER_LIBRARIES if libraries is None else libraries, device, rounds)
     if isinstance(row, SweepRow):
-        return measure_sweep(row, rivals or (), device, rounds)  # some rivals would compile for each row
+        return measure_sweep(row, libraries or (), device, rounds)  # some would compile for each row
     if isinstance(row, DeterministicRow):
         return measure_deterministic(row, device, rounds)
     if isinstance(row, FirstCallRow):

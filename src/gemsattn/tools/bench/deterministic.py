@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...api.attention import attention
-from .calls import Entrant, Inputs, faults, make_inputs, outcome, race_passes
-from .contenders import Attention
+from .calls import BoundCall, Inputs, faults, make_inputs, output_and_grads, time_passes
+from .implementations import Attention
 from .rows import CallRow, grid_row
 from .timing import OURS, Result
 
@@ -42,16 +42,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 def _faults(row: CallRow, attend: Attention, inputs: Inputs) -> list[str]:
     if found := faults(attend, row, inputs, with_gradients=True):
         return found
-    first, second = (outcome(attend, inputs, with_gradients=True) for _ in range(2))
+    first, second = (output_and_grads(attend, inputs, with_gradients=True) for _ in range(2))
     return [] if all(map(torch.equal, first, second)) else ["two runs differ"]
 
 
 def measure_deterministic(row: DeterministicRow, device: torch.device, rounds: int) -> list[Result]:
     torch.manual_seed(0)
     call, inputs = row.call, make_inputs(row.call, device)
-    entrants = {
-        name: Entrant(functools.partial(_attend, causal=call.causal, deterministic=name == OURS), inputs)
+    bound_calls = {
+        name: BoundCall(functools.partial(_attend, causal=call.causal, deterministic=name == OURS), inputs)
         for name in (DEFAULT, OURS)
     }
     results = [Result(row.name, "backward", flops=call.flops("backward"), baseline=DEFAULT)]
-    return race_passes(results, entrants, functools.partial(_faults, call), device, rounds)
+    return time_passes(results, bound_calls, functools.partial(_faults, call), device, rounds)

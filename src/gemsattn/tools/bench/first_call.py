@@ -14,7 +14,7 @@ from ... import runtime
 from ...runtime.workers import Failure, Worker, finished
 from . import patterns
 from .calls import make_inputs, timed_call
-from .contenders import CONTENDERS, SWITCHES, Contender
+from .implementations import IMPLEMENTATIONS, SWITCHES, Implementation
 from .rows import CallRow
 from .timing import OURS, Result, wall_seconds
 
@@ -63,33 +63,33 @@ def compiled_kernels() -> Iterator[list[str]]:
 
 
 @dataclass(frozen=True)
-class Newcomer:
-    """What a process does that has made no call yet."""
+class FirstCallProcess:
+    """Times a first call in a fresh worker process, with Triton's cache in the given folder."""
 
     cache: Path
 
     def _libraries(self) -> int:
-        """Triton builds its launchers with a C compiler, and tells no listener."""
+        """Counts the launchers in the cache. Triton builds them with a C compiler, and tells no listener."""
         return len(list(self.cache.rglob("*.so")))
 
     def costs(self, row: CallRow, device: torch.device) -> list[Cost]:
-        """Of the forward, and of the forward and the backward together."""
+        """Returns the cost of the forward, and that of the forward and the backward together."""
         os.environ["TRITON_CACHE_DIR"] = str(self.cache)
         inputs, libraries = make_inputs(row, device), self._libraries()
         # Starting the device and autograd, and registering the hooks, belong to no kind of call.
         with SWITCHES[OURS]():
             wall_seconds(timed_call(lambda q, k, v: q.sum() + k.sum() + v.sum() + inputs.dout, inputs, "train"), device)
-        contender = cast(Contender, CONTENDERS[OURS](row, inputs.mask))
+        implementation = cast(Implementation, IMPLEMENTATIONS[OURS](row, inputs.mask))
         seconds, found = 0.0, []
         with compiled_kernels() as kernels:
             for timed in row.passes:
-                seconds += wall_seconds(timed_call(contender.attend, inputs, timed), device)
+                seconds += wall_seconds(timed_call(implementation.attend, inputs, timed), device)
                 found.append(Cost(seconds, len(kernels) + self._libraries() - libraries))
         return found
 
 
 def _in_fresh_process(cache: Path, row: CallRow, device: torch.device) -> list[Cost] | Failure:
-    worker = Worker(Newcomer(cache), PATIENCE)
+    worker = Worker(FirstCallProcess(cache), PATIENCE)
     try:
         worker.submit("costs", row, device)
         while not (ended := finished([worker], 1)):

@@ -62,7 +62,7 @@ class HostRow:
 
 
 class Chain:
-    """This holds the tensors of a host row, and runs its calls."""
+    """Holds the tensors of a host row, and runs its calls."""
 
     def __init__(self, row: HostRow, device: torch.device) -> None:
         self._row, self._device, self._trains = row, device, row.call.passes == ("train",)
@@ -101,7 +101,7 @@ class Chain:
         return [(k[:, :, :length], v[:, :, :length]) for length in itertools.islice(self._key_lengths, self._row.calls)]
 
     def outputs(self) -> list[Tensor]:
-        """Returns the results of one call without dropout, whose pattern differs between the two sides."""
+        """Returns the results of one call without dropout, whose pattern differs between stock PyTorch and us."""
         return self._run(self._whole_keys(1), dropout=0.0)
 
     def warm_up(self) -> None:

@@ -22,7 +22,7 @@ def _masked(call: CallRow) -> CallRow:
 
 
 def _left_to_pytorch(name: str, call: CallRow, disabled: bool = False) -> list[HostRow]:
-    """Returns a row for each pass. The same backend runs on both sides, so the baseline is stock's default."""
+    """Returns a row for each pass. The same backend runs in both processes, so the baseline is stock's default."""
     calls = [replace(call, name=f"{name}-{timed}", passes=(timed,)) for timed in _PASSES]
     return [HostRow(each, (STOCK,), disabled=disabled, falls_back=not disabled) for each in calls]
 

@@ -87,7 +87,7 @@ class JobRow:
 
 
 class Job:
-    """This holds a model and its batches, which are on the device before anything is timed."""
+    """Holds a model and its batches, which are on the device before anything is timed."""
 
     def __init__(self, row: JobRow, device: torch.device) -> None:
         self._device = device

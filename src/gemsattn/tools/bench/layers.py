@@ -11,8 +11,8 @@ from torch import Tensor
 from ...api.attention import attention, translate
 from ...api.jagged import jagged_dense_flash_attention
 from ...core import reference
-from .calls import Entrant, Inputs, last_key_head, make_inputs, outcome, race_passes
-from .contenders import SWITCHES
+from .calls import BoundCall, Inputs, last_key_head, make_inputs, output_and_grads, time_passes
+from .implementations import SWITCHES
 from .rows import JaggedRow, LayerRow
 from .timing import OURS, STOCK, Result
 
@@ -26,7 +26,10 @@ def _as_layer(function: Callable[..., Any], row: LayerRow, q: Tensor, k: Tensor,
 
 
 def _flex_layer(row: LayerRow, device: torch.device) -> Callable[..., Tensor]:
-    """Sinks are applied from the log-sum-exp, in the same graph. The block mask is built beforehand and not timed."""
+    """Returns the layer on FlexAttention.
+
+    Sinks are applied from the log-sum-exp, in the same graph. The block mask is built beforehand and not timed.
+    """
     from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
     length, window, cap = row.call.len_q, row.window, row.softcap
@@ -50,23 +53,23 @@ def _flex_layer(row: LayerRow, device: torch.device) -> Callable[..., Tensor]:
     return torch.compile(attend, dynamic=False, disable=device.type != "cuda")
 
 
-def layer_entrants(row: LayerRow, device: torch.device) -> dict[str, Entrant]:
+def layer_calls(row: LayerRow, device: torch.device) -> dict[str, BoundCall]:
     operands, dout, _ = make_inputs(row.call, device)
     sinks = [torch.randn(row.call.heads, dtype=row.call.dtype, device=device)] * row.sinks
     inputs = Inputs([*operands, *sinks], dout, None)
     return {
-        FLEX: Entrant(_flex_layer(row, device), inputs),
-        OURS: Entrant(lambda *tensors: _as_layer(attention, row, *tensors).transpose(1, 2), inputs),
+        FLEX: BoundCall(_flex_layer(row, device), inputs),
+        OURS: BoundCall(lambda *tensors: _as_layer(attention, row, *tensors).transpose(1, 2), inputs),
     }
 
 
 def _layer_faults(row: LayerRow, attend: Callable[..., Tensor], inputs: Inputs) -> list[str]:
-    """Of the last key head. A row has one sequence."""
+    """Returns the errors of the last key head against the reference. A row has one sequence."""
 
     def last(tensor: Tensor) -> Tensor:
         return last_key_head(tensor, row.call) if tensor.dim() == 4 else last_key_head(tensor[None], row.call)[0]
 
-    got = [last(tensor) for tensor in outcome(attend, inputs, with_gradients=True)]
+    got = [last(tensor) for tensor in output_and_grads(attend, inputs, with_gradients=True)]
     params = _as_layer(translate, row, *(last(tensor).detach().requires_grad_() for tensor in inputs.qkv))
     return reference.faults(got, params, last(inputs.dout))
 
@@ -74,13 +77,13 @@ def _layer_faults(row: LayerRow, attend: Callable[..., Tensor], inputs: Inputs) 
 def measure_layer(row: LayerRow, device: torch.device, rounds: int) -> list[Result]:
     torch.compiler.reset()
     torch.manual_seed(0)
-    entrants = layer_entrants(row, device)
+    bound_calls = layer_calls(row, device)
     results = [Result(row.name, timed, flops=row.flops(timed), baseline=FLEX) for timed in row.call.passes]
-    return race_passes(results, entrants, functools.partial(_layer_faults, row), device, rounds)
+    return time_passes(results, bound_calls, functools.partial(_layer_faults, row), device, rounds)
 
 
-def jagged_entrants(row: JaggedRow, device: torch.device) -> dict[str, Entrant]:
-    """SDPA gets its inputs padded, transposed and masked beforehand, untimed."""
+def jagged_calls(row: JaggedRow, device: torch.device) -> dict[str, BoundCall]:
+    """Returns the baseline's call and ours. SDPA gets its inputs padded, transposed and masked beforehand, untimed."""
     lengths = row.lengths()
 
     def random(*shape: int) -> Tensor:
@@ -98,12 +101,15 @@ def jagged_entrants(row: JaggedRow, device: torch.device) -> dict[str, Entrant]:
             return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=1.0)[:, 0]
 
     ours = functools.partial(jagged_dense_flash_attention, offsets=offsets, max_seq_len=row.longest)
-    return {PADDED: Entrant(sdpa, Inputs(padded, dout, None)), OURS: Entrant(ours, Inputs([q, k, v, bias], dout, None))}
+    return {
+        PADDED: BoundCall(sdpa, Inputs(padded, dout, None)),
+        OURS: BoundCall(ours, Inputs([q, k, v, bias], dout, None)),
+    }
 
 
 def _jagged_faults(row: JaggedRow, attend: Callable[..., Tensor], inputs: Inputs) -> list[str]:
-    """Of the longest and the last sample."""
-    lengths, (out, *grads) = row.lengths(), outcome(attend, inputs, with_gradients=True)
+    """Returns the errors of the longest and the last sample against the reference."""
+    lengths, (out, *grads) = row.lengths(), output_and_grads(attend, inputs, with_gradients=True)
 
     def as_dense(index: int, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> list[Tensor]:
         parts = k[index].T, q.split(lengths)[index], v.split(lengths)[index], bias[index, : lengths[index]].T
@@ -121,4 +127,4 @@ def _jagged_faults(row: JaggedRow, attend: Callable[..., Tensor], inputs: Inputs
 def measure_jagged(row: JaggedRow, device: torch.device, rounds: int) -> list[Result]:
     torch.manual_seed(0)
     results = [Result(row.name, timed, baseline=PADDED) for timed in ("forward", "train")]
-    return race_passes(results, jagged_entrants(row, device), functools.partial(_jagged_faults, row), device, rounds)
+    return time_passes(results, jagged_calls(row, device), functools.partial(_jagged_faults, row), device, rounds)

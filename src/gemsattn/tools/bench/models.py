@@ -74,7 +74,7 @@ def gpt_training(row: JobRow, device: torch.device) -> Task:
 
 
 def vit_fine_tuning(row: JobRow, device: torch.device) -> Task:
-    """The row's length is the side of an image, in pixels."""
+    """Returns a training step of a ViT. The row's length is the side of an image, in pixels."""
     settings = {"image_size": row.longest, "patch_size": _PATCH, "num_labels": row.size.vocabulary}
     model = _model("ForImageClassification", "vit", torch.float32, **settings, **_encoder(row.size))
 
@@ -100,7 +100,10 @@ def qwen3_lora(row: JobRow, device: torch.device) -> Task:
 
 
 def gpt2_training(row: JobRow, device: torch.device) -> Task:
-    """The model stays in evaluation mode, without dropout, so that the graph that is timed is the one checked."""
+    """Returns a training step of GPT-2.
+
+    The model stays in evaluation mode, without dropout, so that the graph that is timed is the one checked.
+    """
     size = row.size
     settings = {"n_layer": size.layers, "n_embd": size.width, "n_inner": size.mlp, "n_head": size.heads}
     settings |= {"vocab_size": size.vocabulary, "n_positions": row.longest, "use_cache": False, **_SPECIAL_TOKENS}
@@ -115,7 +118,10 @@ def bert_embedding(row: JobRow, _device: torch.device) -> Task:
 
 
 def whisper_generation(row: JobRow, _device: torch.device) -> Task:
-    """The row's length is the encoder's, which has a position for every two frames."""
+    """Returns a generation step of Whisper.
+
+    The row's length is the encoder's, which has a position for every two frames.
+    """
     size = row.size
     stack = {"layers": size.layers, "attention_heads": size.heads, "ffn_dim": size.mlp}
     settings: dict[str, Any] = {f"{part}_{name}": n for part in ("encoder", "decoder") for name, n in stack.items()}
@@ -130,7 +136,7 @@ def whisper_generation(row: JobRow, _device: torch.device) -> Task:
 
 
 def t5_fine_tuning(row: JobRow, device: torch.device) -> Task:
-    """The row's length is the source's, and the target has a quarter of it."""
+    """Returns a training step of T5. The row's length is the source's, and the target has a quarter of it."""
     size = row.size
     settings = {"num_layers": size.layers, "d_model": size.width, "d_ff": size.mlp, "num_heads": size.heads}
     settings |= {"d_kv": size.head_dim, "vocab_size": size.vocabulary, "decoder_start_token_id": 0, "use_cache": False}
@@ -139,7 +145,7 @@ def t5_fine_tuning(row: JobRow, device: torch.device) -> Task:
 
 
 def llama_step(row: JobRow, _device: torch.device) -> Task:
-    """With a window the model is a Mistral."""
+    """Returns the forward and backward of a Llama, or of a Mistral if the row has a window."""
     if row.window:
         model = _decoder("mistral", row.size, use_cache=False, sliding_window=row.window)
     else:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ...api.sdpa import translate
 from ...core import reference
-from .calls import Entrant, Inputs, last_key_head, make_inputs, outcome, race_passes
-from .contenders import SWITCHES, Attention
+from .calls import BoundCall, Inputs, last_key_head, make_inputs, output_and_grads, time_passes
+from .implementations import SWITCHES, Attention
 from .rows import PackedRow
 from .timing import Result
 
@@ -33,8 +33,8 @@ def _varlen(name: str, row: PackedRow, offsets: Tensor) -> Attention:
 
 
 def _faults(row: PackedRow, attend: Attention, inputs: Inputs) -> list[str]:
-    """Of the last key head in the shortest, the longest and the last sequence."""
-    lengths, got = row.lengths(), outcome(attend, inputs, with_gradients=True)
+    """Returns the errors of the last key head in the shortest, the longest and the last sequence."""
+    lengths, got = row.lengths(), output_and_grads(attend, inputs, with_gradients=True)
     found = []
     for index in sorted({lengths.index(min(lengths)), lengths.index(max(lengths)), len(lengths) - 1}):
         q, k, v, dout, *part = (
@@ -54,5 +54,5 @@ def measure_packed(row: PackedRow, device: torch.device, rounds: int) -> list[Re
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
     parts = [row.as_one_sequence(length) for length in lengths]
     results = [Result(row.name, timed, flops=sum(part.flops(timed) or 0 for part in parts)) for timed in whole.passes]
-    entrants = {name: Entrant(_varlen(name, row, offsets), inputs) for name in SWITCHES}
-    return race_passes(results, entrants, functools.partial(_faults, row), device, rounds)
+    bound_calls = {name: BoundCall(_varlen(name, row, offsets), inputs) for name in SWITCHES}
+    return time_passes(results, bound_calls, functools.partial(_faults, row), device, rounds)

@@ -1,4 +1,4 @@
-"""What the masks hide. Where there are fewer queries than keys, the queries have the last positions."""
+"""The patterns of the masks. Where there are fewer queries than keys, the queries have the last positions."""
 
 from collections.abc import Callable, Sequence
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .jobs import FRESH, STEADY
-from .report import contenders, mean_speedups, races
+from .report import by_section, implementation_names, mean_speedups
 from .timing import JOBS, OURS, STOCK, Result
 
 Line = dict[str, float]  # each contender's speed-up
@@ -65,14 +65,14 @@ def _draw_section(pair: Sequence[Any], heading: str, results: Sequence[Result], 
 def plot(results: Sequence[Result], title: str, image_format: str) -> bytes:
     from matplotlib.figure import Figure
 
-    sections = races(results)
+    sections = by_section(results)
     heights = [len(_line_labels(members)) + 1 for members in sections.values()]
     figure = Figure(figsize=(10, 0.8 + 0.7 * len(heights) + 0.17 * sum(heights)), layout="constrained")
     figure.suptitle(f"Speed over stock PyTorch's, or over the baseline named: {title}", fontsize=10)
     if sections:
         pairs = figure.subplots(len(sections), 2, sharey="row", squeeze=False, height_ratios=heights)
         for pair, (heading, members) in zip(pairs, sections.items(), strict=True):
-            _draw_section(pair, heading, members, contenders(results))
+            _draw_section(pair, heading, members, implementation_names(results))
         figure.legend(*pairs[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=len(_MARKERS))
     image = io.BytesIO()
     figure.savefig(image, format=image_format, dpi=110)

@@ -18,10 +18,10 @@ from .selection import Row
 from .sweep import SweepRow
 
 PATIENCE = 180  # seconds
-_JOBS_A_WORKER = 5  # for fewer, starting it costs more than it saves
+_JOBS_PER_WORKER = 5  # for fewer, starting it costs more than it saves
 
 
-class Job(NamedTuple):
+class CompileJob(NamedTuple):
     row: CallRow
     direction: str
     deterministic: bool = False
@@ -32,14 +32,17 @@ class Job(NamedTuple):
         return translate(q, k, v, mask, row.dropout, row.causal, None, True).params
 
 
-def jobs_for(rows: Sequence[Row]) -> list[Job]:
-    """Of the rows that are one dense call. The backwards take longest, and so come first."""
+def jobs_for(rows: Sequence[Row]) -> list[CompileJob]:
+    """Returns the passes to compile for the rows that are one dense call.
+
+    The backwards take longest, and so come first.
+    """
     wrapped = [row.call for row in rows if isinstance(row, SweepRow | DeterministicRow)]
     calls = [row for row in rows if isinstance(row, CallRow)] + wrapped
     return [
-        *(Job(row.call, "backward", deterministic=True) for row in rows if isinstance(row, DeterministicRow)),
-        *(Job(call, "backward") for call in calls if call.passes != ("forward",)),
-        *(Job(call, "forward") for call in calls),
+        *(CompileJob(row.call, "backward", deterministic=True) for row in rows if isinstance(row, DeterministicRow)),
+        *(CompileJob(call, "backward") for call in calls if call.passes != ("forward",)),
+        *(CompileJob(call, "forward") for call in calls),
     ]
 
 
@@ -47,15 +50,15 @@ def jobs_for(rows: Sequence[Row]) -> list[Job]:
 class Compiler:
     device: Device
 
-    def compile(self, job: Job) -> bool:
-        """Whether a kernel takes the call."""
+    def compile(self, job: CompileJob) -> bool:
+        """Compiles the pass, and says whether a kernel takes the call."""
         return isinstance(compile_pass(job.params(), job.direction, job.deterministic, device=self.device), Compiled)
 
 
 def worker_count(jobs: int, asked: int | None) -> int:
     if asked is not None:
         return min(asked, jobs)
-    count = min(spare_cores(), jobs // _JOBS_A_WORKER)
+    count = min(spare_cores(), jobs // _JOBS_PER_WORKER)
     return count if count > 1 else 0
 
 

@@ -21,7 +21,7 @@ IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check_destinations(json: Path | None, image: Path | None) -> None:
-    """Before minutes of measuring."""
+    """Raises if a file could not be written, so that this shows before minutes of measuring."""
     files = [path for path in (json, image) if path is not None and path != STDOUT]
     for path in files:
         check_writable(path)
@@ -45,6 +45,8 @@ def _try_writing(path: Path, content: bytes) -> bool:
 
 @dataclass
 class Publisher:
+    """Collects a run's results, and writes them to the table, the JSON and the plot."""
+
     json: Path | None
     image: Path | None
     environment: dict[str, Any]
@@ -55,7 +57,10 @@ class Publisher:
         return report.to_json(self.results, {**self.environment, "unmeasured": self.unmeasured})
 
     def add(self, row: str, results: Sequence[Result]) -> None:
-        """Saves at once. A handler for SIGTERM would not run while a kernel hangs, and so would defeat a timeout."""
+        """Adds a row's results, and saves the JSON at once.
+
+        A handler for SIGTERM would not run while a kernel hangs, and so would defeat a timeout.
+        """
         self.results += results
         self.unmeasured.remove(row)
         if self.json is not None and self.json != STDOUT:
@@ -71,7 +76,10 @@ class Publisher:
         return title
 
     def finish(self) -> bool:
-        """Whether all files were written. They come first: Ctrl-C also ends a `tee`, and printing then exits."""
+        """Writes the files, prints the table, and says whether all files were written.
+
+        The files come first: Ctrl-C also ends a `tee`, and printing then exits.
+        """
         if not self.results:
             return True
         written = []

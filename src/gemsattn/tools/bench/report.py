@@ -10,10 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .contenders import RIVALS
 from .first_call import SECOND
+from .implementations import OTHER_LIBRARIES
 from .sweep_summary import summarise, summary_lines
-from .timing import CALLS, COLD, HOST, JOBS, OURS, PLAIN, STOCK, Result
+from .timing import CALLS, COLD, HOST, JOBS, NON_STRICT, OURS, STOCK, Result
 
 FORMAT = 1
 _HEADINGS = {
@@ -23,13 +23,19 @@ _HEADINGS = {
 }
 
 
-def contenders(results: Sequence[Result]) -> list[str]:
-    return [OURS, *(name for name in (PLAIN, *RIVALS) if any(name in result.seconds for result in results))]
+def implementation_names(results: Sequence[Result]) -> list[str]:
+    """Returns our name, and those of the other implementations that ran any of these rows, except stock PyTorch."""
+    return [
+        OURS,
+        *(name for name in (NON_STRICT, *OTHER_LIBRARIES) if any(name in result.seconds for result in results)),
+    ]
 
 
 def mean_speedups(results: Sequence[Result]) -> dict[str, float]:
-    """Geometric, and only of the contenders that ran every one of these rows."""
-    speedups = {name: [each for result in results if (each := result.speedup(name))] for name in contenders(results)}
+    """Returns the geometric mean of the speed-ups of each implementation that ran every one of these rows."""
+    speedups = {
+        name: [each for result in results if (each := result.speedup(name))] for name in implementation_names(results)
+    }
     return {name: statistics.geometric_mean(its) for name, its in speedups.items() if len(its) == len(results)}
 
 
@@ -55,10 +61,12 @@ def _table(title: str) -> Table:
     return Table(title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
 
 
-def races(results: Sequence[Result]) -> dict[str, list[Result]]:
+def by_section(results: Sequence[Result]) -> dict[str, list[Result]]:
     """Returns the results that have a baseline, under the heading of each section that has any. Jobs come first."""
-    raced = [result for result in results if not result.compilations]
-    sections = {heading: [each for each in raced if each.section == section] for section, heading in _HEADINGS.items()}
+    compared = [result for result in results if not result.compilations]
+    sections = {
+        heading: [each for each in compared if each.section == section] for section, heading in _HEADINGS.items()
+    }
     return {heading: members for heading, members in sections.items() if members}
 
 
@@ -67,7 +75,7 @@ def _clock(result: Result) -> str:
 
 
 def _speed_table(results: Sequence[Result], title: str) -> Table:
-    names, table = contenders(results), _table(title)
+    names, table = implementation_names(results), _table(title)
     for heading in ("row", "pass", "baseline"):
         table.add_column(heading, no_wrap=True)
     has_rates = any(result.flops for result in results)
@@ -123,7 +131,7 @@ def print_table(results: Sequence[Result], title: str, console: Console) -> None
     # A narrow terminal wraps the lines; it must not cut the figures.
     console.width = max(console.width, 240 if any(result.call for result in results) else 120)
     console.print(title, markup=False, highlight=False, soft_wrap=True)
-    for heading, members in races(results).items():
+    for heading, members in by_section(results).items():
         console.print(_speed_table(members, heading))
     if cold_starts := [result for result in results if result.section == COLD]:
         console.print(_cold_table(cold_starts))

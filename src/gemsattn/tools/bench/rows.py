@@ -15,7 +15,7 @@ Pass = Literal["forward", "backward", "train"]
 
 @dataclass(frozen=True)
 class CallRow:
-    """One SDPA call, timed on the GPU."""
+    """The row times one SDPA call on the GPU."""
 
     name: str
     batch: int
@@ -37,7 +37,7 @@ class CallRow:
     group: str | None = None  # rows of a group are summed up by a geometric mean
 
     def flops(self, timed: Pass) -> float | None:
-        """Of the two matrix products forward and the five backward; `None` where a mask hides part of them."""
+        """Counts the FLOPs of two matrix products forward and five backward. Returns `None` for a row with a mask."""
         if self.pattern is not None:
             return None
         scores = self.len_q * (self.len_k - self.causal * self.len_q / 2)  # the diagonal ends bottom right
@@ -45,13 +45,14 @@ class CallRow:
         return forward * {"forward": 1, "backward": 2.5, "train": 3.5}[timed]
 
     def shrunk(self) -> "CallRow":
+        """Returns the row at the tiny sizes of `--smoke`."""
         heads = min(self.heads // self.key_heads, 2)
         return replace(self, batch=1, heads=heads, key_heads=1, len_q=min(self.len_q, 32), len_k=32)
 
 
 @dataclass(frozen=True)
 class PackedRow:
-    """Causal training through PyTorch's `varlen_attn`."""
+    """The row times causal training through PyTorch's `varlen_attn`."""
 
     name: str
     tokens: int
@@ -63,7 +64,7 @@ class PackedRow:
     giant: int = 0  # the length of one more sequence, in the middle of the batch
 
     def lengths(self) -> list[int]:
-        """Uniformly drawn, and the same in every run."""
+        """Returns lengths that are uniformly drawn, and the same in every run."""
         draw, lengths, left = random.Random(0), [], self.tokens - self.giant
         while left > self.longest:
             lengths.append(draw.randint(self.shortest, min(self.longest, left - self.shortest)))
@@ -81,7 +82,7 @@ class PackedRow:
 
 @dataclass(frozen=True)
 class ServingRow:
-    """A forward on pages or in fp8. PyTorch has neither, so the baseline is our own, on the same numbers."""
+    """The row times a forward on pages or in fp8. PyTorch has neither, so the baseline is ours, on the same numbers."""
 
     call: CallRow
     page_size: int | None = None
@@ -100,7 +101,10 @@ class ServingRow:
 
 @dataclass(frozen=True)
 class LayerRow:
-    """A model's causal layer through `attention`. SDPA has no sinks or softcap, so the baseline is FlexAttention."""
+    """The row times a model's causal layer through `attention`.
+
+    SDPA has no sinks or softcap, so the baseline is FlexAttention.
+    """
 
     call: CallRow
     sinks: bool = False
@@ -120,7 +124,7 @@ class LayerRow:
 
 @dataclass(frozen=True)
 class JaggedRow:
-    """`jagged_dense_flash_attention`, beside SDPA on the padded samples."""
+    """The row times `jagged_dense_flash_attention` beside SDPA on the padded samples."""
 
     name: str
     batch: int
@@ -129,7 +133,7 @@ class JaggedRow:
     dim: int
 
     def lengths(self) -> list[int]:
-        """Uniformly drawn, and the same in every run."""
+        """Returns lengths that are uniformly drawn, and the same in every run."""
         return random.Random(0).choices(range(1, self.longest + 1), k=self.batch)
 
     def shrunk(self) -> "JaggedRow":
@@ -140,7 +144,7 @@ RegularRow = CallRow | PackedRow | ServingRow | LayerRow | JaggedRow
 
 
 def grid_row(dim: int, length: int, causal: bool) -> CallRow:
-    """16,384 tokens a batch and 2,048 features a token, as in the FlashAttention papers."""
+    """Returns a row of 16,384 tokens a batch and 2,048 features a token, as in the FlashAttention papers."""
     name, heads = f"grid-{dim}-{length // 1024}k" + "-causal" * causal, 2048 // dim
     row = CallRow(name, 16384 // length, heads, heads, length, length, dim, causal=causal, token_major=False)
     return replace(row, passes=("forward", "backward"), group=f"grid-{dim}")
@@ -192,5 +196,5 @@ ROWS: tuple[RegularRow, ...] = (
 
 
 def unpadded_lengths(batch: int, length: int, device: torch.device) -> Tensor:
-    """Evenly from all of `length` down to a quarter."""
+    """Returns lengths that fall evenly from all of `length` down to a quarter."""
     return torch.linspace(length, length / 4, batch, device=device).round().long()

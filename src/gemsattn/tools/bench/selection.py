@@ -40,7 +40,10 @@ def _matches(pattern: str, rows: Sequence[Row]) -> set[str]:
 
 
 def select(patterns: Sequence[str], seed: int = 0) -> list[Row]:
-    """A pattern is a row's name, the first words of several names, or a wildcard."""
+    """Returns the rows that match any pattern.
+
+    A pattern is a row's name, the first words of several names, or a wildcard.
+    """
     rows = [*FIXED_ROWS, *COLD_ROWS, *draw_sweep(seed)]
     names = {name for pattern in patterns for name in _matches(pattern, rows)}
     return [row for row in rows if row.name in names]

@@ -14,7 +14,7 @@ from ...core import reference
 from ...core.params import FLOAT8, FwdParams, Masking, Scoring
 from .calls import first_line, last_key_head, make_inputs
 from .rows import CallRow, ServingRow
-from .timing import OURS, Call, Result, gpu_seconds, race
+from .timing import OURS, Call, Result, gpu_seconds, median_seconds
 
 DENSE, BFLOAT16, TWO_CALLS = "our dense", "our bfloat16", "our two calls"
 
@@ -26,7 +26,9 @@ class Batch(NamedTuple):
     descales: tuple[Tensor | None, ...] = (None,) * 3
 
 
-class Entrant(NamedTuple):
+class ServingCall(NamedTuple):
+    """Holds a call that is ready to run, and the batches that its outputs are checked against."""
+
     attend: Callable[[], Sequence[Any]]  # gives an output for each batch
     batches: Sequence[Batch]  # what it attends to, without pages
 
@@ -45,7 +47,7 @@ def _lengths(batch: Batch) -> Tensor:
 
 
 def _pages(batches: Sequence[Batch], page_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Of k and of v, shuffled, and their table."""
+    """Returns the shuffled pages of k and of v, and their block table."""
     k, v = torch.cat([batch.k for batch in batches]), torch.cat([batch.v for batch in batches])
     order = torch.randperm(k.shape[0] * k.shape[1] // page_size, device=k.device)
     k_pages, v_pages = (tensor.view(-1, page_size, *tensor.shape[2:])[order] for tensor in (k, v))
@@ -58,21 +60,21 @@ def _quantised(tensor: Tensor, key_heads: int) -> tuple[Tensor, Tensor]:
     return (grouped / descale[:, None, :, None, None]).to(FLOAT8).flatten(2, 3), descale
 
 
-def _dense(row: CallRow, batch: Batch) -> Entrant:
-    return Entrant(lambda: [flash_attn_func(*batch[:3], causal=row.causal)], [batch])
+def _dense(row: CallRow, batch: Batch) -> ServingCall:
+    return ServingCall(lambda: [flash_attn_func(batch.q, batch.k, batch.v, causal=row.causal)], [batch])
 
 
-def _on_pages(row: CallRow, batches: Sequence[Batch], k: Tensor, v: Tensor, table: Tensor) -> Entrant:
-    """One call for each batch."""
+def _on_pages(row: CallRow, batches: Sequence[Batch], k: Tensor, v: Tensor, table: Tensor) -> ServingCall:
+    """Attends on the paged cache, with one call for each batch."""
     attend = functools.partial(flash_attn_with_kvcache, k_cache=k, v_cache=v, causal=row.causal)
     parts = list(zip(batches, map(_lengths, batches), table.split([len(batch.q) for batch in batches]), strict=True))
-    return Entrant(
+    return ServingCall(
         lambda: [attend(batch.q, cache_seqlens=used, block_table=rows) for batch, used, rows in parts], batches
     )
 
 
-def _mixed(row: CallRow, batches: Sequence[Batch], k: Tensor, v: Tensor, table: Tensor) -> Entrant:
-    """One call for all batches."""
+def _mixed(row: CallRow, batches: Sequence[Batch], k: Tensor, v: Tensor, table: Tensor) -> ServingCall:
+    """Attends on the paged cache, with one varlen call for all batches."""
     q = torch.cat([batch.q.flatten(0, 1) for batch in batches])
     lengths = [batch.q.shape[1] for batch in batches for _ in batch.q]
     offsets = [_ints([0, *itertools.accumulate(each)], q.device) for each in (lengths, [row.len_k] * len(lengths))]
@@ -85,23 +87,23 @@ def _mixed(row: CallRow, batches: Sequence[Batch], k: Tensor, v: Tensor, table: 
         parts = out.split([shape[0] * shape[1] for shape in shapes])
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    return Entrant(attend, batches)
+    return ServingCall(attend, batches)
 
 
-def _in_float8(row: ServingRow, batch: Batch) -> Entrant:
+def _in_float8(row: ServingRow, batch: Batch) -> ServingCall:
     (k, k_descale), (v, v_descale) = (_quantised(tensor, row.call.key_heads) for tensor in (batch.k, batch.v))
     options: dict[str, Any] = {"causal": row.call.causal, "k_descale": k_descale, "v_descale": v_descale}
     if row.float8 == "cache":
         options["cache_seqlens"] = _lengths(batch)
         cached = Batch(batch.q, k, v, (None, k_descale, v_descale))
-        return Entrant(lambda: [flash_attn_with_kvcache(batch.q, k, v, **options)], [cached])
+        return ServingCall(lambda: [flash_attn_with_kvcache(batch.q, k, v, **options)], [cached])
     q, q_descale = _quantised(batch.q, row.call.key_heads)
     quantised = Batch(q, k, v, (q_descale, k_descale, v_descale))
-    return Entrant(lambda: [flash_attn_func(q, k, v, q_descale=q_descale, **options)], [quantised])
+    return ServingCall(lambda: [flash_attn_func(q, k, v, q_descale=q_descale, **options)], [quantised])
 
 
-def entrants(row: ServingRow, batches: Sequence[Batch]) -> dict[str, Entrant]:
-    """The baseline first."""
+def serving_calls(row: ServingRow, batches: Sequence[Batch]) -> dict[str, ServingCall]:
+    """Returns the baseline's call first, and then ours."""
     if row.page_size is None:
         return {BFLOAT16: _dense(row.call, batches[0]), OURS: _in_float8(row, batches[0])}
     pages = _pages(batches, row.page_size)
@@ -110,11 +112,11 @@ def entrants(row: ServingRow, batches: Sequence[Batch]) -> dict[str, Entrant]:
     return {DENSE: _dense(row.call, batches[0]), OURS: _on_pages(row.call, batches, *pages)}
 
 
-def _faults(entrant: Entrant, row: CallRow) -> list[str]:
-    """Of the last key head in the last sequence of each batch."""
+def _faults(call: ServingCall, row: CallRow) -> list[str]:
+    """Returns the errors of the last key head in the last sequence of each batch."""
     found = []
-    for out, batch in zip(entrant.attend(), entrant.batches, strict=True):
-        q, k, v, out = (last_key_head(tensor[-1:].transpose(1, 2), row) for tensor in (*batch[:3], out))
+    for out, batch in zip(call.attend(), call.batches, strict=True):
+        q, k, v, out = (last_key_head(each[-1:].transpose(1, 2), row) for each in (batch.q, batch.k, batch.v, out))
         descales = tuple(None if descale is None else descale[-1:, -1:] for descale in batch.descales)
         masking = Masking(right=0 if row.causal else None)
         found += reference.faults([out], FwdParams(q, k, v, Scoring(row.dim**-0.5, descales), masking))
@@ -124,17 +126,17 @@ def _faults(entrant: Entrant, row: CallRow) -> list[str]:
 def measure_serving(row: ServingRow, device: torch.device, rounds: int) -> Result:
     torch.manual_seed(0)
     parts = [row.call, *[replace(row.call, batch=row.decodes, len_q=1)] * bool(row.decodes)]
-    field = entrants(row, [_batch(part, device) for part in parts])
+    by_name = serving_calls(row, [_batch(part, device) for part in parts])
     flops = sum(part.flops("forward") or 0 for part in parts)
-    result = Result(row.name, "forward", flops=flops, baseline=next(iter(field)))
+    result = Result(row.name, "forward", flops=flops, baseline=next(iter(by_name)))
     calls: dict[str, Call] = {}
-    for name, entrant in field.items():
+    for name, call in by_name.items():
         try:
-            if found := _faults(entrant, row.call):
+            if found := _faults(call, row.call):
                 result.mark_wrong(name, found)
             else:
-                calls[name] = entrant.attend
+                calls[name] = call.attend
         except NotImplementedError as error:
             result.notes[name] = first_line(error)
-    result.seconds = race(calls, gpu_seconds, device, rounds)
+    result.seconds = median_seconds(calls, gpu_seconds, device, rounds)
     return result

@@ -6,7 +6,7 @@ from .rows import CallRow, PackedRow, grid_row
 
 
 def _dim_row(dim: int, dim_v: int | None, causal: bool) -> CallRow:
-    """The grid's point at 4k."""
+    """Returns the grid's row at 4k, for another head dim."""
     group = f"dim-{dim}"
     return replace(grid_row(dim, 4096, causal), name=f"{group}-4k" + "-causal" * causal, dim_v=dim_v, group=group)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 Batch = dict[str, Tensor]  # the model's keyword arguments
 BatchMaker = Callable[[int], Batch]  # of a length
-_FEATURES = 64  # of each position's output, that the two sides compare
+_FEATURES = 64  # of each position's output, that are compared with stock PyTorch's
 _FORCED_TOKEN = 3
 
 
@@ -74,7 +74,7 @@ def generation(model: Any, batch: BatchMaker, new_tokens: int) -> Task:
     generate = functools.partial(model.eval().generate, min_new_tokens=new_tokens, max_new_tokens=new_tokens)
 
     def output(inputs: Batch) -> Tensor:
-        # Rounding decides between the nearly equal logits of random weights, so both sides are given the same tokens.
+        # Rounding decides between the nearly equal logits of random weights, so both processes get the same tokens.
         forced = {"prefix_allowed_tokens_fn": lambda *_: [_FORCED_TOKEN]}
         outputs = generate(**inputs, **forced, output_logits=True, return_dict_in_generate=True)
         return torch.stack([logits[..., :_FEATURES] for logits in outputs.logits])

@@ -7,8 +7,8 @@ import torch
 
 from .calls import measure_call
 from .rows import CallRow
-from .sweep_kinds import KINDS, Dice, Drawn, Kind
-from .timing import PLAIN, Result
+from .sweep_kinds import KINDS, Drawn, Kind, Sampler
+from .timing import NON_STRICT, Result
 
 SWEEP = "sweep"
 
@@ -39,7 +39,10 @@ class SweepRow:
 
 
 def _is_affordable(call: CallRow) -> bool:
-    """Milliseconds and a few GB: for us, for the oracle, and for PyTorch where it may have no fused kernel."""
+    """Says whether the call takes only milliseconds and a few GB.
+
+    That must hold for us, for the reference, and for PyTorch where it may have no fused kernel.
+    """
     group, scores = call.heads // call.key_heads, call.len_q * call.len_k
     may_be_unfused = call.dtype == torch.float32 or (group > 1 and call.pattern is not None)
     rows = call.heads * call.len_q + 2 * (call.heads if may_be_unfused else call.key_heads) * call.len_k
@@ -50,21 +53,21 @@ def _is_affordable(call: CallRow) -> bool:
     )
 
 
-def _draw(kind: Kind, dice: Dice) -> Drawn:
-    while not _is_affordable((drawn := kind(dice)).call):
+def _draw(kind: Kind, sampler: Sampler) -> Drawn:
+    while not _is_affordable((drawn := kind(sampler)).call):
         pass
     return drawn
 
 
 def draw_sweep(seed: int) -> list[SweepRow]:
-    dice = Dice(seed)
-    drawn = [(name, _draw(kind, dice)) for name, (kind, count) in KINDS.items() for _ in range(count)]
+    sampler = Sampler(seed)
+    drawn = [(name, _draw(kind, sampler)) for name, (kind, count) in KINDS.items() for _ in range(count)]
     return [
         SweepRow(replace(call, name=f"{SWEEP}-{number:02}-{name}"), mask)
         for number, (name, (call, mask)) in enumerate(drawn)
     ]
 
 
-def measure_sweep(row: SweepRow, rivals: Sequence[str], device: torch.device, rounds: int) -> list[Result]:
-    results = measure_call(row.call, (PLAIN, *rivals), device, rounds)
+def measure_sweep(row: SweepRow, libraries: Sequence[str], device: torch.device, rounds: int) -> list[Result]:
+    results = measure_call(row.call, (NON_STRICT, *libraries), device, rounds)
     return [replace(result, call=str(row), masked=bool(row.mask)) for result in results]

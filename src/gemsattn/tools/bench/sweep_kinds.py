@@ -14,8 +14,8 @@ from .rows import CallRow
 _Choice = TypeVar("_Choice")
 
 
-class Dice:
-    """Python keeps only `random()` the same from version to version."""
+class Sampler:
+    """Draws numbers from `random()` alone, the one method that Python keeps the same from version to version."""
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed).random
@@ -30,7 +30,7 @@ class Dice:
         return low << self.between(0, (high // low).bit_length() - 1)
 
     def length(self, low: int, high: int) -> int:
-        """Any number between two powers of two, with each octave as likely as the next."""
+        """Draws any number between two powers of two, with each octave as likely as the next."""
         octave = self.power_of_two(low, high // 2)
         return self.between(octave, 2 * octave)
 
@@ -47,7 +47,7 @@ class Drawn(NamedTuple):
     mask: str = ""
 
 
-Kind = Callable[[Dice], Drawn]
+Kind = Callable[[Sampler], Drawn]
 
 _LANGUAGE_MODELS = (
     Heads(12, 12, 64),  # GPT-2
@@ -99,120 +99,122 @@ def _call(heads: Heads, batch: int, len_q: int, len_k: int, dtype: torch.dtype) 
     return CallRow("", batch, heads.queries, heads.keys, len_q, len_k, heads.dim, heads.dim_v, dtype=dtype)
 
 
-def _batch(dice: Dice, length: int, least: int = 1) -> int:
-    """Memory bounds the tokens of a batch, not its sequences."""
-    return max(least, dice.power_of_two(2048, 32768) // length)
+def _batch(sampler: Sampler, length: int, least: int = 1) -> int:
+    """Draws a batch size. Memory bounds the tokens of a batch, not its sequences."""
+    return max(least, sampler.power_of_two(2048, 32768) // length)
 
 
-def _language(dice: Dice, batch: int, len_q: int, len_k: int) -> CallRow:
-    return _call(dice.pick(_LANGUAGE_MODELS), batch, len_q, len_k, dice.pick(_LARGE_MODEL_DTYPES))
+def _language(sampler: Sampler, batch: int, len_q: int, len_k: int) -> CallRow:
+    return _call(sampler.pick(_LANGUAGE_MODELS), batch, len_q, len_k, sampler.pick(_LARGE_MODEL_DTYPES))
 
 
-def _small(dice: Dice, heads: Heads, batch: int, len_q: int, len_k: int) -> CallRow:
-    return _call(heads, batch, len_q, len_k, dice.pick(_SMALL_MODEL_DTYPES))
+def _small(sampler: Sampler, heads: Heads, batch: int, len_q: int, len_k: int) -> CallRow:
+    return _call(heads, batch, len_q, len_k, sampler.pick(_SMALL_MODEL_DTYPES))
 
 
 def _inference(call: CallRow) -> CallRow:
     return replace(call, passes=("forward",))
 
 
-def _masked_language(dice: Dice, call: CallRow, pattern: patterns.Pattern, mask: str) -> Drawn:
-    """Given a mask, transformers repeats the key heads. Other programs do not."""
-    return Drawn(replace(call, pattern=pattern, key_heads=dice.pick((call.heads, call.key_heads))), mask)
+def _masked_language(sampler: Sampler, call: CallRow, pattern: patterns.Pattern, mask: str) -> Drawn:
+    """Adds the mask, and may repeat the key heads: given a mask, transformers does, and other programs do not."""
+    return Drawn(replace(call, pattern=pattern, key_heads=sampler.pick((call.heads, call.key_heads))), mask)
 
 
-def _training(dice: Dice) -> Drawn:
-    length = dice.pick((dice.power_of_two(512, 8192), dice.length(128, 8192)))
-    return Drawn(replace(_language(dice, _batch(dice, length), length, length), causal=True))
+def _training(sampler: Sampler) -> Drawn:
+    length = sampler.pick((sampler.power_of_two(512, 8192), sampler.length(128, 8192)))
+    return Drawn(replace(_language(sampler, _batch(sampler, length), length, length), causal=True))
 
 
-def _prefill(dice: Dice) -> Drawn:
-    length = dice.length(16, 8192)
-    return Drawn(_inference(replace(_language(dice, dice.pick((1, 1, 2, 8)), length, length), causal=True)))
+def _prefill(sampler: Sampler) -> Drawn:
+    length = sampler.length(16, 8192)
+    return Drawn(_inference(replace(_language(sampler, sampler.pick((1, 1, 2, 8)), length, length), causal=True)))
 
 
-def _padded(dice: Dice) -> Drawn:
-    length = dice.length(64, 4096)
-    call = _language(dice, _batch(dice, length, least=2), length, length)
-    return _masked_language(dice, call, patterns.left_padded_causal, "causal mask with left padding")
+def _padded(sampler: Sampler) -> Drawn:
+    length = sampler.length(64, 4096)
+    call = _language(sampler, _batch(sampler, length, least=2), length, length)
+    return _masked_language(sampler, call, patterns.left_padded_causal, "causal mask with left padding")
 
 
-def _window(dice: Dice) -> Drawn:
-    size = dice.power_of_two(128, 4096)
-    length = dice.between(size + 1, 8192)
-    call = _language(dice, _batch(dice, length), length, length)
-    return _masked_language(dice, call, partial(patterns.causal_window, size), f"mask of a window of {size}")
+def _window(sampler: Sampler) -> Drawn:
+    size = sampler.power_of_two(128, 4096)
+    length = sampler.between(size + 1, 8192)
+    call = _language(sampler, _batch(sampler, length), length, length)
+    return _masked_language(sampler, call, partial(patterns.causal_window, size), f"mask of a window of {size}")
 
 
-def _documents(dice: Dice) -> Drawn:
-    length = dice.power_of_two(1024, 8192)
-    starts = tuple(sorted({dice.between(1, length - 1) for _ in range(dice.between(1, 12))}))
-    call = _language(dice, _batch(dice, length), length, length)
-    return _masked_language(dice, call, partial(patterns.documents, starts), f"mask of {len(starts) + 1} documents")
+def _documents(sampler: Sampler) -> Drawn:
+    length = sampler.power_of_two(1024, 8192)
+    starts = tuple(sorted({sampler.between(1, length - 1) for _ in range(sampler.between(1, 12))}))
+    call = _language(sampler, _batch(sampler, length), length, length)
+    return _masked_language(sampler, call, partial(patterns.documents, starts), f"mask of {len(starts) + 1} documents")
 
 
-def _chunk(dice: Dice) -> Drawn:
-    """New tokens behind a cache. `is_causal` would start the diagonal top left, so these need a mask."""
-    len_q = dice.pick((dice.between(2, 8), dice.power_of_two(128, 2048)))
-    call = _language(dice, dice.pick((1, 1, 4)), len_q, len_q + dice.length(512, 16384))
-    return _masked_language(dice, _inference(call), patterns.causal, "causal mask")
+def _chunk(sampler: Sampler) -> Drawn:
+    """Draws new tokens behind a cache. `is_causal` would start the diagonal top left, so these need a mask."""
+    len_q = sampler.pick((sampler.between(2, 8), sampler.power_of_two(128, 2048)))
+    call = _language(sampler, sampler.pick((1, 1, 4)), len_q, len_q + sampler.length(512, 16384))
+    return _masked_language(sampler, _inference(call), patterns.causal, "causal mask")
 
 
-def _decode(dice: Dice) -> Drawn:
-    call = _language(dice, dice.pick((1, dice.length(2, 128))), 1, dice.length(128, 32768))
-    return Drawn(_inference(replace(call, token_major=False)))  # as a cache lies
+def _decode(sampler: Sampler) -> Drawn:
+    call = _language(sampler, sampler.pick((1, sampler.length(2, 128))), 1, sampler.length(128, 32768))
+    return Drawn(_inference(replace(call, token_major=False)))  # the layout of a cache
 
 
-def _padded_decode(dice: Dice) -> Drawn:
-    call = replace(_decode(dice).call, batch=dice.length(2, 64))
-    return _masked_language(dice, call, patterns.left_padded_causal, "mask of left padding")
+def _padded_decode(sampler: Sampler) -> Drawn:
+    call = replace(_decode(sampler).call, batch=sampler.length(2, 64))
+    return _masked_language(sampler, call, patterns.left_padded_causal, "mask of left padding")
 
 
-def _text(dice: Dice) -> Drawn:
-    length = dice.pick((dice.power_of_two(128, 512), dice.length(16, 512)))
-    return Drawn(_small(dice, dice.pick(_TEXT_ENCODERS), dice.power_of_two(8, 256), length, length))
+def _text(sampler: Sampler) -> Drawn:
+    length = sampler.pick((sampler.power_of_two(128, 512), sampler.length(16, 512)))
+    return Drawn(_small(sampler, sampler.pick(_TEXT_ENCODERS), sampler.power_of_two(8, 256), length, length))
 
 
-def _padded_text(dice: Dice) -> Drawn:
-    key_mask = dice.pick((False, True))
-    call = replace(_text(dice).call, pattern=patterns.right_padded, key_mask=key_mask)
+def _padded_text(sampler: Sampler) -> Drawn:
+    key_mask = sampler.pick((False, True))
+    call = replace(_text(sampler).call, pattern=patterns.right_padded, key_mask=key_mask)
     return Drawn(call, "key " * key_mask + "mask of right padding")
 
 
-def _t5(dice: Dice) -> Drawn:
-    heads, length = dice.pick((8, 12, 16, 32)), dice.pick((512, dice.length(64, 1024)))
+def _t5(sampler: Sampler) -> Drawn:
+    heads, length = sampler.pick((8, 12, 16, 32)), sampler.pick((512, sampler.length(64, 1024)))
     return Drawn(
-        replace(_small(dice, Heads(heads, heads, 64), _batch(dice, length), length, length), bias=True), "bias"
+        replace(_small(sampler, Heads(heads, heads, 64), _batch(sampler, length), length, length), bias=True), "bias"
     )
 
 
-def _swin(dice: Dice) -> Drawn:
-    """From stage to stage the heads double, and the windows fall to a quarter."""
-    stage, length = dice.between(0, 3), dice.pick((49, 49, 64, 144))
-    heads, batch = dice.pick((3, 4)) << stage, dice.power_of_two(8, 64) * 4 ** (3 - stage)
-    return Drawn(replace(_small(dice, Heads(heads, heads, 32), batch, length, length), bias=True), "bias")
+def _swin(sampler: Sampler) -> Drawn:
+    """Draws a Swin layer. From stage to stage the heads double, and the windows fall to a quarter."""
+    stage, length = sampler.between(0, 3), sampler.pick((49, 49, 64, 144))
+    heads, batch = sampler.pick((3, 4)) << stage, sampler.power_of_two(8, 64) * 4 ** (3 - stage)
+    return Drawn(replace(_small(sampler, Heads(heads, heads, 32), batch, length, length), bias=True), "bias")
 
 
-def _vision(dice: Dice) -> Drawn:
-    heads, lengths = dice.pick(_VISION_ENCODERS)
-    length = dice.pick(lengths)
-    return Drawn(_small(dice, heads, dice.pick((1, _batch(dice, length), _batch(dice, length))), length, length))
+def _vision(sampler: Sampler) -> Drawn:
+    heads, lengths = sampler.pick(_VISION_ENCODERS)
+    length = sampler.pick(lengths)
+    return Drawn(
+        _small(sampler, heads, sampler.pick((1, _batch(sampler, length), _batch(sampler, length))), length, length)
+    )
 
 
-def _diffusion(models: Sequence[tuple[Heads, Sequence[int]]], prompts: Sequence[int], dice: Dice) -> Drawn:
-    """Self-attention, or with `prompts` cross attention to one of these lengths."""
-    heads, lengths = dice.pick(models)
-    length, dtype = dice.pick(lengths), dice.pick((torch.float16, torch.bfloat16))
-    return Drawn(_call(heads, dice.power_of_two(1, 16), length, dice.pick(prompts or (length,)), dtype))
+def _diffusion(models: Sequence[tuple[Heads, Sequence[int]]], prompts: Sequence[int], sampler: Sampler) -> Drawn:
+    """Draws self-attention, or with `prompts` cross attention to one of these lengths."""
+    heads, lengths = sampler.pick(models)
+    length, dtype = sampler.pick(lengths), sampler.pick((torch.float16, torch.bfloat16))
+    return Drawn(_call(heads, sampler.power_of_two(1, 16), length, sampler.pick(prompts or (length,)), dtype))
 
 
-def _cross(dice: Dice) -> Drawn:
-    heads, queries, keys = dice.pick(_CROSS_ATTENTION)
-    call = _small(dice, heads, dice.power_of_two(1, 32), dice.pick(queries), dice.pick(keys))
+def _cross(sampler: Sampler) -> Drawn:
+    heads, queries, keys = sampler.pick(_CROSS_ATTENTION)
+    call = _small(sampler, heads, sampler.power_of_two(1, 32), sampler.pick(queries), sampler.pick(keys))
     return Drawn(_inference(call) if call.len_q == 1 else call)
 
 
-# With the number of calls of each
+# Each kind, with its number of calls in the sweep
 KINDS: dict[str, tuple[Kind, int]] = {
     "train": (_training, 14),
     "prefill": (_prefill, 9),

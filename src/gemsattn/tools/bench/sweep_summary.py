@@ -1,14 +1,14 @@
-"""What the sweep's results come to."""
+"""The summary of the sweep: its means and its slowest calls."""
 
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .timing import OURS, PLAIN, STOCK, Result
+from .timing import NON_STRICT, OURS, STOCK, Result
 
 LISTED = 10
-# Each mode's contender, and the speed-up below which none of its rows should fall
-MODES = {"strict": (OURS, 0.9), "plain": (PLAIN, 0.97)}
+# Each mode's implementation, and the speed-up below which none of its rows should fall
+MODES = {"strict": (OURS, 0.9), "plain": (NON_STRICT, 0.97)}
 
 
 def _entry(result: Result) -> dict[str, Any]:
@@ -37,7 +37,10 @@ def _mean(results: Sequence[Result]) -> dict[str, Any]:
 
 
 def summarise(results: Sequence[Result]) -> dict[str, Any] | None:
-    """`None` if no row of the sweep has run. A call that is also trained counts once for each pass."""
+    """Returns the summary, or `None` if no row of the sweep has run.
+
+    A call that is also trained counts once for each pass.
+    """
     if not (swept := [result for result in results if result.call]):
         return None
     unmasked = [result for result in swept if not result.masked]
@@ -47,7 +50,7 @@ def summarise(results: Sequence[Result]) -> dict[str, Any] | None:
         "passes": len(swept),
         "handed_back": sum(result.handed_back for result in swept),
         "unmasked_means": {label: _mean(members) for label, members in {"all": unmasked, **passes}.items()},
-        **{mode: _ranking(swept, *contender) for mode, contender in MODES.items()},
+        **{mode: _ranking(swept, *name_and_floor) for mode, name_and_floor in MODES.items()},
     }
 
 

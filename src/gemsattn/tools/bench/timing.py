@@ -1,4 +1,4 @@
-"""How it is measured, and what comes of it."""
+"""The timers, and the result of a measurement."""
 
 import statistics
 import time
@@ -9,12 +9,13 @@ from typing import TypeVar
 import torch
 
 OURS, STOCK = "gemsattn", "pytorch"
-PLAIN = "enable()"  # ours without `strict`, which may hand a call back
+NON_STRICT = "enable()"  # ours without `strict`, which may hand a call back
 NO_CUDNN = "no cuDNN"  # stock PyTorch with its other backends alone
 JOBS, HOST, COLD, CALLS = "jobs", "host", "cold", "calls"  # the sections of a report
 ROUNDS = 5
-CALLS_A_ROUND = 4
-HEAD_STARTS = (8_000_000, 24_000_000, 72_000_000)  # GPU cycles: 4 ms, or longer if the host needs that to queue a round
+CALLS_PER_ROUND = 4
+# The GPU sleeps while the host queues a round: for 4 ms, or longer if the host needs that.
+SLEEP_CYCLES = (8_000_000, 24_000_000, 72_000_000)
 
 Call = Callable[[], object]
 _Name = TypeVar("_Name")
@@ -22,14 +23,16 @@ _Name = TypeVar("_Name")
 
 @dataclass
 class Result:
+    """Holds the times of one pass of one row, by implementation."""
+
     row: str
     timed: str
     group: str | None = None
     flops: float | None = None
     seconds: dict[str, float] = field(default_factory=dict)
-    notes: dict[str, str] = field(default_factory=dict)  # why a contender has no time
+    notes: dict[str, str] = field(default_factory=dict)  # why an implementation has no time
     wrong: bool = False
-    baseline: str = STOCK  # the contender over whom speed-ups are taken
+    baseline: str = STOCK  # the implementation over which speed-ups are taken
     call: str | None = None  # in words, for a row of the sweep
     masked: bool = False  # by a mask or a bias, not by `is_causal`
     handed_back: bool = False  # by plain `enable()`
@@ -55,28 +58,28 @@ def wall_seconds(call: Call, device: torch.device) -> float:
 
 
 def gpu_seconds(call: Call, device: torch.device) -> float:
-    """Leaves out the host's time, by queueing the calls while the GPU sleeps."""
+    """Returns the GPU time of a call. The host's time is left out by queueing the calls while the GPU sleeps."""
     if device.type != "cuda":
         return wall_seconds(call, device)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    for cycles in HEAD_STARTS:
+    for cycles in SLEEP_CYCLES:
         torch.cuda._sleep(cycles)
         call()
         start.record()
-        for _ in range(CALLS_A_ROUND):
+        for _ in range(CALLS_PER_ROUND):
             call()
         end.record()
         host_kept_ahead = not start.query()
         end.synchronize()
         if host_kept_ahead:
             break
-    return start.elapsed_time(end) / 1e3 / CALLS_A_ROUND
+    return start.elapsed_time(end) / 1e3 / CALLS_PER_ROUND
 
 
-def race(
+def median_seconds(
     calls: Mapping[_Name, Call], timer: Callable[[Call, torch.device], float], device: torch.device, rounds: int
 ) -> dict[_Name, float]:
-    """The median seconds of each call. They take turns, so that a drifting clock meets them all."""
+    """Returns the median seconds of each call. The calls alternate, so that a drifting clock affects them alike."""
     times: dict[_Name, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():

@@ -1,4 +1,4 @@
-"""The two sides of a comparison by the wall clock: a process without hooks for stock PyTorch, and one for gemsattn."""
+"""The two worker processes of a comparison by the wall clock: one without hooks for stock PyTorch, one for gemsattn."""
 
 import contextlib
 import gc
@@ -19,14 +19,14 @@ from ...runtime.workers import CRASHES, Failure, Worker, failure_of, finished
 from .timing import NO_CUDNN, OURS
 
 PATIENCE = 300  # seconds
-# Cores differ in speed, so both sides are timed on the same ones: enough for Python, autograd and the driver.
+# Cores differ in speed, so both processes are timed on the same ones: enough for Python, autograd and the driver.
 _TIMED_CORES = 3
 _FRAMES, _MESSAGE_LENGTH = 25, 600  # of an error in a note
 
 
 class Workload(Protocol):
     def outputs(self) -> list[Tensor]:
-        """Returns results that depend on the seed alone, for comparing the two sides."""
+        """Returns results that depend on the seed alone, for comparing the two processes."""
 
     def warm_up(self) -> None:
         """Runs the work untimed, so that its kernels are compiled and its plans cached."""
@@ -41,7 +41,7 @@ class Prepared(NamedTuple):
 
 
 class Raised(NamedTuple):
-    """This reports an exception after which the process can go on; a `Failure` has it replaced."""
+    """Reports an exception after which the process can go on. After a `Failure` the process is replaced."""
 
     detail: str
 
@@ -76,14 +76,14 @@ def _move_threads(cores: Collection[int]) -> None:
             os.sched_setaffinity(int(thread.name), cores)
 
 
-def _backends(contender: str) -> contextlib.AbstractContextManager[object]:
-    if contender != NO_CUDNN:
+def _backends(name: str) -> contextlib.AbstractContextManager[object]:
+    if name != NO_CUDNN:
         return contextlib.nullcontext()
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
-class Side:
-    """A worker's copy of this holds one row's workload at a time. Only the side named `OURS` calls `enable()`."""
+class Runner:
+    """Runs one row's workload at a time in a worker process. Only the runner named `OURS` calls `enable()`."""
 
     _workload: Workload | None = None
 
@@ -104,6 +104,7 @@ class Side:
         return Raised(detail)
 
     def prepare(self, build: Callable[[torch.device], Workload], baselines: Sequence[str], disabled: bool) -> Prepared:
+        """Builds the workload, warms it up, and pins the process to the cores on which it is timed."""
         use_unnamed_locks()
         _move_threads(self._cores)
         if self._name == OURS:
@@ -112,20 +113,20 @@ class Side:
                 disable()
         torch.manual_seed(0)
         self._workload = workload = build(self._device)
-        contenders = [OURS] if self._name == OURS else baselines
-        with _backends(contenders[0]):
+        names = [OURS] if self._name == OURS else baselines
+        with _backends(names[0]):
             outputs = [tensor.detach().float().cpu().numpy() for tensor in workload.outputs()]
         reset_stats()
-        for contender in contenders:
-            with _backends(contender):
+        for name in names:
+            with _backends(name):
                 workload.warm_up()
         torch.get_device_module(self._device).synchronize()
         _move_threads(self._cores[-_TIMED_CORES:])
         return Prepared(outputs, stats().handled)
 
-    def seconds(self, contender: str, timed: str) -> float:
+    def seconds(self, name: str, timed: str) -> float:
         assert self._workload is not None
-        with _backends(contender):
+        with _backends(name):
             return self._workload.seconds(timed)
 
     def release(self) -> str | None:

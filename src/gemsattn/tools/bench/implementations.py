@@ -1,4 +1,4 @@
-"""Who takes part: each turns a row into a function of q, k and v, or into `None` where it does not apply."""
+"""The implementations that are timed. Each turns a row into a function of q, k and v, or `None` if it cannot run it."""
 
 import functools
 import importlib
@@ -10,20 +10,20 @@ from torch import Tensor
 
 from ...patch.switch import Scope, disable, enable
 from .rows import CallRow, unpadded_lengths
-from .timing import OURS, PLAIN, STOCK
+from .timing import NON_STRICT, OURS, STOCK
 
 Attention = Callable[..., Tensor]  # of q, k, v and whatever else gets a gradient
-RIVALS = ("flex", "fa3", "fa4")
+OTHER_LIBRARIES = ("flex", "fa3", "fa4")
 SWITCHES: dict[str, Callable[[], Scope]] = {STOCK: disable, OURS: functools.partial(enable, strict=True)}
 
 
-class Contender(NamedTuple):
+class Implementation(NamedTuple):
     attend: Attention
     has_backward: bool = True
 
 
 def mask_function(row: CallRow, device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None:
-    """The row's pattern as FlexAttention's `mask_mod`."""
+    """Returns the row's pattern as FlexAttention's `mask_mod`."""
     if (pattern := row.pattern) is None:
         return None
     used, length, first = unpadded_lengths(row.batch, row.len_k, device), row.len_k, row.len_k - row.len_q
@@ -34,7 +34,7 @@ def _plain_sdpa(*args: Any, **kwargs: Any) -> Tensor:
     return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
 
 
-def _sdpa(switch: Callable[[], Scope], row: CallRow, mask: Tensor | None) -> Contender:
+def _sdpa(switch: Callable[[], Scope], row: CallRow, mask: Tensor | None) -> Implementation:
     sdpa: Callable[..., Tensor] = _plain_sdpa
     if row.compiled and mask is not None:
         sdpa = torch.compile(sdpa, fullgraph=True, dynamic=False, backend="inductor" if mask.is_cuda else "aot_eager")
@@ -43,11 +43,11 @@ def _sdpa(switch: Callable[[], Scope], row: CallRow, mask: Tensor | None) -> Con
         with switch():
             return sdpa(q, k, v, mask, row.dropout, row.causal, enable_gqa=row.heads != row.key_heads)
 
-    return Contender(attend)
+    return Implementation(attend)
 
 
-def _flex(row: CallRow, mask: Tensor | None) -> Contender | None:
-    """On the rows with a mask or a bias. The block mask is built beforehand and not timed."""
+def _flex(row: CallRow, mask: Tensor | None) -> Implementation | None:
+    """Returns FlexAttention for a row with a mask or a bias. The block mask is built beforehand and not timed."""
     if mask is None or row.compiled:
         return None
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -58,11 +58,11 @@ def _flex(row: CallRow, mask: Tensor | None) -> Contender | None:
     else:
         options["score_mod"] = lambda score, _batch, head, query, key: score + mask[0, head, query, key]
     flex: Callable[..., Any] = torch.compile(flex_attention, dynamic=False, disable=not mask.is_cuda)
-    return Contender(functools.partial(flex, **options), has_backward=mask.is_cuda)
+    return Implementation(functools.partial(flex, **options), has_backward=mask.is_cuda)
 
 
-def _flash(modules: dict[str, bool], row: CallRow, mask: Tensor | None) -> Contender | None:
-    """From the first of `modules` that imports; the value says whether it has a backward."""
+def _flash(modules: dict[str, bool], row: CallRow, mask: Tensor | None) -> Implementation | None:
+    """Returns FlashAttention from the first of `modules` that imports. Each value says whether it has a backward."""
     if mask is not None or row.dropout or row.dtype == torch.float32 or row.dim > 256:
         return None
     if row.causal and row.len_q != row.len_k:  # their diagonal ends bottom right, and SDPA's starts top left
@@ -72,7 +72,7 @@ def _flash(modules: dict[str, bool], row: CallRow, mask: Tensor | None) -> Conte
             function = importlib.import_module(name).flash_attn_func
         except ImportError:
             continue
-        return Contender(functools.partial(_token_major, function, row.causal), has_backward)
+        return Implementation(functools.partial(_token_major, function, row.causal), has_backward)
     return None
 
 
@@ -81,9 +81,9 @@ def _token_major(function: Callable[..., Any], causal: bool, q: Tensor, k: Tenso
     return (out[0] if isinstance(out, tuple) else out).transpose(1, 2)
 
 
-CONTENDERS: dict[str, Callable[[CallRow, Tensor | None], Contender | None]] = {
+IMPLEMENTATIONS: dict[str, Callable[[CallRow, Tensor | None], Implementation | None]] = {
     **{name: functools.partial(_sdpa, switch) for name, switch in SWITCHES.items()},
-    PLAIN: functools.partial(_sdpa, enable),
+    NON_STRICT: functools.partial(_sdpa, enable),
     "flex": _flex,
     "fa3": functools.partial(_flash, {"flash_attn_interface": True, "fa3_fwd_interface": False}),
     "fa4": functools.partial(_flash, {"flash_attn.cute": True}),
