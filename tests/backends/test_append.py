@@ -1,4 +1,4 @@
-"""New tokens go into their slots of a cache, turned by their positions, and nothing else changes."""
+"""New tokens go into their slots of a cache, rotated by their positions, and nothing else changes."""
 
 import math
 
@@ -17,9 +17,9 @@ PLACES = {"leftpad": [3, 5, 0], "batch_index": [3, 0, 1]}
 both_layouts = pytest.mark.parametrize("keys", ["cached", "paged"])
 
 
-def call_with_room(keys, room, len_q=None, lens_k=LENS_K, **options):
-    options = {"heads": 4, "key_heads": 2, "spare": room, **PLACES, **options}
-    return make_call((len_q or room,) * len(lens_k), lens_k, keys, CAUSAL, **options)
+def call_with_capacity(keys, capacity, len_q=None, lens_k=LENS_K, **options):
+    options = {"heads": 4, "key_heads": 2, "spare": capacity, **PLACES, **options}
+    return make_call((len_q or capacity,) * len(lens_k), lens_k, keys, CAUSAL, **options)
 
 
 def new_tokens(params, count, turning=0, interleaved=True, dtype=None):
@@ -31,7 +31,7 @@ def new_tokens(params, count, turning=0, interleaved=True, dtype=None):
     return NewTokens(k, v, angles.cos().to(params.q.dtype), angles.sin().to(params.q.dtype), interleaved)
 
 
-def turned(x, new, position):
+def rotated_at(x, new, position):
     """`(H, D)` in float64: each pair of dims is a complex number."""
     x = x.double().clone()
     if new.cos is not None:
@@ -59,7 +59,11 @@ def expected_caches(params, new):
     for b, used in enumerate(params.key_sequences.used.tolist()):
         for i in range(min(new.k.shape[2], params.key_capacity - used)):
             where = slot(params, b, used + i)
-            k[where], v[where], written[where] = turned(new.k[b, :, i], new, used + i), new.v[b, :, i].double(), True
+            k[where], v[where], written[where] = (
+                rotated_at(new.k[b, :, i], new, used + i),
+                new.v[b, :, i].double(),
+                True,
+            )
     return k, v, written
 
 
@@ -79,7 +83,7 @@ def check_append(params, new, q_per_token=True):
     assert_same(params.k[written], k[written], rounding)
     assert_same(params.v, v)
     for b, rows in enumerate(old_q.transpose(1, 2)):
-        expected = [turned(row, new, used[b] + i * q_per_token) for i, row in enumerate(rows)]
+        expected = [rotated_at(row, new, used[b] + i * q_per_token) for i, row in enumerate(rows)]
         assert_same(following.q[b], torch.stack(expected, 1), rounding)
     assert torch.equal(params.q, old_q)
     assert params.key_sequences.used.tolist() == used
@@ -90,7 +94,7 @@ def check_append(params, new, q_per_token=True):
 @both_layouts
 @pytest.mark.parametrize("turning", [0, 64])
 def test_the_forward_sees_the_new_tokens(portable, keys, turning):
-    params = call_with_room(keys, 2)
+    params = call_with_capacity(keys, 2)
     following = check_append(params, new_tokens(params, 2, turning))
     outputs = check_forward(portable, following)
     assert_outputs(outputs, with_keys(params._replace(q=following.q), used=params.key_sequences.used + 2))
@@ -99,7 +103,7 @@ def test_the_forward_sees_the_new_tokens(portable, keys, turning):
 @both_layouts
 def test_a_prefill_goes_into_the_cache(backend, keys):
     count = size(17, 150)
-    params = call_with_room(keys, count, lens_k=LENS_K[:1], heads=2, key_heads=1, leftpad=[3], batch_index=[1])
+    params = call_with_capacity(keys, count, lens_k=LENS_K[:1], heads=2, key_heads=1, leftpad=[3], batch_index=[1])
     check_forward(backend, check_append(params, new_tokens(params, count, 64)))
 
 
@@ -107,30 +111,30 @@ def test_a_prefill_goes_into_the_cache(backend, keys):
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("turning", [22, 64])
 def test_rotary_styles(turning, interleaved, q_per_token):
-    params = call_with_room("cached", 2)
+    params = call_with_capacity("cached", 2)
     check_append(params, new_tokens(params, 2, turning, interleaved), q_per_token)
 
 
 @pytest.mark.parametrize(("count", "len_q"), [(1, 3), (3, 1)])
 def test_queries_and_new_keys_may_differ_in_number(count, len_q):
-    params = call_with_room("cached", 3, len_q)
+    params = call_with_capacity("cached", 3, len_q)
     check_append(params, new_tokens(params, count, 64))
 
 
 @pytest.mark.parametrize("page_size", [1, 5])
 def test_new_tokens_cross_pages(page_size):
-    params = call_with_room("paged", 7, page_size=page_size)
+    params = call_with_capacity("paged", 7, page_size=page_size)
     check_append(params, new_tokens(params, 7, 64))
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_float32_and_odd_head_dims(interleaved):
-    params = call_with_room("cached", 2, dtype=torch.float32, dim=19, dim_v=37, leftpad=None, batch_index=None)
+    params = call_with_capacity("cached", 2, dtype=torch.float32, dim=19, dim_v=37, leftpad=None, batch_index=None)
     check_append(params, new_tokens(params, 2, 18, interleaved))
 
 
 def test_strided_tokens_and_float32_angles():
-    params = call_with_room("cached", 2)
+    params = call_with_capacity("cached", 2)
     new = new_tokens(params, 2, 64)
     cos, sin = torch.stack([new.cos, new.sin], 2).float().unbind(2)
     check_append(params, NewTokens(new.k.mT.contiguous().mT, new.v[:1].expand_as(new.v), cos, sin.T.contiguous().T))
@@ -138,7 +142,7 @@ def test_strided_tokens_and_float32_angles():
 
 @pytest.mark.parametrize("layout", ["one pool", "transposed", "misaligned"])
 def test_the_cache_itself_is_written_whatever_its_layout(portable, layout):
-    params = call_with_room("paged", 2)
+    params = call_with_capacity("paged", 2)
     k, v = {
         "one pool": lambda *both: torch.stack(both, 1).unbind(1),
         "transposed": lambda *both: [cache.mT.contiguous().mT for cache in both],
@@ -148,22 +152,24 @@ def test_the_cache_itself_is_written_whatever_its_layout(portable, layout):
     check_forward(portable, check_append(params, new_tokens(params, 2, 64)))
 
 
-def test_tokens_beyond_the_room_are_dropped():
-    params = call_with_room("cached", 1)
+def test_tokens_beyond_the_capacity_are_dropped():
+    params = call_with_capacity("cached", 1)
     check_append(params, new_tokens(params, 3))
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @both_layouts
 def test_offsets_beyond_32_bits(keys, axis):
-    params = call_with_room("cached", 1, lens_k=(2, 2, 2), heads=3, key_heads=3, leftpad=[0] * 3, batch_index=[2, 0, 1])
+    params = call_with_capacity(
+        "cached", 1, lens_k=(2, 2, 2), heads=3, key_heads=3, leftpad=[0] * 3, batch_index=[2, 0, 1]
+    )
     params = with_keys(far_apart(params, axis), block_table=ints([[1], [2], [0]]) if keys == "paged" else None)
     check_append(params, new_tokens(params, 1))
 
 
 def test_fp8_tokens_go_in_as_they_are():
     params = scored(
-        call_with_room("cached", 2, key_dtype=FLOAT8), descales=(torch.full((3, 2), 2.0, device=DEVICE),) * 3
+        call_with_capacity("cached", 2, key_dtype=FLOAT8), descales=(torch.full((3, 2), 2.0, device=DEVICE),) * 3
     )
     new = new_tokens(params, 2, dtype=FLOAT8)
     k, v, _ = expected_caches(params, new)
@@ -175,7 +181,7 @@ def test_fp8_tokens_go_in_as_they_are():
 
 def test_16_bit_tokens_are_quantised_and_saturate(portable):
     """The descales are powers of two, so only the cast rounds."""
-    params = call_with_room("cached", 2, key_dtype=FLOAT8)
+    params = call_with_capacity("cached", 2, key_dtype=FLOAT8)
     of_k, of_v = 2.0 ** torch.randint(-2, 2, (2, 3, 2), device=DEVICE)
     params, new = scored(params, descales=(None, of_k, of_v)), new_tokens(params, 2)
     new.v[0, 0, 0, :4] = torch.tensor([1e4, -1e4, math.inf, 1e-3])
@@ -190,7 +196,7 @@ def test_16_bit_tokens_are_quantised_and_saturate(portable):
 
 @pytest.mark.gpu
 def test_more_sequences_than_a_grid_axis_holds():
-    params = call_with_room("cached", 2, lens_k=(0,), heads=1, key_heads=1, leftpad=[0], batch_index=[0])
+    params = call_with_capacity("cached", 2, lens_k=(0,), heads=1, key_heads=1, leftpad=[0], batch_index=[0])
     q, k, v = (tensor.repeat(66000, 1, 1, 1) for tensor in params.qkv)
     numbers = torch.arange(66000, dtype=torch.int32, device=DEVICE)
     params = with_keys(params._replace(q=q, k=k, v=v), used=numbers * 0, leftpad=numbers * 0, batch_index=numbers)
@@ -205,7 +211,7 @@ def test_more_sequences_than_a_grid_axis_holds():
 @both_layouts
 def test_a_cuda_graph_follows_the_growing_lengths(keys):
     """Under the shipped tables. The first sequence outgrows any split of the keys made for its length at capture."""
-    params = call_with_room(keys, 2000, 1, lens_k=(1, 0, 127))
+    params = call_with_capacity(keys, 2000, 1, lens_k=(1, 0, 127))
     new, used = new_tokens(params, 1, 64), params.key_sequences.used
     forward(append(params, new, True))
     graph = torch.cuda.CUDAGraph()

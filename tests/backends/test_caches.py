@@ -143,7 +143,7 @@ def test_offsets_beyond_32_bits(backend, axis, keys, lens_q):
     check_forward(backend, params)
 
 
-def test_a_cache_without_room():
+def test_a_cache_without_capacity():
     params = make_call(DECODING, (0, 0, 0), "cached", spare=0)
     assert_outputs(forward(params), params)
     assert_counts(None)

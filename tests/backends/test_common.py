@@ -1,4 +1,4 @@
-"""The integer logic that both families share, against brute force, at the Hopper kernels' tile sizes too."""
+"""The integer logic that the backends share, against brute force, at the Hopper kernels' tile sizes too."""
 
 import itertools
 
@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from gemsattn.backends.common.block_range import key_block_range, query_block_range
-from gemsattn.backends.common.seqlen_info import split_position
-from gemsattn.backends.common.tile_scheduler import find_slot, locate
+from gemsattn.backends.common.seqlen_info import page_divmod
+from gemsattn.backends.common.tile_scheduler import find_slot, tile_coord
 from gemsattn.backends.helpers import arguments
 from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.core import reference
@@ -22,7 +22,7 @@ BLOCKS = 16
 
 
 @triton.jit
-def spans_kernel(out, band, sizes, BY_KEY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def block_ranges_kernel(out, band, sizes, BY_KEY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     tiles = tl.arange(0, 16)
     if BY_KEY:
         block_range = query_block_range(tiles * BLOCK_N, band, sizes, BLOCK_M, BLOCK_N)
@@ -33,11 +33,11 @@ def spans_kernel(out, band, sizes, BY_KEY: tl.constexpr, BLOCK_M: tl.constexpr, 
 
 
 @triton.jit
-def places_kernel(out, scheduler):
+def coords_kernel(out, scheduler):
     tiles = tl.arange(0, 256)
-    place = locate(tiles, scheduler)
+    coord = tile_coord(tiles, scheduler)
     for field in tl.static_range(3):
-        tl.store(out + 3 * tiles + field, place[field])
+        tl.store(out + 3 * tiles + field, coord[field])
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def slots_kernel(out, offsets, count, total, ROWS: tl.constexpr):
 
 @triton.jit
 def positions_kernel(out, positions, pages):
-    column, row = split_position(tl.load(positions + tl.arange(0, 64)), pages)
+    column, row = page_divmod(tl.load(positions + tl.arange(0, 64)), pages)
     tl.store(out + tl.arange(0, 64), column)
     tl.store(out + 64 + tl.arange(0, 64), row)
 
@@ -82,13 +82,13 @@ def test_positions_split_exactly_into_pages(size):
 @pytest.mark.no_gpu
 @pytest.mark.parametrize(("block_m", "block_n"), [(64, 128), (128, 128), (192, 128), (128, 64)])
 @pytest.mark.parametrize("by_key", [False, True])
-def test_spans_are_tight_and_cover_all_that_is_visible(by_key, block_m, block_n):
+def test_block_ranges_are_tight_and_cover_all_that_is_visible(by_key, block_m, block_n):
     widths = (None, 0, 63, 128, 300)
-    for len_q, len_k, left, right in itertools.qk((1, 192, 513), (64, 257, 640), widths, widths):
+    for len_q, len_k, left, right in itertools.product((1, 192, 513), (64, 257, 640), widths, widths):
         q, k = torch.empty(1, 1, len_q, 1), torch.empty(1, 1, len_k, 1)
         params = describe_call([q, k, k], Masking(left, right))
         out = torch.empty(BLOCKS, 4, dtype=torch.int32, device=DEVICE)
-        spans_kernel[1,](out, arguments.band(params), arguments.sizes(params), by_key, block_m, block_n)
+        block_ranges_kernel[1,](out, arguments.band(params), arguments.sizes(params), by_key, block_m, block_n)
         visible = reference.visibility(params)
         tile, block = (block_n, block_m) if by_key else (block_m, block_n)
         for rows, (first, stop, full_first, full_stop) in zip(
@@ -100,18 +100,18 @@ def test_spans_are_tight_and_cover_all_that_is_visible(by_key, block_m, block_n)
             assert list(range(first, stop)) == seen or (not seen and stop == first + 1) or len(rows) < tile
             assert set(seen) <= set(range(first, stop))
             whole = [index for index, part in enumerate(blocks) if part.all() and part.shape == (tile, block)]
-            clear = [index for index in range(first, stop) if full_first <= index < full_stop]
-            assert clear == whole or (len(rows) < tile and not by_key and all(blocks[i].all() for i in clear))
+            full = [index for index in range(first, stop) if full_first <= index < full_stop]
+            assert full == whole or (len(rows) < tile and not by_key and all(blocks[i].all() for i in full))
 
 
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("waves", [0, 1, 2, 100])
 def test_the_schedule_takes_every_tile_once_and_ends_on_short_ones(waves):
-    tiles = PortableConfig(16, 16, 1, section_waves=waves)
-    scheduler = arguments.make_scheduler(3, 7, 5, tiles, Device("", "", "", 12, 0))
+    config = PortableConfig(16, 16, 1, section_waves=waves)
+    scheduler = arguments.make_scheduler(3, 7, 5, config, Device("", "", "", 12, 0))
     out = torch.empty(256, 3, dtype=torch.int32, device=DEVICE)
-    places_kernel[1,](out, scheduler)
-    places = out[: scheduler.tiles].tolist()
-    assert sorted(map(tuple, places)) == list(itertools.qk(range(3), range(7), range(5)))
-    last_section = [rank for *_, rank in places[-5 * scheduler.swizzle_heads :]]
+    coords_kernel[1,](out, scheduler)
+    coords = out[: scheduler.tiles].tolist()
+    assert sorted(map(tuple, coords)) == list(itertools.product(range(3), range(7), range(5)))
+    last_section = [tile_in_head for *_, tile_in_head in coords[-5 * scheduler.swizzle_heads :]]
     assert last_section == sorted(last_section)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from gemsattn.backends.portable.head_dim_splits import first_piece
+from gemsattn.backends.portable.head_dim_splits import first_split_width
 from gemsattn.core.params import Masking, Outputs, Sequences
 from gemsattn.ops.forward import forward
 from tests.backends.checks import assert_outputs, binaries_of_forwards, check_both, check_forward, with_dropout
@@ -206,11 +206,11 @@ def test_growing_caches_compile_a_handful_of_kernels(keys):
 @pytest.mark.memcheck
 @pytest.mark.parametrize(("keys", "num_splits"), [("dense", 1), ("paged", 3)])
 @pytest.mark.parametrize(("dim", "dim_v"), [(68, 68), (72, 66), (80, 80), (96, 96), (192, 128), (64, 160), (264, 384)])
-def test_head_dims_in_two_pieces(small_tiles, dim, dim_v, keys, num_splits):
+def test_head_dims_in_two_splits(small_tiles, dim, dim_v, keys, num_splits):
     params = make_call((3, 3), (LEN_K,) * 2, keys, CAUSAL, heads=4, key_heads=2, dim=dim, dim_v=dim_v)
     check_forward(small_tiles, params._replace(num_splits=num_splits))
 
 
 @pytest.mark.parametrize(("dim", "first"), [(40, 40), (64, 64), (68, 68), (72, 64), (96, 64), (104, 104), (192, 128)])
-def test_a_second_piece_is_taken_where_it_saves_columns(dim, first):
-    assert first_piece(dim) == first
+def test_a_second_split_is_taken_where_it_saves_columns(dim, first):
+    assert first_split_width(dim) == first

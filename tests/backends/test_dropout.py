@@ -67,7 +67,7 @@ def test_with_a_mask(backend, form):
     check_kernels(backend, qkv, mask=in_form(form, randn(2, 1, 1, qkv[1].shape[2]) > 0), dropout_p=0.1)
 
 
-def test_the_pattern_does_not_depend_on_the_tiles():
+def test_the_pattern_does_not_depend_on_the_config():
     forward = "{when: {pass: forward}, use: {family: portable, block_m: 16, block_n: 64, stages: 1}}"
     backward = "{use: {family: portable, block_m: 32, block_n: 16, dq_block_m: 64, dq_block_n: 32, stages: 1}}"
     with with_rules(forward, backward):
@@ -75,7 +75,7 @@ def test_the_pattern_does_not_depend_on_the_tiles():
 
 
 @pytest.mark.parametrize("later", TESTED_BACKENDS)
-def test_the_backward_may_be_another_familys_and_come_after_other_draws(backend, later):
+def test_the_backward_may_be_another_backends_and_come_after_other_draws(backend, later):
     qkv, dropout = make_qkv(), next_dropout(0.4)
     out = attend(describe_call(qkv, CAUSAL, dropout=Dropout(0.4))).out
     assert_counts(backend, forward=1)

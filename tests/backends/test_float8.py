@@ -80,7 +80,7 @@ def test_small_weights_do_not_vanish(backend):
 
 
 def test_a_maximum_that_keeps_growing(backend):
-    """A shift that lags behind it must not push the weights beyond e4m3."""
+    """A row_max that lags behind it must not push the weights beyond e4m3."""
     params = all_float8(FULL, size((9, 200), (200, 1000)), batch=1, heads=1, key_heads=1)
     q, k = params.q.float(), params.k.float()
     q[..., 0], k[..., 0] = 8, torch.linspace(-20, 20, k.shape[2])

@@ -93,27 +93,27 @@ def test_queries_that_see_no_key_are_passed_over():
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("use", BACKWARDS)
-@pytest.mark.parametrize(("parts", "deterministic"), [(2, False), (3, True)])
-def test_queries_split_into_parts(use, parts, deterministic, monkeypatch):
+@pytest.mark.parametrize(("splits", "deterministic"), [(2, False), (3, True)])
+def test_queries_are_split(use, splits, deterministic, monkeypatch):
     """The last block is short, and the blocks do not divide evenly."""
-    monkeypatch.setattr(gradient_splits, "_query_parts", lambda *_: parts)
+    monkeypatch.setattr(gradient_splits, "_query_splits", lambda *_: splits)
     params = with_dropout(dense_call(size(260, 1030), size(130, 300)))
     *_, of_keys = (
         args for args in check_backward(f"{use}, split_below: 99", params, deterministic).values() if "call" in args
     )
-    assert of_keys["call"].schedule.heads == parts * params.q.shape[1]
+    assert of_keys["call"].scheduler.heads == splits * params.q.shape[1]
 
 
-def parts_of(batch, heads, key_heads, len_q, len_k, masking=FULL, mask=None, split_below=2):
+def splits_of(batch, heads, key_heads, len_q, len_k, masking=FULL, mask=None, split_below=2):
     q, k = (torch.empty(batch, *shape, 128, device="meta") for shape in ((heads, len_q), (key_heads, len_k)))
-    tiles = HopperConfig(64, 128, 2, split_below=split_below)
+    config = HopperConfig(64, 128, 2, split_below=split_below)
     return gradient_splits.gradient_split_count(
-        describe_call([q, k, k], masking, mask=mask), tiles, Device("", "", "", 132, 0)
+        describe_call([q, k, k], masking, mask=mask), config, Device("", "", "", 132, 0)
     )
 
 
 @pytest.mark.parametrize(
-    ("shape", "parts"),
+    ("shape", "splits"),
     [
         ((2, 16, 16, 16384, 64), 4),  # 128 programs
         ((2, 16, 4, 16384, 64), 16),  # the same, with the groups split first
@@ -126,8 +126,8 @@ def parts_of(batch, heads, key_heads, len_q, len_k, masking=FULL, mask=None, spl
         ((1, 32, 8, 2048, 2048), 4),
     ],
 )
-def test_parts_fill_whole_waves(shape, parts):
-    assert parts_of(*shape) == parts
+def test_splits_fill_whole_waves(shape, splits):
+    assert splits_of(*shape) == splits
 
 
 @pytest.mark.parametrize(
@@ -135,5 +135,5 @@ def test_parts_fill_whole_waves(shape, parts):
     [{"masking": CAUSAL}, {"masking": Masking(left=9)}, {"mask": torch.ones(1, 1, 1, 64).bool()}, {"split_below": 0}],
 )
 def test_queries_stay_whole(reason):
-    """A tile that does not see them all could get an empty part."""
-    assert parts_of(2, 16, 16, 16384, 64, **reason) == 1
+    """A tile that does not see them all could get an empty split."""
+    assert splits_of(2, 16, 16, 16384, 64, **reason) == 1

@@ -34,7 +34,7 @@ ONE_OF_EACH = [(32, 32), (80, 80), (192, 128), (256, 256)]
 
 
 def with_forwards(**changes):
-    """The Hopper rules, with changed tiles for the forward."""
+    """The Hopper rules, with a changed config for the forward."""
     rules = backend_tables("hopper").tables[0].rules
     changed = (with_config(rule, **changes) if rule.directions == ("forward",) else rule for rule in rules)
     return in_force(Table("changed", None, tuple(changed)))

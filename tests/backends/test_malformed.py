@@ -83,7 +83,7 @@ def test_bad_query_offsets_void_all_rows(backend, fault):
 
 
 @pytest.mark.parametrize("fault", BAD_OFFSETS)
-def test_bad_key_offsets_void_their_sequences(backend, fault):
+def test_bad_key_offsets_give_nan_in_their_sequences(backend, fault):
     params = with_keys(make_call(LENGTHS, LENGTHS, masking=CAUSAL), offsets=ints(BAD_OFFSETS[fault]))
     outputs, grads = run_both_passes(backend, params)
     assert_nan_except(SOUND_KEYS.get(fault, []), outputs, params)
@@ -151,7 +151,7 @@ def test_left_padding_that_leads_beyond_a_mask_gives_nan(name):
 
 @pytest.mark.parametrize("numbers", BAD_NUMBERS)
 @pytest.mark.parametrize("field", ["used", "leftpad"])
-def test_parts_of_packed_keys(backend, field, numbers):
+def test_splits_of_packed_keys(backend, field, numbers):
     params = make_call(LENGTHS, LENGTHS, masking=CAUSAL, leftpad=[0, 1, 2], spare=2)
     outputs, grads = run_both_passes(backend, with_bad(params, field, numbers))
     assert all(result.isnan().all() for result in (*outputs, *grads))

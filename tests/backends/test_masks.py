@@ -176,13 +176,13 @@ def test_a_row_of_finfo_min_averages_the_values(backend, mask_dtype):
 @pytest.mark.memcheck
 @pytest.mark.parametrize("masking", [FULL, CAUSAL])
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo(HALF).min])
-def test_a_bias_without_the_survey(backend, fill, masking):
-    """With hidden, clear and partial blocks, and a row of nothing but the fill."""
+def test_a_bias_without_a_block_mask(backend, fill, masking):
+    """With empty, full and partial blocks, and a row of nothing but the fill."""
     qkv, rules = make_qkv(size(140, 700), size(270, 801), heads=size(1, 20)), backend_tables(backend).tables[0].rules
     visible = randn(1, 1, qkv[0].shape[2], qkv[1].shape[2]) > 0
     visible[..., :128], visible[..., 128:256], visible[..., 5, :] = False, True, False
-    unsurveyed = Table("unsurveyed", None, tuple(with_config(rule, survey=False) for rule in rules))
-    with in_force(unsurveyed), launched() as launches:
+    unclassified = Table("unclassified", None, tuple(with_config(rule, survey=False) for rule in rules))
+    with in_force(unclassified), launched() as launches:
         check_kernels(backend, qkv, masking, mask=additive(visible, fill))
     kernels = set(names(launches))
     assert {f"{backend}_forward", "backward_preprocess"} <= kernels
@@ -194,14 +194,14 @@ def test_a_bias_without_the_survey(backend, fill, masking):
     ("len_q", "stored", "masking"),
     [(size(70, 333), "BHQK", FULL), (size(70, 333), "B__K", CAUSAL), (1, "B__K", FULL), (3, "_HQK", FULL)],
 )
-def test_a_bool_mask_without_the_survey(backend, len_q, stored, masking):
+def test_a_bool_mask_without_a_block_mask(backend, len_q, stored, masking):
     """Its rows start at any byte. It hides the first block, and the whole of one query's row."""
     qkv = make_qkv(len_q, len_k := size(141, 401), batch=2, heads=4, key_heads=2)
     shape = [1 if axis == "_" else n for axis, n in zip(stored, (2, 4, len_q, len_k), strict=True)]
     visible = (randn(math.prod(shape) + 1) > 0)[1:].view(shape)
     visible[..., :128], visible[0, 0, -1] = False, False
     rules = backend_tables(backend).tables[0].rules
-    with in_force(Table("unsurveyed", None, tuple(with_config(rule, survey=False) for rule in rules))):
+    with in_force(Table("unclassified", None, tuple(with_config(rule, survey=False) for rule in rules))):
         with launched() as launches:
             check_kernels(backend, qkv, masking, mask=visible)
         assert "build_block_mask" not in names(launches)

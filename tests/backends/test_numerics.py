@@ -27,7 +27,7 @@ FORMS = [None, "bool", "additive"]
 
 
 def causal_as(form, len_q, len_k):
-    """As a band, or as a dense mask, whose clear and partial blocks take different paths through the softmax."""
+    """As a band, or as a dense mask, whose full and partial blocks take different paths through the softmax."""
     if form is None:
         return {"masking": CAUSAL}
     return {"mask": in_form(form, torch.ones(1, 1, len_q, len_k, dtype=torch.bool, device=DEVICE).tril(len_k - len_q))}
@@ -90,7 +90,7 @@ def test_huge_scores_pick_one_value(backend, len_k, magnitude, biased):
 
 @pytest.mark.parametrize("magnitude", [30, 300, 3000])
 def test_large_scores_give_the_one_value_to_its_last_bit(backend, magnitude):
-    """Here the rounding error of the shift shows, but cannot overflow."""
+    """Here the rounding error of row_max shows, but cannot overflow."""
     q, k, v = make_qkv(size(20, 200), 1, grad=False)
     out = attend(describe_call([q * magnitude, k * magnitude, v])).out
     torch.testing.assert_close(out, v.expand_as(out), atol=0, rtol=torch.finfo(v.dtype).eps)
@@ -100,7 +100,7 @@ def test_large_scores_give_the_one_value_to_its_last_bit(backend, magnitude):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("growth", [0.02, 0.3, 4.0])
 def test_a_maximum_that_keeps_growing(backend, dtype, growth):
-    """The shift lags behind it, in some rows more than in others."""
+    """row_max lags behind it, in some rows more than in others."""
     q, k, v = make_qkv(size(20, 200), size(200, 1000), dtype=dtype, grad=False)
     k[..., 0] = growth * (torch.arange(k.shape[2]) - k.shape[2])
     check_kernels(backend, [q, k, v])
@@ -109,7 +109,7 @@ def test_a_maximum_that_keeps_growing(backend, dtype, growth):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("jump", [9.0, 9.8, 11.2, 30.0, 200.0])
 def test_one_row_whose_maximum_jumps_late(backend, dtype, jump):
-    """To just below and above what is weighed under the old shift, and beyond float16 and float32."""
+    """To just below and above what is accepted under the old row_max, and beyond float16 and float32."""
     q, k, v = make_qkv(size(20, 1100), size(300, 700), heads=1, dtype=dtype, grad=False)
     q[..., 0], k[..., 0], q[:, :, 17] = 0, 0, 0
     q[:, :, 17, 0], k[:, :, -40, 0], k[:, :, -3, 0] = 8, jump, jump - 1
@@ -117,7 +117,7 @@ def test_one_row_whose_maximum_jumps_late(backend, dtype, jump):
 
 
 def test_a_later_query_changes_no_bit_of_the_earlier_rows(backend):
-    """Their weights are large enough to move the shift, but only the last row's must."""
+    """Their weights are large enough to move row_max, but only the last row's must."""
     q, k, v = make_qkv(256, heads=1, grad=False)
     q *= 0.1
     q[..., 0], k[..., 0] = 0, 0

@@ -167,13 +167,13 @@ EMULATED_RULES = [rule for rule in RULES.values() if rule.config.family == "hopp
 
 
 def foreign_rules():
-    """One for each distinct use of tiles in the other GPUs' tables. Only Hopper is known to have room for them all."""
+    """One for each distinct use of a config in the other GPUs' tables. Only Hopper is known to fit them all."""
     distinct = {}
     for rule in [*SHIPPED_RULES, *RULES.values()] if ON_HOPPER or not ON_GPU else []:
         if rule.config.family == "portable":
-            tiles = dataclasses.replace(rule.config, **dict.fromkeys(AMD_OPTIONS))
+            config = dataclasses.replace(rule.config, **dict.fromkeys(AMD_OPTIONS))
             call = rule.directions, rule.dtypes[0], rule.required, rule.ranges.get("head_dim")
-            distinct.setdefault((tiles, call), rule)
+            distinct.setdefault((config, call), rule)
     return [rule for rule in distinct.values() if rule not in SHIPPED_RULES]
 
 
@@ -201,7 +201,7 @@ def test_every_shipped_rule(rule):
 
 
 @pytest.mark.parametrize("rule", foreign_rules(), ids=rule_id)
-def test_the_tiles_of_other_gpus(rule):
+def test_the_configs_of_other_gpus(rule):
     check_rule(rule)
 
 

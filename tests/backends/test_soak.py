@@ -62,7 +62,7 @@ def draw_case(draw, dim, group, masking, has_mask, deterministic):
         if batch * heads * len_q * len_k <= MOST_SCORES and batch * heads * max(len_q, len_k) <= MOST_ROWS:
             break
     mask = None
-    if has_mask:  # with hidden, partial and clear blocks
+    if has_mask:  # with empty, partial and full blocks
         queries, keys = (torch.arange(length, device=DEVICE) for length in (len_q, len_k))
         padding = torch.randint(len_k // 2 + 1, (batch, 1, 1, 1), device=DEVICE)
         mask = (keys >= padding) & (keys <= queries[:, None] + draw.randint(0, len_k))

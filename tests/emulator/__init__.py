@@ -21,7 +21,7 @@ _PACKAGE = "gemsattn.backends.emulated"
 
 
 def kernels(module):
-    """A second copy of a module of `backends.hopper`, which imports our `gluon_compat` in place of its own."""
+    """Returns a second copy of a module of `backends.hopper`, which imports our `gluon_compat` in place of its own."""
     if _PACKAGE not in sys.modules:
         package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
         package.__path__ = hopper.__path__
@@ -35,7 +35,7 @@ def _emulated(kernel):
 
 @contextlib.contextmanager
 def emulating():
-    """Inside, the interpreter has the Hopper family."""
+    """Makes the Hopper backend available to the interpreter."""
     from gemsattn.backends.hopper import launch as launches
 
     emulated = {name: _emulated(value) for name, value in vars(launches).items() if name.startswith("hopper_")}

@@ -42,7 +42,7 @@ def one_row_down(block):
         ("softmax", "warp_any", nothing, WRONG),
         ("dq_reduction", "publish_count", nothing, "deadlock"),
         ("dq_reduction", "await_phase", nothing, "too many arrivals|overwritten|deadlock|" + WRONG),
-        ("forward_producer", "key_block", one_row_down, WRONG),
+        ("forward_producer", "key_coords", one_row_down, WRONG),
         ("backward", "await_phase", nothing, "too many arrivals|overwritten|deadlock|" + WRONG),
     ],
 )
@@ -54,6 +54,6 @@ def test_a_broken_step_is_noticed(module, name, fault, message, monkeypatch):
     monkeypatch.setattr(kernels(module), name, fault(getattr(kernels(module), name)))
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: module == "dq_reduction")
     q, k, v = make_qkv(300, dim=128, grad=False)
-    k[:, :, 200] *= 100  # far beyond the first block's shift
+    k[:, :, 200] *= 100  # far beyond the first block's row_max
     with only_backend("hopper"), pytest.raises((InterpreterError, AssertionError), match=message):
         check_kernels("hopper", [q, k, v], CAUSAL)

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 
 class Backend(Protocol):
-    """A backend's `launch` module. It adds launches to a builder, and never sees a tensor."""
+    """Describes a backend's `launch` module, which adds launches to a builder and never sees a tensor."""
 
     def accepts(self, params: FwdRefs, spec: Spec, config: Any) -> bool:
-        """Says whether it takes a call: the config has no refusal, and nothing that a `Spec` leaves out objects."""
+        """Says whether it takes a call: the config has no refusal, and what a `Spec` leaves out is supported too."""
 
     def reads_bool_mask(self, params: FwdRefs, config: Any) -> bool:
         """Says whether the forward takes a bool mask as bytes. Otherwise it gets bits, as every backward does."""
@@ -41,7 +41,7 @@ class Backend(Protocol):
 
 
 class SearchSpace(Protocol):
-    """A backend's `search` module."""
+    """Describes a backend's `search` module."""
 
     def starts(self, problem: Problem) -> list[KernelConfig]:
         """Returns the configs from which a search sets out, the most promising first."""

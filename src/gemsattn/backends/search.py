@@ -14,7 +14,7 @@ _SPLIT_BELOW = (0, 1, 2, 3, 4, 8)
 
 
 class Problem(NamedTuple):
-    """The class of calls that one search is for."""
+    """Describes the class of calls that one search is for."""
 
     direction: str
     dtype: str
@@ -24,7 +24,7 @@ class Problem(NamedTuple):
     queries: int
     is_decoding: bool
     is_small: bool  # a timed call has fewer tiles than the GPU has multiprocessors
-    is_short: bool  # the keys are so few that finding a mask's hidden blocks may not pay
+    is_short: bool  # the keys are so few that finding a mask's empty blocks may not pay
 
     def has(self, *features: str) -> bool:
         return not self.features.isdisjoint(features)

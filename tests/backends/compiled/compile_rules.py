@@ -26,15 +26,15 @@ def largest_call(rule):
 
 def outcome(rule, direction, device):
     params = largest_call(rule)
-    query = config_key_of(params, direction, "deterministic" in rule.required, device)
-    assert without_length_limits(rule).matches(query), f"{rule.origin} does not match {query}"
+    key = config_key_of(params, direction, "deterministic" in rule.required, device)
+    assert without_length_limits(rule).matches(key), f"{rule.origin} does not match {key}"
     compiled = compile_pass(params, direction, "deterministic" in rule.required, device=device, rule=rule)
     binaries = compiled.binaries if isinstance(compiled, Compiled) else ()
     tiled = [binary for binary in binaries if TILED_KERNEL.match(binary.name)]
     return {
         "rule": rule.origin,
         "pass": direction,
-        "dtype": query.spec.dtype,
+        "dtype": key.spec.dtype,
         "runs": bool(tiled),
         "matrix_cores": all(MATRIX_INSTRUCTION.search(b.asm.get("ptx") or b.asm["amdgcn"]) for b in tiled),
         "options": [{name: getattr(binary.metadata, name, None) for name in AMD_OPTIONS} for binary in tiled],

@@ -1,4 +1,4 @@
-"""Compiles one family's kernels for the calls of the first-use check, for an sm90 that is not there."""
+"""Compiles one backend's kernels for the calls of the self-check, for an sm90 that is not there."""
 
 import itertools
 import json

@@ -72,13 +72,13 @@ def test_every_rule_compiles_and_fits(gpu, origins):
     passes = [(origin, direction) for origin in origins for direction in RULES[origin].directions]
     assert [(outcome["rule"], outcome["pass"]) for outcome in outcomes if outcome["runs"]] == passes
     for outcome in outcomes:
-        tiles = RULES[outcome["rule"]].config
-        asked = {name: value for name in AMD_OPTIONS if (value := getattr(tiles, name)) is not None}
+        config = RULES[outcome["rule"]].config
+        asked = {name: value for name in AMD_OPTIONS if (value := getattr(config, name)) is not None}
         if device_of(gpu).vendor == "amd":
             assert all(options == AMD_DEFAULTS | asked for options in outcome["options"]), outcome
         else:
             assert not asked, outcome
-        if outcome["dtype"] != "float32" or tiles.precision == "bf16x6" or gpu == "sm75":
+        if outcome["dtype"] != "float32" or config.precision == "bf16x6" or gpu == "sm75":
             assert outcome["matrix_cores"] == (gpu != "sm75"), outcome
 
 

@@ -19,12 +19,16 @@ class Band(NamedTuple):
 
 @triton.jit
 def diagonal_offset(band: Band, seq: Sequence) -> tl.tensor:
+    """Returns `len_k - len_q` for a bottom-right band whose lengths only the device knows, and otherwise 0."""
     return 0 if band.bottom_right is None else (seq.len_k - seq.len_q) * band.bottom_right
 
 
 @triton.jit
 def may_load(keys: tl.tensor, seq: Sequence, band: Band) -> tl.tensor:
-    """A cache may hold anything past a sequence's end and behind its window, and 0 * NaN is NaN."""
+    """Says which keys may be loaded.
+
+    A cache may hold anything past a sequence's end and behind its window, and 0 * NaN is NaN.
+    """
     inside = keys < seq.len_k
     if band.bottom_right is not None and band.lowest is not None:
         inside &= keys >= diagonal_offset(band, seq) + band.lowest
@@ -32,13 +36,13 @@ def may_load(keys: tl.tensor, seq: Sequence, band: Band) -> tl.tensor:
 
 
 @triton.jit
-def first_key_seen(seq: Sequence, band: Band) -> tl.tensor:
+def window_start(seq: Sequence, band: Band) -> tl.tensor:
     """Returns where the first query's window starts, in a call with sequences."""
     return seq.len_k * 0 if band.lowest is None else tl.maximum(diagonal_offset(band, seq) + band.lowest, 0)
 
 
 @triton.jit
-def stop_of_keys_seen(seq: Sequence, band: Band) -> tl.tensor:
+def window_stop(seq: Sequence, band: Band) -> tl.tensor:
     """Returns where the last query's window ends, in a call with sequences."""
     stop = seq.len_k
     if band.highest is not None:
@@ -47,9 +51,12 @@ def stop_of_keys_seen(seq: Sequence, band: Band) -> tl.tensor:
 
 
 @triton.jit
-def without_unseen_keys(seq: Sequence, band: Band, dropout: Dropout, seqlens: SeqlenInfo) -> Sequence:
-    """Starts the blocks where the window does, which may save one. But dropout and masks count from key 0."""
-    if band.bottom_right is not None and band.lowest is not None and dropout is None and seqlens.most_keys is None:
-        unseen = first_key_seen(seq, band)
+def trim_to_window(seq: Sequence, band: Band, dropout: Dropout, seqlens: SeqlenInfo) -> Sequence:
+    """Starts the sequence's keys where its window does, which may save a block.
+
+    It does not with dropout or a mask, which count from key 0.
+    """
+    if band.bottom_right is not None and band.lowest is not None and dropout is None and seqlens.mask_len_k is None:
+        unseen = window_start(seq, band)
         seq = Sequence(seq.batch, seq.q_start, seq.len_q, seq.k_batch, seq.k_start + unseen, seq.len_k - unseen)
     return seq

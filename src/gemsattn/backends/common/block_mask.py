@@ -1,8 +1,8 @@
-"""Masks that arrive as tensors: which blocks a tile visits, and what a block of the mask does to the scores.
+"""The block mask: which blocks a tile visits when the mask is a tensor or segment ids.
 
-A pre-pass lists, for each tile, the blocks in which anything is visible. Only a partial block reads the mask: bits
-if it was bool, 32 keys to an int32, or else the bias itself. Rows and columns count from the start of a sequence.
-Segment ids use the same lists. A short call does without them, and reads every block of its mask.
+`helpers.build_block_mask` records, for each tile, the blocks that are not empty. Only a partial block reads the dense
+mask: bits if it was bool, 32 keys to an int32, or else the bias itself. Rows and columns count from the start of a
+sequence. A short call does without a block mask, and treats every block as partial.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from .block_range import BlockRange
 
 
 class BlockMask(NamedTuple):
-    """For each tile: a count, never 0, and that many entries `2 * block + partial` in rising order."""
+    """Holds for each tile a count, never 0, and that many entries `2 * block + partial` in rising order."""
 
     base: tl.tensor
     batch_stride: int
@@ -23,7 +23,7 @@ class BlockMask(NamedTuple):
 
 
 class BlockIterator(NamedTuple):
-    """A tile's steps run from `block_range.first` to `block_range.stop`. Without lists, step and block are the same."""
+    """Runs a tile's steps from `block_range.first` to `block_range.stop`. Without a block mask, a step is a block."""
 
     block_range: BlockRange
     entries: tl.tensor
@@ -54,6 +54,7 @@ def make_block_iterator(
 def block_at(
     step: tl.tensor, iterator: BlockIterator, block_mask: BlockMask, reads_whole_mask: tl.tensor
 ) -> BlockEntry:
+    """Returns the block that a step visits, and whether it is partial."""
     if block_mask is None:
         entry = BlockEntry(step, step < 0 if reads_whole_mask is None else step >= 0)
     else:

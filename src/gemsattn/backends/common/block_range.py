@@ -10,10 +10,10 @@ from .seqlen_info import Sequence
 
 
 class BlockRange(NamedTuple):
-    """The blocks that a tile visits. Those in `[full_first, full_stop)` hide nothing.
+    """Holds the blocks `[first, stop)` that a tile visits. Those in `[full_first, full_stop)` need no masking.
 
-    A span is never empty: a tile that sees nothing visits one hidden block, which spares the barrier protocols
-    and the epilogues a special case.
+    A range is never empty: a tile that sees nothing visits one masked block, which spares the barrier protocols and the
+    epilogues a special case.
     """
 
     first: tl.tensor
@@ -24,7 +24,7 @@ class BlockRange(NamedTuple):
 
 @triton.jit
 def _blocks_from(position: tl.tensor, TILE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first block that any row of a tile reaches, and the first that all do, if row 0 starts at `position`."""
+    """Returns the first block that any row of a tile reaches, and the first that all do. Row 0 is at `position`."""
     return tl.maximum(position, 0) // BLOCK, (tl.maximum(position + TILE - 1, 0) + BLOCK - 1) // BLOCK
 
 
@@ -32,7 +32,7 @@ def _blocks_from(position: tl.tensor, TILE: tl.constexpr, BLOCK: tl.constexpr) -
 def _block_range(
     start: tl.tensor, low: tl.tensor, high: tl.tensor, length: tl.tensor, TILE: tl.constexpr, BLOCK: tl.constexpr
 ) -> BlockRange:
-    """Row i of the tile at `start` meets positions `start + i + low` to `start + i + high` of the other side."""
+    """Returns the range of a tile whose row i meets positions `start + i + low` to `start + i + high`."""
     first, full_first = 0, 0
     reach, full_reach = length, length
     if low is not None:
@@ -49,7 +49,7 @@ def _block_range(
 def key_block_range(
     row: tl.tensor, band: Band, seq: Sequence, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> BlockRange:
-    """The key blocks for the queries `[row, row + BLOCK_M)`."""
+    """Returns the key blocks for the queries `[row, row + BLOCK_M)`."""
     return _block_range(row + diagonal_offset(band, seq), band.lowest, band.highest, seq.len_k, BLOCK_M, BLOCK_N)
 
 
@@ -57,7 +57,7 @@ def key_block_range(
 def query_block_range(
     col: tl.tensor, band: Band, seq: Sequence, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> BlockRange:
-    """The query blocks for the keys `[col, col + BLOCK_N)`."""
+    """Returns the query blocks for the keys `[col, col + BLOCK_N)`."""
     block_range = _block_range(
         col - diagonal_offset(band, seq),
         None if band.highest is None else -band.highest,
@@ -66,7 +66,7 @@ def query_block_range(
         BLOCK_N,
         BLOCK_M,
     )
-    # Keys past the end are loaded as zeros and would score 0: hide them in every block.
+    # Keys past the end are loaded as zeros and would score 0: mask them in every block.
     return BlockRange(
         block_range.first,
         block_range.stop,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .band import Band
 from .block_mask import BlockMask
 from .dropout import Dropout
-from .masking import Bits
+from .masking import MaskBits
 from .per_head import Descales, PerHead
 from .score_mod import Alibi
 from .segments import Segments
@@ -15,6 +15,8 @@ from .tile_scheduler import PackGQA, TileScheduler
 
 
 class Call(NamedTuple):
+    """Describes one launch to its kernel. An absent feature is `None`, which compiles it out."""
+
     sizes: Sizes
     seqlens: SeqlenInfo
     scheduler: TileScheduler
@@ -25,8 +27,8 @@ class Call(NamedTuple):
     sinks: PerHead | None
     descales: Descales
     block_mask: BlockMask | None
-    reads_whole_mask: int | None  # 1 for a mask or a bias without lists, of which every block is read
+    reads_whole_mask: int | None  # 1 for a mask or a bias without a block mask, of which every block is read
     segments: Segments | None
-    bits: Bits | None
+    bits: MaskBits | None
     false_value: float | None  # a bias that stands for False
     dropout: Dropout | None

@@ -1,6 +1,6 @@
-"""Which weights dropout keeps: a function of the seed, the head, the query and the key, whatever the tiles.
+"""Which elements of P dropout keeps: a function of the seed, the head, the query and the key, whatever the config.
 
-One Philox-2x32-7 block (Salmon et al., 2011) gives 16 bits to each of the four weights that differ only in bit 3 of
+One Philox-2x32-7 block (Salmon et al., 2011) gives 16 bits to each of the four elements that differ only in bit 3 of
 the query and bit 3 of the key. A tensor core hands those four to one thread, whether its rows are queries or keys,
 so the compiler computes each block once, in both passes.
 """
@@ -33,10 +33,10 @@ def philox(left: tl.tensor, right: tl.tensor, key: tl.tensor) -> tuple[tl.tensor
 
 
 @triton.jit
-def kept(
+def keep_mask(
     dropout: Dropout, offset: TileOffset, queries: tl.tensor, keys: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo
 ) -> tl.tensor:
-    """`queries` and `keys` count from the corner, and broadcast to the tile."""
+    """Says which elements dropout keeps. `queries` and `keys` count from `offset`, and broadcast to the block."""
     seed = tl.load(dropout.seed)
     head = flat_head(offset.seq, offset.head, sizes, seqlens)
     first_row = head.to(tl.uint32) * sizes.len_q + offset.seq.q_start + offset.row
@@ -48,7 +48,7 @@ def kept(
 
 @triton.jit
 def drop(p: tl.tensor, keep: tl.tensor) -> tl.tensor:
-    """The rescaling waits for the product with the values, which is smaller."""
+    """Zeroes what is not kept. `apply_keep_scale` waits for the product with the values, which is smaller."""
     return tl.where(keep, p, 0.0)
 
 

@@ -1,7 +1,7 @@
-"""Which queries one head of dk and dv sums over.
+"""The GQA split: which queries one head of dk and dv sums over.
 
-To fill the GPU, these may have more heads than the keys, which are summed afterwards. A group's query heads are shared
-out first. Beyond that, each query head's blocks are, where every key sees all of them.
+To fill the GPU, dk and dv may have more heads than the keys, which are summed afterwards. A group's query heads are
+split first. Beyond that, each query head's blocks are, where every key sees all of them.
 """
 
 from typing import NamedTuple
@@ -22,6 +22,7 @@ class GqaSplit(NamedTuple):
 
 @triton.jit
 def gqa_split_of(tile: Tile, call: Call, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> GqaSplit:
+    """Returns the query heads and the query blocks that a tile of keys sums over."""
     block_range = query_block_range(tile.number * BLOCK_N, call.band, tile.seq, BLOCK_M, BLOCK_N)
     heads = call.sizes.heads // call.scheduler.heads
     first_head, first, stop = tile.head * heads, block_range.first, block_range.stop
@@ -29,7 +30,7 @@ def gqa_split_of(tile: Tile, call: Call, BLOCK_M: tl.constexpr, BLOCK_N: tl.cons
     if not HAS_BAND and call.block_mask is None and call.seqlens.sequences is None:
         first = stop * 0
         if heads == 0:
-            parts = call.scheduler.heads // call.sizes.heads
-            first_head, heads, part = tile.head // parts, heads + 1, tile.head % parts
-            first, stop = part * stop // parts, (part + 1) * stop // parts
+            splits = call.scheduler.heads // call.sizes.heads
+            first_head, heads, split = tile.head // splits, heads + 1, tile.head % splits
+            first, stop = split * stop // splits, (split + 1) * stop // splits
     return GqaSplit(first_head, heads, BlockRange(first, stop, block_range.full_first, block_range.full_stop))

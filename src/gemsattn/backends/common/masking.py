@@ -1,4 +1,4 @@
-"""Which keys a query sees, element by element and block by block."""
+"""Masking the scores of one block: by the band and the last key, by the bits of a mask, or by a bias."""
 
 from typing import NamedTuple
 
@@ -13,47 +13,47 @@ WORD = tl.constexpr(32)
 
 
 @triton.jit
-def _below(offsets: tl.tensor, bounds: tl.tensor) -> tl.tensor:
-    """`offsets[None, :] < bounds[:, None]`.
+def _below(across: tl.tensor, bounds: tl.tensor) -> tl.tensor:
+    """Returns `across[None, :] < bounds[:, None]`.
 
     In a tensor core's result, bits 1 and 2 of the column come from the thread. With them on the other side, each
     element is compared with a constant, and no register has to hold an offset.
     """
-    return (offsets & -7)[None, :] < bounds[:, None] - (offsets & 6)[None, :]
+    return (across & -7)[None, :] < bounds[:, None] - (across & 6)[None, :]
 
 
 @triton.jit
 def mask_by_query(
-    scores: tl.tensor, queries: tl.tensor, col: tl.tensor, offsets: tl.tensor, band: Band, seq: Sequence
+    scores: tl.tensor, queries: tl.tensor, col: tl.tensor, across: tl.tensor, band: Band, seq: Sequence
 ) -> tl.tensor:
-    """Hide scores in a (query, key) tile whose keys are `col + offsets`."""
+    """Applies the band and the last key to a (query, key) block whose keys are `col + across`."""
     queries += diagonal_offset(band, seq)
     stop = queries * 0 + seq.len_k
     if band.highest is not None:
         stop = tl.minimum(queries + (band.highest + 1), stop)
-    visible = _below(offsets, stop - col)
+    visible = _below(across, stop - col)
     if band.lowest is not None:
-        visible = visible & ~_below(offsets, queries + (band.lowest - col))
+        visible = visible & ~_below(across, queries + (band.lowest - col))
     return tl.where(visible, scores, -float("inf"))
 
 
 @triton.jit
 def mask_by_key(
-    scores: tl.tensor, keys: tl.tensor, row: tl.tensor, offsets: tl.tensor, band: Band, seq: Sequence
+    scores: tl.tensor, keys: tl.tensor, row: tl.tensor, across: tl.tensor, band: Band, seq: Sequence
 ) -> tl.tensor:
-    """Hide scores in a (key, query) tile whose queries are `row + offsets`."""
+    """Applies the band and the last key to a (key, query) block whose queries are `row + across`."""
     row += diagonal_offset(band, seq)
-    real = keys < seq.len_k
-    visible = real[:, None]
+    valid = keys < seq.len_k
+    visible = valid[:, None]
     if band.highest is not None:
-        visible = ~_below(offsets, tl.where(real, keys - (band.highest + row), scores.shape[1]))
+        visible = ~_below(across, tl.where(valid, keys - (band.highest + row), scores.shape[1]))
     if band.lowest is not None:
-        visible = visible & _below(offsets, keys - (band.lowest + row - 1))
+        visible = visible & _below(across, keys - (band.lowest + row - 1))
     return tl.where(visible, scores, -float("inf"))
 
 
-class Bits(NamedTuple):
-    """Of a mask that comes on top of a bias."""
+class MaskBits(NamedTuple):
+    """Points to the bits of a mask that comes on top of a bias."""
 
     base: tl.tensor
     batch_stride: int
@@ -73,10 +73,10 @@ def as_bias(values: tl.tensor, false_value: tl.tensor) -> tl.tensor:
 def apply_mask(
     scores: tl.tensor, mask: tl.tensor, keys: tl.tensor, scaling: Scaling, false_value: tl.tensor
 ) -> tl.tensor:
-    """`mask` holds each score's bias, or the word with its bit. `keys` count from the start of a word."""
+    """Applies `mask`: each score's bias, or the word with its bit. `keys` count from the start of a word."""
     if mask.dtype == tl.int32:
         # Bits 1 and 2 of a tensor core's column come from the thread: shift by those once, and test constants.
         scores = tl.where((mask >> (keys & 6)) & ((keys * 0 + 1) << (keys & 25)) != 0, scores, -float("inf"))
     else:
-        scores = scores * scaling.unit + as_bias(mask, false_value)
+        scores = scores * scaling.pre_bias_scale + as_bias(mask, false_value)
     return scores

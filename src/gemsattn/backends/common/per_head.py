@@ -7,7 +7,7 @@ import triton.language as tl
 
 
 class PerHead(NamedTuple):
-    """A number for each sequence and head."""
+    """Points to a number for each sequence and head."""
 
     base: tl.tensor
     batch_stride: int
@@ -22,7 +22,7 @@ class Descales(NamedTuple):
 
 @triton.jit
 def per_head(values: PerHead, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """1 if there are none."""
+    """Returns a head's number as float32, or 1 if there are none."""
     if values is None:
         value = (head * 0 + 1).to(tl.float32)
     else:

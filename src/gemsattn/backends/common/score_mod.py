@@ -14,7 +14,7 @@ from .softmax import LOG2_E
 
 
 class ScoreIndex(NamedTuple):
-    """Where each score of a block lies: what FlexAttention hands to a `score_mod` as `b, h, q_idx, kv_idx`.
+    """Says where each score of a block lies, as `b, h, q_idx, kv_idx` do for a `score_mod` of FlexAttention.
 
     The two vectors count from the offset. A backend makes them, since only it knows their layouts. Under PackGQA the
     rows of one query repeat their number, and `offset.head` has a head for each row.
@@ -41,8 +41,8 @@ def precise_tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def softcap(ratios: tl.tensor, cap: tl.tensor, TANH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns `cap * tanh(score / cap)` and its derivative by the score. The prescale has done the division."""
-    squashed = TANH(ratios)
-    return squashed * cap, 1.0 - squashed * squashed
+    tanh = TANH(ratios)
+    return tanh * cap, 1.0 - tanh * tanh
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def alibi(scores: tl.tensor, index: ScoreIndex, params: Alibi, BY_KEY: tl.conste
     slope = per_head(params.slopes, offset.seq.batch, offset.head)
     if len(slope.shape) == 1:
         slope = slope[:, None]
-    beyond = offset.row + (offset.seq.len_k - offset.seq.len_q) * params.bottom_right - offset.col
+    distance = offset.row + (offset.seq.len_k - offset.seq.len_q) * params.bottom_right - offset.col
     # Bits 1 and 2 of a tensor core's column come from the thread. They join the row, and the rest is a constant.
-    start = index.down[:, None] + (-beyond if BY_KEY else beyond) - (across & 6)
+    start = index.down[:, None] + (-distance if BY_KEY else distance) - (across & 6)
     return scores - slope * tl.abs(start.to(tl.float32) - (across & -7).to(tl.float32)), 1.0

@@ -12,7 +12,7 @@ import triton.language as tl
 from .block_mask import BlockEntry
 from .block_range import BlockRange, needs_mask
 from .call import Call
-from .dropout import kept
+from .dropout import keep_mask
 from .masking import mask_by_key, mask_by_query
 from .score_mod import ScoreIndex, alibi, softcap
 from .segments import mask_by_segment
@@ -93,4 +93,4 @@ def dropout_mask(index: ScoreIndex, call: Call, BY_KEY: tl.constexpr) -> tl.tens
     """Returns which probabilities of a block dropout keeps."""
     down, across = index.down[:, None], index.across[None, :]
     queries, keys = across if BY_KEY else down, down if BY_KEY else across
-    return kept(call.dropout, index.offset, queries, keys, call.sizes, call.seqlens)
+    return keep_mask(call.dropout, index.offset, queries, keys, call.sizes, call.seqlens)

@@ -9,7 +9,7 @@ from .seqlen_info import Sequence
 
 
 class Segments(NamedTuple):
-    """An id for each row of q, and for each of k or of a sequence's pages. Packed ones have a stride of 0."""
+    """Points to an id for each row of q, and for each of k or of a sequence's pages. Packed ones have stride 0."""
 
     of_queries: tl.tensor
     of_keys: tl.tensor
@@ -19,7 +19,7 @@ class Segments(NamedTuple):
 
 @triton.jit
 def _load_ids(first: tl.tensor, positions: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """Positions past the end repeat the last id, which changes no verdict on a block."""
+    """Loads ids. Positions past the end repeat the last one, which changes no block's class."""
     positions = tl.minimum(positions, length - 1)
     return tl.load(first + positions, positions >= 0, -1)
 
@@ -44,19 +44,20 @@ def mask_by_segment(
 
 
 @triton.jit
-def _meets(ids: tl.tensor, others: tl.tensor) -> tl.tensor:
-    """For each row, whether any of its `ids` lies within the range of the `others`."""
-    top = tl.max(others, 1, keep_dims=True)
-    lowest = tl.min(tl.where(others < 0, top, others), 1, keep_dims=True)
-    return tl.max(((ids >= 0) & (ids >= lowest) & (ids <= top)).to(tl.int32), 1) != 0
+def _overlaps(ids: tl.tensor, others: tl.tensor) -> tl.tensor:
+    """Says for each row whether any of its `ids` lies within the range of the `others`."""
+    high = tl.max(others, 1, keep_dims=True)
+    lowest = tl.min(tl.where(others < 0, high, others), 1, keep_dims=True)
+    return tl.max(((ids >= 0) & (ids >= lowest) & (ids <= high)).to(tl.int32), 1) != 0
 
 
 @triton.jit
 def classify_by_segment(own: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """For a tile's ids, in one row, and a row for each block: whether any pair may match, and whether any does not.
+    """Says for each block whether any pair may match, and whether any does not.
 
-    The first is exact if the ids are sorted, or if the tile or the block has only one.
+    `own` holds the tile's ids in one row, and `blocks` has a row for each block. The first answer is exact if the ids
+    are sorted, or if the tile or the block has only one.
     """
-    low, top = tl.min(own), tl.max(own)
-    is_mixed = (low != top) | (low < 0) | (tl.min(blocks, 1) != low) | (tl.max(blocks, 1) != low)
-    return _meets(own, blocks) & _meets(blocks, own), is_mixed
+    low, high = tl.min(own), tl.max(own)
+    is_mixed = (low != high) | (low < 0) | (tl.min(blocks, 1) != low) | (tl.max(blocks, 1) != low)
+    return _overlaps(own, blocks) & _overlaps(blocks, own), is_mixed

@@ -20,7 +20,7 @@ class Sizes(NamedTuple):
 class Pages(NamedTuple):
     table: tl.tensor
     table_stride: int
-    in_pool: int
+    num_pages: int
     size: int
     # position // size == position * reciprocal >> shift
     reciprocal: int
@@ -28,26 +28,28 @@ class Pages(NamedTuple):
 
 
 class SeqlenInfo(NamedTuple):
-    """All `None` for a dense batch. A packed tensor has a batch stride of 0."""
+    """Says how to find the sequences. All is `None` for a dense batch. A packed tensor has a batch stride of 0."""
 
     sequences: int | None = None  # how many
-    query_offsets: tl.tensor | None = None
-    key_offsets: tl.tensor | None = None
-    used: tl.tensor | None = None
-    appended: int | None = None
+    cu_seqlens_q: tl.tensor | None = None
+    cu_seqlens_k: tl.tensor | None = None
+    seqused_k: tl.tensor | None = None
+    appended: int | None = None  # new tokens, on top of `seqused_k`
     leftpad: tl.tensor | None = None
     batch_index: tl.tensor | None = None
-    last_entry: int | None = None  # that it may name
+    max_batch_index: int | None = None
     pages: Pages | None = None
     # A launch leaves out the packed sequences with fewer queries, or with more.
-    shortest: int | None = None
-    longest: int | None = None
-    # With block lists: what they and a mask have room for. Longer sequences are cut.
-    most_queries: int | None = None
-    most_keys: int | None = None
+    min_len_q: int | None = None
+    max_len_q: int | None = None
+    # With a mask, a bias or segment ids: the lengths that the masks cover. Longer sequences are cut.
+    mask_len_q: int | None = None
+    mask_len_k: int | None = None
 
 
 class Sequence(NamedTuple):
+    """Says where one sequence's queries and keys lie in their tensors."""
+
     batch: tl.tensor
     q_start: tl.tensor
     len_q: tl.tensor
@@ -57,7 +59,7 @@ class Sequence(NamedTuple):
 
 
 class TileOffset(NamedTuple):
-    """Where a block of scores begins in its sequence: multiples of 16, unless a tile packs several heads."""
+    """Says where a block of scores begins in its sequence: at multiples of 16, except under PackGQA."""
 
     seq: Sequence
     head: tl.tensor
@@ -71,44 +73,44 @@ def load_clamped(pointer: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _between(offsets: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    start = load_clamped(offsets, 0, total)
-    return start, load_clamped(offsets + 1, start, total) - start
+def _start_and_length(cu_seqlens: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    start = load_clamped(cu_seqlens, 0, total)
+    return start, load_clamped(cu_seqlens + 1, start, total) - start
 
 
 @triton.jit
 def sequence_at(batch: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo) -> Sequence:
     zero = batch * 0
     q_start, len_q, k_batch, k_start, len_k = zero, zero + sizes.len_q, batch, zero, zero + sizes.len_k
-    if seqlens.query_offsets is not None:
-        q_start, len_q = _between(seqlens.query_offsets + batch, sizes.len_q)
+    if seqlens.cu_seqlens_q is not None:
+        q_start, len_q = _start_and_length(seqlens.cu_seqlens_q + batch, sizes.len_q)
     if seqlens.batch_index is not None:
-        k_batch = load_clamped(seqlens.batch_index + batch, 0, seqlens.last_entry)
-    if seqlens.key_offsets is not None:
+        k_batch = load_clamped(seqlens.batch_index + batch, 0, seqlens.max_batch_index)
+    if seqlens.cu_seqlens_k is not None:
         if seqlens.pages is None:
-            k_start, len_k = _between(seqlens.key_offsets + batch, sizes.len_k)
+            k_start, len_k = _start_and_length(seqlens.cu_seqlens_k + batch, sizes.len_k)
         else:
-            len_k = tl.minimum(_between(seqlens.key_offsets + batch, 2**31 - 1)[1], len_k)
-    if seqlens.used is not None:
-        len_k = tl.minimum(load_clamped(seqlens.used + batch, 0, len_k) + seqlens.appended, len_k)
+            len_k = tl.minimum(_start_and_length(seqlens.cu_seqlens_k + batch, 2**31 - 1)[1], len_k)
+    if seqlens.seqused_k is not None:
+        len_k = tl.minimum(load_clamped(seqlens.seqused_k + batch, 0, len_k) + seqlens.appended, len_k)
     if seqlens.leftpad is not None:
         padding = load_clamped(seqlens.leftpad + batch, 0, len_k)
         k_start, len_k = k_start + padding, len_k - padding
-    if seqlens.most_queries is not None:
-        len_q, len_k = tl.minimum(len_q, seqlens.most_queries), tl.minimum(len_k, seqlens.most_keys)
+    if seqlens.mask_len_q is not None:
+        len_q, len_k = tl.minimum(len_q, seqlens.mask_len_q), tl.minimum(len_k, seqlens.mask_len_k)
     return Sequence(batch, q_start, len_q, k_batch, k_start, len_k)
 
 
 @triton.jit
 def mask_size(sizes: Sizes, seqlens: SeqlenInfo) -> tuple[tl.tensor, tl.tensor]:
-    """The queries and keys that a mask or the block lists cover."""
-    DENSE: tl.constexpr = seqlens.most_queries is None
-    return sizes.len_q if DENSE else seqlens.most_queries, sizes.len_k if DENSE else seqlens.most_keys
+    """Returns how many queries and keys a dense mask or the block mask covers."""
+    DENSE: tl.constexpr = seqlens.mask_len_q is None
+    return sizes.len_q if DENSE else seqlens.mask_len_q, sizes.len_k if DENSE else seqlens.mask_len_k
 
 
 @triton.jit
-def split_position(position: tl.tensor, pages: Pages) -> tuple[tl.tensor, tl.tensor]:
-    """Into the table's column and the page's row. A division would take twenty instructions."""
+def page_divmod(position: tl.tensor, pages: Pages) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a position's column in the page table and its row in the page. A division takes twenty instructions."""
     product = position.to(tl.uint32).to(tl.uint64) * tl.cast(pages.reciprocal, tl.uint32)
     column = (product >> tl.cast(pages.shift, tl.uint32)).to(tl.int32)
     return column, position - column * pages.size
@@ -116,14 +118,16 @@ def split_position(position: tl.tensor, pages: Pages) -> tuple[tl.tensor, tl.ten
 
 @triton.jit
 def find_pages(keys: tl.tensor, seq: Sequence, pages: Pages) -> tuple[tl.tensor, tl.tensor]:
-    """Each key's page and its row there. Keys past the end repeat the last one."""
-    column, row = split_position(tl.maximum(seq.k_start + tl.minimum(keys, seq.len_k - 1), 0), pages)
-    return load_clamped(pages.table + seq.k_batch.to(tl.int64) * pages.table_stride + column, 0, pages.in_pool - 1), row
+    """Returns each key's page and its row there. Keys past the end repeat the last one."""
+    column, row = page_divmod(tl.maximum(seq.k_start + tl.minimum(keys, seq.len_k - 1), 0), pages)
+    return load_clamped(
+        pages.table + seq.k_batch.to(tl.int64) * pages.table_stride + column, 0, pages.num_pages - 1
+    ), row
 
 
 @triton.jit
 def flat_head(seq: Sequence, head: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo) -> tl.tensor:
-    """In an array `(B, H, ...)`, or `(1, H, ...)` if the queries are packed."""
-    if seqlens.query_offsets is None:
+    """Returns a head's index in an array `(B, H, ...)`, or `(1, H, ...)` if the queries are packed."""
+    if seqlens.cu_seqlens_q is None:
         head = seq.batch * sizes.heads + head
     return head

@@ -1,7 +1,9 @@
 """Which tile of which sequence a program works on.
 
+A tile is the rows that a program owns, and a block is what it visits on the other side in one step.
+
 Packed sequences are not padded to the longest one. Their tiles lie in slots, those of sequence b from slot
-`offsets[b] // ROWS + b` on. That leaves room for all and at most one slot empty for each, and needs no pre-pass.
+`cu_seqlens[b] // ROWS + b` on. That fits all, leaves at most one slot empty for each, and needs no pre-pass.
 """
 
 from typing import NamedTuple
@@ -16,10 +18,11 @@ ROW_PADDING = tl.constexpr(layout.ROW_PADDING)
 
 
 class TileScheduler(NamedTuple):
-    """The order of the tiles: heads go in sections, and a section runs all its tiles of rank 0 first.
+    """Orders the tiles, longest first with an L2 swizzle.
 
-    Rank 0 is the longest causal tile, so the grid ends on short ones, while a section's operands stay in L2.
-    The one section that may be incomplete leads, for the same reason.
+    Heads go in sections of `swizzle_heads`, and a section runs the first tile of all its heads before any second. The
+    first is the longest causal tile, so the grid ends on short ones, while a section's operands stay in L2. The
+    incomplete section, of `residual_heads`, leads for the same reason.
     """
 
     tiles: int
@@ -30,16 +33,16 @@ class TileScheduler(NamedTuple):
 
 
 class PackGQA(NamedTuple):
-    """For decoding: a tile's rows hold `queries` queries, each for `heads` heads of one group."""
+    """Packs a GQA group into a tile, for decoding: its rows hold `queries` queries, each for `heads` heads."""
 
     heads: int
     queries: int
 
 
-class Place(NamedTuple):
+class TileCoord(NamedTuple):
     batch: tl.tensor
     head: tl.tensor
-    rank: tl.tensor
+    tile_in_head: tl.tensor  # in the scheduler's order: 0 is the longest causal tile
 
 
 class Tile(NamedTuple):
@@ -49,56 +52,62 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def locate(index: tl.tensor, scheduler: TileScheduler) -> Place:
-    beyond_lead = index - scheduler.residual_heads * scheduler.tiles_per_head
-    leading = beyond_lead < 0
-    section = beyond_lead // (scheduler.swizzle_heads * scheduler.tiles_per_head)
-    first_head = tl.where(leading, 0, scheduler.residual_heads + section * scheduler.swizzle_heads)
-    width = tl.where(leading, scheduler.residual_heads, scheduler.swizzle_heads)
+def tile_coord(index: tl.tensor, scheduler: TileScheduler) -> TileCoord:
+    """Returns the coordinates of the tile that comes at `index` in the scheduler's order."""
+    past_residual = index - scheduler.residual_heads * scheduler.tiles_per_head
+    in_residual = past_residual < 0
+    section = past_residual // (scheduler.swizzle_heads * scheduler.tiles_per_head)
+    first_head = tl.where(in_residual, 0, scheduler.residual_heads + section * scheduler.swizzle_heads)
+    width = tl.where(in_residual, scheduler.residual_heads, scheduler.swizzle_heads)
     within = index - first_head * scheduler.tiles_per_head
     head = first_head + within % width
-    return Place(head // scheduler.heads, head % scheduler.heads, within // width)
+    return TileCoord(head // scheduler.heads, head % scheduler.heads, within // width)
 
 
 @triton.jit
 def find_slot(
-    slot: tl.tensor, offsets: tl.tensor, count: tl.tensor, total: tl.tensor, ROWS: tl.constexpr
+    slot: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The sequence that a slot belongs to, and the slot's number within it."""
-    low, high = slot * 0, slot * 0 + count
+    """Returns the sequence that a slot belongs to, and the slot's number within it, by binary search."""
+    low, high = slot * 0, slot * 0 + sequences
     while high - low > 1:
         middle = (low + high) // 2
-        reached = load_clamped(offsets + middle, 0, total) // ROWS + middle <= slot
+        reached = load_clamped(cu_seqlens + middle, 0, total) // ROWS + middle <= slot
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    return low, slot - load_clamped(offsets + low, 0, total) // ROWS - low
+    return low, slot - load_clamped(cu_seqlens + low, 0, total) // ROWS - low
 
 
 @triton.jit
-def is_taken(seq: Sequence, seqlens: SeqlenInfo) -> tl.tensor:
-    return (seq.len_q >= seqlens.shortest) & (seq.len_q <= seqlens.longest)
+def is_in_launch(seq: Sequence, seqlens: SeqlenInfo) -> tl.tensor:
+    """Says whether this launch takes a packed sequence of that length."""
+    return (seq.len_q >= seqlens.min_len_q) & (seq.len_q <= seqlens.max_len_q)
 
 
 @triton.jit
 def query_tile(
     index: tl.tensor, scheduler: TileScheduler, sizes: Sizes, seqlens: SeqlenInfo, pack_gqa: PackGQA, ROWS: tl.constexpr
 ) -> Tile:
-    """Tiles that pack heads have few queries to cover, and each sequence gets as many as the longest."""
-    batch, head, rank = locate(index, scheduler)
-    number = scheduler.tiles_per_head - 1 - rank
-    if seqlens.query_offsets is not None and pack_gqa is None:
-        batch, number = find_slot(number, seqlens.query_offsets, seqlens.sequences, sizes.len_q, ROWS)
+    """Returns the tile of queries at `index`.
+
+    Under PackGQA there are few queries to cover, and each sequence gets as many tiles as the longest.
+    """
+    batch, head, tile_in_head = tile_coord(index, scheduler)
+    number = scheduler.tiles_per_head - 1 - tile_in_head
+    if seqlens.cu_seqlens_q is not None and pack_gqa is None:
+        batch, number = find_slot(number, seqlens.cu_seqlens_q, seqlens.sequences, sizes.len_q, ROWS)
     seq = sequence_at(batch, sizes, seqlens)
-    if seqlens.query_offsets is not None:
+    if seqlens.cu_seqlens_q is not None:
         row = number * (ROWS if pack_gqa is None else pack_gqa.queries)
-        number = tl.where((row < seq.len_q) & is_taken(seq, seqlens), number, -1)
+        number = tl.where((row < seq.len_q) & is_in_launch(seq, seqlens), number, -1)
     return Tile(seq, head, number)
 
 
 @triton.jit
 def key_tile(index: tl.tensor, scheduler: TileScheduler, sizes: Sizes, seqlens: SeqlenInfo, ROWS: tl.constexpr) -> Tile:
-    batch, head, number = locate(index, scheduler)
-    if seqlens.key_offsets is not None:
-        batch, number = find_slot(number, seqlens.key_offsets, seqlens.sequences, sizes.len_k, ROWS)
+    """Returns the tile of keys at `index`."""
+    batch, head, number = tile_coord(index, scheduler)
+    if seqlens.cu_seqlens_k is not None:
+        batch, number = find_slot(number, seqlens.cu_seqlens_k, seqlens.sequences, sizes.len_k, ROWS)
     seq = sequence_at(batch, sizes, seqlens)
     if seqlens.sequences is not None:
         number = tl.where(number * ROWS < seq.len_k, number, -1)
@@ -109,7 +118,7 @@ def key_tile(index: tl.tensor, scheduler: TileScheduler, sizes: Sizes, seqlens: 
 def padded_row(
     seq: Sequence, head: tl.tensor, row: tl.tensor, padded_len: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo
 ) -> tl.tensor:
-    """In the backward's statistics and its dq accumulator."""
-    if seqlens.query_offsets is not None:
+    """Returns a query's row in the backward's row statistics and its dQ accumulator."""
+    if seqlens.cu_seqlens_q is not None:
         row += (seq.q_start // ROW_PADDING + seq.batch) * ROW_PADDING
     return flat_head(seq, head, sizes, seqlens).to(tl.int64) * padded_len + row

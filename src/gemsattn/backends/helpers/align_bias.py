@@ -12,10 +12,10 @@ from ...runtime.passes import PassBuilder
 from .arguments import rows
 from .tiles import (
     Rows,
-    Shape,
+    RowsShape,
     address_columns,
     load_columns,
-    own_rows,
+    row_block_at,
     select_head,
 )
 
@@ -23,14 +23,16 @@ _ROWS, _KEYS = 8, 512
 
 
 @triton.jit
-def align_rows(source: Rows, aligned: Rows, shape: Shape, ROWS: tl.constexpr, KEYS: tl.constexpr) -> None:
-    chunks = tl.cdiv(shape.keys, KEYS)
-    batch, head, row = own_rows(tl.program_id(0) // chunks, shape, ROWS)
+def align_rows(source: Rows, aligned: Rows, shape: RowsShape, ROWS: tl.constexpr, KEYS: tl.constexpr) -> None:
+    chunks = tl.cdiv(shape.columns, KEYS)
+    batch, head, row = row_block_at(tl.program_id(0) // chunks, shape, ROWS)
     ELEMENT: tl.constexpr = source.base.dtype.element_ty.primitive_bitwidth // 8
     col = tl.program_id(0) % chunks * KEYS
-    block = load_columns(select_head(source, batch, head), row, col, shape.rows, shape.keys, ROWS, KEYS, ELEMENT)
+    block = load_columns(select_head(source, batch, head), row, col, shape.rows, shape.columns, ROWS, KEYS, ELEMENT)
     down = row + tl.arange(0, ROWS)
-    pointers, inside = address_columns(select_head(aligned, batch, head), down, col, shape.rows, shape.keys, KEYS, 16)
+    pointers, inside = address_columns(
+        select_head(aligned, batch, head), down, col, shape.rows, shape.columns, KEYS, 16
+    )
     tl.store(pointers, block, inside)
 
 
@@ -38,4 +40,6 @@ def copy_aligned(builder: PassBuilder, bias: TensorRef, aligned: TensorRef) -> N
     """Copies a bias whose keys are adjacent into padded rows. It does nothing if the two are one."""
     batch, heads, height, len_k = bias.shape
     programs = 0 if aligned is bias else batch * heads * -(-height // _ROWS) * -(-len_k // _KEYS)
-    builder.add(Launch(align_rows, programs, (rows(bias), rows(aligned), Shape(heads, height, len_k)), (_ROWS, _KEYS)))
+    builder.add(
+        Launch(align_rows, programs, (rows(bias), rows(aligned), RowsShape(heads, height, len_k)), (_ROWS, _KEYS))
+    )

@@ -1,4 +1,4 @@
-"""From a call's description to the kernel arguments that both families take."""
+"""Building the kernel arguments that all backends take, above all the `Call`, from a call's `FwdRefs`."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from ..common.band import Band
 from ..common.block_mask import BlockMask
 from ..common.call import Call
 from ..common.dropout import Dropout
-from ..common.masking import Bits
+from ..common.masking import MaskBits
 from ..common.per_head import Descales, PerHead
 from ..common.score_mod import Alibi
 from ..common.segments import Segments
@@ -32,7 +32,7 @@ def rows(tensor: TensorRef) -> Rows:
 
 
 def value_slices(tensor: TensorRef, config: KernelConfig) -> Sequence[TensorRef]:
-    """Equal parts of a row are as well aligned as dense rows of their own width."""
+    """Cuts a tensor's columns into equal slices, which are as well aligned as dense rows of their own width."""
     if config.value_slices == 1:
         return (tensor,)
     width = tensor.shape[3] // config.value_slices
@@ -45,14 +45,14 @@ def sizes(params: FwdRefs) -> Sizes:
 
 
 def describe_pages(table: TensorRef, pool: TensorRef) -> Pages:
-    """The reciprocal fits an int32, and is exact for positions below 2 ** 30."""
+    """Describes a paged cache. The reciprocal fits an int32, and is exact for positions below 2 ** 30."""
     count, size = pool.shape[0], max(pool.shape[2], 1)
     shift = 30 + (size - 1).bit_length()
     return Pages(table, table.strides[0], count, size, -(-(2**shift) // size), shift)
 
 
-def seqlens(params: FwdRefs, bounded: bool = False) -> SeqlenInfo:
-    """A launch that is `bounded` has no room for more queries than the caller said there would be."""
+def seqlens(params: FwdRefs, caps_len_q: bool = False) -> SeqlenInfo:
+    """Describes the sequences. With `caps_len_q` the launch leaves out those longer than the stated maximum."""
     if not params.has_sequences:
         return _DENSE
     queries, keys = params.query_sequences or _ALL_ROWS, params.key_sequences or _ALL_ROWS
@@ -68,13 +68,13 @@ def seqlens(params: FwdRefs, bounded: bool = False) -> SeqlenInfo:
         (params.k if table is None else table).shape[0] - 1,
         None if table is None else describe_pages(table, params.k),
         queries.min_length,
-        params.longest[0] if bounded else MAX_LENGTH,
+        params.longest[0] if caps_len_q else MAX_LENGTH,
         *(params.longest if params.has_tensor_mask else ()),
     )
 
 
 def band(params: FwdRefs) -> Band:
-    """Clamped to the lengths, so that a huge window cannot wrap."""
+    """Returns the band, clamped to the lengths so that a huge window cannot wrap."""
     left, right, top_left = params.masking.left, params.masking.right, params.masking.top_left
     if params.has_sequences:
         lowest, highest = (None if width is None else min(width, MAX_LENGTH) for width in (left, right))
@@ -93,11 +93,11 @@ def band(params: FwdRefs) -> Band:
 @functools.lru_cache(maxsize=64)
 def _scaling(scale: float, cap: float | None, has_alibi: bool, has_bias: bool) -> Scaling:
     scale, cap = float(scale), cap and float(cap)
-    waits = is_positive(scale) and cap is None and not has_alibi
-    prescale, unit = (None, scale) if waits else (scale / (cap or 1.0), 1.0)
-    scale_log2 = unit / math.log(2)
+    is_deferred = is_positive(scale) and cap is None and not has_alibi
+    prescale, pre_bias_scale = (None, scale) if is_deferred else (scale / (cap or 1.0), 1.0)
+    scale_log2 = pre_bias_scale / math.log(2)
     return Scaling(
-        scale, prescale, cap, scale_log2, 2.0 ** math.ceil(math.log2(scale_log2)), unit if has_bias else None
+        scale, prescale, cap, scale_log2, 2.0 ** math.ceil(math.log2(scale_log2)), pre_bias_scale if has_bias else None
     )
 
 
@@ -121,11 +121,13 @@ def segments(params: FwdRefs) -> Segments | None:
 
 
 def make_scheduler(batch: int, heads: int, tiles_per_head: int, config: KernelConfig, device: Device) -> TileScheduler:
-    section = max(1, config.section_waves * device.multiprocessors // tiles_per_head)
-    return TileScheduler(batch * heads * tiles_per_head, tiles_per_head, heads, section, batch * heads % section)
+    swizzle_heads = max(1, config.section_waves * device.multiprocessors // tiles_per_head)
+    return TileScheduler(
+        batch * heads * tiles_per_head, tiles_per_head, heads, swizzle_heads, batch * heads % swizzle_heads
+    )
 
 
-def _blocks_in_order(
+def _scheduler_for(
     params: FwdRefs, heads: int, length: int, packed: bool, block: int, config: KernelConfig, device: Device
 ) -> TileScheduler:
     if packed:
@@ -135,12 +137,12 @@ def _blocks_in_order(
 
 def query_scheduler(params: FwdRefs, block: int, config: KernelConfig, device: Device) -> TileScheduler:
     _, heads, len_q, _ = params.q.shape
-    return _blocks_in_order(params, heads, len_q, params.query_offsets is not None, block, config, device)
+    return _scheduler_for(params, heads, len_q, params.query_offsets is not None, block, config, device)
 
 
 def key_scheduler(params: FwdRefs, dk: TensorRef, block: int, config: KernelConfig, device: Device) -> TileScheduler:
     _, heads, len_k, _ = dk.shape
-    return _blocks_in_order(params, heads, len_k, params.key_offsets is not None, block, config, device)
+    return _scheduler_for(params, heads, len_k, params.key_offsets is not None, block, config, device)
 
 
 def describe_call(
@@ -148,13 +150,13 @@ def describe_call(
     scheduler: TileScheduler,
     block_mask: BlockMask | None = None,
     pack_gqa: PackGQA | None = None,
-    bounded: bool = False,
+    caps_len_q: bool = False,
 ) -> Call:
-    scoring, asked = params.scoring, params.dropout
+    scoring, dropout = params.scoring, params.dropout
     has_bias, slopes, bits = scoring.bias is not None, _per_head(scoring.alibi_slopes), params.masking.mask
     return Call(
         sizes(params),
-        seqlens(params, bounded),
+        seqlens(params, caps_len_q),
         scheduler,
         pack_gqa,
         band(params),
@@ -165,12 +167,12 @@ def describe_call(
         block_mask,
         1 if block_mask is None and (has_bias or bits is not None) else None,
         segments(params),
-        Bits(*rows(bits)) if has_bias and bits is not None else None,
+        MaskBits(*rows(bits)) if has_bias and bits is not None else None,
         params.masking.false_value if has_bias else None,
-        asked and Dropout(asked.seed, threshold(asked.probability), keep_scale(asked.probability)),
+        dropout and Dropout(dropout.seed, threshold(dropout.probability), keep_scale(dropout.probability)),
     )
 
 
 def precision(params: FwdRefs, config: KernelConfig, device: Device) -> str:
-    """The interpreter knows one precision, and 16-bit products have no other."""
+    """Returns the `input_precision` of products. The interpreter knows only one, and so do 16-bit products."""
     return config.precision if params.q.dtype.itemsize == 4 and device.target is not None else "ieee"

@@ -1,4 +1,4 @@
-"""Each tile of the kernel that is to run gets a list of its blocks, from the cells of masks and from segment ids."""
+"""Building the block mask for a kernel's tile sizes, from the classes of `classify_mask` and from segment ids."""
 
 import torch
 import triton
@@ -18,9 +18,9 @@ from ..common.seqlen_info import SeqlenInfo, Sequence, Sizes, mask_size, sequenc
 from ..common.tile_scheduler import PackGQA
 from .arguments import band, rows, segments, seqlens, sizes
 from .classify_mask import EMPTY, FULL, bias_classes
-from .tiles import Rows, padded, select_head, steps
+from .tiles import Rows, loop_range, padded, select_head
 
-_LISTED_BLOCKS = 32
+_BLOCKS_AT_ONCE = 32
 
 
 @triton.jit
@@ -34,14 +34,14 @@ def _classify_blocks(
     inside: tl.tensor,
     BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For each block, whether anything is visible, and whether anything is not clear. A block has a line of `rows`."""
+    """Says for each block whether it is not empty, and whether it is not full. A block has a line of `rows`."""
     WORDS: tl.constexpr = (BLOCK_N + WORD - 1) // WORD
     words, inside = (cols // WORD)[:, None, None], (inside & (rows < seq.len_q))[:, :, None]
     starts = rows[:, :, None] * class_rows.row_stride + words  # threads spread over the blocks, and sum along the rows
     if WORDS > 4:
         inside &= words + tl.arange(0, WORDS)[None, None, :] < tl.cdiv(seq.len_k, 4 * WORD) * 4
     flags = tl.zeros(starts.shape, tl.int32)
-    for member in steps(0, heads):
+    for member in loop_range(0, heads):
         base = select_head(class_rows, seq.batch, first_head + member).base + starts
         SIZE: tl.constexpr = min(WORDS, 4) * class_rows.base.dtype.element_ty.primitive_bitwidth // 8
         classes = tl.load(tl.multiple_of(base, [SIZE, SIZE, SIZE]) + tl.arange(0, WORDS)[None, None, :], inside)
@@ -58,7 +58,7 @@ def build_block_mask(
     segments: Segments,
     block_mask: BlockMask,
     tile_counter: tl.tensor,
-    list_heads: tl.tensor,
+    block_mask_heads: tl.tensor,
     merged_heads: tl.tensor,
     sizes: Sizes,
     seqlens: SeqlenInfo,
@@ -69,11 +69,11 @@ def build_block_mask(
     BLOCK_N: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """One list serves `merged_heads` heads of the mask. Also zeroes the counter of a persistent kernel."""
+    """Writes one tile's entries, which serve `merged_heads` heads. Also zeroes a persistent kernel's tile counter."""
     height = BLOCK_M if pack_gqa is None else pack_gqa.queries
-    most_queries, most_keys = mask_size(sizes, seqlens)
-    tiles = tl.cdiv(most_keys, BLOCK_N) if BY_KEY else tl.cdiv(most_queries, height)
-    batch, head = tl.program_id(0) // tiles // list_heads, tl.program_id(0) // tiles % list_heads
+    mask_len_q, mask_len_k = mask_size(sizes, seqlens)
+    tiles = tl.cdiv(mask_len_k, BLOCK_N) if BY_KEY else tl.cdiv(mask_len_q, height)
+    batch, head = tl.program_id(0) // tiles // block_mask_heads, tl.program_id(0) // tiles % block_mask_heads
     seq, tile = sequence_at(batch, sizes, seqlens), tl.program_id(0) % tiles
     if BY_KEY:
         block_range = query_block_range(tile * BLOCK_N, band, seq, BLOCK_M, BLOCK_N)
@@ -85,14 +85,14 @@ def build_block_mask(
     start = block_mask.base + (
         batch * block_mask.batch_stride + head * block_mask.head_stride + tile * block_mask.tile_stride
     )
-    offsets = tl.arange(0, padded(BLOCK_M))[None, :]
+    down = tl.arange(0, padded(BLOCK_M))[None, :]
 
     count = 0
-    for chunk in steps(0, tl.cdiv(stop - block_range.first, BLOCKS)):
+    for chunk in loop_range(0, tl.cdiv(stop - block_range.first, BLOCKS)):
         blocks = block_range.first + chunk * BLOCKS + tl.arange(0, BLOCKS)
-        seen, partial, own = blocks < stop, blocks < 0, tile + 0 * blocks
-        rows, cols = (blocks if BY_KEY else own)[:, None] * height + offsets, (own if BY_KEY else blocks) * BLOCK_N
-        inside = seen[:, None] & (offsets < height)
+        visible, partial, own = blocks < stop, blocks < 0, tile + 0 * blocks
+        rows, cols = (blocks if BY_KEY else own)[:, None] * height + down, (own if BY_KEY else blocks) * BLOCK_N
+        inside = visible[:, None] & (down < height)
         for index in tl.static_range(2):
             if (bias_class_rows, mask_class_rows)[index] is not None:
                 found = _classify_blocks(
@@ -105,24 +105,24 @@ def build_block_mask(
                     inside,
                     BLOCK_N,
                 )
-                seen, partial = seen & found[0], partial | found[1]
+                visible, partial = visible & found[0], partial | found[1]
         if segments is not None:
-            queries = (blocks[:, None] if BY_KEY else tile) * height + tl.minimum(offsets, height - 1)
+            queries = (blocks[:, None] if BY_KEY else tile) * height + tl.minimum(down, height - 1)
             keys = (tile if BY_KEY else blocks[:, None]) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
             of_queries, of_keys = query_ids(segments, seq, queries), key_ids(segments, seq, keys)
             found = classify_by_segment(of_keys, of_queries) if BY_KEY else classify_by_segment(of_queries, of_keys)
-            seen, partial = seen & found[0], partial | found[1]
-        tl.store(start + count + tl.cumsum(seen.to(tl.int32)), 2 * blocks + partial, seen)
-        count += tl.sum(seen.to(tl.int32))
+            visible, partial = visible & found[0], partial | found[1]
+        tl.store(start + count + tl.cumsum(visible.to(tl.int32)), 2 * blocks + partial, visible)
+        count += tl.sum(visible.to(tl.int32))
     tl.store(start, tl.maximum(count, 1))
-    # A tile that sees nothing visits one hidden block. Keys past the end need no load.
+    # A tile that sees nothing visits one empty block. Keys past the end need no load.
     tl.store(start + 1, 2 * block_range.first + 1 if BY_KEY else 2 * tl.cdiv(seq.len_k, BLOCK_N), count == 0)
     if tile_counter is not None:
         tl.store(tile_counter, 0, tl.program_id(0) == 0)
 
 
 def uses_block_mask(params: FwdRefs, config: KernelConfig) -> bool:
-    """A mask or a bias that comes alone, on a dense batch, can do without lists if the rule says so."""
+    """Says whether a call gets a block mask. A lone mask or bias on a dense batch gets one only if the config asks."""
     if not params.has_tensor_mask:
         return False
     masking = params.masking
@@ -131,12 +131,12 @@ def uses_block_mask(params: FwdRefs, config: KernelConfig) -> bool:
 
 
 class BlockMaskBuilder:
-    """States the launches that make the lists which a kernel asks for. A bool mask must be in bits by now."""
+    """Adds the launches that build the block masks of one pass. A bool mask must be in bits by now."""
 
     def __init__(self, builder: PassBuilder, params: FwdRefs, few_rows: bool = False) -> None:
         self._builder, self._params = builder, params
         bias = params.scoring.bias
-        self._cells = None if bias is None else bias_classes(builder, params, bias, few_rows), params.masking.mask
+        self._classes = None if bias is None else bias_classes(builder, params, bias, few_rows), params.masking.mask
 
     def block_mask(
         self,
@@ -147,31 +147,31 @@ class BlockMaskBuilder:
         tile_counter: TensorRef | None = None,
         pack_gqa: PackGQA | None = None,
     ) -> BlockMask:
-        """By key there is a list for each key head, which serves its whole group; likewise for packed heads."""
+        """Returns a block mask for these tile sizes. By key, or under PackGQA, one head of it serves several."""
         params = self._params
-        call, ids, (len_q, len_k) = sizes(params), params.masking.segment_ids or (), params.longest
-        sharing, height = pack_gqa or (call.group if by_key else 1, block_m)
+        call_sizes, ids, (len_q, len_k) = sizes(params), params.masking.segment_ids or (), params.longest
+        heads_per_tile, height = pack_gqa or (call_sizes.group if by_key else 1, block_m)
         query_blocks, key_blocks = -(-len_q // height), -(-len_k // block_n)
         tiles, blocks = (key_blocks, query_blocks) if by_key else (query_blocks, key_blocks)
-        given = [classes for classes in self._cells if classes is not None]
+        given = [classes for classes in self._classes if classes is not None]
         batch = params.batch if params.has_sequences else max(tensor.shape[0] for tensor in (*given, *ids))
         heads = max((classes.shape[1] for classes in given), default=1)
-        merged = sharing if heads > 1 else 1
+        merged = heads_per_tile if heads > 1 else 1
         entries = self._builder.scratch((batch, heads // merged, tiles, 1 + blocks), torch.int32)
         block_mask = BlockMask(entries, *leading_strides(entries))
-        sources = (*(None if classes is None else rows(classes) for classes in self._cells), segments(params))
+        sources = (*(None if classes is None else rows(classes) for classes in self._classes), segments(params))
         args = (
             *sources,
             block_mask,
             tile_counter,
             heads // merged,
             merged,
-            call,
+            call_sizes,
             seqlens(params),
             band(params),
             pack_gqa,
         )
-        constants = (by_key, block_m, block_n, _LISTED_BLOCKS)
+        constants = (by_key, block_m, block_n, _BLOCKS_AT_ONCE)
         self._builder.add(
             Launch(build_block_mask, batch * heads // merged * tiles, args, constants, (("num_warps", 8),))
         )

@@ -1,4 +1,4 @@
-"""Loading keys and values wherever they lie, and meeting those in fp8."""
+"""Loading keys and values wherever they lie, and the conversions that an fp8 cache needs."""
 
 import triton
 import triton.language as tl
@@ -10,10 +10,13 @@ from .tiles import Rows, load_rows, load_tile, select_head, select_keys
 
 
 @triton.jit
-def load_keys(
+def load_kv(
     rows: Rows, seq: Sequence, head: tl.tensor, col: tl.tensor, call: Call, BLOCK: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
-    """Zeros for what may not be loaded. fp8 becomes float16, which holds it exactly and takes one instruction."""
+    """Loads a block of keys or values, with zeros for what may not be loaded.
+
+    fp8 becomes float16, which holds it exactly and takes one instruction.
+    """
     pages = call.seqlens.pages
     if pages is None and (call.band.bottom_right is None or call.band.lowest is None):
         tile = load_tile(select_keys(rows, seq, head), col, seq.len_k, BLOCK, DIM)
@@ -54,18 +57,18 @@ def load_column_pairs(
     DIM: tl.constexpr,
     CAPABILITY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The even and the odd columns of fp8 values. Shared memory can transpose them only as 16-bit pairs."""
+    """Loads the even and the odd columns of fp8 values. Shared memory can transpose them only as 16-bit pairs."""
     base = rows.base.to(tl.pointer_type(tl.int16))
     pair_rows = Rows(base, rows.batch_stride // 2, rows.head_stride // 2, rows.row_stride // 2)
-    pairs = load_keys(pair_rows, seq, head, col, call, BLOCK, DIM // 2)
+    pairs = load_kv(pair_rows, seq, head, col, call, BLOCK, DIM // 2)
     return _widen_byte(pairs, 0, CAPABILITY), _widen_byte(pairs, 1, CAPABILITY)
 
 
 @triton.jit
 def as_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each row in a unit of its own, a power of two that brings it into float16's range without rounding."""
+    """Returns q in float16 and each row's scale: a power of two that brings it into range without rounding."""
     wide = q.to(tl.float32)
     exponent = tl.max(wide.to(tl.int32, bitcast=True) >> 23 & 0xFF, 1)
-    unit_exponent = tl.maximum(exponent - 15, 1)
-    inverse = ((254 - unit_exponent) << 23).to(tl.float32, bitcast=True)
-    return (wide * inverse[:, None]).to(tl.float16), (unit_exponent << 23).to(tl.float32, bitcast=True)
+    scale_exponent = tl.maximum(exponent - 15, 1)
+    inverse = ((254 - scale_exponent) << 23).to(tl.float32, bitcast=True)
+    return (wide * inverse[:, None]).to(tl.float16), (scale_exponent << 23).to(tl.float32, bitcast=True)

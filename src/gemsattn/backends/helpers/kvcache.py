@@ -1,4 +1,4 @@
-"""Appending new keys and values to a cache, and turning keys and queries by their positions (rotary embedding)."""
+"""Appending new keys and values to a cache, and applying RoPE to keys and queries."""
 
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ from ...core.params import FwdRefs, NewTokens
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ..common.per_head import Descales, PerHead, per_head
-from ..common.seqlen_info import SeqlenInfo, Sizes, split_position
+from ..common.seqlen_info import SeqlenInfo, Sizes, page_divmod
 from .arguments import descales, seqlens, sizes
-from .tiles import narrow, padded
+from .tiles import padded, round_to
 
 _ELEMENTS = 1024  # of a program
 
@@ -20,7 +20,7 @@ FLOAT8_MAX = tl.constexpr(448.0)
 
 
 class Strided(NamedTuple):
-    """A `(B, H, L, D)` tensor with any strides. A cache cannot be copied into a better layout."""
+    """Points to a `(B, H, L, D)` tensor with any strides. A cache cannot be copied into a better layout."""
 
     base: tl.tensor
     batch_stride: int
@@ -33,9 +33,9 @@ class Rotary(NamedTuple):
     cos: Strided
     sin: Strided
     positions: int
-    half: int  # of the dims that turn
+    half: int  # of the dims that are rotated
     interleaved: int
-    q_per_token: int  # or all queries turn as the first one does
+    q_per_token: int  # or all queries are rotated as the first one is
 
 
 @triton.jit
@@ -57,15 +57,15 @@ def _load_rotated(
 ) -> tl.tensor:
     x = tl.load(_pointers(tensor, batch, heads, token, cols), inside).to(tl.float32)
     if rotary is not None:
-        turns, interleaved = cols < 2 * rotary.half, rotary.interleaved != 0
+        is_rotated, interleaved = cols < 2 * rotary.half, rotary.interleaved != 0
         first = tl.where(interleaved, cols % 2 == 0, cols < rotary.half)
         partners = cols + tl.where(first, 1, -1) * tl.where(interleaved, 1, rotary.half)
         angles = tl.where(interleaved, cols // 2, tl.where(first, cols, partners))
-        in_table = turns & (position >= 0) & (position < rotary.positions)
+        in_table = is_rotated & (position >= 0) & (position < rotary.positions)
         cos = tl.load(_pointers(rotary.cos, 0, 0, position, angles), in_table, float("nan")).to(tl.float32)
         sin = tl.load(_pointers(rotary.sin, 0, 0, position, angles), in_table, float("nan")).to(tl.float32)
-        other = tl.load(_pointers(tensor, batch, heads, token, partners), inside & turns).to(tl.float32)
-        x = tl.where(turns, x * cos + other * tl.where(first, -sin, sin), x)
+        other = tl.load(_pointers(tensor, batch, heads, token, partners), inside & is_rotated).to(tl.float32)
+        x = tl.where(is_rotated, x * cos + other * tl.where(first, -sin, sin), x)
     return x
 
 
@@ -73,28 +73,29 @@ def _load_rotated(
 def _store(pointers: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
     if pointers.dtype.element_ty.is_fp8():
         x = tl.where(x > FLOAT8_MAX, FLOAT8_MAX, tl.where(x < -FLOAT8_MAX, -FLOAT8_MAX, x))
-    tl.store(pointers, narrow(x, pointers.dtype.element_ty), inside)
+    tl.store(pointers, round_to(x, pointers.dtype.element_ty), inside)
 
 
 @triton.jit
 def _slot(
     batch: tl.tensor, position: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The entry or page of a position, the row in it, and whether there is such a place."""
+    """Returns the batch entry or page of a position, the row in it, and whether there is such a place."""
     entry, row = batch, position
     exists = (position >= 0) & (position < sizes.len_k)
     if seqlens.batch_index is not None:
         entry = tl.load(seqlens.batch_index + batch)
-        exists &= (entry >= 0) & (entry <= seqlens.last_entry)
+        exists &= (entry >= 0) & (entry <= seqlens.max_batch_index)
     if seqlens.pages is not None:
-        column, row = split_position(position, seqlens.pages)
+        column, row = page_divmod(position, seqlens.pages)
         entry = tl.load(seqlens.pages.table + entry.to(tl.int64) * seqlens.pages.table_stride + column, exists, -1)
-        exists &= (entry >= 0) & (entry < seqlens.pages.in_pool)
+        exists &= (entry >= 0) & (entry < seqlens.pages.num_pages)
     return entry, row, exists
 
 
 @triton.jit
 def _in_cache_units(x: tl.tensor, new: Strided, descale: PerHead, batch: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    """Divides new keys or values by the descale of the cache, unless they are in fp8 already."""
     if descale is not None and not new.base.dtype.element_ty.is_fp8():
         x = tl.div_rn(x, per_head(descale, batch, heads))
     return x
@@ -117,24 +118,27 @@ def append_tokens(
     DIM_V: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    """A program takes HEADS heads of one token: of the keys and values, or else of the queries."""
+    """Writes the new tokens, and with RoPE the queries.
+
+    A program takes HEADS heads of one token: of the keys and values, or else of the queries.
+    """
     key_heads = sizes.heads // sizes.group
     key_chunks = tl.cdiv(key_heads, HEADS)
     chunks = key_chunks if rotary is None else key_chunks + tl.cdiv(sizes.heads, HEADS)
     index = tl.program_id(0)
     chunk, token, batch = index % chunks, index // chunks % tokens, index // chunks // tokens
-    used = tl.minimum(tl.load(seqlens.used + batch), sizes.len_k)
+    used = tl.minimum(tl.load(seqlens.seqused_k + batch), sizes.len_k)
     lanes, cols = tl.arange(0, HEADS)[:, None], tl.arange(0, padded(DIM))[None, :]
     if chunk < key_chunks:
         entry, row, exists = _slot(batch, used + token, sizes, seqlens)
-        real = exists & (used >= 0) & (token < seqlens.appended) & (chunk * HEADS + lanes < key_heads)
+        valid = exists & (used >= 0) & (token < seqlens.appended) & (chunk * HEADS + lanes < key_heads)
         heads, v_cols = tl.minimum(chunk * HEADS + lanes, key_heads - 1), tl.arange(0, padded(DIM_V))[None, :]
-        k = _load_rotated(new_k, batch, heads, token, cols, real & (cols < DIM), used + token, rotary)
-        v = _load_rotated(new_v, batch, heads, token, v_cols, real & (v_cols < DIM_V), used, None)
+        k = _load_rotated(new_k, batch, heads, token, cols, valid & (cols < DIM), used + token, rotary)
+        v = _load_rotated(new_v, batch, heads, token, v_cols, valid & (v_cols < DIM_V), used, None)
         k = _in_cache_units(k, new_k, descales.k, batch, heads)
         v = _in_cache_units(v, new_v, descales.v, batch, heads)
-        _store(_pointers(k_cache, entry, heads, row, cols), k, real & (cols < DIM))
-        _store(_pointers(v_cache, entry, heads, row, v_cols), v, real & (v_cols < DIM_V))
+        _store(_pointers(k_cache, entry, heads, row, cols), k, valid & (cols < DIM))
+        _store(_pointers(v_cache, entry, heads, row, v_cols), v, valid & (v_cols < DIM_V))
     elif rotary is not None:
         q_heads = (chunk - key_chunks) * HEADS + lanes
         inside = (token < sizes.len_q) & (q_heads < sizes.heads) & (cols < DIM)
@@ -149,6 +153,7 @@ def _strided(tensor: TensorRef) -> Strided:
 def append(
     builder: PassBuilder, params: FwdRefs, new: NewTokens[TensorRef], rotated_q: TensorRef, q_per_token: bool
 ) -> None:
+    """Adds the launch that appends `new` to the cache and, with RoPE, writes `rotated_q`."""
     (batch, heads, len_q, dim), (_, key_heads, tokens, dim_v) = params.q.shape, new.v.shape
     chunk = _ELEMENTS // padded(max(dim, dim_v))
     rotary, chunks = None, -(-key_heads // chunk)

@@ -6,17 +6,17 @@ Their rows get NaN. The host could find them only by waiting for the device.
 import triton
 import triton.language as tl
 
-from ..common.band import Band, first_key_seen, stop_of_keys_seen
-from ..common.seqlen_info import Pages, SeqlenInfo, Sequence, Sizes, sequence_at, split_position
-from .tiles import steps
+from ..common.band import Band, window_start, window_stop
+from ..common.seqlen_info import Pages, SeqlenInfo, Sequence, Sizes, page_divmod, sequence_at
+from .tiles import loop_range
 
 PAGES_AT_ONCE = tl.constexpr(512)
 
 
 @triton.jit
-def has_bad_offsets(offsets: tl.tensor, total: tl.tensor) -> tl.tensor:
+def has_bad_offsets(cu_seqlens: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Says whether the offset at the pointer and the next one fail to mark rows of a tensor."""
-    start, stop = tl.load(offsets), tl.load(offsets + 1)
+    start, stop = tl.load(cu_seqlens), tl.load(cu_seqlens + 1)
     return (start < 0) | (stop < start) | (stop > total)
 
 
@@ -30,15 +30,15 @@ def has_bad_lengths(batch: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo) -> tl.t
     is_bad, has_bad_keys, is_misplaced = batch < 0, batch < 0, batch < 0
     # 64 bits hold the sums and differences of any offsets and lengths.
     len_k = (batch * 0 + sizes.len_k).to(tl.int64)
-    if seqlens.query_offsets is not None:
-        start, stop = tl.load(seqlens.query_offsets + batch), tl.load(seqlens.query_offsets + batch + 1)
-        is_bad |= (stop - start != seq.len_q) | (seq.len_q > seqlens.longest)
-    if seqlens.key_offsets is not None:
-        first = tl.load(seqlens.key_offsets + batch)
-        len_k = tl.load(seqlens.key_offsets + batch + 1).to(tl.int64) - first
+    if seqlens.cu_seqlens_q is not None:
+        start, stop = tl.load(seqlens.cu_seqlens_q + batch), tl.load(seqlens.cu_seqlens_q + batch + 1)
+        is_bad |= (stop - start != seq.len_q) | (seq.len_q > seqlens.max_len_q)
+    if seqlens.cu_seqlens_k is not None:
+        first = tl.load(seqlens.cu_seqlens_k + batch)
+        len_k = tl.load(seqlens.cu_seqlens_k + batch + 1).to(tl.int64) - first
         is_bad, is_misplaced = is_bad | (len_k < 0), first < 0
-    if seqlens.used is not None:
-        len_k = tl.load(seqlens.used + batch).to(tl.int64)
+    if seqlens.seqused_k is not None:
+        len_k = tl.load(seqlens.seqused_k + batch).to(tl.int64)
         has_bad_keys |= len_k < 0
         len_k += seqlens.appended
     if seqlens.leftpad is not None:
@@ -48,7 +48,7 @@ def has_bad_lengths(batch: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo) -> tl.t
     if seqlens.batch_index is not None:
         is_misplaced |= tl.load(seqlens.batch_index + batch) != seq.k_batch
     has_bad_keys |= (len_k != seq.len_k) | (is_misplaced & (len_k > 0))
-    if seqlens.used is not None or seqlens.leftpad is not None:  # otherwise dk would have rows that nothing writes
+    if seqlens.seqused_k is not None or seqlens.leftpad is not None:  # otherwise dk would have rows that nothing writes
         has_bad_keys &= seq.len_q > 0
     return is_bad | has_bad_keys
 
@@ -58,14 +58,14 @@ def has_bad_pages(seq: Sequence, pages: Pages, band: Band) -> tl.tensor:
     """Says whether a key of the sequence lies outside the pool. The pages outside its band may have been freed."""
     is_bad = seq.batch < 0
     if pages is not None:
-        start, stop = seq.k_start + first_key_seen(seq, band), seq.k_start + stop_of_keys_seen(seq, band)
-        first, last = split_position(start, pages)[0], split_position(tl.maximum(stop - 1, 0), pages)[0]
+        start, stop = seq.k_start + window_start(seq, band), seq.k_start + window_stop(seq, band)
+        first, last = page_divmod(start, pages)[0], page_divmod(tl.maximum(stop - 1, 0), pages)[0]
         count = tl.where(start < stop, last - first + 1, 0)
         table = pages.table + seq.k_batch.to(tl.int64) * pages.table_stride + first
         outside = tl.zeros([PAGES_AT_ONCE], tl.int32)
-        for chunk in steps(0, tl.cdiv(count, PAGES_AT_ONCE)):
+        for chunk in loop_range(0, tl.cdiv(count, PAGES_AT_ONCE)):
             columns = chunk * PAGES_AT_ONCE + tl.arange(0, PAGES_AT_ONCE)
             numbers = tl.load(table + columns, columns < count, 0)
-            outside |= ((numbers < 0) | (numbers >= pages.in_pool)).to(tl.int32)
+            outside |= ((numbers < 0) | (numbers >= pages.num_pages)).to(tl.int32)
         is_bad = tl.max(outside, 0) != 0
     return is_bad

@@ -14,12 +14,12 @@ from .statistics import (
     dq_accum_pointers,
     padded_block,
 )
-from .tiles import Rows, padded, rows_a_program, select_queries, store_tile
+from .tiles import Rows, padded, rows_per_program, select_queries, store_tile
 
 
 @triton.jit
 def interleaved(rows: tl.tensor) -> tl.tensor:
-    """Rows 0 to 3 of each 8 at the even places. Half a warp stores those, and neighbours share their banks."""
+    """Moves rows 0 to 3 of each 8 to the even places. Half a warp stores those, and neighbours share their banks."""
     return rows & ~7 | (rows & 3) << 1 | rows >> 2 & 1
 
 
@@ -36,7 +36,7 @@ def backward_postprocess(
     BLOCK: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
-    """Scale the float32 accumulator and round it into dq."""
+    """Scales the float32 accumulator and rounds it into dq."""
     seq, head, row, flat_rows = padded_block(padded_len, sizes, seqlens, BLOCK)
     if INTERLEAVED:
         flat_rows = interleaved(flat_rows)
@@ -44,10 +44,10 @@ def backward_postprocess(
     store_tile(select_queries(dq_rows, seq, head), row, seq.len_q, dq * scale, DIM)
 
 
-def finish(
+def add_postprocess(
     builder: PassBuilder, params: FwdRefs, dq_accum: TensorRef, dq: TensorRef, stats: Statistics, is_interleaved: bool
 ) -> None:
     padded_rows, width = dq_accum.shape
-    block = rows_a_program(width)
+    block = rows_per_program(width)
     args = (dq_accum, rows(dq), stats.padded_len, sizes(params), seqlens(params), float(params.scoring.scale))
     builder.add(Launch(backward_postprocess, padded_rows // block, args, (dq.shape[3], width, block, is_interleaved)))

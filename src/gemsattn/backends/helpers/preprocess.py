@@ -20,7 +20,7 @@ from .statistics import (
     padded_block,
     row_pointers,
 )
-from .tiles import Rows, load_tile, rows_a_program, select_queries, steps
+from .tiles import Rows, load_tile, loop_range, rows_per_program, select_queries
 
 
 @triton.jit
@@ -40,13 +40,13 @@ def backward_preprocess(
     ACCUM_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Fill in the statistics, and zero what the Hopper kernel accumulates into."""
+    """Fills in the row statistics, and zeroes what the Hopper kernels accumulate into."""
     seq, head, row, flat_rows = padded_block(stats.padded_len, sizes, seqlens, BLOCK)
     out = load_tile(select_queries(out_rows, seq, head), row, seq.len_q, BLOCK, DIM_V)
     dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK, DIM_V)
     queries = row + tl.arange(0, BLOCK)
     lse = tl.load(row_pointers(lse_rows, seq, head, queries), queries < seq.len_q, float("inf"))
-    # A score's derivative of the log-sum-exp is its weight. What arrives for an empty row is often NaN.
+    # The log-sum-exp's derivative by a score is P, so dlse joins delta. What arrives for an empty row is often NaN.
     dlse = tl.load(row_pointers(dlse_rows, seq, head, queries), (queries < seq.len_q) & (has_dlse != 0), 0.0)
     dlse = tl.where(tl.abs(lse) == float("inf"), 0.0, dlse)
     tl.store(stats.lse_log2 + flat_rows, to_lse_log2(lse))
@@ -56,11 +56,11 @@ def backward_preprocess(
     if dq_accum is not None:
         tl.store(dq_accum_pointers(dq_accum, flat_rows, ACCUM_WIDTH, ACCUM_WIDTH), 0.0)
     if counters is not None:
-        for turn in steps(0, tl.cdiv(counter_count - tl.program_id(0), tl.num_programs(0))):
-            tl.store(counters + turn * tl.num_programs(0) + tl.program_id(0), 0)
+        for i in loop_range(0, tl.cdiv(counter_count - tl.program_id(0), tl.num_programs(0))):
+            tl.store(counters + i * tl.num_programs(0) + tl.program_id(0), 0)
 
 
-def prepare(
+def add_preprocess(
     builder: PassBuilder,
     params: BwdRefs,
     stats: Statistics,
@@ -68,14 +68,14 @@ def prepare(
     dq_accum: TensorRef | None = None,
     counters: TensorRef | None = None,
 ) -> None:
-    """States the launches that fill in `stats`, and zero the other two."""
-    call, (out, lse) = params.forward, params.outputs
+    """Adds the launches that fill in `stats`, and zero `dq_accum` and `counters`."""
+    fwd, (out, lse) = params.forward, params.outputs
     dim = out.shape[3]
-    block = rows_a_program(dim)
+    block = rows_per_program(dim)
     dlse = (rows(lse), 0) if params.dlse is None else (rows(params.dlse), 1)
     zeroed = (dq_accum, counters, None if counters is None else counters.shape[0])
-    args = (rows(out), rows(params.dout), rows(lse), *dlse, stats, *zeroed, sizes(call), seqlens(call))
+    args = (rows(out), rows(params.dout), rows(lse), *dlse, stats, *zeroed, sizes(fwd), seqlens(fwd))
     constants = (dim, None if dq_accum is None else dq_accum.shape[1], block)
     builder.add(Launch(backward_preprocess, math.prod(stats.delta.shape) // block, args, constants))
-    if (bias := call.scoring.bias) is not None:
+    if (bias := fwd.scoring.bias) is not None:
         correct_large_bias_rows(builder, params, bias, stats, config)

@@ -13,7 +13,7 @@ from ..common.score_mod import ScoreIndex, precise_tanh
 from ..common.scores import apply_masks, score_mod
 from ..common.seqlen_info import TileOffset
 from ..common.tile_scheduler import PackGQA
-from .statistics import Statistics, load_statistic
+from .statistics import Statistics, load_row_stat
 from .tiles import Rows, address_columns, select_head
 
 
@@ -79,7 +79,7 @@ def apply_dense(scores: tl.tensor, mask: DenseMask, offset: TileOffset, call: Ca
         bias = load_mask_block(mask.source, offset, queries, BLOCK_N, 16)
         scores = apply_mask(scores, bias.T if BY_KEY else bias, None, call.scaling, call.false_value)
         if mask.stats is not None:
-            score_base = load_statistic(mask.stats.score_base, mask.stats, offset, call, BLOCK_M)
+            score_base = load_row_stat(mask.stats.score_base, mask.stats, offset, call, BLOCK_M)
             scores -= along_queries(score_base, BY_KEY)
         if call.bits is not None:
             scores = _apply_bits(scores, call.bits, index, BY_KEY)

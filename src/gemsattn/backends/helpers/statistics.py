@@ -1,8 +1,7 @@
-"""The memory-bound kernels around a backward pass, for both families.
+"""The backward's row statistics, `lse_log2` and `delta`: their memory, and how the kernels address it.
 
-Row statistics and the dq accumulator pad every head to `padded_len` rows, and packed sequences within it, so that a
-block is always aligned and never runs into the next one. Padding rows have an infinite shift, which makes their
-weights 0.
+They and the dQ accumulator pad every head to `padded_len` rows, and packed sequences within it, so that a block is
+always aligned and never runs into the next one. Padding rows have an infinite `lse_log2`, which makes their P 0.
 """
 
 from typing import NamedTuple
@@ -21,7 +20,7 @@ from .tiles import Rows, select_queries
 
 
 class Statistics(NamedTuple):
-    """float32 arrays of shape `(B, H, padded_len)`."""
+    """Holds float32 arrays of shape `(B, H, padded_len)`."""
 
     lse_log2: tl.tensor
     delta: tl.tensor
@@ -30,7 +29,7 @@ class Statistics(NamedTuple):
 
 
 @triton.jit
-def statistic_pointers(
+def row_stat_pointers(
     array: tl.tensor, stats: Statistics, offset: TileOffset, call: Call, BLOCK: tl.constexpr
 ) -> tl.tensor:
     first = padded_row(offset.seq, offset.head, offset.row, stats.padded_len, call.sizes, call.seqlens)
@@ -38,27 +37,25 @@ def statistic_pointers(
 
 
 @triton.jit
-def load_statistic(
+def load_row_stat(
     array: tl.tensor, stats: Statistics, offset: TileOffset, call: Call, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(statistic_pointers(array, stats, offset, call, BLOCK))
+    return tl.load(row_stat_pointers(array, stats, offset, call, BLOCK))
 
 
 @triton.jit
 def padded_block(
     padded_len: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo, BLOCK: tl.constexpr
 ) -> tuple[Sequence, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's sequence, head and first row, and its rows counted through all heads.
+    """Returns this program's sequence, head and first row, and its rows counted through all heads.
 
     Programs run from the end to the start, against the main kernel, to meet what is still in L2.
     """
     index = tl.num_programs(0) - 1 - tl.program_id(0)
     blocks = padded_len // BLOCK
     batch, head, row = index // blocks // sizes.heads, index // blocks % sizes.heads, index % blocks * BLOCK
-    if seqlens.query_offsets is not None:
-        batch, number = find_slot(
-            row // ROW_PADDING, seqlens.query_offsets, seqlens.sequences, sizes.len_q, ROW_PADDING
-        )
+    if seqlens.cu_seqlens_q is not None:
+        batch, number = find_slot(row // ROW_PADDING, seqlens.cu_seqlens_q, seqlens.sequences, sizes.len_q, ROW_PADDING)
         row = tl.where(number < 0, sizes.len_q, number * ROW_PADDING + row % ROW_PADDING)
     return sequence_at(batch, sizes, seqlens), head, row, index.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
 

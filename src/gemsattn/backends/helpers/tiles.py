@@ -12,16 +12,16 @@ from ..common.seqlen_info import Sequence
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def _interpreted_steps(first: tl.tensor, stop: tl.tensor) -> range:
-    """Triton 3.6's interpreter cannot turn its own scalars into loop bounds on numpy 2.4 or later."""
+def _interpreted_range(first: tl.tensor, stop: tl.tensor) -> range:
+    """Stands in for `tl.range`: Triton 3.6's interpreter cannot loop over its own scalars on numpy 2.4 or later."""
     return range(*(bound if isinstance(bound, int) else bound.handle.data.item() for bound in (first, stop)))
 
 
-steps = _interpreted_steps if INTERPRETED else tl.range
+loop_range = _interpreted_range if INTERPRETED else tl.range
 
 
 class Rows(NamedTuple):
-    """A tensor whose last stride is 1, and whose rows start on `row_alignment` bytes."""
+    """Points to a tensor whose last stride is 1, and whose rows start on `row_alignment` bytes."""
 
     base: tl.tensor
     batch_stride: int
@@ -31,17 +31,17 @@ class Rows(NamedTuple):
 
 @triton.constexpr_function
 def row_alignment(dim: int, bits: int) -> int:
-    """The alignment that the rows of a dense tensor have, up to the 16 bytes of the widest load."""
+    """Returns the alignment that the rows of a dense tensor have, up to the 16 bytes of the widest load."""
     return math.gcd(dim * bits // 8, 16)
 
 
 @triton.constexpr_function
 def padded(dim: int) -> int:
-    """Tile sides are powers of two, and a matrix product needs 16."""
+    """Rounds a dim up to a tile side: a power of two, and at least the 16 that a matrix product needs."""
     return max(16, 1 << (dim - 1).bit_length())
 
 
-def rows_a_program(dim: int) -> int:
+def rows_per_program(dim: int) -> int:
     """Sizes the block of a memory-bound kernel: 4096 elements, which is 32 for each of its threads."""
     return min(ROW_PADDING, 4096 >> (dim - 1).bit_length())
 
@@ -69,23 +69,23 @@ def select_keys(rows: Rows, seq: Sequence, head: tl.tensor) -> Rows:
 
 
 @triton.jit
-def _spread(starts: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    cols, inside = tl.arange(0, padded(DIM)), real[:, None]
+def _with_columns(starts: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    cols, inside = tl.arange(0, padded(DIM)), valid[:, None]
     if padded(DIM) != DIM:
         inside = inside & (cols < DIM)[None, :]
     return starts[:, None] + cols[None, :], inside
 
 
 @triton.jit
-def address_rows(rows: Rows, indices: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Rows in any order, perhaps each with a base of its own."""
+def address_rows(rows: Rows, indices: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the pointers and the load mask of rows in any order, perhaps each with a base of its own."""
     ALIGNMENT: tl.constexpr = row_alignment(DIM, rows.base.dtype.element_ty.primitive_bitwidth)
-    return _spread(tl.multiple_of(rows.base + indices.to(tl.int64) * rows.row_stride, ALIGNMENT), real, DIM)
+    return _with_columns(tl.multiple_of(rows.base + indices.to(tl.int64) * rows.row_stride, ALIGNMENT), valid, DIM)
 
 
 @triton.jit
-def load_rows(rows: Rows, indices: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    pointers, inside = address_rows(rows, indices, real, DIM)
+def load_rows(rows: Rows, indices: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    pointers, inside = address_rows(rows, indices, valid, DIM)
     return tl.load(pointers, inside, 0.0)
 
 
@@ -93,15 +93,15 @@ def load_rows(rows: Rows, indices: tl.tensor, real: tl.tensor, DIM: tl.constexpr
 def _address(
     rows: Rows, start: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr, DIM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    offsets = tl.arange(0, BLOCK)
-    starts = rows.base + (tl.cast(start, tl.int64) * rows.row_stride + offsets.to(tl.int64) * rows.row_stride)
+    down = tl.arange(0, BLOCK)
+    starts = rows.base + (tl.cast(start, tl.int64) * rows.row_stride + down.to(tl.int64) * rows.row_stride)
     starts = tl.multiple_of(starts, row_alignment(DIM, rows.base.dtype.element_ty.primitive_bitwidth))
-    return _spread(starts, offsets < length - start, DIM)
+    return _with_columns(starts, down < length - start, DIM)
 
 
 @triton.jit
 def load_tile(rows: Rows, start: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
-    """Rows `[start, start + BLOCK)`, with zeros past `length` and past `DIM`."""
+    """Loads rows `[start, start + BLOCK)`, with zeros past `length` and past `DIM`."""
     pointers, inside = _address(rows, start, length, BLOCK, DIM)
     return tl.load(pointers, inside, 0.0)
 
@@ -109,7 +109,7 @@ def load_tile(rows: Rows, start: tl.tensor, length: tl.tensor, BLOCK: tl.constex
 @triton.jit
 def store_tile(rows: Rows, start: tl.tensor, length: tl.tensor, tile: tl.tensor, DIM: tl.constexpr) -> None:
     pointers, inside = _address(rows, start, length, tile.shape[0], DIM)
-    tl.store(pointers, narrow(tile, rows.base.dtype.element_ty), inside)
+    tl.store(pointers, round_to(tile, rows.base.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -122,7 +122,7 @@ def address_columns(
     COLUMNS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A block of a matrix whose rows start on ALIGNMENT bytes, and have room to end there too."""
+    """Returns the pointers and the load mask of a block. Rows start on ALIGNMENT bytes and are padded to end so."""
     VECTOR: tl.constexpr = ALIGNMENT * 8 // rows.base.dtype.element_ty.primitive_bitwidth
     across = tl.arange(0, COLUMNS)
     starts = tl.multiple_of(rows.base + (down.to(tl.int64) * rows.row_stride + col), ALIGNMENT)
@@ -141,46 +141,47 @@ def load_columns(
     COLUMNS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> tl.tensor:
-    """Zeros lie outside the matrix, except in the rest of a row's last vector, which may hold anything."""
+    """Loads a block, with zeros outside the matrix. The rest of a row's last vector may hold anything."""
     pointers, inside = address_columns(rows, row + tl.arange(0, ROWS), col, height, width, COLUMNS, ALIGNMENT)
     return tl.load(pointers, inside, 0)
 
 
 @triton.jit
-def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Round float32 to the nearest `dtype`. The interpreter does not do that for bfloat16 or fp8 by itself."""
+def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds float32 to the nearest `dtype`. The interpreter does not do that for bfloat16 or fp8 by itself."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
         nearest = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
-        narrowed = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        rounded = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     elif INTERPRETED and dtype.is_fp8():
         bits = tl.abs(x).to(tl.uint32, bitcast=True)
         normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
         subnormal = (tl.abs(x) * 2.0**9 + 2.0**23).to(tl.uint32, bitcast=True) & 0xF
         nearest = tl.where(x == x, tl.where(tl.abs(x) < 2.0**-6, subnormal, normal), 0x7F)
-        narrowed = (nearest | x.to(tl.uint32, bitcast=True) >> 31 << 7).to(tl.uint8).to(dtype, bitcast=True)
+        rounded = (nearest | x.to(tl.uint32, bitcast=True) >> 31 << 7).to(tl.uint8).to(dtype, bitcast=True)
     else:
-        narrowed = x.to(dtype)
-    return narrowed
+        rounded = x.to(dtype)
+    return rounded
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`a @ b + acc`. The interpreter would multiply the raw bits of bfloat16."""
+    """Returns `a @ b + acc`. The interpreter would multiply the raw bits of bfloat16."""
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, acc, input_precision=PRECISION)
 
 
-class Shape(NamedTuple):
-    """Of a mask as it is stored: a dimension that broadcasts has size 1."""
+class RowsShape(NamedTuple):
+    """Holds the shape of a tensor as it is stored: a dimension that broadcasts has size 1."""
 
     heads: int
     rows: int
-    keys: int
+    columns: int
 
 
 @triton.jit
-def own_rows(index: tl.tensor, shape: Shape, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def row_block_at(index: tl.tensor, shape: RowsShape, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the batch entry, head and first row of the block of ROWS rows at `index`."""
     blocks = tl.cdiv(shape.rows, ROWS)
     return index // blocks // shape.heads, index // blocks % shape.heads, index % blocks * ROWS

@@ -1,13 +1,15 @@
-"""A persistent, warp-specialised backward in one pass: five matrix products a step.
+"""A persistent, warp-specialised backward in one pass, with five matrix products a step.
 
-A tile is 128 keys, 64 a warpgroup, and walks over the query blocks of every head that shares it. dK and dV stay
-in registers. dS goes through shared memory, so that each warpgroup can form half of dQ over all 128 keys, for
-`dq_order`. dQ trails by one step, so the warpgroups may drift apart and hide each other's softmax.
+    S.T = K @ Q.T    dP.T = V @ dO.T    dV += P.T @ dO    dK += dS.T @ Q    dQ += dS @ K
 
-At head dim 128 shared memory's bandwidth is the limit, and the warpgroups take turns at their scores and weights, or
-they would fall into step and idle together. At 64 there are registers to spare, so K, V and K.T are HELD in them for a
-whole tile, and dQ is formed transposed, because only a product's left operand can come from registers. There the limit
-is the chain of a warpgroup's own waits, which turns would lengthen.
+A tile is 128 keys, 64 for each warpgroup WG, and loops over the query blocks of every head that shares it. dK and dV
+stay in registers. dS goes through shared memory, so that each warpgroup can form half of dQ over all 128 keys, for
+`dq_reduction`. dQ trails by one step, so the warpgroups may drift apart and hide each other's softmax.
+
+At head dim 128 shared memory's bandwidth is the limit, and the warpgroups ping-pong at S and P, or they would fall into
+step and idle together. At 64 there are registers to spare, so K, V and K.T stay in them for a whole tile (KV_IN_REGS),
+and dQ is formed transposed, because only a product's left operand can come from registers. There the limit is the chain
+of a warpgroup's own waits, which ping-pong would lengthen.
 """
 
 from typing import NamedTuple
@@ -20,8 +22,8 @@ from ..common.softmax import recompute_p, score_gradient
 from .backward_producer import (
     QUERIES,
     Pipelines,
-    QueryBlocks,
     QueryLoop,
+    QueryPipeline,
     Sources,
     Step,
     backward_scores,
@@ -68,12 +70,12 @@ from .pipeline import (
 from .ptx import fast_tanh, pair_barrier
 from .scores import score_index
 from .tile_queue import make_tile_queue, receive_tile
-from .tma_coordinates import key_block
+from .tma_coordinates import key_coords
 
 KEYS = gl.constexpr(128)
 # The head dim at which the keys are held in registers. ptxas 12.8 has overwritten such operands in another loop, which
 # the compile tests look for.
-HELD_DIM = gl.constexpr(64)
+KV_IN_REGS_DIM = gl.constexpr(64)
 
 
 class Gradients(NamedTuple):
@@ -81,8 +83,11 @@ class Gradients(NamedTuple):
     dv: Descriptor
 
 
-class Workspace(NamedTuple):
-    """`ds` holds three steps. A warpgroup awaits the last step's before it writes its own, so three are enough."""
+class SharedStorage(NamedTuple):
+    """Holds what a consumer writes through: the dS buffers of both, and its own staging buffer.
+
+    `ds` holds three steps. A warpgroup awaits the last step's before it writes its own, so three are enough.
+    """
 
     ds: Shared
     ds_full: Shared
@@ -90,8 +95,8 @@ class Workspace(NamedTuple):
     gradients: Gradients
 
 
-class Keys(NamedTuple):
-    """A warpgroup's operands for a whole tile."""
+class KvOperands(NamedTuple):
+    """Holds a warpgroup's operands for a whole tile."""
 
     k: gl.tuple
     v: gl.tuple
@@ -99,191 +104,200 @@ class Keys(NamedTuple):
 
 
 @gluon.jit
-def _take_keys(pipelines: Pipelines, tiles: gl.tensor, DIMS: gl.constexpr, GROUP: gl.constexpr) -> Keys:
-    """Wait for a tile's keys. Only those held in registers are returned."""
-    await_phase(pipelines.v.barriers.full, tiles)
-    await_phase(pipelines.k.barriers.full, tiles)
+def _wait_kv(pipelines: Pipelines, tile_count: gl.tensor, DIMS: gl.constexpr, WG: gl.constexpr) -> KvOperands:
+    """Waits for a tile's K and V, and loads them into registers if they stay there. `_operands` uses only those."""
+    await_phase(pipelines.v.barriers.full, tile_count)
+    await_phase(pipelines.k.barriers.full, tile_count)
     all_k = matrix(pipelines.k.buffers.index(0))
-    keys = Keys(splits_of(pipelines.k, tiles, DIMS.keys), splits_of(pipelines.v, tiles, DIMS.values), all_k)
-    if all_k.shape[1] == HELD_DIM:
-        keys = Keys(
-            [split.slice(GROUP * ROWS, ROWS).load(operand_layout(QUERIES)) for split in keys.k],
-            [split.slice(GROUP * ROWS, ROWS).load(operand_layout(QUERIES)) for split in keys.v],
+    kv = KvOperands(
+        splits_of(pipelines.k, tile_count, DIMS.keys), splits_of(pipelines.v, tile_count, DIMS.values), all_k
+    )
+    if all_k.shape[1] == KV_IN_REGS_DIM:
+        kv = KvOperands(
+            [split.slice(WG * ROWS, ROWS).load(operand_layout(QUERIES)) for split in kv.k],
+            [split.slice(WG * ROWS, ROWS).load(operand_layout(QUERIES)) for split in kv.v],
             all_k.permute([1, 0]).load(operand_layout(QUERIES // 2)),
         )
         fence_async_shared()  # or TMA may overwrite what those loads have yet to read
-        consumer_release(pipelines.v.barriers, tiles)
-        consumer_release(pipelines.k.barriers, tiles)
-    return keys
+        consumer_release(pipelines.v.barriers, tile_count)
+        consumer_release(pipelines.k.barriers, tile_count)
+    return kv
 
 
 @gluon.jit
-def _operands(held: Keys, pipelines: Pipelines, count: gl.tensor, DIMS: gl.constexpr, GROUP: gl.constexpr) -> Keys:
-    keys = held
-    if pipelines.k.buffers.shape[-1] != HELD_DIM:
-        # The sign of `count` is 0. Indexing by it keeps the compiler from hoisting 24 matrix descriptors out of
+def _operands(
+    kv_regs: KvOperands, pipelines: Pipelines, q_count: gl.tensor, DIMS: gl.constexpr, WG: gl.constexpr
+) -> KvOperands:
+    """Returns a step's K and V: those in registers, or else the warpgroup's slices of shared memory."""
+    kv = kv_regs
+    if pipelines.k.buffers.shape[-1] != KV_IN_REGS_DIM:
+        # The sign of `q_count` is 0. Indexing by it keeps the compiler from hoisting 24 matrix descriptors out of
         # the loop, where they would spill.
-        all_k = splits_at(pipelines.k.buffers, count >> 31, DIMS.keys)
-        all_v = splits_at(pipelines.v.buffers, count >> 31, DIMS.values)
+        all_k = splits_at(pipelines.k.buffers, q_count >> 31, DIMS.keys)
+        all_v = splits_at(pipelines.v.buffers, q_count >> 31, DIMS.values)
         HALF: gl.constexpr = pipelines.k.buffers.shape[-1] // 2
-        keys = Keys(
-            [split.slice(GROUP * ROWS, ROWS) for split in all_k],
-            [split.slice(GROUP * ROWS, ROWS) for split in all_v],
-            all_k[0].slice(GROUP * HALF, HALF, 1) if len(all_k) == 1 else all_k[GROUP],
+        kv = KvOperands(
+            [split.slice(WG * ROWS, ROWS) for split in all_k],
+            [split.slice(WG * ROWS, ROWS) for split in all_v],
+            all_k[0].slice(WG * HALF, HALF, 1) if len(all_k) == 1 else all_k[WG],
         )
-    return keys
+    return kv
 
 
 @gluon.jit
-def _start_dq(ds: Shared, keys: Keys, GROUP: gl.constexpr, HELD: gl.constexpr) -> gl.tensor:
-    """A warpgroup's part of dQ: half of the queries, transposed, if the keys are held; else some of the columns."""
-    if HELD:
-        dq = issue_gemm(keys.k_for_dq, ds.slice(GROUP * (QUERIES // 2), QUERIES // 2, 1))
+def _issue_dq(ds: Shared, kv: KvOperands, WG: gl.constexpr, KV_IN_REGS: gl.constexpr) -> gl.tensor:
+    """Issues a warpgroup's share of dQ: half of the queries, transposed, with KV_IN_REGS; else some of the columns."""
+    if KV_IN_REGS:
+        dq = issue_gemm(kv.k_for_dq, ds.slice(WG * (QUERIES // 2), QUERIES // 2, 1))
     else:
-        dq = issue_gemm(ds.permute([1, 0]), keys.k_for_dq)
+        dq = issue_gemm(ds.permute([1, 0]), kv.k_for_dq)
     return dq
 
 
 @gluon.jit
-def _announce_ds(space: Workspace, count: gl.tensor) -> None:
+def _commit_ds(smem: SharedStorage, q_count: gl.tensor) -> None:
+    """Signals that this warpgroup's half of dS is in shared memory."""
     fence_async_shared()
     partition_barrier()
-    mbarrier.arrive(slot(space.ds_full, count))
+    mbarrier.arrive(slot(smem.ds_full, q_count))
 
 
 @gluon.constexpr_function
 def _releases_late(box: int, stages: int) -> bool:
-    """With a stage to spare, a query block is released in the next step, behind a barrier that is needed anyway."""
-    return box == HELD_DIM.value and stages > 2
+    """Says whether a query block is released in the next step, behind a barrier that is needed anyway.
+
+    That takes a stage to spare.
+    """
+    return box == KV_IN_REGS_DIM.value and stages > 2
 
 
 @gluon.jit
 def _step(
     accumulators: gl.tuple,
-    held: Keys,
+    kv_regs: KvOperands,
     step: Step,
     loop: QueryLoop,
     pipelines: Pipelines,
-    space: Workspace,
+    smem: SharedStorage,
     call: Call,
     DIMS: gl.constexpr,
-    GROUP: gl.constexpr,
+    WG: gl.constexpr,
     FIRST: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tuple]:
-    """dK and dV of one query block, and dQ of the one before, unless this is a tile's FIRST."""
+    """Accumulates dK and dV of one query block, and stages dQ of the one before, unless this is a tile's FIRST."""
     dk, dv = accumulators
-    count = step.count
-    HELD: gl.constexpr = pipelines.k.buffers.shape[-1] == HELD_DIM
+    q_count = step.q_count
+    KV_IN_REGS: gl.constexpr = pipelines.k.buffers.shape[-1] == KV_IN_REGS_DIM
     LATE: gl.constexpr = _releases_late(pipelines.k.buffers.shape[-1], pipelines.queries.lse_log2.shape[0])
     LAYOUT: gl.constexpr = accumulator_layout(QUERIES)
     OPERAND: gl.constexpr = operand_layout(dk[0].shape[1])
     DTYPE: gl.constexpr = pipelines.k.buffers.dtype
-    blocks, keys = pipelines.queries, _operands(held, pipelines, count, DIMS, GROUP)
-    await_phase(blocks.barriers.full, count)
-    q, dout = splits_of(blocks.q, count, DIMS.keys), splits_of(blocks.dout, count, DIMS.values)
-    if not HELD:
-        pair_barrier("sync", GROUP)
-    scores = issue_qk(keys.k, q)
-    dp = issue_qk(keys.v, dout)
+    queries, kv = pipelines.queries, _operands(kv_regs, pipelines, q_count, DIMS, WG)
+    await_phase(queries.barriers.full, q_count)
+    q, dout = splits_of(queries.q, q_count, DIMS.keys), splits_of(queries.dout, q_count, DIMS.values)
+    if not KV_IN_REGS:
+        pair_barrier("sync", WG)
+    scores = issue_qk(kv.k, q)
+    dp = issue_qk(kv.v, dout)
     if not FIRST:  # these waits hide under the products
-        await_staging(space.staging, count - 1)
-        await_phase(space.ds_full, count - 1)
+        await_staging(smem.staging, q_count - 1)
+        await_phase(smem.ds_full, q_count - 1)
 
-    if HELD:  # one wait for both, so that the arithmetic of dS hides between the exponentials
-        lse_log2 = slot(blocks.lse_log2, count).load(gl.SliceLayout(0, LAYOUT))
+    if KV_IN_REGS:  # one wait for both, so that the arithmetic of dS hides between the exponentials
+        lse_log2 = slot(queries.lse_log2, q_count).load(gl.SliceLayout(0, LAYOUT))
         qk, dp = warpgroup_mma_wait(0, deps=[scores, dp])
     else:
         qk = warpgroup_mma_wait(len(dout), deps=[scores])
-    offset = TileOffset(step.seq, step.head, step.entry.block * QUERIES, loop.col + GROUP * ROWS)
-    scores = backward_scores(qk, offset, step, loop, pipelines, call, GROUP)
-    if not HELD:
-        lse_log2 = slot(blocks.lse_log2, count).load(gl.SliceLayout(0, LAYOUT))
+    offset = TileOffset(step.seq, step.head, step.entry.block * QUERIES, loop.col + WG * ROWS)
+    scores = backward_scores(qk, offset, step, loop, pipelines, call, WG)
+    if not KV_IN_REGS:
+        lse_log2 = slot(queries.lse_log2, q_count).load(gl.SliceLayout(0, LAYOUT))
     p = recompute_p(scores, lse_log2[None, :], call.scaling, step.entry.partial)
-    if not HELD:
-        pair_barrier("arrive", 1 - GROUP)
-    used, delta = p, slot(blocks.delta, count).load(gl.SliceLayout(0, LAYOUT))
-    if not HELD:
+    if not KV_IN_REGS:
+        pair_barrier("arrive", 1 - WG)
+    p_dropped, delta = p, slot(queries.delta, q_count).load(gl.SliceLayout(0, LAYOUT))
+    if not KV_IN_REGS:
         dp = warpgroup_mma_wait(0, deps=[dp])
     index = score_index(p, offset, call)
     if call.dropout is not None:
         keep = dropout_mask(index, call, True)
-        used, dp = drop(p, keep), drop(dp, keep) * call.dropout.keep_scale
+        p_dropped, dp = drop(p, keep), drop(dp, keep) * call.dropout.keep_scale
     ds = score_gradient(score_mod_backward(p, qk, index, call, True, fast_tanh), dp, delta[None, :]).to(DTYPE)
-    p, ds_operand = gl.convert_layout(used.to(DTYPE), OPERAND), gl.convert_layout(ds, OPERAND)
-    slot(space.ds, count).slice(GROUP * ROWS, ROWS).store(ds)
+    p, ds_operand = gl.convert_layout(p_dropped.to(DTYPE), OPERAND), gl.convert_layout(ds, OPERAND)
+    slot(smem.ds, q_count).slice(WG * ROWS, ROWS).store(ds)
     if FIRST:
-        tma_store_wait(0)  # the last tile's dK may still be in the outbox
+        tma_store_wait(0)  # the last tile's dK may still be in the staging buffer
 
-    if HELD:
+    if KV_IN_REGS:
         partition_barrier()
-    else:  # the other warpgroup awaits it in its turn
-        _announce_ds(space, count)
+    else:  # the other warpgroup awaits it in its half of the ping-pong
+        _commit_ds(smem, q_count)
     if not FIRST:
-        dq = _start_dq(slot(space.ds, count - 1), keys, GROUP, HELD)
+        dq = _issue_dq(slot(smem.ds, q_count - 1), kv, WG, KV_IN_REGS)
     dv = issue_accumulate(p, dout, dv)
     dk = issue_accumulate(ds_operand, q, dk)
     if LATE and not FIRST:
-        mbarrier.arrive(slot(blocks.barriers.empty, count - 1))
-    if HELD:
-        _announce_ds(space, count)
+        mbarrier.arrive(slot(queries.barriers.empty, q_count - 1))
+    if KV_IN_REGS:
+        _commit_ds(smem, q_count)
 
     if not FIRST:
-        stage_dq(warpgroup_mma_wait(len(dv) + len(dk), deps=[dq]), space.staging, GROUP)
+        stage_dq(warpgroup_mma_wait(len(dv) + len(dk), deps=[dq]), smem.staging, WG)
     sums = warpgroup_mma_wait(0, deps=dk + dv + [p, ds_operand])
     if not LATE:
-        consumer_release(blocks.barriers, count)
+        consumer_release(queries.barriers, q_count)
     return sums[: len(dk)], sums[len(dk) : -2]
 
 
 @gluon.jit
 def _consumer(
-    pipelines: Pipelines, space: Workspace, call: Call, DIMS: gl.constexpr, GROUP: gl.constexpr, DQ_ORDER: gl.constexpr
+    pipelines: Pipelines, smem: SharedStorage, call: Call, DIMS: gl.constexpr, WG: gl.constexpr, DQ_ORDER: gl.constexpr
 ) -> None:
     BOX: gl.constexpr = pipelines.k.buffers.shape[-1]
-    HELD: gl.constexpr = BOX == HELD_DIM
-    if not HELD and GROUP == 1:
+    KV_IN_REGS: gl.constexpr = BOX == KV_IN_REGS_DIM
+    if not KV_IN_REGS and WG == 1:
         pair_barrier("arrive", 0)
-    tiles, count, masks = 0, 0, 0
-    tile = receive_tile(pipelines.tiles, tiles, call)
+    tile_count, q_count, mask_count = 0, 0, 0
+    tile = receive_tile(pipelines.queue, tile_count, call)
     while tile.number >= 0:
         loop = plan_query_loop(tile, call, KEYS, DQ_ORDER)
-        held = _take_keys(pipelines, tiles, DIMS, GROUP)
+        kv_regs = _wait_kv(pipelines, tile_count, DIMS, WG)
         index, head = loop.start, loop.first_head
         entry = uniform_block_at(index, loop.iterator, call)
         zeros = zero_splits(DIMS.keys, BOX), zero_splits(DIMS.values, BOX)
-        step = Step(tile.seq, head, entry, count, masks)
-        dk, dv = _step(zeros, held, step, loop, pipelines, space, call, DIMS, GROUP, True)
-        masks += entry.partial.to(gl.int32)
+        step = Step(tile.seq, head, entry, q_count, mask_count)
+        dk, dv = _step(zeros, kv_regs, step, loop, pipelines, smem, call, DIMS, WG, True)
+        mask_count += entry.partial.to(gl.int32)
         for _ in range((loop.iterator.block_range.stop - loop.iterator.block_range.first) * loop.heads - 1):
             wraps = head == loop.first_head + loop.heads - 1
             index, head = gl.where(wraps, index + loop.direction, index), gl.where(wraps, loop.first_head, head + 1)
-            count += 1
+            q_count += 1
             entry = uniform_block_at(index, loop.iterator, call)
-            step = Step(tile.seq, head, entry, count, masks)
-            dk, dv = _step((dk, dv), held, step, loop, pipelines, space, call, DIMS, GROUP, False)
-            masks += entry.partial.to(gl.int32)
+            step = Step(tile.seq, head, entry, q_count, mask_count)
+            dk, dv = _step((dk, dv), kv_regs, step, loop, pipelines, smem, call, DIMS, WG, False)
+            mask_count += entry.partial.to(gl.int32)
 
         if _releases_late(BOX, pipelines.queries.lse_log2.shape[0]):
-            consumer_release(pipelines.queries.barriers, count)
-        if not HELD:
-            consumer_release(pipelines.v.barriers, tiles)
-        await_phase(space.ds_full, count)
-        dq = _start_dq(slot(space.ds, count), _operands(held, pipelines, count, DIMS, GROUP), GROUP, HELD)
+            consumer_release(pipelines.queries.barriers, q_count)
+        if not KV_IN_REGS:
+            consumer_release(pipelines.v.barriers, tile_count)
+        await_phase(smem.ds_full, q_count)
+        dq = _issue_dq(slot(smem.ds, q_count), _operands(kv_regs, pipelines, q_count, DIMS, WG), WG, KV_IN_REGS)
         dq = warpgroup_mma_wait(0, deps=[dq])
-        if not HELD:
-            consumer_release(pipelines.k.barriers, tiles)
-        await_staging(space.staging, count)
-        stage_dq(dq, space.staging, GROUP)
-        await_staging(space.staging, count + 1)
-        coords = key_block(space.gradients.dk, tile.seq, tile.head, loop.col + GROUP * ROWS)
-        buffer = reinterpret(space.staging.buffer, space.gradients.dk)
+        if not KV_IN_REGS:
+            consumer_release(pipelines.k.barriers, tile_count)
+        await_staging(smem.staging, q_count)
+        stage_dq(dq, smem.staging, WG)
+        await_staging(smem.staging, q_count + 1)
+        coords = key_coords(smem.gradients.dk, tile.seq, tile.head, loop.col + WG * ROWS)
+        buffer = reinterpret(smem.staging.buffer, smem.gradients.dk)
         store_splits(
-            [apply_keep_scale(part, call.dropout) for part in dv], DIMS.values, buffer, space.gradients.dv, coords
+            [apply_keep_scale(split, call.dropout) for split in dv], DIMS.values, buffer, smem.gradients.dv, coords
         )
-        store_splits([part * call.scaling.scale for part in dk], DIMS.keys, buffer, space.gradients.dk, coords)
-        count += 1
-        tiles += 1
-        tile = receive_tile(pipelines.tiles, tiles, call)
+        store_splits([split * call.scaling.scale for split in dk], DIMS.keys, buffer, smem.gradients.dk, coords)
+        q_count += 1
+        tile_count += 1
+        tile = receive_tile(pipelines.queue, tile_count, call)
     tma_store_wait(0)
 
 
@@ -311,7 +325,7 @@ def hopper_backward(
     sources = Sources(q_desc, k_desc, v_desc, dout_desc, lse_desc, delta_desc, score_base_desc, mask_desc)
     gradients = Gradients(dk_desc, dv_desc)
     barriers = make_pipeline_barriers(STAGES, 2)
-    blocks = QueryBlocks(
+    queries = QueryPipeline(
         barriers,
         make_box_pipeline(barriers, q_desc, DIMS.keys),
         make_box_pipeline(barriers, dout_desc, DIMS.values),
@@ -321,11 +335,11 @@ def hopper_backward(
     )
     mask = None if mask_desc is None else make_pipeline(mask_desc, MASK_STAGES, 2)
     queue = make_tile_queue(call, 4)
-    pipelines = Pipelines(queue, make_pipeline(k_desc, 1, 2), make_pipeline(v_desc, 1, 2), blocks, mask)
+    pipelines = Pipelines(queue, make_pipeline(k_desc, 1, 2), make_pipeline(v_desc, 1, 2), queries, mask)
     ds = gl.allocate_shared_memory(q_desc.dtype, [3, KEYS, QUERIES], gl.NVMMASharedLayout(128, 16))
-    ds_full, outgoing = make_barriers(3, 2), make_buffers(dq_accum_desc, 2)
-    first = Workspace(ds, ds_full, Staging(outgoing.index(0), make_barriers(1, 1)), gradients)
-    second = Workspace(ds, ds_full, Staging(outgoing.index(1), make_barriers(1, 1)), gradients)
+    ds_full, dq_buffers = make_barriers(3, 2), make_buffers(dq_accum_desc, 2)
+    first = SharedStorage(ds, ds_full, Staging(dq_buffers.index(0), make_barriers(1, 1)), gradients)
+    second = SharedStorage(ds, ds_full, Staging(dq_buffers.index(1), make_barriers(1, 1)), gradients)
     fence_async_shared()
     gl.warp_specialize(
         [

@@ -1,7 +1,7 @@
 """dK and dV alone, for a backward in two passes: at head dims beyond 128, or where dQ must be summed in order.
 
 At dim 256 either gradient of 64 keys takes half of a warpgroup's registers. So both warpgroups work on the same keys:
-one forms the weights and sums dV, and hands the weights to the other, which forms dP and sums dK. Each has two
+one forms P and sums dV, and hands P to the other through `p_pipeline`, which forms dP and sums dK. Each has two
 products a step, and does its arithmetic under one of the other's.
 """
 
@@ -14,8 +14,8 @@ from .backward_producer import (
     QUERIES,
     DqOrder,
     Pipelines,
-    QueryBlocks,
     QueryLoop,
+    QueryPipeline,
     Sources,
     Step,
     backward_scores,
@@ -59,21 +59,28 @@ from .pipeline import (
 from .ptx import fast_tanh
 from .scores import score_index
 from .tile_queue import make_tile_queue, receive_tile
-from .tma_coordinates import key_block
+from .tma_coordinates import key_coords
 
 ANY_ORDER = gl.constexpr(DqOrder())
 
 
 @gluon.jit
-def _weights(
-    qk: gl.tensor, offset: TileOffset, step: Step, loop: QueryLoop, pipelines: Pipelines, handover: Pipeline, call: Call
+def _probabilities(
+    qk: gl.tensor,
+    offset: TileOffset,
+    step: Step,
+    loop: QueryLoop,
+    pipelines: Pipelines,
+    p_pipeline: Pipeline,
+    call: Call,
 ) -> gl.tensor:
+    """Returns P after dropout, and sends the other warpgroup P times the derivative of `score_mod`."""
     scores = backward_scores(qk, offset, step, loop, pipelines, call, 0)
-    lse_log2 = slot(pipelines.queries.lse_log2, step.count).load(gl.SliceLayout(0, qk.type.layout))
+    lse_log2 = slot(pipelines.queries.lse_log2, step.q_count).load(gl.SliceLayout(0, qk.type.layout))
     p = recompute_p(scores, lse_log2[None, :], call.scaling, step.entry.partial)
-    full = producer_acquire(handover.barriers, step.count)
-    chained = score_mod_backward(p, qk, score_index(p, offset, call), call, True, fast_tanh)
-    slot(handover.buffers, step.count).store(chained)
+    full = producer_acquire(p_pipeline.barriers, step.q_count)
+    p_for_ds = score_mod_backward(p, qk, score_index(p, offset, call), call, True, fast_tanh)
+    slot(p_pipeline.buffers, step.q_count).store(p_for_ds)
     partition_barrier()
     mbarrier.arrive(full)
     if call.dropout is not None:
@@ -83,13 +90,14 @@ def _weights(
 
 @gluon.jit
 def _score_gradient(
-    dp: gl.tensor, offset: TileOffset, step: Step, pipelines: Pipelines, handover: Pipeline, call: Call
+    dp: gl.tensor, offset: TileOffset, step: Step, pipelines: Pipelines, p_pipeline: Pipeline, call: Call
 ) -> gl.tensor:
+    """Returns dS, from dP and the P that the other warpgroup sends."""
     if call.dropout is not None:
         dp = drop(dp, dropout_mask(score_index(dp, offset, call), call, True)) * call.dropout.keep_scale
-    delta = slot(pipelines.queries.delta, step.count).load(gl.SliceLayout(0, dp.type.layout))
-    p = consumer_wait(handover, step.count).load(dp.type.layout)
-    consumer_release(handover.barriers, step.count)
+    delta = slot(pipelines.queries.delta, step.q_count).load(gl.SliceLayout(0, dp.type.layout))
+    p = consumer_wait(p_pipeline, step.q_count).load(dp.type.layout)
+    consumer_release(p_pipeline.barriers, step.q_count)
     return score_gradient(p, dp, delta[None, :])
 
 
@@ -100,32 +108,33 @@ def _step(
     step: Step,
     loop: QueryLoop,
     pipelines: Pipelines,
-    handover: Pipeline,
+    p_pipeline: Pipeline,
     call: Call,
     DEPTH: gl.constexpr,
     WIDTH: gl.constexpr,
     SUMS_DV: gl.constexpr,
 ) -> gl.tuple:
-    blocks, count = pipelines.queries, step.count
-    first, second = (blocks.q, blocks.dout) if SUMS_DV else (blocks.dout, blocks.q)
-    # The sign of `count` is 0. Indexing by it keeps the matrix descriptors from being hoisted into registers.
-    qk = issue_qk(splits_at(own.buffers, count >> 31, DEPTH), wait_splits(first, count, DEPTH))
+    """Accumulates one query block: S and dV if SUMS_DV, or else dP and dK. The two products have DEPTH and WIDTH."""
+    queries, q_count = pipelines.queries, step.q_count
+    first, second = (queries.q, queries.dout) if SUMS_DV else (queries.dout, queries.q)
+    # The sign of `q_count` is 0. Indexing by it keeps the matrix descriptors from being hoisted into registers.
+    qk = issue_qk(splits_at(own.buffers, q_count >> 31, DEPTH), wait_splits(first, q_count, DEPTH))
     qk = warpgroup_mma_wait(0, deps=[qk])
     offset = TileOffset(step.seq, step.head, step.entry.block * QUERIES, loop.col)
     if SUMS_DV:
-        left = _weights(qk, offset, step, loop, pipelines, handover, call)
+        left = _probabilities(qk, offset, step, loop, pipelines, p_pipeline, call)
     else:
-        left = _score_gradient(qk, offset, step, pipelines, handover, call)
+        left = _score_gradient(qk, offset, step, pipelines, p_pipeline, call)
     left = gl.convert_layout(left.to(own.buffers.dtype), operand_layout(sums[0].shape[1]))
-    results = warpgroup_mma_wait(0, deps=issue_accumulate(left, splits_of(second, count, WIDTH), sums) + [left])
-    consumer_release(blocks.barriers, count)
+    results = warpgroup_mma_wait(0, deps=issue_accumulate(left, splits_of(second, q_count, WIDTH), sums) + [left])
+    consumer_release(queries.barriers, q_count)
     return results[:-1]
 
 
 @gluon.jit
 def _consumer(
     pipelines: Pipelines,
-    handover: Pipeline,
+    p_pipeline: Pipeline,
     desc: Descriptor,
     buffer: Shared,
     call: Call,
@@ -135,23 +144,23 @@ def _consumer(
     own = pipelines.k if SUMS_DV else pipelines.v
     DEPTH: gl.constexpr = DIMS.keys if SUMS_DV else DIMS.values
     WIDTH: gl.constexpr = DIMS.values if SUMS_DV else DIMS.keys
-    tiles, count = 0, 0
-    tile = receive_tile(pipelines.tiles, tiles, call)
+    tile_count, q_count = 0, 0
+    tile = receive_tile(pipelines.queue, tile_count, call)
     while tile.number >= 0:
         loop = plan_query_loop(tile, call, ROWS, ANY_ORDER)
         sums = zero_splits(WIDTH, buffer.shape[-1])
-        await_phase(own.barriers.full, tiles)
+        await_phase(own.barriers.full, tile_count)
         for index in range(loop.iterator.block_range.stop - loop.iterator.block_range.first):
             entry = uniform_block_at(loop.start + index * loop.direction, loop.iterator, call)
             for head in range(loop.first_head, loop.first_head + loop.heads):
-                step = Step(tile.seq, head, entry, count, None)
-                sums = _step(sums, own, step, loop, pipelines, handover, call, DEPTH, WIDTH, SUMS_DV)
-                count += 1
-        consumer_release(own.barriers, tiles)
-        gradient = [apply_keep_scale(part, call.dropout) if SUMS_DV else part * call.scaling.scale for part in sums]
-        store_splits(gradient, WIDTH, buffer, desc, key_block(desc, tile.seq, tile.head, loop.col))
-        tiles += 1
-        tile = receive_tile(pipelines.tiles, tiles, call)
+                step = Step(tile.seq, head, entry, q_count, None)
+                sums = _step(sums, own, step, loop, pipelines, p_pipeline, call, DEPTH, WIDTH, SUMS_DV)
+                q_count += 1
+        consumer_release(own.barriers, tile_count)
+        gradient = [apply_keep_scale(split, call.dropout) if SUMS_DV else split * call.scaling.scale for split in sums]
+        store_splits(gradient, WIDTH, buffer, desc, key_coords(desc, tile.seq, tile.head, loop.col))
+        tile_count += 1
+        tile = receive_tile(pipelines.queue, tile_count, call)
     tma_store_wait(0)
 
 
@@ -174,19 +183,19 @@ def hopper_backward_keys(
     sources = Sources(q_desc, k_desc, v_desc, dout_desc, lse_desc, delta_desc, None, None)
     barriers = make_pipeline_barriers(STAGES, 2)
     q, dout = make_box_pipeline(barriers, q_desc, DIMS.keys), make_box_pipeline(barriers, dout_desc, DIMS.values)
-    blocks = QueryBlocks(barriers, q, dout, make_buffers(lse_desc, STAGES), make_buffers(delta_desc, STAGES), None)
+    queries = QueryPipeline(barriers, q, dout, make_buffers(lse_desc, STAGES), make_buffers(delta_desc, STAGES), None)
     k, v = (
         make_box_pipeline(make_pipeline_barriers(1, 1), k_desc, DIMS.keys),
         make_box_pipeline(make_pipeline_barriers(1, 1), v_desc, DIMS.values),
     )
-    pipelines = Pipelines(make_tile_queue(call, 2), k, v, blocks, None)
+    pipelines = Pipelines(make_tile_queue(call, 2), k, v, queries, None)
     p = gl.allocate_shared_memory(gl.float32, [1, ROWS, QUERIES], gl.NVMMASharedLayout(128, 32))
-    handover, staging = Pipeline(make_pipeline_barriers(1, 1), p), make_buffers(dk_desc, 2)
+    p_pipeline, staging = Pipeline(make_pipeline_barriers(1, 1), p), make_buffers(dk_desc, 2)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consumer, (pipelines, handover, dv_desc, staging.index(0), call, DIMS, gl.constexpr(True))),
-            (_consumer, (pipelines, handover, dk_desc, staging.index(1), call, DIMS, gl.constexpr(False))),
+            (_consumer, (pipelines, p_pipeline, dv_desc, staging.index(0), call, DIMS, gl.constexpr(True))),
+            (_consumer, (pipelines, p_pipeline, dk_desc, staging.index(1), call, DIMS, gl.constexpr(False))),
             (producer, (sources, pipelines, tile_counter, padded_len, call, ANY_ORDER)),
         ],
         [4, 1],

@@ -1,4 +1,4 @@
-"""How a backward's tile of keys walks over its query blocks, and the producer that loads them."""
+"""How a backward's tile of keys loops over its query blocks, and the producer that loads them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,20 +8,20 @@ from ..common.call import Call
 from ..common.gqa_split import gqa_split_of
 from ..common.seqlen_info import Sequence, TileOffset
 from ..common.tile_scheduler import Tile, padded_row
-from .block_mask import push_mask, uniform_block_at, uniform_block_iterator
+from .block_mask import produce_mask, uniform_block_at, uniform_block_iterator
 from .gluon_compat import Descriptor, Shared, gl, gluon, mbarrier, tma_load
 from .head_dim_splits import load_boxes, produce_boxes
 from .pipeline import Barriers, Pipeline, producer_acquire, slot
 from .scores import MaskStage, block_scores
-from .tile_queue import announce_tile, find_tile, next_dynamic_tile
-from .tma_coordinates import key_block, query_block
+from .tile_queue import find_tile, next_dynamic_tile, send_tile
+from .tma_coordinates import key_coords, query_coords
 
 QUERIES = gl.constexpr(64)
 
 
 @dataclass(frozen=True)
 class DqOrder:
-    """Whom a tile waits for before it adds to dQ: see `dq_order`. A constant of the kernel."""
+    """Says whom a tile waits for before it adds to dQ: see `dq_reduction`. It is a constant of the kernel."""
 
     chained: bool = False
     first_stores: bool = False
@@ -42,8 +42,8 @@ class Sources(NamedTuple):
     mask: Descriptor | None
 
 
-class QueryBlocks(NamedTuple):
-    """All that a step loads, behind one barrier."""
+class QueryPipeline(NamedTuple):
+    """Holds all that a step loads, behind one barrier."""
 
     barriers: Barriers
     q: Pipeline
@@ -54,15 +54,15 @@ class QueryBlocks(NamedTuple):
 
 
 class Pipelines(NamedTuple):
-    tiles: Pipeline
+    queue: Pipeline
     k: Pipeline
     v: Pipeline
-    queries: QueryBlocks
+    queries: QueryPipeline
     mask: Pipeline | None
 
 
 class QueryLoop(NamedTuple):
-    """A tile's steps: each query block of `iterator`, and in it each of `heads` query heads."""
+    """Describes a tile's steps: each query block of `iterator`, and in it each of `heads` query heads."""
 
     col: gl.tensor
     iterator: BlockIterator
@@ -76,8 +76,8 @@ class Step(NamedTuple):
     seq: Sequence
     head: gl.tensor
     entry: BlockEntry
-    count: gl.tensor  # of all steps before it
-    masks: gl.tensor  # of the partial ones among them
+    q_count: gl.tensor  # of all steps before it
+    mask_count: gl.tensor  # of the partial ones among them
 
 
 @gluon.jit
@@ -101,19 +101,19 @@ def padded_block_row(tile: Tile, head: gl.tensor, block: gl.tensor, padded_len: 
 
 
 @gluon.jit
-def _push_queries(
-    blocks: QueryBlocks, count: gl.tensor, sources: Sources, coords: gl.tuple, flat_row: gl.tensor
+def _produce_query_block(
+    queries: QueryPipeline, q_count: gl.tensor, sources: Sources, coords: gl.tuple, flat_row: gl.tensor
 ) -> None:
-    full = producer_acquire(blocks.barriers, count)
-    STATISTICS: gl.constexpr = 2 if sources.score_base is None else 3
-    BOXES: gl.constexpr = (blocks.q.buffers.shape[0] + blocks.dout.buffers.shape[0]) // blocks.barriers.full.shape[0]
-    mbarrier.expect(full, BOXES * sources.q.block_type.nbytes + STATISTICS * sources.lse_log2.block_type.nbytes)
-    load_boxes(blocks.q, count, sources.q, coords, full)
-    load_boxes(blocks.dout, count, sources.dout, coords, full)
-    tma_load(sources.lse_log2, [flat_row], full, slot(blocks.lse_log2, count))
-    tma_load(sources.delta, [flat_row], full, slot(blocks.delta, count))
+    full = producer_acquire(queries.barriers, q_count)
+    ROW_STATS: gl.constexpr = 2 if sources.score_base is None else 3
+    BOXES: gl.constexpr = (queries.q.buffers.shape[0] + queries.dout.buffers.shape[0]) // queries.barriers.full.shape[0]
+    mbarrier.expect(full, BOXES * sources.q.block_type.nbytes + ROW_STATS * sources.lse_log2.block_type.nbytes)
+    load_boxes(queries.q, q_count, sources.q, coords, full)
+    load_boxes(queries.dout, q_count, sources.dout, coords, full)
+    tma_load(sources.lse_log2, [flat_row], full, slot(queries.lse_log2, q_count))
+    tma_load(sources.delta, [flat_row], full, slot(queries.delta, q_count))
     if sources.score_base is not None:
-        tma_load(sources.score_base, [flat_row], full, slot(blocks.score_base, count))
+        tma_load(sources.score_base, [flat_row], full, slot(queries.score_base, q_count))
 
 
 @gluon.jit
@@ -125,36 +125,39 @@ def producer(
     call: Call,
     DQ_ORDER: gl.constexpr,
 ) -> None:
-    """Where tiles wait for earlier ones, none of them is reserved for a program that may not have started."""
+    """Schedules tiles and loads their operands.
+
+    Where tiles wait for earlier ones, none of them is reserved for a program that may not have started.
+    """
     KEYS: gl.constexpr = sources.k.block_shape[-2]
-    tiles, count, masks = 0, 0, 0
+    tile_count, q_count, mask_count = 0, 0, 0
     unreserved = gl.num_programs(0) if DQ_ORDER.waits else 0
     tile = find_tile(
         next_dynamic_tile(counter) - unreserved if DQ_ORDER.waits else gl.program_id(0), counter, call, KEYS, True
     )
-    announce_tile(pipelines.tiles, tiles, tile)
+    send_tile(pipelines.queue, tile_count, tile)
     while tile.number >= 0:
         loop = plan_query_loop(tile, call, KEYS, DQ_ORDER)
-        first_count = count
+        first_q_count = q_count
         for index in range(loop.iterator.block_range.stop - loop.iterator.block_range.first):
             block, partial = uniform_block_at(loop.start + index * loop.direction, loop.iterator, call)
             for head in range(loop.first_head, loop.first_head + loop.heads):
                 flat_row = padded_block_row(tile, head, block, padded_len, call)
-                coords = query_block(sources.q, tile.seq, head, block * QUERIES)
-                _push_queries(pipelines.queries, count, sources, coords, flat_row)
-                if count == first_count:  # in the order in which the last tile frees the buffers
-                    key_coords = key_block(sources.k, tile.seq, head // call.sizes.group, loop.col)
-                    produce_boxes(pipelines.v, tiles, sources.v, key_coords)
-                    produce_boxes(pipelines.k, tiles, sources.k, key_coords)
+                coords = query_coords(sources.q, tile.seq, head, block * QUERIES)
+                _produce_query_block(pipelines.queries, q_count, sources, coords, flat_row)
+                if q_count == first_q_count:  # in the order in which the last tile frees the buffers
+                    kv_coords = key_coords(sources.k, tile.seq, head // call.sizes.group, loop.col)
+                    produce_boxes(pipelines.v, tile_count, sources.v, kv_coords)
+                    produce_boxes(pipelines.k, tile_count, sources.k, kv_coords)
                 if sources.mask is not None:  # noqa: SIM102
                     if partial:
                         offset = TileOffset(tile.seq, head, block * QUERIES, loop.col)
-                        push_mask(pipelines.mask, masks, sources.mask, offset)
-                        masks += 1
-                count += 1
-        tiles += 1
+                        produce_mask(pipelines.mask, mask_count, sources.mask, offset)
+                        mask_count += 1
+                q_count += 1
+        tile_count += 1
         tile = find_tile(next_dynamic_tile(counter) - unreserved, counter, call, KEYS, True)
-        announce_tile(pipelines.tiles, tiles, tile)
+        send_tile(pipelines.queue, tile_count, tile)
 
 
 @gluon.jit
@@ -165,14 +168,14 @@ def backward_scores(
     loop: QueryLoop,
     pipelines: Pipelines,
     call: Call,
-    GROUP: gl.constexpr,
+    WG: gl.constexpr,
 ) -> gl.tensor:
     """Returns the transformed and masked scores of a block whose rows are keys."""
     # In a local variable, the stage's constant would become a tensor.
     return block_scores(
         qk,
         offset,
-        MaskStage(pipelines.mask, step.masks, GROUP, pipelines.queries.score_base, step.count),
+        MaskStage(pipelines.mask, step.mask_count, WG, pipelines.queries.score_base, step.q_count),
         step.entry,
         loop.iterator.block_range,
         call,

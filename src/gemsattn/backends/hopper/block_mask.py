@@ -37,6 +37,6 @@ def uniform_block_at(step: gl.tensor, iterator: BlockIterator, call: Call) -> Bl
 
 
 @gluon.jit
-def push_mask(pipeline: Pipeline, count: gl.tensor, desc: Descriptor, offset: TileOffset) -> None:
+def produce_mask(pipeline: Pipeline, count: gl.tensor, desc: Descriptor, offset: TileOffset) -> None:
     col = offset.col // WORD if desc.dtype == gl.int32 else offset.col
     produce_boxes(pipeline, count, desc, [offset.seq.batch, offset.head, offset.row, col])

@@ -13,7 +13,10 @@ _WITH_FLOAT8 = ("float8_keys", "causal", "window", "grouped")
 
 @dataclass(frozen=True)
 class HopperConfig(KernelConfig):
-    """A warpgroup owns 64 rows. A backward's `block_n` chooses its kernels: 128 keys for one pass, 64 for two."""
+    """Configures the Hopper kernels.
+
+    A warpgroup owns 64 rows. A backward's `block_n` chooses its kernels: 128 keys for one pass, 64 for two.
+    """
 
     family = "hopper"
     is_self_checked = True

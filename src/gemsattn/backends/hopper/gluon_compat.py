@@ -43,7 +43,7 @@ __all__ = [
 
 
 def _either(owner: Any, newer: str, older: str) -> Any:
-    """The newer name first: Triton leaves some older ones behind, to raise when they are called."""
+    """Looks up the newer name first: Triton leaves some older ones behind, to raise when they are called."""
     return getattr(owner, newer if hasattr(owner, newer) else older)
 
 
@@ -56,14 +56,14 @@ tma_store_wait = tma.store_wait
 
 @builtin
 def tma_reduce_add(desc: Descriptor, coords: gl.tuple, source: Shared, _semantic: TritonSemantic = None) -> None:
-    """Triton 3.6's builder has this operation, but Gluon does not expose it."""
+    """Adds a block to global memory by TMA. Triton 3.6's builder has this operation, but Gluon does not expose it."""
     coords = _semantic._convert_to_ir_values(coords, require_i64=False)
     _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, desc.handle, coords, source.handle)
 
 
 @builtin
 def reinterpret(buffer: Shared, desc: Descriptor, _semantic: TritonSemantic = None) -> Shared:
-    """The start of `buffer` as one block of `desc`."""
+    """Views the start of `buffer` as one block of `desc`."""
     view = _either(buffer, "reinterpret", "_reinterpret")
     return view(desc.dtype, desc.block_shape, desc.layout, _semantic=_semantic)
 

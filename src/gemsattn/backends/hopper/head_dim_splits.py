@@ -1,8 +1,8 @@
 """Head dims that are no power of two, as the sides of all tiles and buffers must be.
 
-A channel's slot holds a block of rows in equal panels, side by side, each one TMA block. Products take it in pieces:
-slices of a panel that are powers of two and add up to DIM, as 96 = 64 + 32. A result is a tuple of such pieces.
-DIM is a multiple of 16, the depth of one product.
+A pipeline's stage holds a block of rows in equal TMA boxes, side by side. Products take it in head-dim splits: slices
+of a box that are powers of two and add up to DIM, as 96 = 64 + 32. A result is a tuple of such splits. DIM is a
+multiple of 16, the depth of one product.
 """
 
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ from .pipeline import (
 
 @dataclass(frozen=True)
 class Dims:
-    """The columns that products take. A constant of the kernel: in a tuple Triton would make tensors of them."""
+    """Holds the head dims that products take. It is a constant: in a tuple Triton would make tensors of them."""
 
     keys: int
     values: int
@@ -54,7 +54,7 @@ def _split_count(dim: int, box: int) -> int:
 
 @gluon.constexpr_function
 def _start(index: int, dim: int, box: int) -> int:
-    """The widest come first, so each piece starts on a multiple of its width."""
+    """Returns a split's first column. The widest come first, so each starts on a multiple of its width."""
     start = 0
     for _ in range(index):
         start += min(box, 1 << (dim - start).bit_length() - 1)
@@ -114,8 +114,8 @@ def splits_of(pipeline: Pipeline, count: gl.tensor, DIM: gl.constexpr) -> gl.tup
 
 
 @gluon.jit
-def wait_splits(pipeline: Pipeline, count: gl.tensor, DIM: gl.constexpr, wanted: gl.tensor = True) -> gl.tuple:
-    await_phase(pipeline.barriers.full, count, wanted)
+def wait_splits(pipeline: Pipeline, count: gl.tensor, DIM: gl.constexpr, pred: gl.tensor = True) -> gl.tuple:
+    await_phase(pipeline.barriers.full, count, pred)
     return splits_of(pipeline, count, DIM)
 
 
@@ -129,7 +129,7 @@ def zero_splits(DIM: gl.constexpr, BOX: gl.constexpr, BITS: gl.constexpr = 16) -
 
 @gluon.jit
 def issue_qk(a: gl.tuple, b: gl.tuple) -> gl.tensor:
-    """`a @ b.T`. A wait counts it as one product for each piece."""
+    """Issues `a @ b.T`. A wait counts it as one product for each split."""
     scores = issue_gemm(a[0], b[0].permute([1, 0]))
     for i in gl.static_range(1, len(a)):
         scores = warpgroup_mma(a[i], b[i].permute([1, 0]), scores, is_async=True)
@@ -138,7 +138,7 @@ def issue_qk(a: gl.tuple, b: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def issue_accumulate(left: gl.tensor, right: gl.tuple, sums: gl.tuple) -> gl.tuple:
-    """`sums + left @ right`, with `left` laid out for the first piece. A wait counts one product for each piece."""
+    """Issues `sums + left @ right`, with `left` laid out for the first split. A wait counts one product a split."""
     started = [warpgroup_mma(left, right[0], sums[0], is_async=True)]
     for i in gl.static_range(1, len(sums)):
         operand = gl.convert_layout(left, operand_layout(sums[i].shape[1]), assert_trivial=True)
@@ -148,7 +148,7 @@ def issue_accumulate(left: gl.tensor, right: gl.tuple, sums: gl.tuple) -> gl.tup
 
 @gluon.jit
 def store_splits(splits: gl.tuple, DIM: gl.constexpr, buffer: Shared, desc: Descriptor, coords: gl.tuple) -> None:
-    """Panel by panel, through a buffer that the last copy may still be reading. TMA drops the columns beyond DIM."""
+    """Stores box by box, through a buffer that the last copy may still be reading. TMA drops columns beyond DIM."""
     BOX: gl.constexpr = buffer.shape[-1]
     rows = matrix(buffer)
     rounded = [split.to(desc.dtype) for split in splits]

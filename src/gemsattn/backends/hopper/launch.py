@@ -16,34 +16,37 @@ from ..common.tile_scheduler import TileScheduler
 from ..helpers.arguments import describe_call, key_scheduler, query_scheduler, value_slices
 from ..helpers.build_block_mask import BlockMaskBuilder, uses_block_mask
 from ..helpers.fill_rows import fill_output
-from ..helpers.postprocess import finish
-from ..helpers.preprocess import prepare
+from ..helpers.postprocess import add_postprocess
+from ..helpers.preprocess import add_preprocess
 from ..helpers.statistics import Statistics
-from .backward import HELD_DIM, KEYS, hopper_backward
+from .backward import KEYS, KV_IN_REGS_DIM, hopper_backward
 from .backward_keys import hopper_backward_keys
 from .backward_producer import QUERIES, DqOrder
 from .backward_queries import hopper_backward_queries
 from .config import HopperConfig
-from .dq_reduction import PARTS
+from .dq_reduction import COUNTERS_PER_TILE
 from .forward import hopper_forward
 from .head_dim_splits import Dims
 from .pipeline import ROWS
 from .preprocess import transposed_values, zero_counter
-from .tensor_maps import TensorMaps, dq_accum_map, statistic_map
+from .tensor_maps import TensorMaps, dq_accum_map, row_stat_map
 
 _ROWS, _QUERIES, _KEYS = ROWS.value, QUERIES.value, KEYS.value
 _REGISTER_FILE = 65536
 
 
 def _box_width(params: FwdRefs, is_forward: bool) -> int:
-    """Wider panels make wider products, which are faster. But TMA is slow on a half that lies outside the tensor, and
-    beyond head dim 128 only the forward has room for them."""
+    """Returns the columns of a TMA box.
+
+    Wider boxes make wider products, which are faster. But TMA is slow on a half that lies outside the tensor, and
+    beyond head dim 128 only the forward has the shared memory for them.
+    """
     narrower, wider = sorted((params.q.shape[3], params.v.shape[3]))
     return 128 if 64 < wider <= 128 or (is_forward and narrower > 192 and wider <= 256) else 64
 
 
 def _multiplied_dims(q: TensorRef, v: TensorRef, box: int) -> Dims:
-    """Rounded up to 16. But a last piece of 16 columns beside one of 32 costs as much as it saves."""
+    """Rounds the head dims up to 16, or further: a last split of 16 beside one of 32 costs as much as it saves."""
     if q.dtype == FLOAT8:
         return Dims(box, box)
     dim, dim_v = (-(-tensor.shape[3] // 16) * 16 for tensor in (q, v))
@@ -63,36 +66,42 @@ def accepts(params: FwdRefs, spec: Spec, config: HopperConfig) -> bool:
 
 
 def reads_bool_mask(params: FwdRefs, config: HopperConfig) -> bool:
-    """TMA needs aligned rows, which the bits have."""
+    """Says no: TMA needs aligned rows, which the bits have."""
     return False
 
 
-def _persistent(
+def _add_persistent(
     builder: PassBuilder,
     kernel: Any,
     scheduler: TileScheduler,
     args: tuple[Any, ...],
     constants: tuple[Any, ...],
-    groups: int = 2,
+    warpgroups: int = 2,
 ) -> None:
-    """Registers are handed out evenly at launch, the producer's warpgroup included."""
-    programs, registers = min(scheduler.tiles, builder.device.multiprocessors), _REGISTER_FILE // (128 * (groups + 1))
+    """Adds a persistent kernel's launch. Registers are handed out evenly then, the producer's warpgroup included."""
+    programs, registers = (
+        min(scheduler.tiles, builder.device.multiprocessors),
+        _REGISTER_FILE // (128 * (warpgroups + 1)),
+    )
     builder.add(Launch(kernel, programs, args, constants, (("num_warps", 4), ("maxnreg", registers // 8 * 8))))
 
 
-def _is_even(params: FwdRefs) -> bool:
+def _has_uniform_tiles(params: FwdRefs) -> bool:
     """Says whether all tiles take the same time."""
     masking = params.masking
     return masking.left is None and masking.right is None and not (params.has_sequences or params.has_tensor_mask)
 
 
-def _head_by_head(scheduler: TileScheduler) -> TileScheduler:
-    """Sections balance uneven tiles. Even ones would only crowd L2 with more heads, which costs 2 to 7%."""
+def _without_swizzle(scheduler: TileScheduler) -> TileScheduler:
+    """Runs head by head. The swizzle balances uneven tiles; with even ones it only crowds L2, which costs 2 to 7%."""
     return TileScheduler(scheduler.tiles, scheduler.tiles_per_head, scheduler.heads, 1, 0)
 
 
 def _is_static(params: FwdRefs, scheduler: TileScheduler, device: Device) -> bool:
-    """Whether the work is so little, or so even, that a launch to zero a counter costs more than the balance gains."""
+    """Says whether the static scheduler is enough.
+
+    It is if the work is so little, or so even, that a launch to zero a counter costs more than the balance gains.
+    """
     if params.has_sequences:
         return False
     waves = scheduler.tiles / device.multiprocessors
@@ -101,37 +110,37 @@ def _is_static(params: FwdRefs, scheduler: TileScheduler, device: Device) -> boo
 
 
 def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, config: HopperConfig) -> None:
-    """Whichever launch comes before the main one also zeroes its tile counter."""
-    device, groups = builder.device, config.block_m // _ROWS
-    scheduler, blocks = (
+    """Adds the forward's launches. Whichever launch comes before the main one also zeroes its tile counter."""
+    device, warpgroups = builder.device, config.block_m // _ROWS
+    scheduler, maps = (
         query_scheduler(params, config.block_m, config, device),
         TensorMaps(params, _box_width(params, True)),
     )
-    if _is_even(params):
-        scheduler = _head_by_head(scheduler)
-    has_tensor_mask, block_mask = uses_block_mask(params, config), None
-    is_static = not has_tensor_mask and _is_static(params, scheduler, device)
+    if _has_uniform_tiles(params):
+        scheduler = _without_swizzle(scheduler)
+    has_block_mask, block_mask = uses_block_mask(params, config), None
+    is_static = not has_block_mask and _is_static(params, scheduler, device)
     is_counted = not is_static or params.v.dtype == FLOAT8  # the transposition zeroes it in any case
     tile_counter, is_zeroed = (builder.scratch if is_counted else builder.unwanted)((1,), torch.int32), False
     lse = lse or builder.unwanted(params.q.shape[:3], torch.float32)
-    if has_tensor_mask:
+    if has_block_mask:
         block_mask = BlockMaskBuilder(builder, params).block_mask(
             config.block_m, config.block_n, by_key=False, tile_counter=tile_counter
         )
         is_zeroed = True
     for v, written in zip(value_slices(params.v, config), value_slices(out, config), strict=True):
         if v.dtype == FLOAT8:
-            values = blocks.of_transposed(transposed_values(builder, v, config.block_n, tile_counter), config.block_n)
+            values = maps.of_transposed(transposed_values(builder, v, config.block_n, tile_counter), config.block_n)
         else:
-            values = blocks.of_keys(v, config.block_n)
+            values = maps.of_keys(v, config.block_n)
             if not is_zeroed:
                 builder.add(Launch(zero_counter, int(not is_static), (tile_counter,), (), (("num_warps", 1),)))
         args = (
-            blocks.of_queries(params.q),
-            blocks.of_keys(params.k, config.block_n),
+            maps.of_queries(params.q),
+            maps.of_keys(params.k, config.block_n),
             values,
-            blocks.of_mask(config.block_n),
-            blocks.of_queries(written),
+            maps.of_mask(config.block_n),
+            maps.of_queries(written),
             *((params.k, v) if params.has_cache else (None, None)),
             lse,
             params.empty_lse,
@@ -139,82 +148,82 @@ def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRe
             int(is_static),
             describe_call(params, scheduler, block_mask),
         )
-        dims = _multiplied_dims(params.q, v, blocks.box)
-        constants = (dims, groups, config.stages, config.mask_stages, config.out_buffers)
-        _persistent(builder, hopper_forward, scheduler, args, constants, groups)
+        dims = _multiplied_dims(params.q, v, maps.box)
+        constants = (dims, warpgroups, config.stages, config.mask_stages, config.out_buffers)
+        _add_persistent(builder, hopper_forward, scheduler, args, constants, warpgroups)
         is_zeroed = False
     fill_output(builder, params, out, lse)
 
 
-def _backward_sources(params: BwdRefs, blocks: TensorMaps, keys: int) -> tuple[TensorMap, ...]:
-    call = params.forward
-    k, v = blocks.of_keys(call.k, keys), blocks.of_keys(call.v, keys)
-    return blocks.of_queries(call.q), k, v, blocks.of_queries(params.dout)
+def _backward_sources(params: BwdRefs, maps: TensorMaps, keys: int) -> tuple[TensorMap, ...]:
+    fwd = params.forward
+    k, v = maps.of_keys(fwd.k, keys), maps.of_keys(fwd.v, keys)
+    return maps.of_queries(fwd.q), k, v, maps.of_queries(params.dout)
 
 
 def _one_pass(
     builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, config: HopperConfig
 ) -> None:
-    call, width = params.forward, _box_width(params.forward, False)
-    blocks, dims = TensorMaps(call, width), _multiplied_dims(call.q, call.v, width)
-    scheduler = key_scheduler(call, grads.dk, _KEYS, config, builder.device)
+    fwd, width = params.forward, _box_width(params.forward, False)
+    maps, dims = TensorMaps(fwd, width), _multiplied_dims(fwd.q, fwd.v, width)
+    scheduler = key_scheduler(fwd, grads.dk, _KEYS, config, builder.device)
     block_mask = (
-        BlockMaskBuilder(builder, call).block_mask(_QUERIES, _KEYS, by_key=True)
-        if uses_block_mask(call, config)
+        BlockMaskBuilder(builder, fwd).block_mask(_QUERIES, _KEYS, by_key=True)
+        if uses_block_mask(fwd, config)
         else None
     )
-    dq_order = DqOrder(params.deterministic, config.first_stores and block_mask is None and call.band_holds_first_key)
-    if _is_even(call) and not dq_order.waits:
-        scheduler = _head_by_head(scheduler)
+    dq_order = DqOrder(params.deterministic, config.first_stores and block_mask is None and fwd.band_holds_first_key)
+    if _has_uniform_tiles(fwd) and not dq_order.waits:
+        scheduler = _without_swizzle(scheduler)
     dq_accum = builder.scratch((math.prod(stats.delta.shape), width), torch.float32)
-    counters = builder.scratch(((scheduler.tiles + 1) * PARTS.value if dq_order.waits else 1,), torch.int32)
+    counters = builder.scratch(((scheduler.tiles + 1) * COUNTERS_PER_TILE.value if dq_order.waits else 1,), torch.int32)
     args = (
-        *_backward_sources(params, blocks, _KEYS),
-        *map(statistic_map, (stats.lse_log2, stats.delta, stats.score_base)),
-        blocks.of_mask(_KEYS),
+        *_backward_sources(params, maps, _KEYS),
+        *map(row_stat_map, (stats.lse_log2, stats.delta, stats.score_base)),
+        maps.of_mask(_KEYS),
         dq_accum_map(
-            dq_accum, dims.keys, (_QUERIES // 2, width) if width == HELD_DIM.value else (_QUERIES, width // 2)
+            dq_accum, dims.keys, (_QUERIES // 2, width) if width == KV_IN_REGS_DIM.value else (_QUERIES, width // 2)
         ),
-        blocks.of_keys(grads.dk),
-        blocks.of_keys(grads.dv),
+        maps.of_keys(grads.dk),
+        maps.of_keys(grads.dv),
         counters,
         stats.padded_len,
-        describe_call(call, scheduler, block_mask),
+        describe_call(fwd, scheduler, block_mask),
     )
-    prepare(builder, params, stats, config, None if dq_order.first_stores else dq_accum, counters)
-    _persistent(builder, hopper_backward, scheduler, args, (dims, config.stages, config.mask_stages, dq_order))
-    finish(builder, call, dq_accum, grads.dq, stats, is_interleaved=width != HELD_DIM.value)
+    add_preprocess(builder, params, stats, config, None if dq_order.first_stores else dq_accum, counters)
+    _add_persistent(builder, hopper_backward, scheduler, args, (dims, config.stages, config.mask_stages, dq_order))
+    add_postprocess(builder, fwd, dq_accum, grads.dq, stats, is_interleaved=width != KV_IN_REGS_DIM.value)
 
 
 def _two_passes(
     builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, config: HopperConfig
 ) -> None:
-    call, counters = params.forward, builder.scratch((2,), torch.int32)
-    blocks = TensorMaps(call, _box_width(call, False))
-    sources, dims = _backward_sources(params, blocks, _ROWS), _multiplied_dims(call.q, call.v, blocks.box)
-    by_query = query_scheduler(call, 2 * _ROWS, config, builder.device)
-    by_key = key_scheduler(call, grads.dk, _ROWS, config, builder.device)
+    fwd, counters = params.forward, builder.scratch((2,), torch.int32)
+    maps = TensorMaps(fwd, _box_width(fwd, False))
+    sources, dims = _backward_sources(params, maps, _ROWS), _multiplied_dims(fwd.q, fwd.v, maps.box)
+    by_query = query_scheduler(fwd, 2 * _ROWS, config, builder.device)
+    by_key = key_scheduler(fwd, grads.dk, _ROWS, config, builder.device)
     for_dq = (
         *sources,
-        blocks.of_queries(grads.dq),
+        maps.of_queries(grads.dq),
         stats.lse_log2,
         stats.delta,
         counters.narrow(0, 1, 1),
         stats.padded_len,
-        describe_call(call, by_query),
+        describe_call(fwd, by_query),
     )
     for_keys = (
         *sources,
-        *map(statistic_map, (stats.lse_log2, stats.delta)),
-        blocks.of_keys(grads.dk),
-        blocks.of_keys(grads.dv),
+        *map(row_stat_map, (stats.lse_log2, stats.delta)),
+        maps.of_keys(grads.dk),
+        maps.of_keys(grads.dv),
         counters,
         stats.padded_len,
-        describe_call(call, by_key),
+        describe_call(fwd, by_key),
     )
-    prepare(builder, params, stats, config, counters=counters)
-    _persistent(builder, hopper_backward_queries, by_query, for_dq, (dims, config.dq_stages or config.stages))
-    _persistent(builder, hopper_backward_keys, by_key, for_keys, (dims, config.stages))
+    add_preprocess(builder, params, stats, config, counters=counters)
+    _add_persistent(builder, hopper_backward_queries, by_query, for_dq, (dims, config.dq_stages or config.stages))
+    _add_persistent(builder, hopper_backward_keys, by_key, for_keys, (dims, config.stages))
 
 
 def backward(

@@ -1,6 +1,7 @@
-"""How the producer feeds the consumer warpgroups: rings of buffers.
+"""The pipelines by which the producer feeds the consumer warpgroups, and the layouts of wgmma.
 
-Both sides count the items that have gone through a ring; the count gives the slot and the barrier's phase.
+Both sides count the items that have gone through a pipeline. That `count` gives the stage and the barrier's phase, as
+CUTLASS's PipelineState does. The kernels name theirs `tile_count`, `q_count`, `kv_count` and `mask_count`.
 """
 
 from typing import NamedTuple
@@ -16,7 +17,7 @@ class Barriers(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    """A ring with one buffer a slot, or with several panels: see `columns`."""
+    """Holds one buffer a stage, or several TMA boxes: see `head_dim_splits`."""
 
     barriers: Barriers
     buffers: Shared
@@ -24,13 +25,13 @@ class Pipeline(NamedTuple):
 
 @gluon.constexpr_function
 def accumulator_layout(width: int, bits: int = 16) -> gl.NVMMADistributedLayout:
-    """For operands of so many `bits`."""
+    """Returns the layout of wgmma's accumulator, for operands of so many `bits`."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // bits])
 
 
 @gluon.constexpr_function
 def operand_layout(result_width: int, bits: int = 16) -> gl.DotOperandLayout:
-    """Of a left operand held in registers."""
+    """Returns the layout of a left operand in registers."""
     return gl.DotOperandLayout(0, accumulator_layout(result_width, bits), 32 // bits)
 
 
@@ -74,24 +75,26 @@ def stage_of(array: Shared, count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def slot(array: Shared, count: gl.tensor) -> Shared:
+    """Returns the buffer or barrier of the stage that item `count` uses."""
     return array.index(stage_of(array, count))
 
 
 @gluon.jit
 def matrix(buffer: Shared) -> Shared:
-    """A `(1, ..., rows, dim)` block as a matrix."""
+    """Views a `(1, ..., rows, dim)` block as a matrix."""
     return buffer.reshape([buffer.shape[-2], buffer.shape[-1]])
 
 
 @gluon.jit
-def await_phase(barriers: Shared, count: gl.tensor, wanted: gl.tensor = True) -> None:
+def await_phase(barriers: Shared, count: gl.tensor, pred: gl.tensor = True) -> None:
+    """Waits, if `pred`, until the barrier of item `count` has completed its phase."""
     phase = (count.to(gl.uint32) // barriers.shape[0] & 1).to(gl.int32)
-    mbarrier.wait(slot(barriers, count), phase, wanted)
+    mbarrier.wait(slot(barriers, count), phase, pred)
 
 
 @gluon.jit
 def producer_acquire(barriers: Barriers, count: gl.tensor) -> Shared:
-    """Wait until a slot may be overwritten, and return the barrier that announces its new content."""
+    """Waits until a stage may be overwritten, and returns the barrier that announces its new content."""
     await_phase(barriers.empty, count + barriers.empty.shape[0])
     return slot(barriers.full, count)
 
@@ -103,6 +106,6 @@ def consumer_release(barriers: Barriers, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def consumer_wait(pipeline: Pipeline, count: gl.tensor, wanted: gl.tensor = True) -> Shared:
-    await_phase(pipeline.barriers.full, count, wanted)
+def consumer_wait(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = True) -> Shared:
+    await_phase(pipeline.barriers.full, count, pred)
     return matrix(slot(pipeline.buffers, count))

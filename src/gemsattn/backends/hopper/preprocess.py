@@ -1,4 +1,4 @@
-"""fp8 values as Hopper's tensor cores want them: with the keys along the rows, and in the order of the weights."""
+"""fp8 values as Hopper's tensor cores want them: with the keys along the rows, and in the order of P."""
 
 import triton
 import triton.language as tl
@@ -20,10 +20,10 @@ def transpose_values(
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Into `(B, H, DIM, len_k rounded up to BLOCK)`. Also zeroes the counter of the persistent kernel.
+    """Copies V into `(B, H, DIM, len_k rounded up to BLOCK)`. Also zeroes the counter of the persistent kernel.
 
-    Of 16 scores a thread holds those at 2t, 2t + 1, 2t + 8 and 2t + 9, but an fp8 product takes its weights for
-    4t to 4t + 3. With the values in that order, no weight has to change threads.
+    Of 16 scores a thread holds those at 2t, 2t + 1, 2t + 8 and 2t + 9, but an fp8 product takes its P for 4t to 4t + 3.
+    With the values in that order, no element of P has to change threads.
     """
     blocks = tl.cdiv(len_k, BLOCK)
     flat_head, col = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK

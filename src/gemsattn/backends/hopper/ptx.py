@@ -7,7 +7,7 @@ FIRST_FREE_BARRIER = gl.constexpr(8)  # Triton numbers its own from 0, one for e
 
 @gluon.jit
 def pair_barrier(OP: gl.constexpr, INDEX: gl.constexpr, WARPS: gl.constexpr = 8) -> None:
-    """`sync` or `arrive` on a hardware barrier for two partitions, which have WARPS between them."""
+    """Does `sync` or `arrive` on a named barrier for two partitions, which have WARPS between them."""
     operands = [gl.to_tensor(FIRST_FREE_BARRIER + INDEX), gl.to_tensor(32 * WARPS)]
     gl.inline_asm_elementwise("bar." + OP + " $1, $2;", "=r,n,n", operands, gl.int32, False, 1)
 
@@ -19,16 +19,16 @@ def warp_uniform(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def await_count(counter: gl.tensor, wanted: gl.tensor, seen: gl.tensor) -> gl.tensor:
-    """Spin until another program has counted to `wanted`, unless that was `seen` before. Returns what it saw last."""
+def await_count(counter: gl.tensor, target: gl.tensor, seen: gl.tensor) -> gl.tensor:
+    """Spins until another program has counted to `target`, unless that was `seen` before. Returns what it saw last."""
     TEST: gl.constexpr = "setp.lt.s32 p, $0, $2; @p ld.acquire.gpu.global.b32 $0, [$1]; @p bra.uni SPIN;"
     CODE: gl.constexpr = "{ .reg .pred p; SPIN: " + TEST + " fence.proxy.async.global; }"
-    return gl.inline_asm_elementwise(CODE, "=r,l,r,0", [counter.to(gl.int64), wanted, seen], gl.int32, False, 1)
+    return gl.inline_asm_elementwise(CODE, "=r,l,r,0", [counter.to(gl.int64), target, seen], gl.int32, False, 1)
 
 
 @gluon.jit
 def publish_count(counter: gl.tensor, count: gl.tensor) -> None:
-    """Once this warp's stores by TMA have landed. Gluon's wait covers only their reads."""
+    """Stores `count` once this warp's stores by TMA have landed. Gluon's wait covers only their reads."""
     WAIT: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; bar.warp.sync -1;"
     CODE: gl.constexpr = WAIT + " st.release.gpu.global.b32 [$1], $2;"
     gl.inline_asm_elementwise(CODE, "=r,l,r", [counter.to(gl.int64), count], gl.int32, False, 1)
@@ -36,7 +36,7 @@ def publish_count(counter: gl.tensor, count: gl.tensor) -> None:
 
 @gluon.jit
 def fast_tanh(x: gl.tensor) -> gl.tensor:
-    """Its relative error of 2 ** -11 is that of rounding a score to float16."""
+    """Approximates tanh. Its relative error of 2 ** -11 is that of rounding a score to float16."""
     return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
@@ -47,7 +47,7 @@ def _pairs(tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 @gluon.jit
 def pack(tile: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Round to `dtype`, in whole words. Left to itself, LLVM carries them round a loop unpacked, or as float32.
+    """Rounds to `dtype`, in whole words. Left to itself, LLVM carries them round a loop unpacked, or as float32.
 
     An fp8 word holds four of the thread's own columns: see `transpose_values` for the order that results.
     """
@@ -89,9 +89,10 @@ def compute_here(sums: gl.tensor) -> None:
 
 @gluon.jit
 def warp_any(flags: gl.tensor) -> gl.tensor:
-    """Over the two that each thread of this warp has. Warps differ in it, so a branch on it must hold no barrier.
+    """Says whether any thread of this warp has one of its two flags set.
 
-    Gluon has no way from a tile to a scalar but through all four warps, so the two statements share a PTX scope.
+    Warps differ in it, so a branch on it must hold no barrier. Gluon has no way from a tile to a scalar but through all
+    four warps, so the two statements share a PTX scope.
     """
     TEST: gl.constexpr = "{ .reg .pred ANY; setp.ne.b32 ANY, $2, 0; setp.ne.or.b32 ANY, $3, 0, ANY;"
     gl.inline_asm_elementwise(TEST, "=r,=r,r,r", [flags.to(gl.int32)], gl.int32, False, 2)
@@ -101,7 +102,10 @@ def warp_any(flags: gl.tensor) -> gl.tensor:
 
 @gluon.constexpr_function
 def _scaling_code(registers: int) -> str:
-    """The operands: the tile out, the same registers in, and a factor for each. 0 and 2 lie in different rows."""
+    """Returns the PTX of `multiply_unless_one`.
+
+    The operands: the tile out, the same registers in, and a factor for each. 0 and 2 lie in different rows.
+    """
     factor = 2 * registers
     products = "".join(f"mul.f32 ${i}, ${i}, ${factor + i};" for i in range(registers))
     return (
@@ -117,7 +121,7 @@ def _scaling_constraints(registers: int) -> str:
 
 @gluon.jit
 def multiply_unless_one(tile: gl.tensor, row_factors: gl.tensor) -> gl.tensor:
-    """`tile * row_factors`, skipped by each warp whose factors are all 1."""
+    """Returns `tile * row_factors`. A warp whose factors are all 1 skips the multiplications."""
     REGISTERS: gl.constexpr = tile.shape[1] // 2
     return gl.inline_asm_elementwise(
         _scaling_code(REGISTERS), _scaling_constraints(REGISTERS), [tile, row_factors], gl.float32, False, REGISTERS

@@ -19,7 +19,7 @@ from .ptx import fast_tanh
 
 
 class MaskStage(NamedTuple):
-    """Where a block's dense mask arrives. By query a buffer is one warpgroup's; by key it holds the keys of both."""
+    """Says where a block's dense mask arrives. By query a buffer is one warpgroup's; by key it serves both."""
 
     source: Pipeline | None
     count: gl.tensor | None = None  # of the masks before it
@@ -35,11 +35,11 @@ def score_index(block: gl.tensor, offset: TileOffset, call: Call) -> ScoreIndex:
 
 
 @gluon.jit
-def _spread_words(buffer: Shared, scores: gl.tensor, GROUP: gl.constexpr, BY_KEY: gl.constexpr) -> gl.tensor:
-    """Loads each score's word of mask bits. It transposes registers: Triton misreads a transposed, unswizzled buffer."""
+def _spread_words(buffer: Shared, scores: gl.tensor, WG: gl.constexpr, BY_KEY: gl.constexpr) -> gl.tensor:
+    """Loads each score's word of mask bits. It transposes registers: Triton misreads transposed unswizzled buffers."""
     by_query = scores
     if BY_KEY:
-        by_query, buffer = scores.permute([1, 0]), buffer.slice(GROUP * (ROWS // WORD), ROWS // WORD, 1)
+        by_query, buffer = scores.permute([1, 0]), buffer.slice(WG * (ROWS // WORD), ROWS // WORD, 1)
     cube = by_query.reshape([by_query.shape[0], by_query.shape[1] // WORD, WORD])
     words = buffer.load(gl.SliceLayout(2, cube.type.layout))[:, :, None]
     words = gl.broadcast(words, cube)[0].reshape(by_query.shape)

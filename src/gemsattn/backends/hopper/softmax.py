@@ -1,11 +1,11 @@
-"""A forward warpgroup's softmax, from a block's products to the left operand of its P @ V.
+"""A forward warpgroup's softmax, from a block's Q @ K.T to the left operand of its P @ V.
 
-The search for a block's maximum is a third of a softmax's time, since all exponentials wait for it, and after a tile's
-first block it seldom has to move the shift. So a block is first weighed under the shift as it is, and again in full
-only by a warp whose weights have come out too big.
+Finding a block's maximum is a third of a softmax's time, since all exponentials wait for it, and after a tile's first
+block it seldom has to move `row_max`. So the softmax is speculative: P is first computed under `row_max` as it is, and
+again under the true maximum only by a warp whose P has come out too big.
 
-A row's top weight is then not 1, and its rounding error would add a third to the error of a peaked row. So each thread
-notes its top weight, which no exponential waits for, and `rounding_correction` divides the error out in the end.
+A row's largest P is then not 1, and its rounding error would add a third to the error of a peaked row. So each thread
+notes its largest P, which no exponential waits for, and `rounding_correction` divides the error out in the end.
 """
 
 from typing import NamedTuple
@@ -15,32 +15,34 @@ from ..common.call import Call
 from ..common.dropout import drop
 from ..common.scores import dropout_mask
 from ..common.seqlen_info import TileOffset
-from ..common.softmax import HUGE, Scaling, exp2_scores, online_softmax, raised_max, rescale_factor
+from ..common.softmax import LARGE_ROW_MAX, Scaling, exp2_scores, online_softmax, rescale_factor, updated_row_max
 from ..common.tile_scheduler import Tile
-from ..helpers.tiles import narrow
+from ..helpers.tiles import round_to
 from .gluon_compat import gl, gluon
 from .pipeline import ROWS, Pipeline
 from .ptx import pack, warp_any, warp_uniform
 from .scores import MaskStage, block_scores, score_index
 
-FLOAT8_LIFT = gl.constexpr(6.0)  # e4m3 ends at 2 ** -9 below, and at 448 above
-FLOAT8_PRODUCT = gl.constexpr(128 * 448.0**2)  # the largest q @ k.T
-LARGEST_WEIGHT = gl.constexpr(2.0**14)  # float16 ends below 2 ** 16
-# What each of a row's four threads starts from after a search. The squares add up to that of the top weight, 1.
-FIRST_TOP = gl.constexpr(0.5)
-# A thread's other weights are taken to be this share of its top one. From 0.1 to 0.25 the errors hardly differ.
-USUAL_SHARE = gl.constexpr(0.125)
+FLOAT8_MAX_OFFSET = gl.constexpr(6.0)  # e4m3 ends at 2 ** -9 below, and at 448 above
+FLOAT8_QK_LIMIT = gl.constexpr(128 * 448.0**2)  # the largest q @ k.T
+P_LIMIT = gl.constexpr(2.0**14)  # float16 ends below 2 ** 16
+# What each of a row's four threads starts from under an exact maximum. The squares add up to that of P = 1.
+INITIAL_P_MAX = gl.constexpr(0.5)
+# A thread's other P are taken to be this share of its largest. From 0.1 to 0.25 the errors hardly differ.
+TYPICAL_P_RATIO = gl.constexpr(0.125)
 
 
-class Softmax(NamedTuple):
-    p: gl.tensor  # of the latest block, which still await their P @ V
+class SoftmaxState(NamedTuple):
+    """Holds the online softmax's running state for a warpgroup's rows."""
+
+    p: gl.tensor  # of the latest block, packed, which still awaits its P @ V
     row_max: gl.tensor
     row_sum: gl.tensor  # row sums, left spread over the four threads of a row: no shuffle in the loop
-    tops: gl.tensor  # likewise the largest weights, before rounding, of the blocks that had no search
+    p_max: gl.tensor  # likewise the largest P, before rounding, of the speculative blocks
 
 
-class Work(NamedTuple):
-    """A warpgroup's part of a tile."""
+class WorkTile(NamedTuple):
+    """Describes a warpgroup's 64 rows of a tile."""
 
     tile: Tile
     row: gl.tensor
@@ -50,53 +52,66 @@ class Work(NamedTuple):
 
 @gluon.jit
 def by_row(factors: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    """Broadcasts a factor for each row over a tile."""
     return gl.convert_layout(factors, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit
-def _float8_rate(work: Work) -> gl.tensor:
-    """1 for a rate that cannot wait for the exponent, being negative or making huge shifts. That is rare."""
-    return gl.where((work.scale_log2 > 2.0**-60) & (work.scale_log2 * FLOAT8_PRODUCT < HUGE), work.scale_log2, 1.0)
+def _float8_scale_log2(work: WorkTile) -> gl.tensor:
+    """Returns `scale_log2`, or 1 in the rare case that it cannot wait for the exponent, being too low or too high."""
+    return gl.where(
+        (work.scale_log2 > 2.0**-60) & (work.scale_log2 * FLOAT8_QK_LIMIT < LARGE_ROW_MAX), work.scale_log2, 1.0
+    )
 
 
 @gluon.jit
 def _unhoisted(col: gl.tensor) -> gl.tensor:
+    """Returns `col` in a way that hides its value from LLVM: see `apply_masks`."""
     return warp_uniform(gl.to_tensor(col))
 
 
 @gluon.jit
-def _block_offset(work: Work, entry: BlockEntry, BLOCK_N: gl.constexpr) -> TileOffset:
+def _block_offset(work: WorkTile, entry: BlockEntry, BLOCK_N: gl.constexpr) -> TileOffset:
     return TileOffset(work.tile.seq, work.tile.head, work.row, entry.block * BLOCK_N)
 
 
 @gluon.jit
 def forward_scores(
-    qk: gl.tensor, work: Work, entry: BlockEntry, masks: Pipeline, count: gl.tensor, call: Call, DTYPE: gl.constexpr
+    qk: gl.tensor,
+    work: WorkTile,
+    entry: BlockEntry,
+    mask_pipeline: Pipeline,
+    mask_count: gl.tensor,
+    call: Call,
+    DTYPE: gl.constexpr,
 ) -> gl.tensor:
-    """Returns a block's transformed and masked scores. `count` is that of the pipeline of masks."""
+    """Returns a block's transformed and masked scores."""
     offset = _block_offset(work, entry, qk.shape[1])
     if DTYPE.is_fp8():  # noqa: SIM102
-        if _float8_rate(work) != work.scale_log2:
+        if _float8_scale_log2(work) != work.scale_log2:
             qk *= work.scale_log2
-    mask = MaskStage(masks, count)
+    mask = MaskStage(mask_pipeline, mask_count)
     return block_scores(qk, offset, mask, entry, work.iterator.block_range, call, False, _unhoisted)
 
 
 @gluon.jit
 def _thread_sums(p: gl.tensor) -> gl.tensor:
-    """Adds along the row first. Summed in pairs, the weights wait longer in registers, and ptxas spills."""
+    """Returns each thread's share of the row sums.
+
+    It adds along the row first. Summed in pairs, P waits longer in registers, and ptxas spills.
+    """
     return gl.sum(gl.sum(p.reshape([ROWS, p.shape[1] // 8, 4, 2]), 1), 2)
 
 
 @gluon.jit
 def softmax_block(
-    scores: gl.tensor, row_max: gl.tensor, work: Work, entry: BlockEntry, call: Call, DTYPE: gl.constexpr
+    scores: gl.tensor, row_max: gl.tensor, work: WorkTile, entry: BlockEntry, call: Call, DTYPE: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
-    """Returns the weights, the new shift, the decay of all earlier sums, and this block's sums."""
+    """Runs the online softmax. Returns P, the new `row_max`, the rescale factor, and this block's row sums."""
     scaling = call.scaling
     if DTYPE.is_fp8():
-        scaling = Scaling(scaling.scale, None, None, _float8_rate(work), None, None)
-    p, row_max, rescale = online_softmax(scores, row_max, scaling, entry.partial, FLOAT8_LIFT)
+        scaling = Scaling(scaling.scale, None, None, _float8_scale_log2(work), None, None)
+    p, row_max, rescale = online_softmax(scores, row_max, scaling, entry.partial, FLOAT8_MAX_OFFSET)
     sums = _thread_sums(p)
     if call.dropout is not None:
         p = drop(p, dropout_mask(score_index(p, _block_offset(work, entry, p.shape[1]), call), call, False))
@@ -104,58 +119,63 @@ def softmax_block(
 
 
 @gluon.jit
-def after_search(p: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, DTYPE: gl.constexpr) -> Softmax:
-    """Returns the state after a block that `softmax_block` has weighed."""
-    return Softmax(pack(p, DTYPE), row_max, row_sum, gl.full(row_sum.shape, FIRST_TOP, gl.float32, row_sum.type.layout))
+def make_softmax_state(p: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, DTYPE: gl.constexpr) -> SoftmaxState:
+    """Returns the state after a block of `softmax_block`, whose `row_max` is exact."""
+    return SoftmaxState(
+        pack(p, DTYPE), row_max, row_sum, gl.full(row_sum.shape, INITIAL_P_MAX, gl.float32, row_sum.type.layout)
+    )
 
 
 @gluon.jit
 def _has_saturated(words: gl.tensor) -> gl.tensor:
-    """For each thread's row. In e4m3, 448 is 0x7E and NaN 0x7F, and no weight has a sign."""
+    """Says for each thread's row whether P has saturated. In e4m3, 448 is 0x7E and NaN 0x7F, and P has no sign."""
     carried = (words + 0x02020202).reshape([ROWS, words.shape[1] // 4, 4])
     return gl.reduce_or(carried, 1) & ~0x7F7F7F7F != 0
 
 
 @gluon.jit
-def _thread_tops(p: gl.tensor, tops: gl.tensor) -> gl.tensor:
-    """No weight has a sign, so they compare as integers, of which one instruction takes three. NaN is the largest."""
+def _thread_p_max(p: gl.tensor, p_max: gl.tensor) -> gl.tensor:
+    """Updates each thread's largest P.
+
+    P has no sign, so it compares as integers, of which one instruction takes three. NaN is the largest.
+    """
     bits = p.to(gl.int32, bitcast=True).reshape([ROWS, p.shape[1] // 8, 4, 2])
-    return gl.maximum(gl.max(gl.max(bits, 1), 2), tops.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
+    return gl.maximum(gl.max(gl.max(bits, 1), 2), p_max.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
 def speculative_softmax_block(
-    scores: gl.tensor, before: Softmax, acc: gl.tuple, work: Work, call: Call, DTYPE: gl.constexpr
-) -> tuple[Softmax, gl.tuple]:
-    """Weighs a block without a search, unless its weights overflow. Not with a bias or dropout."""
-    scaling, row_max, tops = call.scaling, before.row_max, before.tops
+    scores: gl.tensor, before: SoftmaxState, acc: gl.tuple, work: WorkTile, call: Call, DTYPE: gl.constexpr
+) -> tuple[SoftmaxState, gl.tuple]:
+    """Computes P under the old `row_max`, unless it overflows. It takes no call with a bias or dropout."""
+    scaling, row_max, p_max = call.scaling, before.row_max, before.p_max
     if DTYPE.is_fp8():
-        scaling = Scaling(scaling.scale, None, None, _float8_rate(work), None, None)
+        scaling = Scaling(scaling.scale, None, None, _float8_scale_log2(work), None, None)
     p = exp2_scores(scores, row_max, scaling)
     words, row_sum = pack(p, DTYPE), before.row_sum + _thread_sums(p)
     if DTYPE.is_fp8():
-        too_big = _has_saturated(words)
+        overflows = _has_saturated(words)
     else:
-        tops = _thread_tops(p, tops)
-        too_big = ~(tops <= LARGEST_WEIGHT)
-    if warp_any(too_big):
-        # The other rows keep their shift, so that no bit of a row depends on its neighbours.
-        moves = gl.convert_layout(gl.max(too_big.to(gl.int32), 1), row_max.type.layout) != 0
-        row_max = gl.where(moves, raised_max(gl.max(scores, 1), row_max, scaling, FLOAT8_LIFT), row_max)
+        p_max = _thread_p_max(p, p_max)
+        overflows = ~(p_max <= P_LIMIT)
+    if warp_any(overflows):
+        # The other rows keep their row_max, so that no bit of a row depends on its neighbours.
+        rescales = gl.convert_layout(gl.max(overflows.to(gl.int32), 1), row_max.type.layout) != 0
+        row_max = gl.where(rescales, updated_row_max(gl.max(scores, 1), row_max, scaling, FLOAT8_MAX_OFFSET), row_max)
         p, rescale = exp2_scores(scores, row_max, scaling), rescale_factor(row_max, before.row_max, scaling)
         words, row_sum = pack(p, DTYPE), before.row_sum * by_row(rescale, row_sum) + _thread_sums(p)
-        tops = gl.where(by_row(moves, tops), FIRST_TOP, tops)
+        p_max = gl.where(by_row(rescales, p_max), INITIAL_P_MAX, p_max)
         acc = [split * by_row(rescale, split) for split in acc]
-    return Softmax(words, row_max, row_sum, tops), acc
+    return SoftmaxState(words, row_max, row_sum, p_max), acc
 
 
 @gluon.jit
-def rounding_correction(softmax: Softmax, DTYPE: gl.constexpr) -> gl.tensor:
-    """Returns the factor for each row that best undoes, by least squares, the rounding of its top weights.
+def rounding_correction(softmax: SoftmaxState, DTYPE: gl.constexpr) -> gl.tensor:
+    """Returns the factor for each row that best undoes, by least squares, the rounding of its largest P.
 
     At any spread of the scores, the RMS error is then within 1.1 of that under an exact maximum.
     """
-    tops = softmax.tops
-    excess = gl.sum(tops * (narrow(tops, DTYPE).to(gl.float32) - tops), 1)
-    squares = gl.sum(tops * (tops + USUAL_SHARE * (softmax.row_sum - tops)), 1)
+    p_max = softmax.p_max
+    excess = gl.sum(p_max * (round_to(p_max, DTYPE).to(gl.float32) - p_max), 1)
+    squares = gl.sum(p_max * (p_max + TYPICAL_P_RATIO * (softmax.row_sum - p_max)), 1)
     return gl.convert_layout(1.0 - excess / squares, softmax.row_max.type.layout)

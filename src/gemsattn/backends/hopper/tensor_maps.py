@@ -9,33 +9,33 @@ from ...runtime.launch import TensorMap
 from ..common.masking import WORD
 from .backward_producer import QUERIES
 from .pipeline import ROWS
-from .tma_coordinates import FAR
+from .tma_coordinates import VIRTUAL_ROWS
 
-_ROWS, _QUERIES, _FAR = ROWS.value, QUERIES.value, FAR.value
+_ROWS, _QUERIES, _VIRTUAL_ROWS = ROWS.value, QUERIES.value, VIRTUAL_ROWS.value
 
 
-def _blocks_of(tensor: TensorRef, block: int, width: int, packed: bool) -> TensorMap:
-    """`tma_coordinates` says how the descriptor of a packed tensor bounds its sequences."""
+def _tensor_map(tensor: TensorRef, block: int, width: int, packed: bool) -> TensorMap:
+    """Returns the descriptor of a `(B, H, L, D)` tensor. `tma_coordinates` explains that of a packed one."""
     _, heads, length, dim = shape = tensor.shape
     _, head_stride, row_stride = strides = leading_strides(tensor)
     if not packed:
         return TensorMap(tensor, shape, (*strides, 1), (1, 1, block, width), min(128, width * tensor.dtype.itemsize))
-    bounds = _FAR + 1, length + 1, heads, _FAR, dim
-    steps = 2**64 // _FAR - row_stride, row_stride, head_stride, row_stride, 1
-    return TensorMap(tensor, bounds, steps, (1, 1, 1, block, width), 128)
+    ragged_shape = _VIRTUAL_ROWS + 1, length + 1, heads, _VIRTUAL_ROWS, dim
+    ragged_strides = 2**64 // _VIRTUAL_ROWS - row_stride, row_stride, head_stride, row_stride, 1
+    return TensorMap(tensor, ragged_shape, ragged_strides, (1, 1, 1, block, width), 128)
 
 
 class TensorMaps(NamedTuple):
-    """Of one call's tensors. TMA fills the columns that a tensor lacks with zeros, and drops them on the way out."""
+    """Makes one call's descriptors. TMA reads zeros for the columns that a tensor lacks, and does not write them."""
 
     params: FwdRefs
-    box: int  # the width of a block
+    box: int  # the width of a TMA box
 
     def of_queries(self, tensor: TensorRef) -> TensorMap:
-        return _blocks_of(tensor, _ROWS, self.box, self.params.query_offsets is not None)
+        return _tensor_map(tensor, _ROWS, self.box, self.params.query_offsets is not None)
 
     def of_keys(self, tensor: TensorRef, keys: int = _ROWS) -> TensorMap:
-        return _blocks_of(tensor, keys, self.box, self.params.has_sequences and not self.params.has_cache)
+        return _tensor_map(tensor, keys, self.box, self.params.has_sequences and not self.params.has_cache)
 
     def of_mask(self, keys: int) -> TensorMap | None:
         params = self.params
@@ -50,7 +50,7 @@ class TensorMaps(NamedTuple):
         return TensorMap(values, values.shape, values.strides, (1, 1, self.box, keys), keys)
 
 
-def statistic_map(array: TensorRef | None) -> TensorMap | None:
+def row_stat_map(array: TensorRef | None) -> TensorMap | None:
     return None if array is None else TensorMap(array, (math.prod(array.shape),), (1,), (_QUERIES,), 0)
 
 

@@ -17,15 +17,21 @@ def make_tile_queue(call: Call, READERS: gl.constexpr) -> Pipeline:
 
 @gluon.jit
 def next_dynamic_tile(counter: gl.tensor) -> gl.tensor:
-    """Each program starts on the tile with its own number; the rest go to whoever is free first."""
+    """Returns the next index of the dynamic scheduler.
+
+    Each program starts on the tile with its own number; the rest go to whoever is free first.
+    """
     return gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
 
 
 @gluon.jit
-def next_static_tile(turn: gl.tensor) -> gl.tensor:
-    """Needs no counter. Every other turn goes backwards, which pairs long tiles with short ones."""
+def next_static_tile(wave: gl.tensor) -> gl.tensor:
+    """Returns the next index of the static scheduler, which needs no counter.
+
+    Every other wave goes backwards, which pairs long tiles with short ones.
+    """
     programs, own = gl.num_programs(0), gl.program_id(0)
-    return turn * programs + gl.where(turn % 2 == 0, own, programs - 1 - own)
+    return wave * programs + gl.where(wave % 2 == 0, own, programs - 1 - own)
 
 
 @gluon.jit
@@ -40,7 +46,7 @@ def _tile_at(index: gl.tensor, call: Call, ROWS: gl.constexpr, BY_KEY: gl.conste
 
 @gluon.jit
 def find_tile(index: gl.tensor, counter: gl.tensor, call: Call, ROWS: gl.constexpr, BY_KEY: gl.constexpr) -> Tile:
-    """Passes over empty slots. A negative number says: no more."""
+    """Returns the tile at `index`, or the next one if that slot is empty. A negative number means that none is left."""
     tile = _tile_at(index, call, ROWS, BY_KEY)
     if call.seqlens.sequences is not None:
         while (tile.number < 0) & (index < call.scheduler.tiles):
@@ -50,11 +56,12 @@ def find_tile(index: gl.tensor, counter: gl.tensor, call: Call, ROWS: gl.constex
 
 
 @gluon.jit
-def announce_tile(queue: Pipeline, count: gl.tensor, tile: Tile) -> None:
-    """The consumers are spared the divisions and the loads."""
+def send_tile(queue: Pipeline, count: gl.tensor, tile: Tile) -> None:
+    """Puts a tile into the queue, which spares the consumers the divisions and the loads."""
     FIELDS: gl.constexpr = queue.buffers.shape[1]
     field = gl.arange(0, FIELDS, gl.BlockedLayout([FIELDS], [32], [gl.num_warps()], [0]))
     record = gl.where(field == 0, tile.head, tile.number)
+    # This serialises the `Sequence` in the order of its fields. A dense batch needs only the first.
     for i in gl.static_range(2, FIELDS):
         record = gl.where(field == i, tile.seq[i - 2], record)
     full = producer_acquire(queue.barriers, count)
@@ -70,6 +77,7 @@ def _field(record: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def receive_tile(queue: Pipeline, count: gl.tensor, call: Call) -> Tile:
+    """Takes the next tile from the queue."""
     await_phase(queue.barriers.full, count)
     record = slot(queue.buffers, count).load(gl.BlockedLayout([queue.buffers.shape[1]], [32], [gl.num_warps()], [0]))
     if call.seqlens.sequences is None:

@@ -16,10 +16,10 @@ from ..common.score_mod import precise_tanh
 from ..common.scores import score_mod_backward
 from ..common.seqlen_info import TileOffset
 from ..common.tile_scheduler import Tile, key_tile, query_tile
-from ..helpers.kv_loads import load_keys
+from ..helpers.kv_loads import load_kv
 from ..helpers.scores import DenseMask, block_scores, score_index
-from ..helpers.statistics import Statistics, load_statistic
-from ..helpers.tiles import Rows, dot, load_tile, narrow, select_keys, select_queries, steps, store_tile
+from ..helpers.statistics import Statistics, load_row_stat
+from ..helpers.tiles import Rows, dot, load_tile, loop_range, round_to, select_keys, select_queries, store_tile
 from .score_gradient import softmax_backward
 
 
@@ -39,6 +39,7 @@ def portable_backward_queries(
     BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    """Computes dq for one tile of queries."""
     sizes = call.sizes
     seq, head, tile = query_tile(tl.program_id(0), call.scheduler, sizes, call.seqlens, None, BLOCK_M)
     if call.seqlens.sequences is not None:  # noqa: SIM102
@@ -47,25 +48,25 @@ def portable_backward_queries(
     row = tile * BLOCK_M
     q = load_tile(select_queries(q_rows, seq, head), row, seq.len_q, BLOCK_M, DIM)
     dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK_M, DIM_V)
-    lse_log2 = load_statistic(stats.lse_log2, stats, TileOffset(seq, head, row, row * 0), call, BLOCK_M)
-    delta = load_statistic(stats.delta, stats, TileOffset(seq, head, row, row * 0), call, BLOCK_M)
+    lse_log2 = load_row_stat(stats.lse_log2, stats, TileOffset(seq, head, row, row * 0), call, BLOCK_M)
+    delta = load_row_stat(stats.delta, stats, TileOffset(seq, head, row, row * 0), call, BLOCK_M)
     key_head = head // sizes.group
 
     dq = tl.zeros(q.shape, tl.float32)
     iterator = make_block_iterator(
         key_block_range(row, call.band, seq, BLOCK_M, BLOCK_N), call.block_mask, seq.batch, head, tile
     )
-    for step in steps(iterator.block_range.first, iterator.block_range.stop):
+    for step in loop_range(iterator.block_range.first, iterator.block_range.stop):
         entry = block_at(step, iterator, call.block_mask, call.reads_whole_mask)
         offset = TileOffset(seq, head, row, entry.block * BLOCK_N)
-        k = load_keys(k_rows, seq, key_head, offset.col, call, BLOCK_N, DIM)
-        v = load_keys(v_rows, seq, key_head, offset.col, call, BLOCK_N, DIM_V)
+        k = load_kv(k_rows, seq, key_head, offset.col, call, BLOCK_N, DIM)
+        v = load_kv(v_rows, seq, key_head, offset.col, call, BLOCK_N, DIM_V)
         qk = dot(q, k.T, None, PRECISION)
         scores = block_scores(qk, offset, DenseMask(mask_rows, stats), entry, iterator.block_range, call, False)
         dp, index = dot(dout, v.T, None, PRECISION), score_index(qk, offset, call)
         _, ds = softmax_backward(scores, dp, lse_log2, delta, index, entry.partial, call, False)
         ds = score_mod_backward(ds, qk, index, call, False, precise_tanh)
-        dq = dot(narrow(ds, k.dtype), k, dq, PRECISION)
+        dq = dot(round_to(ds, k.dtype), k, dq, PRECISION)
     store_tile(select_queries(dq_rows, seq, head), row, seq.len_q, dq * call.scaling.scale, DIM)
 
 
@@ -86,36 +87,36 @@ def portable_backward_keys(
     BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A program sums over its share of the queries."""
+    """Computes dk and dv for one tile of keys, over the queries of its GQA split."""
     sizes = call.sizes
     seq, gradient_head, tile = key_tile(tl.program_id(0), call.scheduler, sizes, call.seqlens, BLOCK_N)
     if call.seqlens.sequences is not None:  # noqa: SIM102
         if tile < 0:
             return
     col = tile * BLOCK_N
-    first_head, shared_by, block_range = gqa_split_of(Tile(seq, gradient_head, tile), call, BLOCK_M, BLOCK_N)
+    first_head, num_heads, block_range = gqa_split_of(Tile(seq, gradient_head, tile), call, BLOCK_M, BLOCK_N)
     key_head = first_head // sizes.group
-    k = load_keys(k_rows, seq, key_head, col, call, BLOCK_N, DIM)
-    v = load_keys(v_rows, seq, key_head, col, call, BLOCK_N, DIM_V)
+    k = load_kv(k_rows, seq, key_head, col, call, BLOCK_N, DIM)
+    v = load_kv(v_rows, seq, key_head, col, call, BLOCK_N, DIM_V)
 
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     iterator = make_block_iterator(block_range, call.block_mask, seq.batch, key_head, tile)
-    for member in steps(0, shared_by):
+    for member in loop_range(0, num_heads):
         head = first_head + member
         head_q, head_dout = select_queries(q_rows, seq, head), select_queries(dout_rows, seq, head)
-        for step in steps(iterator.block_range.first, iterator.block_range.stop):
+        for step in loop_range(iterator.block_range.first, iterator.block_range.stop):
             entry = block_at(step, iterator, call.block_mask, call.reads_whole_mask)
             offset = TileOffset(seq, head, entry.block * BLOCK_M, col)
             q = load_tile(head_q, offset.row, seq.len_q, BLOCK_M, DIM)
             dout = load_tile(head_dout, offset.row, seq.len_q, BLOCK_M, DIM_V)
-            lse_log2 = load_statistic(stats.lse_log2, stats, offset, call, BLOCK_M)
-            delta = load_statistic(stats.delta, stats, offset, call, BLOCK_M)
+            lse_log2 = load_row_stat(stats.lse_log2, stats, offset, call, BLOCK_M)
+            delta = load_row_stat(stats.delta, stats, offset, call, BLOCK_M)
             qk = dot(k, q.T, None, PRECISION)
             scores = block_scores(qk, offset, DenseMask(mask_rows, stats), entry, iterator.block_range, call, True)
             dp, index = dot(v, dout.T, None, PRECISION), score_index(qk, offset, call)
             p, ds = softmax_backward(scores, dp, lse_log2, delta, index, entry.partial, call, True)
             ds = score_mod_backward(ds, qk, index, call, True, precise_tanh)
-            dv = dot(narrow(p, dout.dtype), dout, dv, PRECISION)
-            dk = dot(narrow(ds, q.dtype), q, dk, PRECISION)
+            dv = dot(round_to(p, dout.dtype), dout, dv, PRECISION)
+            dk = dot(round_to(ds, q.dtype), q, dk, PRECISION)
     store_tile(select_keys(dk_rows, seq, gradient_head), col, seq.len_k, dk * call.scaling.scale, DIM)
     store_tile(select_keys(dv_rows, seq, gradient_head), col, seq.len_k, apply_keep_scale(dv, call.dropout), DIM_V)

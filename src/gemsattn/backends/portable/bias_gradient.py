@@ -1,4 +1,4 @@
-"""The gradient of a bias, which no other backend has a kernel for."""
+"""dbias = dS, summed over all that the bias broadcasts to. No other backend has a kernel for it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,30 +13,30 @@ from ..common.block_mask import BlockEntry
 from ..common.block_range import key_block_range
 from ..common.call import Call
 from ..common.seqlen_info import TileOffset, mask_size, sequence_at
-from ..common.tile_scheduler import locate
-from ..helpers.kv_loads import load_keys
+from ..common.tile_scheduler import tile_coord
+from ..helpers.kv_loads import load_kv
 from ..helpers.scores import DenseMask, block_scores, score_index
-from ..helpers.statistics import Statistics, load_statistic
+from ..helpers.statistics import Statistics, load_row_stat
 from ..helpers.tiles import (
     Rows,
     address_columns,
     dot,
     load_tile,
-    narrow,
+    loop_range,
+    round_to,
     select_head,
     select_queries,
-    steps,
 )
 from .score_gradient import softmax_backward
 
 
-class Terms(NamedTuple):
-    """How many batch entries, heads and query blocks add up to one block of a bias gradient, in how many parts."""
+class BiasReduction(NamedTuple):
+    """Says how many batch entries, heads and query blocks add up to one block of dbias, and in how many splits."""
 
     batches: int
     heads: int
     row_blocks: int
-    parts: int
+    splits: int
     sums_rows: int
 
 
@@ -56,13 +56,13 @@ def _score_gradient(
     seq, head, row, col = offset
     q = load_tile(select_queries(q_rows, seq, head), row, seq.len_q, BLOCK_M, DIM)
     dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK_M, DIM_V)
-    k = load_keys(k_rows, seq, head // call.sizes.group, col, call, BLOCK_N, DIM)
-    v = load_keys(v_rows, seq, head // call.sizes.group, col, call, BLOCK_N, DIM_V)
+    k = load_kv(k_rows, seq, head // call.sizes.group, col, call, BLOCK_N, DIM)
+    v = load_kv(v_rows, seq, head // call.sizes.group, col, call, BLOCK_N, DIM_V)
     entry, block_range = BlockEntry(col // BLOCK_N, True), key_block_range(row, call.band, seq, BLOCK_M, BLOCK_N)
     qk = dot(q, k.T, None, PRECISION)
     scores = block_scores(qk, offset, DenseMask(bias_rows, stats), entry, block_range, call, False)
-    lse_log2 = load_statistic(stats.lse_log2, stats, offset, call, BLOCK_M)
-    delta = load_statistic(stats.delta, stats, offset, call, BLOCK_M)
+    lse_log2 = load_row_stat(stats.lse_log2, stats, offset, call, BLOCK_M)
+    delta = load_row_stat(stats.delta, stats, offset, call, BLOCK_M)
     dp, index = dot(dout, v.T, None, PRECISION), score_index(qk, offset, call)
     return softmax_backward(scores, dp, lse_log2, delta, index, True, call, False)[1]
 
@@ -76,7 +76,7 @@ def bias_gradient(
     bias_rows: Rows,
     dbias_rows: Rows,
     stats: Statistics,
-    terms: Terms,
+    reduction: BiasReduction,
     call: Call,
     DIM: tl.constexpr,
     DIM_V: tl.constexpr,
@@ -84,42 +84,42 @@ def bias_gradient(
     BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A program owns a block of the bias and sums the score gradients of all that share it: no atomics.
+    """Sums dS over all that share one block of the bias, so that it needs no atomics.
 
-    The schedule runs over `dbias_rows`, whose batch dimension holds the parts too.
+    The scheduler runs over `dbias_rows`, whose batch dimension holds the splits too.
     """
     sources = q_rows, k_rows, v_rows, dout_rows, bias_rows
     height, width = mask_size(call.sizes, call.seqlens)
     key_blocks = tl.cdiv(width, BLOCK_N)
-    own = locate(tl.program_id(0) // key_blocks, call.scheduler)
+    coord = tile_coord(tl.program_id(0) // key_blocks, call.scheduler)
     col = tl.program_id(0) % key_blocks * BLOCK_N
-    count = terms.batches * terms.heads * terms.row_blocks
-    share = tl.cdiv(count, terms.parts)
-    first = own.batch % terms.parts * share
+    count = reduction.batches * reduction.heads * reduction.row_blocks
+    per_split = tl.cdiv(count, reduction.splits)
+    first = coord.batch % reduction.splits * per_split
 
     total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for term in steps(first, tl.minimum(first + share, count)):
-        batch = own.batch // terms.parts + term // terms.row_blocks // terms.heads
-        head = own.head + term // terms.row_blocks % terms.heads
-        row = (own.rank + term % terms.row_blocks) * BLOCK_M
+    for term in loop_range(first, tl.minimum(first + per_split, count)):
+        batch = coord.batch // reduction.splits + term // reduction.row_blocks // reduction.heads
+        head = coord.head + term // reduction.row_blocks % reduction.heads
+        row = (coord.tile_in_head + term % reduction.row_blocks) * BLOCK_M
         seq = sequence_at(batch, call.sizes, call.seqlens)
         if call.seqlens.sequences is None or (row < seq.len_q) & (col < seq.len_k):
             offset = TileOffset(seq, head, row, col)
             total += _score_gradient(sources, stats, offset, call, DIM, DIM_V, BLOCK_M, BLOCK_N, PRECISION)
 
-    dbias_rows = select_head(dbias_rows, own.batch, own.head)
+    dbias_rows = select_head(dbias_rows, coord.batch, coord.head)
     DTYPE: tl.constexpr = dbias_rows.base.dtype.element_ty
-    if terms.sums_rows:
+    if reduction.sums_rows:
         keys = col + tl.arange(0, BLOCK_N)
-        tl.store(dbias_rows.base + keys, narrow(tl.sum(total, 0), DTYPE), keys < width)
+        tl.store(dbias_rows.base + keys, round_to(tl.sum(total, 0), DTYPE), keys < width)
     else:
-        queries = own.rank * BLOCK_M + tl.arange(0, BLOCK_M)
+        queries = coord.tile_in_head * BLOCK_M + tl.arange(0, BLOCK_M)
         pointers, inside = address_columns(dbias_rows, queries, col, height, width, BLOCK_N, 16)
-        tl.store(pointers, narrow(total, DTYPE), inside)
+        tl.store(pointers, round_to(total, DTYPE), inside)
 
 
 def bias_split_count(params: FwdRefs, bias_shape: Sequence[int], config: KernelConfig, device: Device) -> int:
-    """A program sums over all that share a block of the bias."""
+    """Returns into how many splits the sum for a block of the bias is cut, to fill the GPU."""
 
     def blocks(shape: Sequence[int]) -> int:
         return shape[0] * shape[1] * -(-shape[2] // config.block_m)

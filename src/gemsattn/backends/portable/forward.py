@@ -1,7 +1,7 @@
-"""out = softmax(scale * q @ k.T + bias) @ v. A program owns a block of queries and walks over the keys.
+"""out = softmax(scale * q @ k.T + bias) @ v. A program owns a tile of queries and loops over blocks of keys.
 
-For decoding, the block holds the queries of several heads, which then share their keys' loads. And where that leaves
-too few programs, each takes a part of the keys, and `combine_splits` joins their sums.
+For decoding, the tile holds the queries of several heads, which then share their keys' loads (PackGQA). Where that
+leaves too few programs, each takes some of the keys (split-KV), and `combine_splits` joins their results.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.band import without_unseen_keys
+from ..common.band import trim_to_window
 from ..common.block_mask import block_at, make_block_iterator
 from ..common.block_range import key_block_range
 from ..common.call import Call
@@ -18,20 +18,20 @@ from ..common.per_head import per_head, score_descale
 from ..common.scores import dropout_mask
 from ..common.seqlen_info import Sequence, TileOffset, flat_head, sequence_at
 from ..common.softmax import NO_MAX, finalize_softmax, online_softmax, rescale_factor
-from ..common.tile_scheduler import is_taken, query_tile
-from ..helpers.kv_loads import as_float16, load_column_pairs, load_keys
+from ..common.tile_scheduler import is_in_launch, query_tile
+from ..helpers.kv_loads import as_float16, load_column_pairs, load_kv
 from ..helpers.malformed import has_bad_lengths, has_bad_pages
 from ..helpers.scores import DenseMask, block_scores, load_mask_block, row_queries, score_index
-from ..helpers.tiles import Rows, address_rows, dot, load_rows, narrow, padded, select_queries, steps
-from .head_dim_splits import first_split, from_column, side_by_side
+from ..helpers.tiles import Rows, address_rows, dot, load_rows, loop_range, padded, round_to, select_queries
+from .head_dim_splits import first_split_width, from_column, side_by_side
 
 try:
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 except ImportError:  # another vendor's build of Triton
     gdc_launch_dependents = gdc_wait = None
 
-PART_TAIL = tl.constexpr(4)  # a part's shift and total follow its sums, and keep the next part aligned
-OVERLAPPING = tl.constexpr(90)  # from this compute capability on, `combine_splits` starts early and waits on the GPU
+SPLIT_TAIL = tl.constexpr(4)  # `row_max` and `row_sum` follow a split's accumulator, and keep the next one aligned
+PDL_CAPABILITY = tl.constexpr(90)  # from here on `combine_splits` starts early (programmatic dependent launch)
 
 
 class Output(NamedTuple):
@@ -40,16 +40,16 @@ class Output(NamedTuple):
     empty_lse: float
 
 
-class Parts(NamedTuple):
-    """float32 `(B, H, height, splits, padded(DIM_V) + PART_TAIL)`; unused if `splits` is 1."""
+class SplitKv(NamedTuple):
+    """Holds the partial results: float32 `(B, H, height, num_splits, padded(DIM_V) + SPLIT_TAIL)`, unused for 1."""
 
     base: tl.tensor
     height: int
-    splits: int
+    num_splits: int
 
 
 @triton.jit
-def _write(
+def _epilogue(
     acc: tl.tensor,
     row_max: tl.tensor,
     row_sum: tl.tensor,
@@ -57,25 +57,26 @@ def _write(
     seq: Sequence,
     head: tl.tensor,
     queries: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     output: Output,
     call: Call,
     DIM_V: tl.constexpr,
 ) -> None:
+    """Normalises the accumulator, and writes the output and the log-sum-exp."""
     sink = None if call.sinks is None else per_head(call.sinks, seq.batch, head)
     norm, lse = finalize_softmax(row_max, row_sum, call.scaling, sink, output.empty_lse)
     if is_malformed is not None:
         norm, lse = tl.where(is_malformed, float("nan"), norm), tl.where(is_malformed, float("nan"), lse)
     norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
-    pointers, inside = address_rows(select_queries(output.rows, seq, head), queries, real, DIM_V)
-    tl.store(pointers, narrow(acc * apply_keep_scale(norm, call.dropout)[:, None], pointers.dtype.element_ty), inside)
+    pointers, inside = address_rows(select_queries(output.rows, seq, head), queries, valid, DIM_V)
+    tl.store(pointers, round_to(acc * apply_keep_scale(norm, call.dropout)[:, None], pointers.dtype.element_ty), inside)
     first = flat_head(seq, head, call.sizes, call.seqlens).to(tl.int64) * call.sizes.len_q + seq.q_start
-    tl.store(output.lse + first + queries, lse, real & (output.lse.to(tl.int64) != 0))
+    tl.store(output.lse + first + queries, lse, valid & (output.lse.to(tl.int64) != 0))
 
 
 @triton.jit
-def _part_starts(parts: Parts, row: tl.tensor, part: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(parts.base + (row.to(tl.int64) * parts.splits + part) * (WIDTH + PART_TAIL), 16)
+def _split_pointers(split_kv: SplitKv, row: tl.tensor, split: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(split_kv.base + (row.to(tl.int64) * split_kv.num_splits + split) * (WIDTH + SPLIT_TAIL), 16)
 
 
 @triton.jit
@@ -85,7 +86,7 @@ def portable_forward(
     v_rows: Rows,
     mask_rows: Rows,
     output: Output,
-    parts: Parts,
+    split_kv: SplitKv,
     call: Call,
     DIM: tl.constexpr,
     DIM_V: tl.constexpr,
@@ -94,21 +95,21 @@ def portable_forward(
     PRECISION: tl.constexpr,
     CAPABILITY: tl.constexpr,
 ) -> None:
-    if parts is not None and CAPABILITY >= OVERLAPPING:
+    if split_kv is not None and CAPABILITY >= PDL_CAPABILITY:
         gdc_launch_dependents()
     sizes, pack_gqa = call.sizes, call.pack_gqa
-    index = tl.program_id(0) if parts is None else tl.program_id(0) % call.scheduler.tiles
+    index = tl.program_id(0) if split_kv is None else tl.program_id(0) % call.scheduler.tiles
     seq, tile_head, number = query_tile(index, call.scheduler, sizes, call.seqlens, pack_gqa, BLOCK_M)
-    if call.seqlens.query_offsets is not None:  # noqa: SIM102
+    if call.seqlens.cu_seqlens_q is not None:  # noqa: SIM102
         if number < 0:
             return
     # A dense batch is checked here, as a launch of `fill_output_rows` would slow a short decoding.
-    CHECKS: tl.constexpr = call.seqlens.sequences is not None and call.seqlens.query_offsets is None
+    CHECKS: tl.constexpr = call.seqlens.sequences is not None and call.seqlens.cu_seqlens_q is None
     is_malformed = has_bad_lengths(seq.batch, sizes, call.seqlens) if CHECKS else None
-    seq = without_unseen_keys(seq, call.band, call.dropout, call.seqlens)
+    seq = trim_to_window(seq, call.band, call.dropout, call.seqlens)
     height = BLOCK_M if pack_gqa is None else pack_gqa.queries
-    row, offsets = number * height, row_queries(pack_gqa, BLOCK_M)
-    queries, real = row + offsets, (offsets < height) & (row + offsets < seq.len_q)
+    row, down = number * height, row_queries(pack_gqa, BLOCK_M)
+    queries, valid = row + down, (down < height) & (row + down < seq.len_q)
     if pack_gqa is None:
         head, key_head = tile_head, tile_head // sizes.group
     else:
@@ -116,25 +117,25 @@ def portable_forward(
         key_head = tile_head * pack_gqa.heads // sizes.group
     FLOAT8: tl.constexpr = k_rows.base.dtype.element_ty.is_fp8()
     # Padding costs decoding shared memory and products. Taller tiles use wgmma instead.
-    SPLITS_DIM: tl.constexpr = BLOCK_M < 64 and not FLOAT8
-    FIRST: tl.constexpr = first_split(DIM) if SPLITS_DIM else DIM
-    FIRST_V: tl.constexpr = first_split(DIM_V) if SPLITS_DIM else DIM_V
+    SPLIT_HEAD_DIM: tl.constexpr = BLOCK_M < 64 and not FLOAT8
+    FIRST: tl.constexpr = first_split_width(DIM) if SPLIT_HEAD_DIM else DIM
+    FIRST_V: tl.constexpr = first_split_width(DIM_V) if SPLIT_HEAD_DIM else DIM_V
     q_rows = select_queries(q_rows, seq, head)
-    q = load_rows(q_rows, queries, real, FIRST)
+    q = load_rows(q_rows, queries, valid, FIRST)
     if FIRST < DIM:
-        other_q = load_rows(from_column(q_rows, FIRST), queries, real, DIM - FIRST)
+        other_q = load_rows(from_column(q_rows, FIRST), queries, valid, DIM - FIRST)
     if FLOAT8:
-        q, units = as_float16(q)
-        units *= score_descale(call.descales, seq.batch, key_head)
+        q, q_scales = as_float16(q)
+        q_scales *= score_descale(call.descales, seq.batch, key_head)
 
     iterator = make_block_iterator(
         key_block_range(row, call.band, seq, height, BLOCK_N), call.block_mask, seq.batch, tile_head, number
     )
     first, stop = iterator.block_range.first, iterator.block_range.stop
-    if parts is not None:
-        part, share = tl.program_id(0) // call.scheduler.tiles, tl.cdiv(stop - first, parts.splits)
-        first += part * share
-        stop = tl.minimum(first + share, stop)
+    if split_kv is not None:
+        split, per_split = tl.program_id(0) // call.scheduler.tiles, tl.cdiv(stop - first, split_kv.num_splits)
+        first += split * per_split
+        stop = tl.minimum(first + per_split, stop)
 
     # Taller tiles convert the values on their way to shared memory, where Triton 3.6 garbles pairs.
     IN_PAIRS: tl.constexpr = FLOAT8 and BLOCK_M < 64 and DIM_V % 2 == 0 and DIM_V > 16
@@ -144,19 +145,19 @@ def portable_forward(
     row_sum = tl.zeros([BLOCK_M], tl.float32)
     # A short call reads a bool mask as the caller gave it, which saves the launch that packs it into bits.
     READS_BYTES: tl.constexpr = False if mask_rows is None else mask_rows.base.dtype.element_ty == tl.uint8
-    for step in steps(first, stop):
+    for step in loop_range(first, stop):
         entry = block_at(step, iterator, call.block_mask, call.reads_whole_mask)
         offset = TileOffset(seq, head, row, entry.block * BLOCK_N)
         if READS_BYTES:
             # Loaded after the product, their layout would spread to the softmax, which then takes five times as long.
             flags = load_mask_block(mask_rows, offset, queries, BLOCK_N, 1)
-        k = load_keys(k_rows, seq, key_head, offset.col, call, BLOCK_N, FIRST)
+        k = load_kv(k_rows, seq, key_head, offset.col, call, BLOCK_N, FIRST)
         qk = dot(q, k.T, None, PRECISION)
         if FIRST < DIM:
-            other_k = load_keys(from_column(k_rows, FIRST), seq, key_head, offset.col, call, BLOCK_N, DIM - FIRST)
+            other_k = load_kv(from_column(k_rows, FIRST), seq, key_head, offset.col, call, BLOCK_N, DIM - FIRST)
             qk = dot(other_q, other_k.T, qk, PRECISION)
         if FLOAT8:
-            qk *= units[:, None]
+            qk *= q_scales[:, None]
         mask = DenseMask(None if READS_BYTES else mask_rows, None)
         scores = block_scores(qk, offset, mask, entry, iterator.block_range, call, False)
         if READS_BYTES:
@@ -168,47 +169,49 @@ def portable_forward(
         if IN_PAIRS:
             v, other_v = load_column_pairs(v_rows, seq, key_head, offset.col, call, BLOCK_N, DIM_V, CAPABILITY)
         else:
-            v = load_keys(v_rows, seq, key_head, offset.col, call, BLOCK_N, FIRST_V)
+            v = load_kv(v_rows, seq, key_head, offset.col, call, BLOCK_N, FIRST_V)
         if FIRST_V < DIM_V:
-            other_v = load_keys(from_column(v_rows, FIRST_V), seq, key_head, offset.col, call, BLOCK_N, DIM_V - FIRST_V)
+            other_v = load_kv(from_column(v_rows, FIRST_V), seq, key_head, offset.col, call, BLOCK_N, DIM_V - FIRST_V)
         if IN_PAIRS or FIRST_V < DIM_V:
-            other_acc = dot(narrow(p, v.dtype), other_v, other_acc * rescale[:, None], PRECISION)
-        acc = dot(narrow(p, v.dtype), v, acc * rescale[:, None], PRECISION)
+            other_acc = dot(round_to(p, v.dtype), other_v, other_acc * rescale[:, None], PRECISION)
+        acc = dot(round_to(p, v.dtype), v, acc * rescale[:, None], PRECISION)
     if IN_PAIRS:
         acc = tl.interleave(acc, other_acc)
     elif FIRST_V < DIM_V:
         acc = side_by_side(acc, other_acc)
 
-    if parts is not None:  # noqa: SIM102
-        if parts.splits > 1:
+    if split_kv is not None:  # noqa: SIM102
+        if split_kv.num_splits > 1:
             WIDTH: tl.constexpr = padded(DIM_V)
-            starts = _part_starts(parts, (seq.batch * sizes.heads + head) * parts.height + queries, part, WIDTH)
-            tl.store(starts[:, None] + tl.arange(0, WIDTH)[None, :], acc, real[:, None])
-            tl.store(starts + WIDTH, row_max, real)
-            tl.store(starts + WIDTH + 1, row_sum, real)
+            starts = _split_pointers(
+                split_kv, (seq.batch * sizes.heads + head) * split_kv.height + queries, split, WIDTH
+            )
+            tl.store(starts[:, None] + tl.arange(0, WIDTH)[None, :], acc, valid[:, None])
+            tl.store(starts + WIDTH, row_max, valid)
+            tl.store(starts + WIDTH + 1, row_sum, valid)
             return
     if CHECKS:  # the page numbers are in cache by now
         is_malformed |= has_bad_pages(seq, call.seqlens.pages, call.band)
-    _write(acc, row_max, row_sum, is_malformed, seq, head, queries, real, output, call, DIM_V)
+    _epilogue(acc, row_max, row_sum, is_malformed, seq, head, queries, valid, output, call, DIM_V)
 
 
 @triton.jit
 def combine_splits(
-    parts: Parts, output: Output, call: Call, DIM_V: tl.constexpr, BLOCK: tl.constexpr, CAPABILITY: tl.constexpr
+    split_kv: SplitKv, output: Output, call: Call, DIM_V: tl.constexpr, BLOCK: tl.constexpr, CAPABILITY: tl.constexpr
 ) -> None:
-    """A program joins the parts of one row, as the softmax joins blocks. A log-sum-exp might have lost their sums."""
+    """Joins the splits of one row, as the softmax joins blocks. A log-sum-exp might have lost their `row_sum`."""
     WIDTH: tl.constexpr = padded(DIM_V)
     row = tl.program_id(0)
-    query, head = row % parts.height, row // parts.height % call.sizes.heads
-    seq = sequence_at(row // parts.height // call.sizes.heads, call.sizes, call.seqlens)
+    query, head = row % split_kv.height, row // split_kv.height % call.sizes.heads
+    seq = sequence_at(row // split_kv.height // call.sizes.heads, call.sizes, call.seqlens)
     is_malformed = None
-    if call.seqlens.sequences is not None and call.seqlens.query_offsets is None:  # while the forward is still running
+    if call.seqlens.sequences is not None and call.seqlens.cu_seqlens_q is None:  # while the forward is still running
         is_malformed = has_bad_lengths(seq.batch, call.sizes, call.seqlens)
         is_malformed |= has_bad_pages(seq, call.seqlens.pages, call.band)
-    if CAPABILITY >= OVERLAPPING:
+    if CAPABILITY >= PDL_CAPABILITY:
         gdc_wait()
-    if call.seqlens.query_offsets is not None:  # noqa: SIM102
-        if (query >= seq.len_q) | (is_taken(seq, call.seqlens) == 0):
+    if call.seqlens.cu_seqlens_q is not None:  # noqa: SIM102
+        if (query >= seq.len_q) | (is_in_launch(seq, call.seqlens) == 0):
             return
 
     acc, row_max, row_sum = (
@@ -216,14 +219,17 @@ def combine_splits(
         tl.full([1], NO_MAX, tl.float32),
         tl.zeros([1], tl.float32),
     )
-    for chunk in steps(0, tl.cdiv(parts.splits, BLOCK)):
-        part = chunk * BLOCK + tl.arange(0, BLOCK)
-        starts, real = _part_starts(parts, row, part, WIDTH), part < parts.splits
-        sums = tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :], real[:, None], 0.0)
-        split_maxes, split_sums = tl.load(starts + WIDTH, real, NO_MAX), tl.load(starts + WIDTH + 1, real, 0.0)
-        top = tl.maximum(row_max, tl.max(split_maxes, 0))
-        rescale, rescales = rescale_factor(top, row_max, call.scaling), rescale_factor(top, split_maxes, call.scaling)
-        acc = acc * rescale[:, None] + tl.sum(sums * rescales[:, None], 0, keep_dims=True)
-        row_max, row_sum = top, row_sum * rescale + tl.sum(split_sums * rescales, 0)
+    for chunk in loop_range(0, tl.cdiv(split_kv.num_splits, BLOCK)):
+        split = chunk * BLOCK + tl.arange(0, BLOCK)
+        starts, valid = _split_pointers(split_kv, row, split, WIDTH), split < split_kv.num_splits
+        split_accs = tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :], valid[:, None], 0.0)
+        split_maxes, split_sums = tl.load(starts + WIDTH, valid, NO_MAX), tl.load(starts + WIDTH + 1, valid, 0.0)
+        new_max = tl.maximum(row_max, tl.max(split_maxes, 0))
+        rescale, rescales = (
+            rescale_factor(new_max, row_max, call.scaling),
+            rescale_factor(new_max, split_maxes, call.scaling),
+        )
+        acc = acc * rescale[:, None] + tl.sum(split_accs * rescales[:, None], 0, keep_dims=True)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(split_sums * rescales, 0)
     queries = query + tl.arange(0, 1)
-    _write(acc, row_max, row_sum, is_malformed, seq, head, queries, queries >= 0, output, call, DIM_V)
+    _epilogue(acc, row_max, row_sum, is_malformed, seq, head, queries, queries >= 0, output, call, DIM_V)

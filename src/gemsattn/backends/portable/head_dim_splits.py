@@ -1,4 +1,4 @@
-"""A head dim as two tiles, where that pads less than one, as 96 = 64 + 32."""
+"""Splitting a head dim in two, where that pads less than one tile does, as 96 = 64 + 32."""
 
 import triton
 import triton.language as tl
@@ -7,10 +7,10 @@ from ..helpers.tiles import Rows, padded
 
 
 @triton.constexpr_function
-def first_split(dim: int) -> int:
-    """Its columns: all of them where a second tile gains little or nothing.
+def first_split_width(dim: int) -> int:
+    """Returns the first split's columns: all of them where a second gains little or nothing.
 
-    A load takes its rows' alignment from its width, so the whole must be as well aligned as the piece.
+    A load takes its rows' alignment from its width, so the whole must be as well aligned as the split.
     """
     half = padded(dim) // 2
     return half if half >= 64 and dim % 8 == 0 and padded(dim - half) < half else dim
@@ -23,7 +23,7 @@ def from_column(rows: Rows, COLUMN: tl.constexpr) -> Rows:
 
 @triton.jit
 def side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """Zeros make `right` as wide as `left`."""
+    """Concatenates two tiles along their columns. Zeros make `right` as wide as `left`."""
     if right.shape[1] < left.shape[1]:
         joined = side_by_side(left, side_by_side(right, tl.zeros_like(right)))
     else:

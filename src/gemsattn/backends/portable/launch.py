@@ -22,15 +22,15 @@ from ..helpers.arguments import (
 )
 from ..helpers.build_block_mask import BlockMaskBuilder, uses_block_mask
 from ..helpers.fill_rows import fill_output
-from ..helpers.preprocess import prepare
+from ..helpers.preprocess import add_preprocess
 from ..helpers.statistics import Statistics
-from ..helpers.tiles import Rows, rows_a_program
+from ..helpers.tiles import Rows, rows_per_program
 from .backward import portable_backward_keys, portable_backward_queries
-from .bias_gradient import Terms, bias_gradient, bias_split_count
+from .bias_gradient import BiasReduction, bias_gradient, bias_split_count
 from .config import AMD_OPTIONS, PortableConfig
-from .forward import OVERLAPPING, PART_TAIL, Output, Parts, combine_splits, portable_forward
+from .forward import PDL_CAPABILITY, SPLIT_TAIL, Output, SplitKv, combine_splits, portable_forward
 
-_PART_TAIL, _OVERLAPPING = PART_TAIL.value, OVERLAPPING.value
+_SPLIT_TAIL, _PDL_CAPABILITY = SPLIT_TAIL.value, PDL_CAPABILITY.value
 
 
 def accepts(params: FwdRefs, spec: Spec, config: PortableConfig) -> bool:
@@ -38,7 +38,7 @@ def accepts(params: FwdRefs, spec: Spec, config: PortableConfig) -> bool:
 
 
 def reads_bool_mask(params: FwdRefs, config: PortableConfig) -> bool:
-    """Without lists nothing else needs the bits."""
+    """Says yes unless there is a block mask, without which nothing needs the bits."""
     return not uses_block_mask(params, config)
 
 
@@ -60,24 +60,25 @@ def _mask_rows(params: FwdRefs) -> Rows | None:
 
 
 def _sources(params: BwdRefs) -> tuple[Rows | None, ...]:
-    call = params.forward
-    return *map(rows, (call.q, call.k, call.v, params.dout)), _mask_rows(call)
+    fwd = params.forward
+    return *map(rows, (fwd.q, fwd.k, fwd.v, params.dout)), _mask_rows(fwd)
 
 
 def _pack_gqa(params: FwdRefs, block_m: int) -> PackGQA:
-    """As many heads of a group as divide it and fit a tile."""
+    """Packs as many heads of a group as divide it and fit a tile."""
     group = params.q.shape[1] // params.k.shape[1]
     heads = group if group <= block_m else next(n for n in range(block_m, 0, -1) if group % n == 0)
     return PackGQA(heads, block_m // heads)
 
 
-def _splits(params: FwdRefs, scheduler: TileScheduler, config: PortableConfig, device: Device) -> int:
+def _num_splits(params: FwdRefs, scheduler: TileScheduler, config: PortableConfig, device: Device) -> int:
+    """Returns the number of KV splits."""
     (len_q, len_k), left = params.longest, params.masking.left
     if left is not None and not params.masking.top_left:
         len_k = min(len_k, left + len_q)
     programs = scheduler.tiles
     if params.query_offsets is not None:
-        # The parts are padded to the longest sequence, which must not cost much. Most tiles of a padded grid are idle.
+        # Splits are padded to the longest sequence, which must not cost much. Most tiles of a padded grid are idle.
         if len_q > DECODING and params.batch * len_q > 2 * params.q.shape[2]:
             return 1
         programs //= scheduler.tiles_per_head if config.pack_heads else 1
@@ -87,25 +88,33 @@ def _splits(params: FwdRefs, scheduler: TileScheduler, config: PortableConfig, d
 
 
 def _best_splits(programs: int, wave: int, most: int) -> int:
-    """None, or enough to fill one wave or two. A program's start costs as much as a shortest part: `most` would fit."""
+    """Returns 1, or enough splits to fill one wave or two.
+
+    A program's start costs as much as a shortest split, of which `most` would fit.
+    """
     if most <= 1:
         return 1
     counts = (max(1, min(waves * wave // programs, most)) for waves in range(3))
     return min(counts, key=lambda splits: -(-programs * splits // wave) * (most / splits + 1))
 
 
-def _parts(builder: PassBuilder, params: FwdRefs, count: int, dim: int) -> Parts:
+def _split_kv(builder: PassBuilder, params: FwdRefs, count: int, dim: int) -> SplitKv:
     height = params.longest[0]
     if count == 1:
-        return Parts(builder.unwanted((1,), torch.float32), height, count)
-    width = max(16, 1 << (dim - 1).bit_length()) + _PART_TAIL
-    return Parts(builder.scratch((params.batch, params.q.shape[1], height, count, width), torch.float32), height, count)
+        return SplitKv(builder.unwanted((1,), torch.float32), height, count)
+    width = max(16, 1 << (dim - 1).bit_length()) + _SPLIT_TAIL
+    return SplitKv(
+        builder.scratch((params.batch, params.q.shape[1], height, count, width), torch.float32), height, count
+    )
 
 
 def forward(
     builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, config: PortableConfig
 ) -> None:
-    """Each slice of the value's columns computes the scores again, but leaves registers for more queries."""
+    """Adds the forward's launches.
+
+    Each slice of the value's columns computes the scores again, but leaves registers for more queries.
+    """
     device, (_, heads, _, dim), pack_gqa, block_mask = builder.device, params.q.shape, None, None
     if config.pack_heads:
         pack_gqa = _pack_gqa(params, config.block_m)
@@ -114,72 +123,74 @@ def forward(
     else:
         scheduler = query_scheduler(params, config.block_m, config, device)
     may_split = config.split_below > 0 or params.num_splits > 1
-    splits = _splits(params, scheduler, config, device) if may_split else 1
+    splits = _num_splits(params, scheduler, config, device) if may_split else 1
     lse, capability = lse or builder.unwanted(params.q.shape[:3], torch.float32), device.capability
     if uses_block_mask(params, config):
-        prepass = BlockMaskBuilder(builder, params, few_rows=config.pack_heads)
-        block_mask = prepass.block_mask(config.block_m, config.block_n, by_key=False, pack_gqa=pack_gqa)
-    bounded = config.pack_heads or splits > 1
-    call = describe_call(params, scheduler, block_mask, pack_gqa, bounded)
+        masks = BlockMaskBuilder(builder, params, few_rows=config.pack_heads)
+        block_mask = masks.block_mask(config.block_m, config.block_n, by_key=False, pack_gqa=pack_gqa)
+    caps_len_q = config.pack_heads or splits > 1
+    call = describe_call(params, scheduler, block_mask, pack_gqa, caps_len_q)
     for v, written in zip(value_slices(params.v, config), value_slices(out, config), strict=True):
         dim_v, output = v.shape[3], Output(rows(written), lse, params.empty_lse)
-        parts = _parts(builder, params, splits, dim_v) if may_split else None
-        args = (rows(params.q), rows(params.k), rows(v), _mask_rows(params), output, parts, call)
+        split_kv = _split_kv(builder, params, splits, dim_v) if may_split else None
+        args = (rows(params.q), rows(params.k), rows(v), _mask_rows(params), output, split_kv, call)
         constants = (dim, dim_v, config.block_m, config.block_n, precision(params, config, device), capability)
         builder.add(Launch(portable_forward, scheduler.tiles * splits, args, constants, _options(config, device)))
-        if parts is not None:
-            programs = params.batch * heads * parts.height if splits > 1 else 0
-            early = (("launch_pdl", True),) if capability >= _OVERLAPPING else ()
-            constants_of_join = (dim_v, rows_a_program(dim_v), capability)
-            builder.add(Launch(combine_splits, programs, (parts, output, call), constants_of_join, early))
+        if split_kv is not None:
+            programs = params.batch * heads * split_kv.height if splits > 1 else 0
+            pdl = (("launch_pdl", True),) if capability >= _PDL_CAPABILITY else ()
+            combine_constants = (dim_v, rows_per_program(dim_v), capability)
+            builder.add(Launch(combine_splits, programs, (split_kv, output, call), combine_constants, pdl))
     if params.query_offsets is not None:  # the kernels find the malformed sequences of a dense batch themselves
-        fill_output(builder, params, out, lse, bounded)
+        fill_output(builder, params, out, lse, caps_len_q)
 
 
 def backward(
     builder: PassBuilder, params: BwdRefs, grads: Gradients[TensorRef], stats: Statistics, config: PortableConfig
 ) -> None:
-    call, device, sources = params.forward, builder.device, _sources(params)
+    fwd, device, sources = params.forward, builder.device, _sources(params)
     block_m, block_n = config.dq_block_m or config.block_m, config.dq_block_n or config.block_n
     by_query = by_key = None
-    if uses_block_mask(call, config):
-        prepass = BlockMaskBuilder(builder, call)
-        by_query = prepass.block_mask(block_m, block_n, by_key=False)
-        by_key = prepass.block_mask(config.block_m, config.block_n, by_key=True)
-    prepare(builder, params, stats, config)
+    if uses_block_mask(fwd, config):
+        masks = BlockMaskBuilder(builder, fwd)
+        by_query = masks.block_mask(block_m, block_n, by_key=False)
+        by_key = masks.block_mask(config.block_m, config.block_n, by_key=True)
+    add_preprocess(builder, params, stats, config)
 
-    scheduler = query_scheduler(call, block_m, config, device)
-    args = (*sources, rows(grads.dq), stats, describe_call(call, scheduler, by_query))
-    constants, options = _constants(call, block_m, block_n, config, device), _options(config, device, config.dq_stages)
+    scheduler = query_scheduler(fwd, block_m, config, device)
+    args = (*sources, rows(grads.dq), stats, describe_call(fwd, scheduler, by_query))
+    constants, options = _constants(fwd, block_m, block_n, config, device), _options(config, device, config.dq_stages)
     builder.add(Launch(portable_backward_queries, scheduler.tiles, args, constants, options))
 
-    scheduler = key_scheduler(call, grads.dk, config.block_n, config, device)
-    args = (*sources, rows(grads.dk), rows(grads.dv), stats, describe_call(call, scheduler, by_key))
-    constants, options = _constants(call, config.block_m, config.block_n, config, device), _options(config, device)
+    scheduler = key_scheduler(fwd, grads.dk, config.block_n, config, device)
+    args = (*sources, rows(grads.dk), rows(grads.dv), stats, describe_call(fwd, scheduler, by_key))
+    constants, options = _constants(fwd, config.block_m, config.block_n, config, device), _options(config, device)
     builder.add(Launch(portable_backward_keys, scheduler.tiles, args, constants, options))
 
 
-def _sum_parts(total: Tensor, parts: Tensor) -> None:
-    """Adds up the parts of each batch entry, which lie side by side."""
-    torch.sum(parts.unflatten(0, (total.shape[0], -1)), 1, out=total)
+def _sum_splits(total: Tensor, splits: Tensor) -> None:
+    """Adds up the splits of each batch entry, which lie side by side."""
+    torch.sum(splits.unflatten(0, (total.shape[0], -1)), 1, out=total)
 
 
 def bias_backward(
     builder: PassBuilder, params: BwdRefs, total: TensorRef, stats: Statistics, has_stats: bool, config: PortableConfig
 ) -> None:
-    call, device, shape = params.forward, builder.device, total.shape
-    batch, heads, len_q = call.batch, call.q.shape[1], call.longest[0]
-    parts = bias_split_count(call, shape, config, device)
-    dbias = total if parts == 1 else builder.padded_scratch((shape[0] * parts, *shape[1:]), total.dtype)
+    fwd, device, shape = params.forward, builder.device, total.shape
+    batch, heads, len_q = fwd.batch, fwd.q.shape[1], fwd.longest[0]
+    splits = bias_split_count(fwd, shape, config, device)
+    dbias = total if splits == 1 else builder.padded_scratch((shape[0] * splits, *shape[1:]), total.dtype)
     if not has_stats:
-        prepare(builder, params, stats, config)
+        add_preprocess(builder, params, stats, config)
     sums_rows = dbias.shape[2] < len_q
     row_blocks = -(-len_q // config.block_m) if sums_rows else 1
-    terms = Terms(batch * parts // dbias.shape[0], heads // dbias.shape[1], row_blocks, parts, int(sums_rows))
+    reduction = BiasReduction(
+        batch * splits // dbias.shape[0], heads // dbias.shape[1], row_blocks, splits, int(sums_rows)
+    )
     scheduler = make_scheduler(dbias.shape[0], dbias.shape[1], -(-dbias.shape[2] // config.block_m), config, device)
-    args = (*_sources(params), rows(dbias), stats, terms, describe_call(call, scheduler))
-    constants = _constants(call, config.block_m, config.block_n, config, device)
+    args = (*_sources(params), rows(dbias), stats, reduction, describe_call(fwd, scheduler))
+    constants = _constants(fwd, config.block_m, config.block_n, config, device)
     programs = scheduler.tiles * -(-dbias.shape[3] // config.block_n)
     builder.add(Launch(bias_gradient, programs, args, constants, _options(config, device)))
-    if parts > 1:
-        builder.call(_sum_parts, total, dbias)
+    if splits > 1:
+        builder.call(_sum_splits, total, dbias)

@@ -45,7 +45,7 @@ def _choices(problem: Problem, device: Device) -> Choices:
 
 
 def _replace_in_backward(config: PortableConfig, **changes: Any) -> PortableConfig:
-    """Changes settings while the dq pass keeps its tiles. One that equals its twin is unset, for a single spelling."""
+    """Changes settings while the dq pass keeps its own. One that equals its twin is unset, for a single spelling."""
     own = {name: getattr(config, f"dq_{name}") or getattr(config, name) for name in ("block_m", "block_n", "stages")}
     config = replace(config, **{**{f"dq_{name}": value for name, value in own.items()}, **changes})
     same: dict[str, Any] = {f"dq_{n}": None for n in own if getattr(config, f"dq_{n}") == getattr(config, n)}
