@@ -1,5 +1,6 @@
 """A YAML file as a tree of texts that know their lines. Nothing is constructed, so nothing is evaluated."""
 
+import itertools
 import json
 import re
 import stat
@@ -76,91 +77,75 @@ def _merged(node: Node) -> dict[str, Entry]:
     return entries
 
 
-class _Composer:
-    """Builds on the parser's events: PyYAML's composer has no limits, and forgets tags and the lines of aliases."""
+def _entries(pairs: list[tuple[Node, Node]]) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for key, value in pairs:
+        if not (word := key.word):
+            raise key.fault(f"a key must be a name, got {key}")
+        if word in entries:
+            raise key.fault(f"the key {key} is repeated; it is first on line {entries[word].key.line}")
+        entries[word] = Entry(key, value)
+    merge = entries.pop(_MERGE, None)
+    return entries if merge is None else _merged(merge.value) | entries
 
-    def __init__(self, parser: yaml.BaseLoader, source: str) -> None:
-        self._parser, self._source = parser, source
-        self._anchors: dict[str, Node | None] = {}  # None until the node is complete
-        self._repeated_size = 0
 
-    def document(self) -> Node:
-        """Empty documents, as after a stray `---`, do not count."""
-        found = None
-        while self._parser.check_event():
-            if isinstance(self._parser.get_event(), yaml.DocumentStartEvent) and (node := self._node(0)).word != "":
-                if found is not None:
-                    raise node.fault("a second YAML document; a file holds one table")
-                found = node
-        if found is None:
-            raise TableError(f"{self._source}: the file is empty, or holds only comments")
-        return found
+class _LimitedComposer(yaml.composer.Composer, yaml.resolver.BaseResolver):
+    """Converts and checks each node as PyYAML composes it, since composing all of a hostile file takes too long."""
 
-    def _node(self, depth: int) -> Node:
-        event: Any = self._parser.get_event()
-        line, anchor = event.start_mark.line + 1, event.anchor
-        self._check_depth(depth, line)
+    def __init__(self, parser: Any, source: str) -> None:
+        yaml.composer.Composer.__init__(self)
+        yaml.resolver.BaseResolver.__init__(self)
+        self.check_event, self.peek_event, self.get_event = parser.check_event, parser.peek_event, parser.get_event
+        self._source, self._depth, self._expanded_size = source, 0, 0
+        self._anchored: dict[str, Node] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event: Any = self.peek_event()
+        line = event.start_mark.line + 1
+        self._check_limits(self._depth, line)
+        if tag := getattr(event, "tag", None):
+            raise _fault(self._source, line, f"tags are not allowed, got {_shortened(tag, _LONGEST_QUOTE * 2)!r}")
+        self._depth += 1
+        composed: Any = super().compose_node(parent, index)
+        self._depth -= 1
         if isinstance(event, yaml.AliasEvent):
-            return self._copy(self._anchored(anchor, line), line, depth)
-        if event.tag is not None:
-            raise _fault(self._source, line, f"tags are not allowed, got {_shortened(event.tag, _LONGEST_QUOTE * 2)!r}")
-        if anchor in self._anchors:
-            raise _fault(self._source, line, f"the anchor &{_shortened(anchor, _LONGEST_QUOTE)} is repeated")
-        if anchor is not None:
-            self._anchors[anchor] = None
-        node = Node(self._source, line, self._content(event, depth + 1))
-        if anchor is not None:
-            self._anchors[anchor] = node
+            if (node := self._anchored.get(event.anchor)) is None:
+                raise _fault(self._source, line, "an alias is inside its own anchor")
+            self._expand(node, self._depth, line)
+            return node
+        content = _entries(composed.value) if isinstance(composed, yaml.MappingNode) else composed.value
+        node = Node(self._source, line, content.strip() if isinstance(content, str) else content)
+        if event.anchor is not None:
+            self._anchored[event.anchor] = node
         return node
 
-    def _content(self, event: yaml.Event, depth: int) -> str | list[Node] | dict[str, Entry]:
-        if isinstance(event, yaml.ScalarEvent):
-            return event.value.strip()
-        content = self._items(depth) if isinstance(event, yaml.SequenceStartEvent) else self._entries(depth)
-        self._parser.get_event()
-        return content
+    def _expand(self, node: Node, depth: int, line: int) -> None:
+        """Counts what the alias on a line repeats against the limits."""
+        content = node.content
+        self._expanded_size += _NODE_SIZE + len(content)
+        self._check_limits(depth, line)
+        if not isinstance(content, str):
+            for child in content if isinstance(content, list) else itertools.chain(*content.values()):
+                self._expand(child, depth + 1, line)
 
-    def _items(self, depth: int) -> list[Node]:
-        items = []
-        while not self._parser.check_event(yaml.SequenceEndEvent):
-            items.append(self._node(depth))
-        return items
-
-    def _entries(self, depth: int) -> dict[str, Entry]:
-        entries: dict[str, Entry] = {}
-        while not self._parser.check_event(yaml.MappingEndEvent):
-            key = self._node(depth)
-            if not (word := key.word):
-                raise key.fault(f"a key must be a name, got {key}")
-            if word in entries:
-                raise key.fault(f"the key {key} is repeated; it is first on line {entries[word].key.line}")
-            entries[word] = Entry(key, self._node(depth))
-        merge = entries.pop(_MERGE, None)
-        return entries if merge is None else _merged(merge.value) | entries
-
-    def _check_depth(self, depth: int, line: int) -> None:
+    def _check_limits(self, depth: int, line: int) -> None:
         if depth > MAX_DEPTH:
             raise _fault(self._source, line, f"nested more than {MAX_DEPTH} deep")
-
-    def _anchored(self, anchor: str, line: int) -> Node:
-        node = self._anchors.get(anchor)
-        if node is None:
-            problem = "is inside its own anchor" if anchor in self._anchors else "has no anchor before it"
-            raise _fault(self._source, line, f"the alias *{_shortened(anchor, _LONGEST_QUOTE)} {problem}")
-        return node
-
-    def _copy(self, node: Node, line: int, depth: int) -> Node:
-        """The copy has the alias's line: what was right at the anchor can be wrong only where it is used."""
-        content = node.content
-        self._check_depth(depth, line)
-        self._repeated_size += _NODE_SIZE + len(content)
-        if self._repeated_size > MAX_SIZE:
+        if self._expanded_size > MAX_SIZE:
             raise _fault(self._source, line, "aliases expand the file to over 1 MB")
-        if isinstance(content, list):
-            content = [self._copy(item, line, depth + 1) for item in content]
-        elif isinstance(content, dict):
-            content = {word: Entry(*(self._copy(n, line, depth + 1) for n in entry)) for word, entry in content.items()}
-        return Node(self._source, line, content)
+
+
+def _only_document(composer: Any, source: str) -> Node:
+    """Returns the root of the one document. Empty ones, as after a stray `---`, do not count."""
+    root = None
+    while composer.check_node():
+        if (node := composer.get_node()).word != "":
+            if root is not None:
+                raise node.fault("a second YAML document; a file holds one table")
+            root = node
+    if root is None:
+        raise TableError(f"{source}: the file is empty, or holds only comments")
+    return root
 
 
 def _syntax_fault(error: yaml.MarkedYAMLError, text: str, source: str) -> TableError:
@@ -173,7 +158,7 @@ def _syntax_fault(error: yaml.MarkedYAMLError, text: str, source: str) -> TableE
     line = (begun if shows_late else found).line + 1
     message = f"not valid YAML: {_shortened(str(error.problem), _LONGEST_QUOTE * 3)}"
     if error.context is not None and error.context_mark is not None:
-        message += f", {error.context} that starts on line {begun.line + 1}"
+        message += f", {_shortened(error.context, _LONGEST_QUOTE * 2)} that starts on line {begun.line + 1}"
     return _fault(source, line, message)
 
 
@@ -187,7 +172,7 @@ def compose(text: str, source: str, is_shipped: bool = False) -> Node:
         line = _line_after(text[: error.position])
         raise _fault(source, line, f"the character U+{error.character:04X} is not allowed") from None
     try:
-        return _Composer(parser, source).document()
+        return _only_document(_LimitedComposer(parser, source), source)
     except TableError:
         raise
     except yaml.MarkedYAMLError as error:
