@@ -1,7 +1,4 @@
-"""The trial's process, under the interpreter. Portable kernels stand in for the Hopper ones, and misbehave on request.
-
-Its arguments are a behaviour, a file to which each process involved adds its id, and then those of the trial.
-"""
+"""The self-check under the interpreter. Portable kernels stand in for the Hopper ones, and misbehave on request."""
 
 import dataclasses
 import functools
@@ -60,7 +57,15 @@ def _hang(log):
     time.sleep(600)
 
 
-def _family(behaviour, log):
+def _crash_after_fork(log):
+    """The child holds the pipe to the parent open, as those that compile do."""
+    if not (child := os.fork()):
+        time.sleep(600)
+    _record(log, child)
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+def _backend(behaviour, log):
     from triton.compiler.errors import CompilationError
 
     from gemsattn.backends.portable import launch as portable
@@ -68,7 +73,7 @@ def _family(behaviour, log):
     forwards = {
         "agree": portable.forward,
         "disagree": lambda builder, params, *rest: portable.forward(builder, wrongly_scaled(params), *rest),
-        "crash": lambda *_: os.kill(os.getpid(), signal.SIGSEGV),
+        "crash": lambda *_: _crash_after_fork(log),
         "killed": lambda *_: os.kill(os.getpid(), signal.SIGKILL),
         "hang": lambda *_: _hang(log),
         "out of memory": lambda *_: _raise(torch.OutOfMemoryError("CUDA out of memory.\nSee the documentation")),
@@ -79,27 +84,30 @@ def _family(behaviour, log):
     return None if behaviour == "no import" else stand_in(forward=forwards[behaviour])
 
 
-def main(behaviour, log, *arguments):
-    _record(log, os.getpid())
-    assert "GEMSATTN_VENDOR" not in os.environ
-    os.environ["TRITON_INTERPRET"] = "1"
-    import triton
+@dataclasses.dataclass
+class StandInCheck:
+    """Takes the place of `self_check.steps` in the worker. Each process involved adds its id to `log`."""
 
-    from gemsattn.ops.self_check import __main__ as trial
-    from gemsattn.ops.self_check.calls import check_calls
-    from tests import quick_interpreter
+    behaviour: str
+    log: Path
 
-    quick_interpreter.install()
-    triton.__version__ = UNKNOWN_TRITON
-    both = for_both_backends(tables.shipped(INTERPRETER))
-    tables.shipped = lambda _: both
-    object.__setattr__(INTERPRETER, "arch", "sm90")
-    sys.modules["gemsattn.backends.hopper.launch"] = _family(behaviour, log)
-    trial.use_gpu = lambda _: torch.device("cpu")
-    small_calls = functools.partial(check_calls, length=9, heads=2)
-    trial.check_calls = lambda where: itertools.islice(small_calls(where), 1, 2)
-    trial.main(*arguments)
+    def check(self, *arguments):
+        _record(self.log, os.getpid())
+        assert not {"GEMSATTN_VENDOR", "TRITON_INTERPRET", "PYTHONWARNINGS"} & set(os.environ)
+        os.environ["TRITON_INTERPRET"] = "1"
+        import triton
 
+        from gemsattn.ops.self_check import steps
+        from gemsattn.ops.self_check.calls import check_calls
+        from tests import quick_interpreter
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        quick_interpreter.install()
+        triton.__version__ = UNKNOWN_TRITON
+        both = for_both_backends(tables.shipped(INTERPRETER))
+        tables.shipped = lambda _: both
+        object.__setattr__(INTERPRETER, "arch", "sm90")
+        sys.modules["gemsattn.backends.hopper.launch"] = _backend(self.behaviour, self.log)
+        steps.use_gpu = lambda _: torch.device("cpu")
+        small_calls = functools.partial(check_calls, length=9, heads=2)
+        steps.check_calls = lambda where: itertools.islice(small_calls(where), 1, 2)
+        return steps.check(*arguments)

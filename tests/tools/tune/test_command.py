@@ -234,7 +234,7 @@ def test_a_run_resumes_after_ctrl_c(config, tmp_path, capsys, few_candidates):
         while process.poll() is None and not any(path.read_text() for path in tmp_path.glob("cache/tuning/*")):
             time.sleep(0.02)
         process.send_signal(signal.SIGINT)
-        errors = process.communicate(timeout=60)[1]  # its resource tracker holds the pipe until the workers end
+        errors = process.communicate(timeout=60)[1]
     assert process.returncode == 130
     assert "the same command goes on from here" in errors
     assert "Traceback" not in errors

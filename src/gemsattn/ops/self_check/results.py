@@ -1,31 +1,53 @@
-"""The trial's verdict: reached once for each set of versions and model of GPU, and kept on disk."""
+"""Runs the self-check once for each set of versions and model of GPU, and keeps its result on disk."""
 
 import contextlib
 import functools
 import hashlib
 import json
+import os
+import signal
 import sys
+import tempfile
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 import torch
 
 from ... import runtime
 from ...runtime import tables
+from ...runtime.failures import last_line
 from ...runtime.files import cache_folder, write_whole
-from .process import Verdict, run_check
+from ...runtime.workers import EXIT_SECONDS, HANGS, Failure, Worker, finished
 
 LOCK_SECONDS = 600.0  # the holder may have been suspended
+STEP_SECONDS = 120.0  # a step compiles and runs one pass, which takes some seconds
+_HANDLER = f"{__package__}.steps"  # by name, since it imports the planner, which imports this module
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  # the first is the OOM killer's
+_NOT_INHERITED = ("GEMSATTN_VENDOR", "TRITON_INTERPRET", "PYTHONWARNINGS")
 _PACKAGE = Path(__file__).parents[2]
 
-
 # The versions of Triton, each with its own ptxas, on which the kernel tests have passed on a GPU. Gluon changes between
-# versions and ptxas has miscompiled it, so under any other pair the Hopper kernels must first pass a trial.
+# versions and ptxas has miscompiled it, so under any other pair the Hopper kernels must pass the self-check.
 trusted = {("3.6", "12.8"), ("3.9", "13.4")}
 
 
+class CheckResult(NamedTuple):
+    failure: str | None
+    conclusive: bool = True  # otherwise it says nothing about the Hopper kernels
+
+
+class Step(NamedTuple):
+    name: str
+    tests_hopper: bool  # whether a failure in it counts against the Hopper kernels
+
+
+FIRST_STEP = Step("starting Python", False)
+
+
 def compilers() -> tuple[str, str]:
+    """Returns the minor version of Triton, and the version of its ptxas."""
     return ".".join(runtime.triton_compat.version().split(".")[:2]), runtime.triton_compat.hopper_ptxas_version()
 
 
@@ -34,73 +56,95 @@ def is_trusted() -> bool:
 
 
 def _sources() -> list[Path]:
-    """The kernels, and all that decides how they are launched."""
+    """Lists the kernels, and all that decides how they are launched."""
     code = [path for layer in ("backends", "core", "ops", "runtime") for path in (_PACKAGE / layer).rglob("*.py")]
     return [*sorted(code), *sorted(tables.SHIPPED.rglob("*.yaml"))]
 
 
 def fingerprint(gpu_name: str) -> str:
-    """Of all that could change the verdict."""
-    digest = hashlib.sha256(
-        repr(
-            (
-                runtime.triton_compat.version(),
-                runtime.triton_compat.hopper_ptxas_version(),
-                str(torch.__version__),
-                gpu_name,
-            )
-        ).encode()
-    )
+    """Returns a hash of all that could change the result."""
+    compat = runtime.triton_compat
+    versions = compat.version(), compat.hopper_ptxas_version(), str(torch.__version__)
+    digest = hashlib.sha256(repr((*versions, gpu_name)).encode())
     for path in _sources():
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
 def gpu_index(gpu_name: str) -> int:
-    """Among GPUs of that model, one that this process uses: the others may be somebody else's."""
+    """Picks a GPU of that model that this process uses: the others may be somebody else's."""
     alike = [index for index in range(torch.cuda.device_count()) if torch.cuda.get_device_name(index) == gpu_name]
     return max(alike, key=lambda i: (torch.cuda.memory_reserved(i) > 0, i == torch.cuda.current_device()), default=0)
 
 
-def _recall(path: Path) -> Verdict | None:
+def _blame(step: Step, status: int | None, output: str) -> CheckResult:
+    """Puts the end of the worker down to a step. A `status` of `None` is a hang."""
+    if status is None:
+        return CheckResult(f"{step.name}: not finished after {STEP_SECONDS:g} s", step.tests_hopper)
+    ending = f"signal {-status}" if status < 0 else f"exit status {status}"
+    failure = ": ".join(filter(None, [step.name, f"the process ended with {ending}", last_line(output)]))
+    return CheckResult(failure, step.tests_hopper and -status not in _FROM_OUTSIDE)
+
+
+def run_check(index: int, expected_fingerprint: str) -> CheckResult:
+    """Runs the self-check on one GPU in a worker process, so that a crash or a hang cannot harm this one."""
+    env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    try:
+        with tempfile.TemporaryFile() as output, contextlib.ExitStack() as stack:
+            worker = Worker(_HANDLER, STEP_SECONDS, env, output)
+            stack.callback(worker.stop)
+            worker.submit("check", index, expected_fingerprint)
+            while not (ended := finished([worker], 1)):
+                pass
+            worker.stop(EXIT_SECONDS)
+            ((_, _, result),) = ended
+            if not isinstance(result, Failure):
+                return result
+            output.seek(0)
+            status = None if result.kind == HANGS else worker.exit_status
+            return _blame(worker.step or FIRST_STEP, status, output.read().decode(errors="replace"))
+    except OSError as error:
+        return CheckResult(f"{FIRST_STEP.name}: {error}", conclusive=False)
+
+
+def _read_result(path: Path) -> CheckResult | None:
     try:
         failure = json.loads(path.read_bytes())["failure"]
     except (OSError, ValueError, TypeError, KeyError):
         return None
-    return Verdict(failure) if failure is None or isinstance(failure, str) else None
+    return CheckResult(failure) if failure is None or isinstance(failure, str) else None
 
 
 @functools.cache
-def _verdict(gpu_name: str) -> tuple[Verdict, Path | None]:
-    """With the file that holds it, if one does."""
+def _cached_result(gpu_name: str) -> tuple[CheckResult, Path | None]:
+    """Returns the result, from disk or from a new check, and the file that holds it if one does."""
     key = fingerprint(gpu_name)
-    path = cache_folder() / f"hopper-trial-{key}.json"
-    if verdict := _recall(path):
-        return verdict, path
+    path = cache_folder() / f"hopper-self-check-{key}.json"
+    if result := _read_result(path):
+        return result, path
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # without a lock, each process goes ahead
             stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=LOCK_SECONDS))
-        if verdict := _recall(path):
-            return verdict, path
+        if result := _read_result(path):
+            return result, path
         notice = f"gemsattn: running a one-time check of its Hopper kernels on Triton {runtime.triton_compat.version()}"
         print(f"{notice} with ptxas {runtime.triton_compat.hopper_ptxas_version()}", file=sys.stderr, flush=True)
-        verdict = run_check(gpu_index(gpu_name), key)
-        if verdict.conclusive:
+        result = run_check(gpu_index(gpu_name), key)
+        if result.conclusive:
             with contextlib.suppress(OSError):
-                write_whole(path, json.dumps({"failure": verdict.failure}).encode())
-                return verdict, path
-    return verdict, None
+                write_whole(path, json.dumps({"failure": result.failure}).encode())
+                return result, path
+    return result, None
 
 
 @functools.cache
 def hopper_passes(gpu_name: str) -> bool:
-    """Warns if not."""
-    verdict, path = _verdict(gpu_name)
-    if verdict.failure is not None:
-        outcome = "failed their check" if verdict.conclusive else "could not be checked"
+    """Says whether the Hopper kernels pass the self-check on this model of GPU, and warns if they do not."""
+    result, path = _cached_result(gpu_name)
+    if result.failure is not None:
+        outcome = "failed their check" if result.conclusive else "could not be checked"
         retry = f"Delete {path} to try again" if path else "The next process will try again"
-        message = (
-            f"gemsattn goes on without its Hopper kernels, which {outcome} on Triton {runtime.triton_compat.version()}"
-        )
-        warnings.warn(f"{message} ({verdict.failure}). {retry}.", stacklevel=2)
-    return verdict.failure is None
+        version = runtime.triton_compat.version()
+        message = f"gemsattn goes on without its Hopper kernels, which {outcome} on Triton {version}"
+        warnings.warn(f"{message} ({result.failure}). {retry}.", stacklevel=2)
+    return result.failure is None

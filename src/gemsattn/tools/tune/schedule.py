@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from ...runtime.tables.config import KernelConfig
-from ...runtime.workers import HINDERED, Failure, Worker, finished
+from ...runtime.workers import NOT_TRIED, Failure, Worker, finished
 from ..bench.timing import CALLS_A_ROUND, ROUNDS
 from .journal import Journal
 from .search import Search
@@ -67,7 +67,7 @@ class Schedule:
                 self._forgiven.add((search, config))  # slower tiles would replace these, so it must happen twice
                 continue
             search.outcomes[config] = outcome
-            if outcome.fault != HINDERED:
+            if outcome.fault != NOT_TRIED:
                 self._journal.add(calls, config, outcome)
         self._on_tick(f"{sum(len(search.outcomes) for search in self._searches)} candidates tried")
 
@@ -90,7 +90,7 @@ class Schedule:
     def _final(self, search: Search, rounds: int) -> list[Times] | str:
         """The times on each probe, or why there are none."""
         if hindrance := search.hindrance():
-            return f"the tiles in force {HINDERED} ({hindrance})"
+            return f"the tiles in force {NOT_TRIED} ({hindrance})"
         if not (finalists := search.finalists()):
             return "the time ran out" if search.pending or search.next_candidate() else "no candidate works"
         self._stopwatch.submit("final", search.calls, finalists, rounds)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from ...runtime import tables
 from ...runtime.device import Device
 from ...runtime.tables.config import KernelConfig
-from ...runtime.workers import HINDERED
+from ...runtime.workers import NOT_TRIED
 from . import space
 from .classes import CallClass
 from .trials import NOISE, SLOW, UNCOMPILED, UNFIT, Outcome, Times
@@ -52,7 +52,7 @@ class Search:
     def hindrance(self) -> str | None:
         """What kept the incumbents from being tried, through no fault of theirs."""
         outcomes = (self.outcomes[config] for config in self.incumbents() if config in self.outcomes)
-        return next((outcome.detail for outcome in outcomes if outcome.fault == HINDERED), None)
+        return next((outcome.detail for outcome in outcomes if outcome.fault == NOT_TRIED), None)
 
     def entrants_in_force(self, times: Sequence[Times]) -> list[KernelConfig | None]:
         """For each probe, what runs it under plain `enable()` with the tables in force. `None` is PyTorch."""

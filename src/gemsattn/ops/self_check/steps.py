@@ -1,13 +1,11 @@
-"""The trial itself, as `process` starts it: with the file for its notes, a GPU's index and a fingerprint."""
+"""The steps of the self-check, which run in the worker process that `results.run_check` starts."""
 
 import contextlib
 import multiprocessing
 import os
-import sys
 import warnings
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -15,12 +13,13 @@ from ... import runtime
 from ...runtime.device import Device
 from ...runtime.failures import gist, is_circumstantial, root_cause
 from ...runtime.tables.config import BACKENDS
+from ...runtime.workers import beat
 from ..backends import load_backend
 from ..devices import required_device
 from . import results
 from .calls import CheckCall, check_calls
 from .comparison import Announce, CheckError, compare_backends, compile_on, passes_of
-from .process import Note, end_with_parent
+from .results import CheckResult, Step
 
 _MOST_PROCESSES = 16
 
@@ -54,13 +53,14 @@ def _compile_in_processes(device: Device) -> None:
         wait([pool.submit(_compile, *job, absent) for job in jobs])
 
 
-def _run_check(index: int, expected_fingerprint: str, announce: Announce) -> None:
+def _run_steps(index: int, expected_fingerprint: str, announce: Announce) -> None:
+    announce("opening the GPU", False)
     where = use_gpu(index)
     device = required_device(where)
     if results.fingerprint(device.name) != expected_fingerprint:
         raise CheckError("the new process found another GPU, or other versions of gemsattn, PyTorch or Triton")
     announce("importing the Hopper kernels", True)
-    results.trusted.add(results.compilers())  # or the trial would start a trial
+    results.trusted.add(results.compilers())  # or this check would start another
     load_backend("hopper", device)
     announce("compiling", False)
     _compile_in_processes(device)
@@ -71,24 +71,18 @@ def _run_check(index: int, expected_fingerprint: str, announce: Announce) -> Non
         announce("making the inputs", False)
 
 
-def main(notes: str, index: str, expected_fingerprint: str) -> None:
-    note = Note("opening the GPU")
+def check(index: int, expected_fingerprint: str) -> CheckResult:
+    """Runs all steps on one GPU. Each is announced to the parent, which blames the last for a crash or a hang."""
+    step = results.FIRST_STEP
 
-    def announce(step: str, tries_hopper: bool) -> None:
-        nonlocal note
-        note = Note(step, tries_hopper)
-        note.write(Path(notes))
+    def announce(name: str, tests_hopper: bool) -> None:
+        nonlocal step
+        beat(step := Step(name, tests_hopper))
 
-    end_with_parent()
     warnings.filterwarnings("error", "gemsattn")  # a rule that fails to compile must not be passed over
-    note.write(Path(notes))
     try:
-        _run_check(int(index), expected_fingerprint, announce)
+        _run_steps(index, expected_fingerprint, announce)
     except Exception as error:
-        words = str(error) if isinstance(error, CheckError) else gist(root_cause(error))
-        note = Note(note.step, note.tries_hopper and not is_circumstantial(error), words)
-    note._replace(is_last=True).write(Path(notes))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        cause = str(error) if isinstance(error, CheckError) else gist(root_cause(error))
+        return CheckResult(f"{step.name}: {cause}", step.tests_hopper and not is_circumstantial(error))
+    return CheckResult(None)
