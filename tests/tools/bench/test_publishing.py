@@ -60,6 +60,11 @@ def test_the_files_do_not_depend_on_a_reader_of_the_table(bench, tmp_path, monke
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_plot_shows_the_rows_in_their_group(bench, tmp_path):
+    assert bench(lambda: None, "--plot", tmp_path / "out.svg") == 0
+    assert all(text in (tmp_path / "out.svg").read_text() for text in ("Dense forward", "2 rows", "2.00"))
+
+
 def test_a_file_that_cannot_be_written_costs_nothing_else(bench, tmp_path, capsys):
     (folder := tmp_path / "gone").mkdir()
     assert bench(lambda: shutil.rmtree(folder), "--json", folder / "out.json", "--plot", tmp_path / "out.png") == 2

@@ -16,7 +16,6 @@ from gemsattn.tools.bench import (
     implementations,
     layers,
     packed,
-    plotting,
     report,
     rows,
     selection,
@@ -60,16 +59,6 @@ def test_table_json_and_plot(tmp_path, capsys):
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.json", "out.png"]
     assert gemsattn.stats().fallbacks == 0 < gemsattn.stats().handled
-
-
-def test_the_plot_draws_means_of_those_who_ran_the_whole_group():
-    seconds = [{"pytorch": 4, "gemsattn": 1, "fa3": 2}, {"pytorch": 4, "gemsattn": 4}]
-    results = [Result(f"row-{i}", "forward", "rows", seconds=each) for i, each in enumerate(seconds)]
-    results.append(Result("alone", "train", seconds={"ours": 3, "gemsattn": 2}, baseline="ours"))
-    assert plotting.lines(results) == {
-        ("rows (mean)", "forward"): {"gemsattn": pytest.approx(2)},
-        ("alone, over ours", "backward, or forward and backward"): {"gemsattn": pytest.approx(1.5)},
-    }
 
 
 def test_masks_biases_and_dropout(capsys):

@@ -14,7 +14,7 @@ import torch
 from rich.console import Console
 
 import gemsattn
-from gemsattn.tools.bench import cold, plotting, report, runners, selection, wall_clock
+from gemsattn.tools.bench import cold, report, runners, selection, wall_clock
 from gemsattn.tools.bench.steps import Task
 from gemsattn.tools.bench.timing import COLD, HOST, JOBS, Result
 from gemsattn.tools.cli import main
@@ -281,9 +281,3 @@ def test_the_reports_lead_with_jobs_and_name_their_clocks():
     parts = ["job, by the wall clock", "job mean of 2 steady pytorch 4.00x", "host-decode", "by GPU time", "dit"]
     places = [table.index(part) for part in (*parts, "cold-a 7.00 s 3 2.00 s")]
     assert places == sorted(places)
-
-    jobs, *_ = report.by_section(results).values()
-    speedups = {key: line["gemsattn"] for key, line in plotting.lines(jobs).items()}
-    steady = {("job (mean)", "steady"): 4, ("job-a", "steady"): 8, ("job-b", "steady"): 2, ("job-other", "steady"): 0.1}
-    assert speedups == pytest.approx({**steady, ("job-a", "fresh"): 2})
-    assert b"by the wall clock" in plotting.plot(results, "a GPU", "svg")

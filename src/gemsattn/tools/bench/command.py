@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from .calls import measure_call
 from .cold import ColdRow, measure_cold
 from .deterministic import DeterministicRow, measure_deterministic
 from .first_call import FirstCallRow, measure_first_call
+from .groups import kind_of
 from .host import HostRow
 from .implementations import OTHER_LIBRARIES
 from .jobs import JobRow
@@ -105,7 +107,8 @@ def run(arguments: argparse.Namespace) -> int:
                 progress.update(task, description=news, refresh=True)
             for done, row in enumerate(rows):
                 progress.update(task, description=row.name, completed=done, refresh=True)
-                publisher.add(row.name, _measure(row, arguments.rivals, device, rounds, wall_clock))
+                results = _measure(row, arguments.rivals, device, rounds, wall_clock)
+                publisher.add(row.name, [replace(result, kind=kind_of(row, result.timed)) for result in results])
     finally:
         wall_clock.close()
         is_written = publisher.finish()  # also after Ctrl-C or a failure

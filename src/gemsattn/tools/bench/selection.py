@@ -39,11 +39,15 @@ def _matches(pattern: str, rows: Sequence[Row]) -> set[str]:
     raise UsageError(f"no row matches {pattern!r}; `gemsattn bench --list --rows '*' {COLD} {SWEEP}` shows them")
 
 
+def all_rows(seed: int) -> list[Row]:
+    return [*FIXED_ROWS, *COLD_ROWS, *draw_sweep(seed)]
+
+
 def select(patterns: Sequence[str], seed: int = 0) -> list[Row]:
     """Returns the rows that match any pattern.
 
     A pattern is a row's name, the first words of several names, or a wildcard.
     """
-    rows = [*FIXED_ROWS, *COLD_ROWS, *draw_sweep(seed)]
+    rows = all_rows(seed)
     names = {name for pattern in patterns for name in _matches(pattern, rows)}
     return [row for row in rows if row.name in names]

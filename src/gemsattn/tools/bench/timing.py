@@ -39,6 +39,7 @@ class Result:
     compilations: dict[str, int] = field(default_factory=dict)  # for a row that times a first call
     longest_stall: float | None = None  # in seconds, of a cold start's steps after the first
     section: str = CALLS
+    kind: str | None = None  # the key in `groups.GROUPS` of the bar that it counts in
 
     def mark_wrong(self, name: str, faults: Iterable[str]) -> None:
         self.notes[name], self.wrong = "WRONG: " + "; ".join(faults), True

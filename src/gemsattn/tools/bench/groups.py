@@ -1,0 +1,66 @@
+"""Sorts results into the few groups that the plot shows. A group follows from the kind of a row, not from its sizes."""
+
+from typing import NamedTuple
+
+from .deterministic import DeterministicRow
+from .host import HostRow
+from .jobs import FRESH, JobRow
+from .rows import CallRow, JaggedRow, LayerRow, PackedRow, ServingRow
+from .selection import Row
+from .sweep import SweepRow
+
+WALL_CLOCK = "By the wall clock, over stock PyTorch"
+GPU_TIME = "By GPU time, over stock PyTorch"
+OTHER_BASELINE = "By GPU time, over another baseline"
+
+
+class Group(NamedTuple):
+    heading: str
+    name: str
+
+
+GROUPS = {
+    "fresh": Group(WALL_CLOCK, "Whole jobs, on new lengths"),
+    "steady": Group(WALL_CLOCK, "Whole jobs, on lengths met before"),
+    "host": Group(WALL_CLOCK, "Host time of a short call"),
+    "hook": Group(WALL_CLOCK, "Host time of a call left to PyTorch"),
+    "forward": Group(GPU_TIME, "Dense forward"),
+    "backward": Group(GPU_TIME, "Dense backward and training"),
+    "masks": Group(GPU_TIME, "Masks and biases"),
+    "packed": Group(GPU_TIME, "Packed sequences"),
+    "decoding": Group(GPU_TIME, "Decoding"),
+    "layers": Group(OTHER_BASELINE, "Sinks and softcap, over FlexAttention"),
+    "fp8": Group(OTHER_BASELINE, "fp8, over our bfloat16"),
+    "pages": Group(OTHER_BASELINE, "Paged cache, over our simpler calls"),
+    "deterministic": Group(OTHER_BASELINE, "Deterministic, over our default"),
+}
+
+
+def _call_kind(call: CallRow, timed: str) -> str:
+    if call.len_q == 1:
+        return "decoding"
+    if call.pattern is not None or call.bias:
+        return "masks"
+    return "forward" if timed == "forward" else "backward"
+
+
+def kind_of(row: Row, timed: str) -> str | None:
+    """Returns the key in `GROUPS` for a pass of the row, or None for a row without a baseline, such as a first call."""
+    match row:
+        case JobRow():
+            return "fresh" if timed == FRESH else "steady"
+        case HostRow():
+            return "host" if row.runs_on_ours else "hook"
+        case CallRow():
+            return _call_kind(row, timed)
+        case SweepRow():
+            return _call_kind(row.call, timed)
+        case PackedRow() | JaggedRow():
+            return "packed"
+        case LayerRow():
+            return "layers"
+        case ServingRow():
+            return "fp8" if row.float8 else "pages"
+        case DeterministicRow():
+            return "deterministic"
+    return None
