@@ -150,7 +150,7 @@ def test_a_capture_reads_nothing_on_the_host(portable):
     assert_ran("cache append", "portable forward")
 
 
-def test_queries_may_not_turn_beyond_the_rotary_table():
+def test_queries_may_not_be_rotated_beyond_the_rotary_table():
     given = cached(**dict.fromkeys(("rotary_cos", "rotary_sin"), randn(8, 8)))
     given["q"] = given["q"][:, :1].repeat(1, 3, 1, 1)
     with pytest.raises(ValueError, match=r"cache_seqlens\[1\] is 6, which needs row 8 of rotary_cos; it has 8"):
