@@ -241,6 +241,26 @@ def pytorchs_backends(*args: Any, **kwargs: Any) -> set[SDPBackend]:
     return pytorchs_backends(*batched, **kwargs)
 
 
+def is_jagged(tensor: Any, ragged_dim: int) -> bool:
+    """Says whether a tensor has the jagged layout, and is ragged along this dimension."""
+    return getattr(tensor, "layout", None) == torch.jagged and tensor._ragged_idx == ragged_dim
+
+
+def jagged_flash_arguments(
+    query: Tensor, key: Tensor, value: Tensor, dropout_p: float, is_causal: bool, enable_gqa: bool
+) -> list[Any] | None:
+    """Returns the packed q, k and v, offsets and maxima with which SDPA on jagged tensors would call the flash op.
+
+    Returns `None` if PyTorch would choose another backend.
+    """
+    sdpa = importlib.import_module("torch.nested._internal.sdpa")
+    *qkv, _ = sdpa._autocast(query, key, value, None)
+    if sdpa._select_sdp_backend(*qkv, None, dropout_p, is_causal, enable_gqa) != SDPBackend.FLASH_ATTENTION:
+        return None
+    *packed, _ = sdpa._sdpa_nested_preprocessing(*qkv)
+    return packed
+
+
 def empty_as_meta_kernels_do(query: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Allocates an output in the query's order of dimensions. Versions differ on where an expanded one goes."""
     return torch._meta_registrations.alloc_with_matching_layout(query, shape)

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
+from ..core.torch_compat import is_jagged, jagged_flash_arguments
 from .adapters import varlen
 from .adapters.calls import ForwardCall
 
 
 def _are_jagged(qkv: tuple[Any, ...], ragged_dim: int) -> bool:
-    return all(getattr(x, "layout", None) == torch.jagged and x._ragged_idx == ragged_dim for x in qkv)
+    return all(is_jagged(tensor, ragged_dim) for tensor in qkv)
 
 
 def is_a_dense_batch(*qkv: Tensor) -> bool:
@@ -30,12 +29,7 @@ def aten_call(
     enable_gqa: bool,
 ) -> ForwardCall | None:
     """Returns the call of the flash op that PyTorch would make, or `None` if it would make none."""
-    from torch.nested._internal import sdpa
-
     if attn_mask is not None or not _are_jagged((query, key, value), ragged_dim=2):
         return None
-    qkv = sdpa._autocast(query, key, value, None)[:3]
-    if sdpa._select_sdp_backend(*qkv, None, dropout_p, is_causal, enable_gqa) != SDPBackend.FLASH_ATTENTION:
-        return None
-    *packed, _ = sdpa._sdpa_nested_preprocessing(*qkv)
-    return varlen.FLASH.forward(*packed, dropout_p, is_causal, False, scale=scale)
+    packed = jagged_flash_arguments(query, key, value, dropout_p, is_causal, enable_gqa)
+    return None if packed is None else varlen.FLASH.forward(*packed, dropout_p, is_causal, False, scale=scale)
