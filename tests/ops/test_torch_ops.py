@@ -6,7 +6,7 @@ import gemsattn
 from gemsattn.core.params import FLOAT8, Dropout, FwdParams, Masking, NewTokens, Scoring, Sequences
 from gemsattn.core.support import Names
 from gemsattn.ops import torch_ops
-from gemsattn.ops.flat_call import TENSORS, FlatCall, flatten, unflatten
+from gemsattn.ops.flat_call import TENSOR_NAMES, FlatCall, flatten, unflatten
 from gemsattn.ops.kvcache_op import append_op
 from tests.api.entry_points import offsets, packed_call, tensors, with_gradients
 from tests.helpers import CAUSAL, DEVICE, TOP_LEFT, assert_counts, describe_call, make_qkv, next_dropout, randn
@@ -91,7 +91,9 @@ def test_flattening_loses_nothing():
     (ours, our_shape), (given, given_shape) = map(torch.utils._pytree.tree_flatten, (unflatten(call), params))
     assert (our_shape, [*map(id, ours)]) == (given_shape, [*map(id, given)])
     assert call.names == Names(used="lengths")
-    assert [isinstance(field, torch.Tensor) for field in call] == [i < TENSORS for i in range(len(FlatCall._fields))]
+    assert [isinstance(field, torch.Tensor) for field in call] == [
+        i < len(TENSOR_NAMES) for i in range(len(FlatCall._fields))
+    ]
 
 
 def test_fake_tensors_launch_nothing():

@@ -108,7 +108,8 @@ def gradients(
     With pages, dk and dv are those of the cache that `gathered` makes.
     """
     with torch.no_grad():
-        return backward_into(gathered(params), NAMES, dout, out, lse, (None, None, None), deterministic)[:3]
+        dq, dk, dv, _ = backward_into(gathered(params), NAMES, dout, out, lse, (None, None, None), deterministic)
+    return dq, dk, dv
 
 
 # The tensors that `attention` takes by keyword, and what `FlatCall` calls them

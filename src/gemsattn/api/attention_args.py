@@ -42,7 +42,8 @@ def one_sink(sinks: Tensor | None, heads: int) -> Tensor | None:
         return sinks
     if sinks.dim() != 2 or (sinks.shape[0] != 1 and sinks.shape[0] != heads):
         raise ValueError(f"sinks has shape {tuple(sinks.shape)}; it must be ({heads},), (1, n) or ({heads}, n)")
-    return softmax_and_lse(sinks.T.float())[1].expand(heads)
+    _, lse = softmax_and_lse(sinks.T.float())
+    return lse.expand(heads)
 
 
 def segment_ids(of_queries: Tensor | None, of_keys: Tensor | None) -> tuple[Tensor, Tensor] | None:

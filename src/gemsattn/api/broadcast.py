@@ -94,9 +94,8 @@ def to_batched(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable_gqa:
     if mask is not None:
         # As in PyTorch, it is added in place to the product of q and k, whatever the value's shape.
         factors = wide_q.shape[:-2], (*wide_k.shape[:-3], 1 if enable_gqa else wide_k.shape[-3])
-        if mask.dim() > max(ranks[:2]) or _broadcast(*factors, with_rank(mask, rank).shape[:-2]) != _broadcast(
-            *factors
-        ):
+        mask_leading = with_rank(mask, rank).shape[:-2]
+        if mask.dim() > max(q.dim(), k.dim()) or _broadcast(*factors, mask_leading) != _broadcast(*factors):
             return invalid(f"attn_mask has shape {tuple(mask.shape)}, which does not broadcast: {_shapes(q, k, v)}")
         mask = with_rank(mask, rank)
         mask = _merge_batch(mask, batch if math.prod(mask.shape[:-3]) != 1 else tuple(mask.shape[:-3]))

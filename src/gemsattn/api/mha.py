@@ -33,7 +33,8 @@ def _request(tensors: tuple[Any, ...], placement: Placement, options: tuple[Any,
 
 
 def _dense(*arguments: Any) -> Request:
-    return _request(arguments[:-1], DENSE, arguments[-1])
+    *tensors, options = arguments
+    return _request(tuple(tensors), DENSE, options)
 
 
 def _varlen(*arguments: Any) -> Request:
@@ -77,10 +78,8 @@ def _forward_into(
         if gen is not None and gen.device.type != q.device.type:
             raise ValueError(f"gen is on device {gen.device}, but q is on {q.device}")
         seed = draw_seed(q.device, gen)
-        params, rng_state = (
-            params._replace(dropout=Dropout(params.dropout.probability, seed)),
-            torch.stack((seed, rng_state[1])),
-        )
+        params = params._replace(dropout=Dropout(params.dropout.probability, seed))
+        rng_state = torch.stack((seed, rng_state[1]))
     p = probabilities(params if return_softmax else params._replace(dropout=None))  # first: `out` may be an input
     return *forward_into(params, NAMES, out), p, rng_state
 

@@ -13,7 +13,7 @@ from ..core.padded_batch import is_cut
 from ..core.params import FwdParams, Outputs
 from ..core.support import Names, no_backward_reasons, refuse
 from ..core.torch_compat import has_saved_tensor_hooks, is_observed, needs_dispatch
-from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, TENSORS, FlatCall, flatten, unflatten
+from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, OPTION_ARGS, TENSOR_ARGS, FlatCall, flatten, unflatten
 from .gradients import ROW_GRADIENTS, run_backward
 from .torch_ops import backward_op, bias_gradient_op, call_op, forward_op
 from .validation import validate_flat
@@ -29,9 +29,8 @@ def _differentiable_gradients(
     refuse(no_backward_reasons(params, call.names))
     with torch.autocast(dout.device.type, enabled=False):
         out, lse = reference.attention(params, torch.float32)
-        results, incoming = (
-            ([out.to(dout.dtype)], [dout]) if dlse is None else ([out.to(dout.dtype), lse], [dout, dlse])
-        )
+        out = out.to(dout.dtype)
+        results, incoming = ([out], [dout]) if dlse is None else ([out, lse], [dout, dlse])
         grads = torch.autograd.grad(results, list(sources.values()), incoming, create_graph=True)
     if params.has_sequences:  # unfused attention clamps a malformed sequence, and cuts one that exceeds its maximum
         is_malformed = outputs.lse.isnan().any() | is_cut(params)
@@ -63,9 +62,9 @@ def gradients(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     # Autograd refuses to save a tensor that was made in inference mode, such as a cached mask.
-    saved = [stored_copy(each) if each is not None and each.is_inference() else each for each in inputs[:TENSORS]]
+    saved = [stored_copy(each) if each is not None and each.is_inference() else each for each in inputs[TENSOR_ARGS]]
     ctx.save_for_backward(*output, *saved)
-    ctx.options = inputs[TENSORS:]
+    ctx.options = inputs[OPTION_ARGS]
     ctx.set_materialize_grads(False)
 
 

@@ -76,8 +76,8 @@ def bind(builder: PassBuilder, params: FwdParams, binding: Binding) -> FwdRefs:
     scoring: Scoring[Any] = params.scoring
     if scoring.has_tensors:
         descales = scoring.descales and tuple(map(ref, ("q_descale", "k_descale", "v_descale"), scoring.descales))
-        tensors = ref("bias", scoring.bias), ref("alibi_slopes", scoring.alibi_slopes), ref("sinks", scoring.sinks)
-        scoring = Scoring(scoring.scale, descales, scoring.softcap, *tensors)
+        bias, slopes = ref("bias", scoring.bias), ref("alibi_slopes", scoring.alibi_slopes)
+        scoring = Scoring(scoring.scale, descales, scoring.softcap, bias, slopes, ref("sinks", scoring.sinks))
     masking: Masking[Any] = params.masking
     if masking.mask is not None or masking.segment_ids is not None:
         ids = masking.segment_ids and (ref("query_ids", masking.segment_ids[0]), ref("key_ids", masking.segment_ids[1]))

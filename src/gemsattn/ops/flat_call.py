@@ -55,11 +55,11 @@ class FlatCall(NamedTuple):
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self[:TENSORS]  # type: ignore[return-value]
+        return self[TENSOR_ARGS]  # type: ignore[return-value]
 
     @property
     def options(self) -> tuple[Any, ...]:
-        return self[TENSORS:]
+        return self[OPTION_ARGS]  # type: ignore[return-value]
 
     @property
     def sources(self) -> list[Tensor]:
@@ -74,7 +74,9 @@ class FlatCall(NamedTuple):
 _TYPES: dict[Any, str] = {Tensor: "Tensor", T: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 _SCHEMA_TYPES = {**_TYPES, **{kind | None: f"{name}?" for kind, name in _TYPES.items()}}
 TENSOR_NAMES = tuple(name for name, kind in FlatCall.__annotations__.items() if kind in (Tensor, Tensor | None))
-TENSORS = len(TENSOR_NAMES)
+# Where the parts of a call stand among an op's positional arguments. An op may take more after the call's.
+TENSOR_ARGS, OPTION_ARGS = slice(len(TENSOR_NAMES)), slice(len(TENSOR_NAMES), len(FlatCall._fields))
+CALL_ARGS, LATER_ARGS = slice(len(FlatCall._fields)), slice(len(FlatCall._fields), None)
 DIFFERENTIABLE_NAMES = ("q", "k", "v", "bias", "sinks")
 
 

@@ -15,13 +15,11 @@ from ..core.layout import empty_like_rows
 from ..core.params import FwdParams, NewTokens, Outputs
 from ..core.support import Names
 from ..core.torch_compat import functionalized_base, hide_from_dynamo
-from .flat_call import FlatCall, flatten, schema, unflatten
+from .flat_call import CALL_ARGS, LATER_ARGS, FlatCall, flatten, schema, unflatten
 from .forward import forward
 from .kvcache import append, rotates_per_token, with_appended
 from .torch_ops import call_op, define, forward_op, library
 from .validation import validate
-
-_CALL = len(FlatCall._fields)
 
 
 @hide_from_dynamo
@@ -51,7 +49,7 @@ def _append(
     base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, is_k: bool, *args: Any
 ) -> Tensor:
     """Appends to one cache. The kernel writes both, so what it has for the other goes to a single row."""
-    call, new, typed = FlatCall(*args[:_CALL]), NewTokens(*args[_CALL:]), base.view(dtype)
+    call, new, typed = FlatCall(*args[CALL_ARGS]), NewTokens(*args[LATER_ARGS]), base.view(dtype)
     cache = typed.as_strided(shape, strides, typed.storage_offset() + offset)
     other = cache.new_empty(shape[1], 1, (new.v if is_k else new.k).shape[3]).expand(*shape[:3], -1)
     params = unflatten(call._replace(k=cache, v=other) if is_k else call._replace(k=other, v=cache))
@@ -63,7 +61,7 @@ def _append(
 
 def _empty_q(is_k: bool, *args: Any) -> Tensor:
     """Allocates the rotated q. Without RoPE it has no elements, since an op cannot return its argument."""
-    q, is_rotated = FlatCall(*args[:_CALL]).q, is_k and NewTokens(*args[_CALL:]).cos is not None
+    q, is_rotated = FlatCall(*args[CALL_ARGS]).q, is_k and NewTokens(*args[LATER_ARGS]).cos is not None
     return empty_like_rows(q, q.shape[3]) if is_rotated else q.new_empty(0)
 
 

@@ -55,6 +55,10 @@ def _later_choice(params: FwdParams, direction: str) -> Choice | None:
     return compiled.plan and _choice(compiled.plan)
 
 
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 def explain(
     query: Tensor,
     key: Tensor,
@@ -69,12 +73,13 @@ def explain(
 
     Nothing is launched or counted, but the kernels are compiled: that is how a config is known to fit.
     """
-    arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    options = attn_mask, dropout_p, is_causal, scale, enable_gqa
     if not (isinstance(query, Tensor) and query.is_nested):
-        params, found, _ = translate_direct(*arguments)
+        dense = translate_direct(query, key, value, *options)
+        params, found = dense.params, dense.unsupported_reasons
     elif jagged.is_a_dense_batch(query, key, value):
-        return explain(query.values(), key.values(), value.values(), *arguments[3:])
-    elif call := jagged.aten_call(*arguments):
+        return explain(query.values(), key.values(), value.values(), *options)
+    elif call := jagged.aten_call(query, key, value, *options):
         params, found = call.params, aten_reasons(call)
     else:
         return Explanation(reasons=(fallback.NESTED.message,))
@@ -83,6 +88,6 @@ def explain(
     plan, found = fallback.decide(params, found, state.current.strict)
     if plan is None:
         return Explanation(reasons=tuple(reason.message for reason in found))
-    needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (query, key, value, attn_mask)]
-    backward = _later_choice(params, "backward") if any(needs[:3]) else None
-    return Explanation(_choice(plan), backward, _later_choice(params, "bias_gradient") if needs[3] else None)
+    backward = _later_choice(params, "backward") if _needs_gradient(query, key, value) else None
+    bias_gradient = _later_choice(params, "bias_gradient") if _needs_gradient(attn_mask) else None
+    return Explanation(_choice(plan), backward, bias_gradient)

@@ -1,5 +1,7 @@
 """When the hooks leave a valid call to PyTorch, and what happens then."""
 
+from typing import NamedTuple
+
 from ..core.params import FwdParams
 from ..core.support import UnsupportedReason
 from ..ops.dry_run import compile_pass
@@ -28,17 +30,20 @@ NESTED = UnsupportedReason(
 )
 
 
-def decide(
-    params: FwdParams, found: list[UnsupportedReason], strict: bool
-) -> tuple[Plan | None, list[UnsupportedReason]]:
+class Decision(NamedTuple):
+    plan: Plan | None
+    reasons: list[UnsupportedReason]  # empty if the call is ours
+
+
+def decide(params: FwdParams, found: list[UnsupportedReason], strict: bool) -> Decision:
     """Plans a dry run of a call, unless reasons against it were `found` already.
 
     An empty call is ours, and needs no plan.
     """
     if found:
-        return None, found
+        return Decision(None, found)
     compiled = compile_pass(params, may_hand_back=not strict)
-    return (None, [compiled]) if isinstance(compiled, UnsupportedReason) else (compiled.plan, [])
+    return Decision(None, [compiled]) if isinstance(compiled, UnsupportedReason) else Decision(compiled.plan, [])
 
 
 def report(found: list[UnsupportedReason], strict: bool) -> None:

@@ -94,7 +94,7 @@ def _uncounted_reasons(
     if not torch_compat.fused_backends_allowed():
         return [fallback.MATH_ONLY]
     call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
-    if found := fallback.decide(call.params, call.unsupported_reasons, strict)[1]:
+    if found := fallback.decide(call.params, call.unsupported_reasons, strict).reasons:
         return found
     if has_aten_overrides(query):
         return [fallback.MATH_UNDER_MODE]
@@ -132,7 +132,7 @@ def _prepare(
     path = stock_path_of(args, scale, enable_gqa)
     if call.leading is not None:
         options = (*args[4:], scale, enable_gqa)
-        found = fallback.decide(call.params, [], strict)[1]
+        found = fallback.decide(call.params, [], strict).reasons
         return found or (lambda given, _addresses: attend_anew(attend, given, options, path))
     mask = args[3]
     binding = _UNMASKED if mask is None else _BIASED if mask.is_floating_point() else _MASKED
@@ -158,7 +158,7 @@ def router_kernel(composite: Any) -> Callable[..., Tensor]:
         is_plain, may_take = has_plain_keys(keyset), not unknown and fused_backends_allowed()
         if may_take and _must_take_in_checkpoint(is_plain, args, scale, enable_gqa):
             batched = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
-            if not fallback.decide(batched.params, batched.unsupported_reasons, strict)[1]:
+            if not fallback.decide(batched.params, batched.unsupported_reasons, strict).reasons:
                 handled.count += 1  # first: a checkpoint ends its recomputation by an exception
                 path = stock_path_of(args, scale, enable_gqa)
                 return attend_anew(attend_as_op, args[:4], (*args[4:], scale, enable_gqa), path)

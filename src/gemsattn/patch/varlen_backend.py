@@ -30,7 +30,7 @@ def _by_name(defaults: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, 
 
 def _decide(_tensors: Tensors, given: dict[str, Any], strict: bool) -> list[UnsupportedReason]:
     call = call_of_varlen_attn(given)
-    return fallback.decide(call.params, aten_reasons(call), strict)[1]
+    return fallback.decide(call.params, aten_reasons(call), strict).reasons
 
 
 def _unsupported_reasons(given: dict[str, Any], strict: bool) -> list[UnsupportedReason]:

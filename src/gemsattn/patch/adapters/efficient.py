@@ -58,8 +58,9 @@ def _forward(
 
     def results() -> Examples:
         examples = call.results()
+        _, *others = examples.values
         lengths = q.shape[1], k.shape[1] if max_k is None else max_k
-        return examples._replace(values=(_transposed(examples.out), *examples.values[1:], *lengths))
+        return examples._replace(values=(_transposed(examples.out), *others, *lengths))
 
     unsupported = _unsupported((cu_seqlens_q, cu_seqlens_k), mask_type, options)
     return ForwardCall(_with_corner(call.params, mask_type), unsupported, results, compute_log_sumexp)

@@ -59,9 +59,8 @@ def _flash_forward(
 ) -> ForwardCall:
     def results() -> Examples:
         out, lse = _in_order_of(q, v), empty_lse(q)
-        return Examples(
-            (out, lse, None, None, q.shape[2], k.shape[2], *empty_flash_rng(q), q.new_empty(0)), out, lse, 6
-        )
+        values = out, lse, None, None, q.shape[2], k.shape[2], *empty_flash_rng(q), q.new_empty(0)
+        return Examples(values, out, lse, rng=6)
 
     params = _params((q, k, v), None, dropout_p, is_causal, scale, top_left=False)
     return ForwardCall(params, [*unknown, *["return_debug_mask"] * return_debug_mask], results, q.requires_grad)
@@ -146,7 +145,7 @@ def _cudnn_forward(
 ) -> ForwardCall:
     def results() -> Examples:
         out, lse = _in_order_of(q, v), empty_lse(q)
-        return Examples((out, lse[..., None], None, None, q.shape[2], k.shape[2], *empty_rng(q), None), out, lse, 6)
+        return Examples((out, lse[..., None], None, None, q.shape[2], k.shape[2], *empty_rng(q), None), out, lse, rng=6)
 
     params = _params((q, k, v), bias, dropout_p, is_causal, scale, false_value=_CUDNN_FALSE.get(q.dtype))
     return ForwardCall(params, [*unknown, *["return_debug_mask"] * return_debug_mask], results, compute_log_sumexp)
@@ -190,10 +189,8 @@ def _cpu_forward(
     **unknown: Any,
 ) -> ForwardCall:
     def results() -> Examples:
-        out, lse = (
-            _in_order_of(q, v),
-            torch.empty_permuted(q.shape[:3], (0, 2, 1), dtype=torch.float32, device=q.device),
-        )
+        out = _in_order_of(q, v)
+        lse = torch.empty_permuted(q.shape[:3], (0, 2, 1), dtype=torch.float32, device=q.device)
         return Examples((out, lse), out, lse)
 
     params = _params((q, k, v), attn_mask, dropout_p, is_causal, scale)

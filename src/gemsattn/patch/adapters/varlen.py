@@ -49,9 +49,10 @@ class _Packing(NamedTuple):
         seqused_k: Tensor | None = None,
         block_table: Tensor | None = None,
     ) -> FwdParams:
+        _, key, value = qkv
         q, k, v = map(self.ours, qkv)
-        if block_table is not None and qkv[1].dim() == qkv[2].dim() == 4:
-            k, v = (pages.transpose(1, 2) for pages in qkv[1:])
+        if block_table is not None and key.dim() == value.dim() == 4:
+            k, v = key.transpose(1, 2), value.transpose(1, 2)
         queries = None if self.cum_seq_q is None else Sequences(self.cum_seq_q, self.max_q)
         keys: Sequences[Tensor] | None = None
         if block_table is not None and seqused_k is not None:
