@@ -25,7 +25,7 @@ from gemsattn.tools.tune import workload
 
 GPU = dataclasses.replace(absent_gpu("sm90"), cuda_index=1)
 
-results.trusted.add(results.compilers())  # the first-use check needs a real GPU
+results.trusted.add(results.compilers())  # the self-check needs a real GPU
 
 
 class Driver:
@@ -223,7 +223,7 @@ def test_a_triton_that_passes_parameters_otherwise_is_not_launched(driver, monke
 
 
 def first_rule_only(in_force):
-    return SimpleNamespace(tables=(), matching=lambda query: [next(in_force.matching(query))])
+    return SimpleNamespace(tables=(), matching=lambda key: [next(in_force.matching(key))])
 
 
 def test_nothing_ran_a_c_compiler():

@@ -15,6 +15,6 @@ def load_backend(name: str, device: Device) -> Backend | None:
     config_type = BACKENDS[name]
     if not config_type.runs_on(device):
         return None
-    # Kernels are compiled for an absent GPU without the self-check: its first use will make that.
+    # Kernels are compiled for an absent GPU without the self-check, which runs at the GPU's first use.
     needs_check = config_type.is_self_checked and device.cuda_index is not None and not is_trusted()
     return None if needs_check and not hopper_passes(device.name) else launches_of(name)

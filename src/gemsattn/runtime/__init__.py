@@ -1,4 +1,4 @@
-"""The device, its tile tables, compiling and launching. Nothing here knows about attention kernels.
+"""The device, its tables of configs, compiling and launching. Nothing here knows about attention kernels.
 
 `import gemsattn` does not import Triton: it may be missing, and it reads TRITON_INTERPRET only once. So outside
 `backends` only `triton_compat` imports it, and that module is loaded when `runtime.triton_compat` is first read.

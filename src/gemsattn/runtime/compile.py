@@ -43,19 +43,20 @@ def _signature(value: Any, name: str) -> Any:
     return runtime.triton_compat.type_name(value.dtype if isinstance(value, TensorRef) else value)
 
 
-def _absent(value: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+def _none_paths(value: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """Yields the path to each `None` among the arguments, which Triton takes as a constant."""
     if value is None:
         yield path
     elif isinstance(value, tuple):
         for index, field in enumerate(value):
-            yield from _absent(field, (*path, index))
+            yield from _none_paths(field, (*path, index))
 
 
 def _source(launch: Launch) -> Any:
     runtime.triton_compat.hash_callees_first(launch.kernel)
     names = launch.kernel.arg_names
     signature = dict.fromkeys(names, "constexpr") | dict(zip(names, map(_signature, launch.args, names), strict=False))
-    constants: dict[tuple[int, ...], Any] = dict.fromkeys(_absent(launch.args, ()))
+    constants: dict[tuple[int, ...], Any] = dict.fromkeys(_none_paths(launch.args, ()))
     constants |= {(place,): value for place, value in enumerate(launch.constants, len(launch.args))}
     return runtime.triton_compat.kernel_source(launch.kernel, signature, constants)
 
@@ -81,7 +82,7 @@ def _announce(kernels: int) -> None:
     print(f"gemsattn: compiling {what}; later runs will load them from {cache}", file=sys.stderr, flush=True)
 
 
-class _Worker(threading.Thread):
+class _CompileThread(threading.Thread):
     """Runs one compile. It is a daemon, so that Python's exit does not wait for one that nobody wants any more."""
 
     def __init__(self, job: Callable[[], None]) -> None:
@@ -92,43 +93,45 @@ class _Worker(threading.Thread):
     def run(self) -> None:
         try:
             self._job()
-        except SystemExit:  # from `interrupt`, and no news to the program's `threading.excepthook`
+        except SystemExit:  # from `interrupt`, and not for the program's `threading.excepthook`
             pass
         finally:
             self.ended.set()
 
     def interrupt(self) -> None:
-        """Ends it when it next runs Python, which a compiler does between its passes."""
+        """Ends the thread when it next runs Python, which a compiler does between its passes."""
         # Under a debugger, Python 3.11 would stall this thread until the other has taken its exception.
         if self.ident is not None and not self.ended.is_set() and sys.gettrace() is None:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident), ctypes.py_object(SystemExit))
 
 
-def _wait(workers: Sequence[_Worker], seconds: float) -> bool:
+def _wait(threads: Sequence[_CompileThread], seconds: float) -> bool:
     """Says whether they all ended in time."""
     deadline = time.monotonic() + seconds
-    return all(worker.ended.wait(max(0.0, deadline - time.monotonic())) for worker in workers)
+    return all(thread.ended.wait(max(0.0, deadline - time.monotonic())) for thread in threads)
 
 
 def _side_by_side(jobs: Sequence[Callable[[], None]], began: float) -> None:
-    """The compiler's passes and ptxas leave Python's lock free. An executor would refuse work once the main thread
-    has ended, though other threads may go on training."""
-    workers = [*map(_Worker, jobs)]
+    """Runs each job in a thread of its own: the compiler's passes and ptxas release the GIL.
+
+    An executor would refuse work once the main thread has ended, though other threads may go on training.
+    """
+    threads = [*map(_CompileThread, jobs)]
     try:
-        for worker in workers:
+        for thread in threads:
             try:
-                worker.start()
+                thread.start()
             except RuntimeError:  # the process is exiting, or may have no more threads
-                worker.run()
-        if not _wait(workers, began + NOTICE_SECONDS - time.monotonic()):
+                thread.run()
+        if not _wait(threads, began + NOTICE_SECONDS - time.monotonic()):
             _announce(len(jobs))
-        for worker in workers:
-            worker.ended.wait()
+        for thread in threads:
+            thread.ended.wait()
     except BaseException:  # Ctrl-C, or what another signal's handler raises
-        for worker in workers:
-            worker.interrupt()
+        for thread in threads:
+            thread.interrupt()
         # A pass that returns while Python is being torn down aborts the process, so they get a moment to return first.
-        atexit.register(_wait, [worker for worker in workers if worker.is_alive()], _GRACE_SECONDS)
+        atexit.register(_wait, [thread for thread in threads if thread.is_alive()], _GRACE_SECONDS)
         raise
 
 

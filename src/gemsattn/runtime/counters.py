@@ -2,7 +2,7 @@
 
 
 class Counter:
-    """Python changes threads only at calls and jumps, so `count += 1` needs no lock."""
+    """Holds one count. Python changes threads only at calls and jumps, so `count += 1` needs no lock."""
 
     __slots__ = ("count",)
 
@@ -11,7 +11,7 @@ class Counter:
 
 
 class Counters:
-    """Whoever counts often keeps its tally, which outlives `reset`."""
+    """Holds counters by name. A hot path may keep its `Counter`, which stays valid after `reset`."""
 
     def __init__(self) -> None:
         self._by_name: dict[str, Counter] = {}

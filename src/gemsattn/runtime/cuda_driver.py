@@ -30,7 +30,7 @@ class DriverError(RuntimeError):
 
 @functools.cache
 def driver() -> Any:
-    """Its functions release Python's lock, which a launch must: it blocks while its stream's queue is full."""
+    """Loads the driver. Its calls release the GIL, as a launch must: it blocks while its stream's queue is full."""
     return ctypes.CDLL(LIBRARY)
 
 
@@ -97,9 +97,9 @@ def encode_tensor_map(
 
 
 def check_tensor_map_layout() -> None:
-    """A launch writes each tensor map's address into its first word, since asking the driver would take a µs a map.
+    """Makes sure that the driver keeps a tensor map's address in its first word, which is not documented.
 
-    The layout is not documented, so this makes sure that the driver itself does just that.
+    A launch writes the address there itself, since asking the driver would take a µs a map.
     """
     tensor_map, address = aligned_buffer(TENSOR_MAP_BYTES), 0x7ABC_DEF0_1230
     before = encode_tensor_map(tensor_map, torch.float16, (64, 64), (64, 1), (64, 64), 128)

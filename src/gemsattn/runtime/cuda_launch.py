@@ -55,7 +55,7 @@ def _parameter_kinds(args: Sequence[Any], signature: Sequence[Any]) -> Iterator[
 
 
 def _check_convention(compiled: Any, kinds: Sequence[str]) -> None:
-    """Holds our idea of the parameters to the PTX, so that a Triton that passes them otherwise corrupts nothing."""
+    """Checks the expected parameters against the PTX, so that a Triton that passes others corrupts nothing."""
     metadata, entry = compiled.metadata, _ENTRY.search(compiled.asm["ptx"])
     declared = [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(entry[1] if entry else "")]
     expected = [_SIZES[kind] for kind in (*kinds, *_POINTER * _SCRATCH_POINTERS)]
@@ -77,6 +77,7 @@ class _ThreadBlocks(threading.local):
 
 
 def _offsets(kinds: Sequence[str], numbers_start: int, pointers_start: int) -> list[int]:
+    """Returns where in a block each parameter lies. Triton's scratch pointers share the null pointer."""
     offsets, seen = [], ""
     for kind in kinds:
         if kind == _TENSOR_MAP:
@@ -94,7 +95,7 @@ def _number_codes(kinds: Sequence[str]) -> str:
 
 
 class CudaKernel:
-    """A binary that is loaded on one GPU."""
+    """Loads a binary on one GPU, and prepares its launches."""
 
     def __init__(self, compiled: Any, launch: Launch, index: int) -> None:
         metadata = compiled.metadata

@@ -28,22 +28,22 @@ class Device:
 
     @property
     def model(self) -> str:
-        """The name as a file name: `NVIDIA H100 80GB HBM3` is `h100-80gb-hbm3`."""
+        """Spells the name as a file name: `NVIDIA H100 80GB HBM3` is `h100-80gb-hbm3`."""
         return "-".join(word for word in re.findall("[a-z0-9]+", self.name.lower()) if word != self.vendor)
 
     @property
     def has_float8(self) -> bool:
-        """Other back ends may read the bits as another format, or lose them without an error."""
+        """Says whether fp8 is safe here. Other Triton back ends may misread its bits, or silently lose them."""
         return self.target is None or self.vendor == "amd" or self.capability >= 89
 
     @property
     def compiles_in_threads(self) -> bool:
-        """Only Triton's own two back ends are known to allow that."""
+        """Says whether threads may compile at once. Only Triton's own two back ends are known to allow that."""
         return self.vendor in ("nvidia", "amd")
 
     @property
     def capability(self) -> int:
-        """NVIDIA's, as in 90; 0 for other vendors."""
+        """Returns NVIDIA's compute capability, as in 90, or 0 for other vendors."""
         return self.target.arch if self.vendor == "nvidia" else 0
 
 
@@ -52,12 +52,12 @@ INTERPRETER = Device("Triton interpreter", "cpu", "interpreter", multiprocessors
 
 @functools.cache
 def interpreting() -> bool:
-    """Whether TRITON_INTERPRET is set. Triton reads it once, when it is imported, and so do we."""
+    """Says whether TRITON_INTERPRET is set. Triton reads it once, when it is imported, and so do we."""
     return bool(runtime.triton_compat.knobs().runtime.interpret)
 
 
 def accelerators() -> list[torch.device]:
-    """The visible devices of PyTorch's current accelerator type, whether or not Triton drives them."""
+    """Lists the visible devices of PyTorch's current accelerator type, whether or not Triton drives them."""
     kind = torch.accelerator.current_accelerator(check_available=True)
     return [] if kind is None else [torch.device(kind.type, i) for i in range(torch.accelerator.device_count())]
 
@@ -86,7 +86,7 @@ def from_target(name: str, target: Any, multiprocessors: int, shared_memory: int
 
 @functools.cache
 def describe(device: torch.device) -> Device | None:
-    """`None` where our kernels cannot run."""
+    """Describes a PyTorch device, or returns `None` where our kernels cannot run."""
     if device.type == "cpu":
         return INTERPRETER if interpreting() else None
     try:
@@ -130,24 +130,24 @@ def _ask_rocm_driver(device: torch.device) -> Device:
     return from_target(name, target, limits["multiprocessor_count"], limits["max_shared_mem"])
 
 
-def _answer(owner: object, question: str, *args: object) -> Any:
-    """`None` if a back end does not have that method."""
+def _call_if_present(owner: object, method: str, *args: object) -> Any:
+    """Calls a method, or returns `None` if a Triton back end does not have it."""
     try:
-        return getattr(owner, question)(*args)
+        return getattr(owner, method)(*args)
     except (AttributeError, NotImplementedError):
         return None
 
 
 def _ask_other_driver(device: torch.device) -> Device:
-    """Of a back end only the target is certain. PyTorch and Triton leave the rest to its makers."""
+    """Describes another vendor's device. Only its target is certain: PyTorch and Triton leave the rest optional."""
     module = torch.get_device_module(device)
     with selected(device):
         driver = runtime.triton_compat.active_driver()
         target, index = driver.get_current_target(), module.current_device()
         utils = getattr(driver, "utils", None)
-        limits = _answer(utils, "get_device_properties", driver.get_current_device()) or {}
-    properties = _answer(module, "get_device_properties", index)
-    name = _answer(module, "get_device_name", index) or getattr(properties, "name", device.type)
+        limits = _call_if_present(utils, "get_device_properties", driver.get_current_device()) or {}
+    properties = _call_if_present(module, "get_device_properties", index)
+    name = _call_if_present(module, "get_device_name", index) or getattr(properties, "name", device.type)
     multiprocessors = limits.get("multiprocessor_count") or getattr(properties, "multi_processor_count", 1)
     shared_memory = limits.get("max_shared_mem") or _CAUTIOUS_SHARED_MEMORY
     return from_target(re.sub(r"\((R|TM)\)", "", name), target, max(1, multiprocessors), shared_memory, device.type)

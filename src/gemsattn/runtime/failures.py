@@ -13,18 +13,18 @@ def last_line(text: str) -> str:
 
 
 def _chain(error: BaseException) -> list[BaseException]:
-    """Triton wraps a compiler's error once for each function on the way to it."""
+    """Lists an error and its causes. Triton wraps a compiler's error once for each function on the way to it."""
     earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     return [error, *(_chain(earlier) if earlier else [])]
 
 
 def root_cause(error: BaseException) -> BaseException:
-    """A program that failed leaves only its command line, and whoever ran it has added what it said."""
+    """Returns the innermost cause but for a `CalledProcessError`, which lacks the output that its wrapper adds."""
     return next((link for link in reversed(_chain(error)) if not isinstance(link, CalledProcessError)), error)
 
 
 def gist(error: BaseException) -> str:
-    """Triton quotes the source before it says what is wrong; PyTorch adds advice after."""
+    """Sums up an error in one line. Triton quotes the source before the fault, and PyTorch adds advice after it."""
     text = str(error) if hasattr(error, "src") else str(error).strip().partition("\n")[0]
     if fault := _PTXAS_FAULT.search(str(error)):
         text = fault[0]
@@ -32,7 +32,7 @@ def gist(error: BaseException) -> str:
 
 
 def is_circumstantial(error: BaseException) -> bool:
-    """Whether it comes from the state of the machine, and so says nothing about a kernel."""
+    """Says whether an error comes from the state of the machine, and so says nothing about a kernel."""
     return any(
         isinstance(link, (OSError, MemoryError)) or any(words in str(link).lower() for words in _CIRCUMSTANCES)
         for link in _chain(error)

@@ -1,7 +1,7 @@
-"""One launch of a kernel, as a backend states it: over named tensors, and so for every call of a layout.
+"""One launch of a kernel, as a backend adds it: over named tensors, and so for every call of a layout.
 
 Triton specialises on values: an integer that is 1 or a multiple of 16, a pointer that happens to be aligned. We
-compile from the types alone, so a binary is valid for every length and address, and a kernel states what it
+compile from the types alone, so a binary is valid for every length and address, and a kernel declares what it
 assumes. Integers are 32 bits wide, except in tuple fields named `*_stride`.
 """
 
@@ -14,7 +14,7 @@ from ..core.layout import TensorRef
 
 @dataclass(slots=True, eq=False)
 class TensorMap:
-    """A TMA descriptor. Its shape and strides count elements, and need not be the tensor's."""
+    """Describes a tensor to TMA. Its shape and strides count elements, and need not be the tensor's."""
 
     base: TensorRef
     shape: Sequence[int]
@@ -32,7 +32,7 @@ class Launch(NamedTuple):
 
 
 class FlatLaunch:
-    """A launch's arguments, sorted by what each call does with them. Each sort is in the kernel's order."""
+    """Sorts a launch's arguments into numbers, pointers and tensor maps, each in the kernel's order."""
 
     __slots__ = ("key", "launch", "numbers", "pointers", "tensor_maps")
 

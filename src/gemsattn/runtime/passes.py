@@ -1,4 +1,4 @@
-"""A pass, stated once for a layout and then run on the addresses of each call.
+"""A pass, planned once for a layout and then run on the addresses of each call.
 
 A pass's tensors have slots: first its arguments, then its results, and last one workspace for all scratch memory.
 """
@@ -29,7 +29,7 @@ passes_run = Counters()  # as in "hopper backward"
 
 
 class PreparedPass:
-    """It keeps no tensor."""
+    """Allocates a pass's results and runs its steps, for any call of one layout. It keeps no tensor."""
 
     __slots__ = ("_allocations", "_counters", "_steps", "_where")
 
@@ -40,7 +40,7 @@ class PreparedPass:
         self._counters = [passes_run.of(name) for name in names]
 
     def run(self, arguments: Sequence[Tensor | None], addresses: list[int]) -> list[Any]:
-        """Returns the tensors of all slots. `addresses` are those of the arguments, and are not to be used again."""
+        """Runs the pass and returns the tensors of all slots. It may append to `addresses`, those of the arguments."""
         where = self._where
         with contextlib.nullcontext() if where.type == "cpu" else selected(where):
             results = [torch.empty_strided(*layout, dtype=dtype, device=where) for *layout, dtype in self._allocations]
@@ -53,7 +53,7 @@ class PreparedPass:
 
 
 class CudaPass(PreparedPass):
-    """A pass that allocates without the dispatcher, and launches through the driver on the current stream."""
+    """Allocates without the dispatcher, and launches through the driver on the current stream."""
 
     __slots__ = ("_cuda",)
 
@@ -123,7 +123,7 @@ class PassBuilder:
         else:
             offset = int(view.storage_offset() * view.itemsize - base.storage_offset() * base.itemsize)
         shape, misalignment = view.shape, view.data_ptr() % VECTOR
-        # Of the base, which is what the key of a prepared pass describes.
+        # This asks the base, which is what the key of a prepared pass describes.
         is_padded = bool(shape and shape[-1] % VECTOR) and not offset and ends_in_padding(base)
         return TensorRef(slot, offset, shape, view.stride(), view.dtype, misalignment, view.is_neg(), is_padded)
 
@@ -153,7 +153,7 @@ class PassBuilder:
         return TensorRef(NULL, 0, tuple(shape), (0,) * len(shape), dtype)
 
     def add(self, launch: Launch) -> None:
-        """One without programs never runs. It is compiled along with the rest, for the layouts that will need it."""
+        """Adds a launch. One without programs never runs, but is compiled with the rest for layouts that need it."""
         self._steps.append(launch)
 
     def call(self, function: Callable[..., object], *refs: TensorRef | None) -> None:
@@ -161,24 +161,26 @@ class PassBuilder:
         self._steps.append(_TorchStep(function, refs))
 
     def finish_with(self, function: Callable[..., object], *refs: TensorRef) -> None:
-        """Like `call`, but after all other steps."""
+        """Adds a step as `call` does, but one that runs after all others."""
         self._last_steps.append(_TorchStep(function, refs))
 
     def count_as(self, name: str) -> None:
+        """Has each run count under this name in `passes_run`."""
         self._names.append(name)
 
     def mark(self) -> tuple[int, ...]:
-        """Notes how much has been stated, for `take_back_to`."""
+        """Notes how much has been added, for `take_back_to`."""
         return self._workspace_bytes, len(self._allocations), len(self._steps), len(self._names)
 
     def take_back_to(self, mark: tuple[int, ...]) -> None:
+        """Removes the launches and allocations that were added since a `mark`."""
         self._workspace_bytes, allocations, steps, names = mark
         del self._tensors[len(self._tensors) - len(self._allocations) + allocations :]
         del self._allocations[allocations:], self._steps[steps:], self._names[names:]
         self._compiled = {number: found for number, found in self._compiled.items() if number < steps}
 
     def compile(self, needed_later: Callable[[], Iterable[Launch]] = tuple) -> bool:
-        """Finds the binaries of the launches so far, and says whether the device has room for them."""
+        """Finds the binaries of the launches so far, and says whether they fit the device."""
         if self.device.target is None:
             return True
         new = {

@@ -18,7 +18,7 @@ _one_at_a_time = threading.RLock()
 
 
 def _filler(arg: Any) -> _Filler | None:
-    """Returns `None` for an argument that names no tensor, and so serves every call as it is."""
+    """Returns a function that makes an argument for a call, or `None` if it names no tensor and so never changes."""
     if isinstance(arg, TensorRef):
         return arg.in_memory
     if isinstance(arg, TensorMap):
@@ -30,7 +30,7 @@ def _filler(arg: Any) -> _Filler | None:
 
 
 def compiled_step(launch: Launch, compiled: Any, where: torch.device) -> Step:
-    """Uses the one call that every back end supports. Triton finds the current device and its stream."""
+    """Launches by the one call that every Triton back end supports, on the current device and its stream."""
     fill = _filler(launch.args)
     assert fill is not None
     with _one_at_a_time, selected(where):

@@ -17,6 +17,7 @@ _PLUS_CONSTANT = re.compile(r"(?:add\.s64|or\.b64)\s+(%rd\d+), (%rd\d+), (-?\d+)
 
 
 def mixes_layouts(ptx: str) -> bool:
+    """Says whether `wgmma` reads one address in shared memory through descriptors of several layouts."""
     descriptors = {register for product in _PRODUCT.findall(ptx) for register in _WIDE_REGISTER.findall(product)}
     layouts = defaultdict(set)
     for result, address, constant in _PLUS_CONSTANT.findall(ptx):

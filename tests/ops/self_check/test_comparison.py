@@ -1,4 +1,4 @@
-"""What the first-use check compares, on portable kernels that stand in for the Hopper ones."""
+"""What the self-check compares, on portable kernels that stand in for the Hopper ones."""
 
 import math
 
@@ -40,7 +40,7 @@ def steps_against(monkeypatch):
 
 
 @pytest.mark.parametrize("index", CALLS)
-def test_a_family_agrees_with_itself(steps_against, index):
+def test_a_backend_agrees_with_itself(steps_against, index):
     name, params, _ = check_call(index)
     assert unsupported_reasons(params, support.Names()) == []
     directions = ["forward"] if params.is_paged or params.q.dtype == FLOAT8 else ["forward", "backward"]
@@ -78,7 +78,7 @@ def oracle(params, dtype):
 
 @pytest.mark.parametrize("index", CALLS)
 def test_the_rounding_of_unfused_attention_is_no_disagreement(index):
-    """It rounds more than our kernels do, and rounds fp8 weights as the Hopper kernel does."""
+    """It rounds more than our kernels do, and rounds P to fp8 as the Hopper kernel does."""
     params = check_call(index, 700).params
     exact, rounded = oracle(params, torch.float64), oracle(params, output_dtype(params.q))
     assert not torch.equal(rounded.out, exact.out)

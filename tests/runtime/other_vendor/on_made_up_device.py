@@ -63,7 +63,7 @@ def test_the_device_is_described_and_listed():
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])
-def test_the_router_takes_both_passes(dtype):
+def test_the_sdpa_override_takes_both_passes(dtype):
     qkv = acme_qkv(20, heads=2, key_heads=1, dtype=dtype)
     interpreted_backend.launched.clear()
     with gemsattn.enable(strict=True):
@@ -186,7 +186,7 @@ def on_the_math_backend(*qkv):
         (on_the_math_backend, "sdpa_kernel(MATH)", "only the math backend"),
     ],
 )
-def test_what_the_router_passes_on_is_a_fallback(call, reason, message):
+def test_what_the_sdpa_override_passes_on_is_a_fallback(call, reason, message):
     qkv = acme_qkv(8, dtype=torch.float32)
     stock = call(*qkv)
     with gemsattn.enable():

@@ -26,7 +26,7 @@ def table_with(use):
     return f"format: 1\nmeasured_on: null\nrules:\n  - use: {use}\n"
 
 
-def tiles_of(block_n):
+def table_with_block_n(block_n):
     return table_with(f"{{family: portable, block_m: 16, block_n: {block_n}, stages: 1}}")
 
 
@@ -55,7 +55,7 @@ def test_an_unknown_gpu_gets_the_default_table():
 
 
 def test_a_made_up_vendor_needs_one_file(config, monkeypatch):
-    path, qkv = write(config / "acme/default.yaml", tiles_of(64)), make_qkv()
+    path, qkv = write(config / "acme/default.yaml", table_with_block_n(64)), make_qkv()
     with gemsattn.enable():
         assert "acme" not in gemsattn.explain(*qkv).forward.rule
     monkeypatch.setenv("GEMSATTN_VENDOR", "Acme")
@@ -80,7 +80,7 @@ def test_a_vendor_is_no_path(monkeypatch):
 
 
 def test_enable_sees_an_edit_even_where_a_call_is_prepared(config):
-    path, qkv = write(config / "mine.yaml", tiles_of(32)), make_qkv(grad=False)
+    path, qkv = write(config / "mine.yaml", table_with_block_n(32)), make_qkv(grad=False)
     with gemsattn.enable():
         for _ in range(3):
             sdpa(*qkv)
@@ -102,18 +102,18 @@ def test_unchanged_tables_keep_their_plans(config):
 
 @pytest.mark.parametrize("name", ["default.yaml", "amd/gfx942.yaml"])
 def test_a_broken_table_makes_enable_raise_until_it_is_mended(config, name):
-    path = write(config / name, tiles_of(48))
+    path = write(config / name, table_with_block_n(48))
     for _ in range(2):
         with pytest.raises(ValueError, match=rf"{path}, line 4: .*block_n.*power of two"):
             gemsattn.enable()
         assert not gemsattn.is_enabled()
-    path.write_text(tiles_of(128))
+    path.write_text(table_with_block_n(128))
     gemsattn.enable()
     assert gemsattn.is_enabled()
 
 
 def test_a_direct_call_does_not_skip_a_broken_table(config, monkeypatch):
-    write(config / "default.yaml", tiles_of(48))
+    write(config / "default.yaml", table_with_block_n(48))
     monkeypatch.setattr(tables, "_user_tables", None)
     with pytest.raises(ValueError, match="block_n"):
         gemsattn.scaled_dot_product_attention(*make_qkv())

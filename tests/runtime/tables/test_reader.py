@@ -18,9 +18,9 @@ from tests.helpers import ROOT
 
 STORED = ROOT / "tests/stored/table-format-1.yaml"
 USE = "{family: portable, block_m: 16, block_n: 32, stages: 1}"
-TILES = PortableConfig(16, 32, 1)
+CONFIG = PortableConfig(16, 32, 1)
 SIZES = {"queries": 100, "keys": 200, "tiles_per_sm": 3, "group_rows": 400, "band": 200, "fill": 350}
-QUERY = ConfigKey(Spec("forward", "bfloat16", ("causal",), head_dim=64, value_dim=32), **SIZES)
+KEY = ConfigKey(Spec("forward", "bfloat16", ("causal",), head_dim=64, value_dim=32), **SIZES)
 CLEAN = """\
 format: 1
 measured_on: Gerät 1
@@ -53,7 +53,7 @@ def one_rule(rule):
 
 
 def test_a_rule_is_read():
-    assert one_rule(f"{{use: {USE}}}") == Rule("t.yaml rule 1", TILES)
+    assert one_rule(f"{{use: {USE}}}") == Rule("t.yaml rule 1", CONFIG)
     assert one_rule("{use: PyTorch, when: {pass: forward}}").config is None
 
 
@@ -75,7 +75,7 @@ def test_a_rule_is_read():
     ],
 )
 def test_matching(when, matches):
-    assert one_rule(f"{{when: {{{when}}}, use: {USE}}}").matches(QUERY) is matches
+    assert one_rule(f"{{when: {{{when}}}, use: {USE}}}").matches(KEY) is matches
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -162,12 +162,12 @@ def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later():
         "use: *second",
     )
     second = PortableConfig(16, 32, 3, 8)
-    assert [rule.config for rule in rules] == [TILES, second, PortableConfig(16, 32, 1, 8), second]
+    assert [rule.config for rule in rules] == [CONFIG, second, PortableConfig(16, 32, 1, 8), second]
 
 
 def test_a_long_chain_of_merges_is_not_nesting():
     chain = [f"use: &u{n + 1} {{<<: *u{n}, section_waves: {n}}}" for n in range(500)]
-    assert rules_of(f"use: &u0 {USE}", *chain)[-1].config == dataclasses.replace(TILES, section_waves=499)
+    assert rules_of(f"use: &u0 {USE}", *chain)[-1].config == dataclasses.replace(CONFIG, section_waves=499)
 
 
 def test_rules_are_called_after_the_path_by_default():
@@ -233,12 +233,12 @@ def test_a_copy_of_an_earlier_releases_table_for_sm90_is_read_whole():
 
 @pytest.mark.parametrize("field", dataclasses.fields(PortableConfig), ids=lambda field: field.name)
 def test_every_setting_has_a_key(field):
-    value = getattr(TILES, field.name) or {"kpack": 1, "pack_heads": True}.get(field.name, 16)
-    tiles = one_rule(f"use: {{<<: {USE}, {field.name}: {value}}}").config
-    assert tiles == dataclasses.replace(TILES, **{field.name: value})
+    value = getattr(CONFIG, field.name) or {"kpack": 1, "pack_heads": True}.get(field.name, 16)
+    config = one_rule(f"use: {{<<: {USE}, {field.name}: {value}}}").config
+    assert config == dataclasses.replace(CONFIG, **{field.name: value})
 
 
 def test_another_backends_setting_is_checked_and_has_no_effect():
-    assert one_rule(f"use: {{<<: {USE}, mask_stages: 1, first_stores: true}}").config == TILES
+    assert one_rule(f"use: {{<<: {USE}, mask_stages: 1, first_stores: true}}").config == CONFIG
     with pytest.raises(ValueError, match="mask_stages must be"):
         one_rule(f"use: {{<<: {USE}, mask_stages: 0}}")

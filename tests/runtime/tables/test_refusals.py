@@ -28,8 +28,8 @@ def test_the_values_dim_bounds_the_head_dim():
 )
 def test_one_call_within_the_ranges_is_enough(head_dim, value_dim, features, key):
     ranges = {"head_dim": head_dim, "value_dim": value_dim}
-    obstacle = find_refusal(Rule("", HopperConfig(64, 128, 2), ("backward",), DTYPES, features, ranges=ranges))
-    assert (obstacle and obstacle.key) == key
+    refusal = find_refusal(Rule("", HopperConfig(64, 128, 2), ("backward",), DTYPES, features, ranges=ranges))
+    assert (refusal and refusal.key) == key
 
 
 def test_one_pass_that_can_be_served_is_enough():

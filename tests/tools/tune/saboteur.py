@@ -1,4 +1,4 @@
-"""A stopwatch on which some tiles misbehave as bad kernels do. Worker processes import it."""
+"""A benchmarker on which some configs misbehave as bad kernels do. Worker processes import it."""
 
 import os
 import time
@@ -8,36 +8,36 @@ import torch
 
 from gemsattn.ops.plan import Planner
 from gemsattn.runtime.files import cache_folder
-from gemsattn.tools.tune.trials import Stopwatch
+from gemsattn.tools.tune.benchmark import Benchmarker
 from tests.watching import preparing_anew
 
 WRITES_NOTHING, RAISES, ABORTS, HANGS, FINDS_NO_MEMORY, RAISES_ONCE = 3, 5, 7, 9, 11, 13  # as `section_waves`
 
 
-def _misbehave(vice):
-    if vice == RAISES:
+def _misbehave(fault):
+    if fault == RAISES:
         raise RuntimeError("CUDA error: an illegal memory access was encountered\nSome advice")
-    if vice == FINDS_NO_MEMORY:
+    if fault == FINDS_NO_MEMORY:
         raise torch.OutOfMemoryError("CUDA out of memory")
-    if vice == RAISES_ONCE and not (mark := cache_folder() / "has-raised").exists():
+    if fault == RAISES_ONCE and not (mark := cache_folder() / "has-raised").exists():
         mark.touch()
         raise RuntimeError("CUDA error: unspecified launch failure")
-    if vice == ABORTS:
+    if fault == ABORTS:
         os.abort()
-    if vice == HANGS:
+    if fault == HANGS:
         time.sleep(3600)
 
 
-def _sabotaged(planner, *args, state=Planner.choose):
+def _sabotaged(planner, *args, choose=Planner.choose):
     mark = planner.builder.mark()
-    plan = state(planner, *args)
+    plan = choose(planner, *args)
     if plan.config.section_waves == WRITES_NOTHING:
         planner.builder.take_back_to(mark)
     planner.builder.call(lambda: _misbehave(plan.config.section_waves))
     return plan
 
 
-class SabotagedStopwatch(Stopwatch):
-    def trial(self, *args, **kwargs):
+class SabotagedBenchmarker(Benchmarker):
+    def measure(self, *args, **kwargs):
         with preparing_anew(mock.patch.object(Planner, "choose", _sabotaged)):
-            return super().trial(*args, **kwargs)
+            return super().measure(*args, **kwargs)

@@ -23,7 +23,7 @@ from gemsattn.runtime.tables.reader import read_table
 from gemsattn.runtime.tables.schema import Rule, Table
 from gemsattn.tools.cli import main
 from gemsattn.tools.environment import UsageError
-from gemsattn.tools.tune import classes, command, schedule, space, trials
+from gemsattn.tools.tune import benchmark, classes, command, schedule, space
 from gemsattn.tools.tune.cases import Case
 from gemsattn.tools.tune.journal import Journal
 from gemsattn.tools.tune.search import Search
@@ -52,14 +52,17 @@ def workload_file(folder, *cases):
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_a_kernel_that_writes_nothing_cannot_pass_on_the_last_ones_results(direction):
-    calls, stopwatch = class_of(replace(SMALL, direction=direction)), saboteur.SabotagedStopwatch(DEVICE)
-    assert stopwatch.trial(calls, GOOD).seconds[0] > 0
-    outcome = stopwatch.trial(calls, replace(GOOD, section_waves=saboteur.WRITES_NOTHING), best=[math.inf])
-    assert (outcome.fault, outcome.detail.split()[0]) == (trials.WRONG, "out" if direction == "forward" else "dq")
+    calls, benchmarker = class_of(replace(SMALL, direction=direction)), saboteur.SabotagedBenchmarker(DEVICE)
+    assert benchmarker.measure(calls, GOOD).seconds[0] > 0
+    measurement = benchmarker.measure(calls, replace(GOOD, section_waves=saboteur.WRITES_NOTHING), best=[math.inf])
+    assert (measurement.fault, measurement.detail.split()[0]) == (
+        benchmark.WRONG,
+        "out" if direction == "forward" else "dq",
+    )
 
 
 def test_a_hopeless_candidate_is_cut_short():
-    assert trials.Stopwatch(DEVICE).trial(class_of(SMALL), GOOD, best=[0]).fault == trials.SLOW
+    assert benchmark.Benchmarker(DEVICE).measure(class_of(SMALL), GOOD, best=[0]).fault == benchmark.SLOW
 
 
 @pytest.mark.parametrize(
@@ -73,26 +76,26 @@ def test_a_hopeless_candidate_is_cut_short():
     ],
 )
 def test_pytorch_is_in_the_final_where_sdpa_means_the_same(changes, has_stock):
-    (times,) = trials.Stopwatch(DEVICE).final(class_of(replace(SMALL, **changes)), [GOOD], 1)
+    (times,) = benchmark.Benchmarker(DEVICE).final(class_of(replace(SMALL, **changes)), [GOOD], 1)
     assert list(times) == [GOOD, None][: 1 + has_stock]
     assert gemsattn.stats().handled == 0
 
 
 def sabotaged_finals(searches, journal):
-    compiler = workers.Worker(trials.Compiler(describe(DEVICE)), schedule.COMPILE_PATIENCE)
-    stopwatch = workers.Worker(saboteur.SabotagedStopwatch(DEVICE), 20)
+    compiler = workers.Worker(benchmark.Compiler(describe(DEVICE)), schedule.COMPILE_TIMEOUT)
+    benchmarker = workers.Worker(saboteur.SabotagedBenchmarker(DEVICE), 20)
     try:
-        plan = schedule.Schedule(searches, journal, [compiler], stopwatch, lambda _news: None)
+        plan = schedule.Schedule(searches, journal, [compiler], benchmarker, lambda _news: None)
         assert plan.search_until(time.monotonic() + 1000)
         return plan.finals(0)
     finally:
         compiler.stop()
-        stopwatch.stop()
+        benchmarker.stop()
 
 
-def test_bad_luck_does_not_cost_the_tiles_in_force_their_place(config, tmp_path, few_candidates):
-    def search_under(vice, case):
-        rule = Rule("mine", replace(GOOD, section_waves=vice))
+def test_bad_luck_does_not_cost_the_config_in_force_its_place(config, tmp_path, few_candidates):
+    def search_under(fault, case):
+        rule = Rule("mine", replace(GOOD, section_waves=fault))
         with tables.override(tables.Tables([Table("mine", None, (rule,))])):
             return Search(class_of(case), describe(DEVICE), BACKENDS)
 
@@ -103,30 +106,30 @@ def test_bad_luck_does_not_cost_the_tiles_in_force_their_place(config, tmp_path,
     assert (tmp_path / "cache/has-raised").exists()
     assert unlucky.incumbents()[0] in finals[unlucky][0]
     assert finals[crowded] == "the tiles in force could not be tried (OutOfMemoryError: CUDA out of memory)"
-    assert list(journal.outcomes(crowded.calls)) == [GOOD]
+    assert list(journal.measurements(crowded.calls)) == [GOOD]
 
 
 def test_bad_candidates_are_dropped_and_the_search_goes_on(tmp_path, monkeypatch):
-    vices = (saboteur.WRITES_NOTHING, saboteur.RAISES, saboteur.ABORTS, saboteur.HANGS)
-    bad = [*(replace(GOOD, section_waves=vice) for vice in vices), replace(GOOD, value_slices=3)]
+    faults = (saboteur.WRITES_NOTHING, saboteur.RAISES, saboteur.ABORTS, saboteur.HANGS)
+    bad = [*(replace(GOOD, section_waves=fault) for fault in faults), replace(GOOD, value_slices=3)]
     monkeypatch.setattr(space, "starts", lambda *_: [*bad, GOOD])
     monkeypatch.setattr(space, "neighbours", lambda *_: [])
     monkeypatch.setattr(Search, "times_to_beat", lambda *_: None)
     search, journal = Search(class_of(SMALL), describe(DEVICE), BACKENDS), Journal(tmp_path / "journal")
     (times,) = sabotaged_finals([search], journal)[search]
-    assert [search.outcomes[tiles][:2] for tiles in bad[1:]] == [
+    assert [search.measurements[config][:2] for config in bad[1:]] == [
         ("crashes", "RuntimeError: CUDA error: an illegal memory access was encountered"),
         ("crashes", f"its process ended with status {-signal.SIGABRT}"),
         ("hangs", "no progress for 20 s"),
-        (trials.UNFIT, ""),
+        (benchmark.UNFIT, ""),
     ]
-    assert search.outcomes[bad[0]].fault == trials.WRONG
+    assert search.measurements[bad[0]].fault == benchmark.WRONG
     assert set(times) == {GOOD, *search.incumbents(), None}
-    assert journal.outcomes(search.calls) == search.outcomes
+    assert journal.measurements(search.calls) == search.measurements
 
 
-def compiled_by(worker, tiles):
-    worker.submit("compile", class_of(SMALL), tiles)
+def compiled_by(worker, config):
+    worker.submit("compile", class_of(SMALL), config)
     while not (done := workers.finished([worker], 1)):
         pass
     return done[0][2]
@@ -136,13 +139,13 @@ def compiled_by(worker, tiles):
 def test_a_worker_compiles_for_a_gpu_that_it_does_not_have(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     device = from_target("small", GPUTarget("cuda", 80, 32), 28, 20000)
-    worker = workers.Worker(trials.Compiler(device), schedule.COMPILE_PATIENCE)
+    worker = workers.Worker(benchmark.Compiler(device), schedule.COMPILE_TIMEOUT)
     candidates = (GOOD, replace(GOOD, block_n=256, stages=4), replace(GOOD, warps=3))
     try:
-        found = [compiled_by(worker, tiles).fault for tiles in candidates]
+        found = [compiled_by(worker, config).fault for config in candidates]
     finally:
         worker.stop()
-    assert found == [None, trials.UNFIT, trials.UNCOMPILED]
+    assert found == [None, benchmark.UNFIT, benchmark.UNCOMPILED]
 
 
 @pytest.mark.no_gpu
@@ -150,27 +153,27 @@ def test_a_fault_in_ptxas_takes_one_line(monkeypatch, capfd):
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setenv("PTXAS_OPTIONS", "--no-such-option")
     monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
-    compiler = trials.Compiler(from_target("small", GPUTarget("cuda", 80, 32), 28, 20000))
-    worker = workers.Worker(compiler, schedule.COMPILE_PATIENCE)
+    compiler = benchmark.Compiler(from_target("small", GPUTarget("cuda", 80, 32), 28, 20000))
+    worker = workers.Worker(compiler, schedule.COMPILE_TIMEOUT)
     try:
-        outcome = compiled_by(worker, GOOD)
+        measurement = compiled_by(worker, GOOD)
     finally:
         worker.stop()
-    assert outcome.fault == trials.UNCOMPILED
-    assert re.fullmatch("PTXASError: ptxas fatal +: Unknown option '-no-such-option'", outcome.detail)
+    assert measurement.fault == benchmark.UNCOMPILED
+    assert re.fullmatch("PTXASError: ptxas fatal +: Unknown option '-no-such-option'", measurement.detail)
     assert capfd.readouterr() == ("", "")
 
 
 def test_a_torn_journal_loses_only_its_torn_line(tmp_path):
     journal, calls, other = Journal(tmp_path / "journal"), class_of(SMALL), class_of(replace(SMALL, keys=25))
-    outcome, second = trials.Outcome(seconds=(0.5,)), replace(GOOD, stages=2)
-    journal.add(other, GOOD, outcome)
-    journal.add(calls, GOOD, outcome)
+    measurement, second = benchmark.Measurement(seconds=(0.5,)), replace(GOOD, stages=2)
+    journal.add(other, GOOD, measurement)
+    journal.add(calls, GOOD, measurement)
     journal.path.write_bytes(journal.path.read_bytes()[:-9])
-    journal.add(calls, second, outcome)
-    assert journal.outcomes(calls) == {second: outcome}
+    journal.add(calls, second, measurement)
+    assert journal.measurements(calls) == {second: measurement}
     journal.forget([calls])
-    assert (journal.outcomes(calls), journal.outcomes(other)) == ({}, {GOOD: outcome})
+    assert (journal.measurements(calls), journal.measurements(other)) == ({}, {GOOD: measurement})
 
 
 def users_table(config):
@@ -215,7 +218,7 @@ def test_a_workload_is_tuned_and_the_table_takes_effect(config, tmp_path, capsys
 
 
 @pytest.mark.gpu
-def test_tuning_from_the_default_table_finds_the_best_family(config, tmp_path, monkeypatch):
+def test_tuning_from_the_default_table_finds_the_best_backend(config, tmp_path, monkeypatch):
     monkeypatch.setenv("GEMSATTN_VENDOR", "generic")
     monkeypatch.setattr(space, "neighbours", lambda *_: [])
     case = Case("forward", "bfloat16", 4, 16, 16, 4096, 4096, 128, 128)
@@ -256,7 +259,7 @@ def test_a_full_disk_is_named_and_the_table_is_kept(config, tmp_path, monkeypatc
     journal = Journal(tmp_path / "journal")
     journal.path = Path("/dev/full")
     with pytest.raises(UsageError, match="cannot write /dev/full: No space left"):
-        journal.add(class_of(SMALL), GOOD, trials.Outcome(seconds=(0.5,)))
+        journal.add(class_of(SMALL), GOOD, benchmark.Measurement(seconds=(0.5,)))
 
     monkeypatch.setattr(os, "fsync", full_disk)
     (table := tmp_path / "table.yaml").write_text(typed := "format: 1\nrules: [{use: pytorch}]\n")

@@ -17,11 +17,11 @@ from gemsattn.runtime.tables.reader import parse_table
 from gemsattn.runtime.tables.schema import DTYPES, PASSES, Table
 from gemsattn.runtime.tables.writer import table_text, when_text
 from gemsattn.tools.tune import classes, space, update
+from gemsattn.tools.tune.benchmark import SLOW, UNFIT, WRONG, Measurement
 from gemsattn.tools.tune.cases import META, Case, build
 from gemsattn.tools.tune.search import Search, searches_of
-from gemsattn.tools.tune.standard import OUTLINES
-from gemsattn.tools.tune.trials import SLOW, UNFIT, WRONG, Outcome
-from gemsattn.tools.tune.verdicts import Result, in_order, judge
+from gemsattn.tools.tune.selection import Result, in_order, select
+from gemsattn.tools.tune.standard import TEMPLATES
 from tests.helpers import DEVICE
 
 H200 = from_target("NVIDIA H200", GPUTarget("cuda", 90, 32), 132, 232448)
@@ -49,13 +49,13 @@ def test_each_probe_lies_in_its_own_class_and_in_no_earlier_one(device):
     found = classes.standard(PASSES, ["bfloat16", "float32"], [32, 96, 128, 512], device, ["portable"])
     assert {calls.region.ranges["head_dim"] for calls in found} == {(1, 32), (65, 96), (97, 128), (257, 512)}
     for calls in (calls for calls in found if not calls.is_portable):
-        for query in (case.config_key(device) for case in calls.probes):
-            assert next(other for other in found if other.region.matches(query)) is calls
+        for key in (case.config_key(device) for case in calls.probes):
+            assert next(other for other in found if other.region.matches(key)) is calls
 
 
 def test_a_large_gpu_has_every_class_and_each_dtype_of_a_class_is_checked():
     found = classes.standard(PASSES, DTYPES, EVERY_DIM, H200, BACKENDS)
-    assert len(found) == sum(len(outline.head_dims) for each in OUTLINES.values() for outline in each)
+    assert len(found) == sum(len(template.head_dims) for each in TEMPLATES.values() for template in each)
     for calls in found:
         assert len(calls.probes) >= 2, calls
         assert {case.dtype for case in calls.probes} == set(calls.region.dtypes), calls
@@ -73,7 +73,7 @@ def test_the_shipped_table_is_short_and_has_the_classes_of_the_tuner_in_their_or
 
 @pytest.mark.parametrize(("kind", "visible"), [("mask", {"triangle", "padding"}), ("bias", {"triangle", "all"})])
 def test_masks_are_timed_both_sparse_and_dense(kind, visible):
-    """Tiles that suit one lose a fifth on the other."""
+    """A config that suits one loses a fifth on the other."""
 
     def pattern(case):
         mask = build(case.resized(2, 2, 8, 8), DEVICE).dense_mask
@@ -83,12 +83,12 @@ def test_masks_are_timed_both_sparse_and_dense(kind, visible):
     assert set(map(pattern, standard(name=kind).probes)) == visible
 
 
-def steps_between(tiles, best):
+def steps_between(config, best):
     """A valley with one floor."""
-    if tiles.family != best.family:
+    if config.family != best.family:
         return 100
     pairs = [
-        [getattr(each, name) or getattr(each, name.removeprefix("dq_")) for each in (tiles, best)]
+        [getattr(each, name) or getattr(each, name.removeprefix("dq_")) for each in (config, best)]
         for name in vars(best)
     ]
     return sum(
@@ -98,16 +98,16 @@ def steps_between(tiles, best):
 
 def run_search(calls, seconds_of, device=H200):
     search, params = Search(calls, device, BACKENDS), build(calls.probes[0], META)
-    while tiles := search.next_candidate():
-        fits = load_backend(tiles.family, device).accepts(params, search.queries[0].spec, tiles)
-        search.outcomes[tiles] = (
-            Outcome(seconds=tuple(map(seconds_of, [tiles] * len(calls.probes)))) if fits else Outcome(UNFIT)
+    while config := search.next_candidate():
+        fits = load_backend(config.family, device).accepts(params, search.config_keys[0].spec, config)
+        search.measurements[config] = (
+            Measurement(seconds=tuple(map(seconds_of, [config] * len(calls.probes)))) if fits else Measurement(UNFIT)
         )
     return search
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-def test_the_shipped_hopper_tiles_can_be_reached_from_the_default_table(monkeypatch, dim):
+def test_the_shipped_hopper_configs_can_be_reached_from_the_default_table(monkeypatch, dim):
     monkeypatch.setenv("GEMSATTN_VENDOR", "generic")
     tables.refresh()
     for calls in classes.standard(PASSES, ["bfloat16"], [dim], H200, BACKENDS):
@@ -117,12 +117,12 @@ def test_the_shipped_hopper_tiles_can_be_reached_from_the_default_table(monkeypa
         ]
         if len(own) != 1 or own[0] is None or own[0].family != "hopper":
             continue
-        search = run_search(calls, lambda tiles, best=own[0]: 1.2 ** steps_between(tiles, best))
+        search = run_search(calls, lambda config, best=own[0]: 1.2 ** steps_between(config, best))
         found = search.leaders()[0]
         if calls.direction == "backward" and not any("grouped" in case.features for case in calls.probes):
             found = replace(found, split_below=own[0].split_below)  # there are no groups to split
         assert found == own[0], str(calls)
-        assert len(search.outcomes) <= 70
+        assert len(search.measurements) <= 70
 
 
 @pytest.mark.parametrize(
@@ -136,8 +136,8 @@ def test_the_shipped_hopper_tiles_can_be_reached_from_the_default_table(monkeypa
 )
 def test_wide_heads_have_a_hopper_start(case):
     (calls,), hopper = classes.of_workload([case]), load_backend("hopper", H200)
-    starts = [tiles for tiles in space.starts(calls, BACKENDS, H200) if tiles.family == "hopper"]
-    assert any(hopper.accepts(build(case, META), case.config_key(H200).spec, tiles) for tiles in starts)
+    starts = [config for config in space.starts(calls, BACKENDS, H200) if config.family == "hopper"]
+    assert any(hopper.accepts(build(case, META), case.config_key(H200).spec, config) for config in starts)
 
 
 def test_amd_gets_its_launch_options_searched_and_no_one_else():
@@ -160,33 +160,33 @@ def search_under(*uses):
         return Search(call_class(), H200, ["portable"])
 
 
-def spelled(tiles):
-    return f"{{family: portable, block_m: 64, block_n: {tiles.block_n}, stages: 2}}"
+def spelled(config):
+    return f"{{family: portable, block_m: 64, block_n: {config.block_n}, stages: 2}}"
 
 
-def test_there_is_no_final_until_the_tiles_in_force_have_been_tried():
+def test_there_is_no_final_until_the_configs_in_force_have_been_tried():
     search = search_under(spelled(C), spelled(A))
     assert search.next_candidate() == C
-    search.outcomes |= {C: Outcome(UNFIT), B: Outcome(seconds=(1, 1, 1))}
+    search.measurements |= {C: Measurement(UNFIT), B: Measurement(seconds=(1, 1, 1))}
     assert (search.next_candidate(), search.finalists()) == (A, [])
     assert (search.times_to_beat(A), search.times_to_beat(C)) == (None, (1, 1, 1))
-    search.outcomes[A] = Outcome(SLOW)
+    search.measurements[A] = Measurement(SLOW)
     assert search.finalists() == [A, B]
-    assert search.entrants_in_force([{A: 5, B: 1, None: 2}] * 3) == [A] * 3
+    assert search.winners_in_force([{A: 5, B: 1, None: 2}] * 3) == [A] * 3
 
 
-def test_wrong_tiles_in_force_are_no_finalist():
+def test_a_wrong_config_in_force_is_no_finalist():
     search = search_under("pytorch", spelled(A))
-    search.outcomes |= {A: Outcome(WRONG), B: Outcome(seconds=(1, 1, 1))}
+    search.measurements |= {A: Measurement(WRONG), B: Measurement(seconds=(1, 1, 1))}
     assert search.finalists() == [B]
-    assert search.entrants_in_force([{B: 1, None: 2}, {B: 1, None: 3}, {B: 1}]) == [None, None, A]
+    assert search.winners_in_force([{B: 1, None: 2}, {B: 1, None: 3}, {B: 1}]) == [None, None, A]
 
 
 def rules_for(times, calls=None, incumbent=None):
     calls = calls or call_class()
     search = Search(calls, H200, BACKENDS)
-    result = Result(search, times, judge(calls, search.positions, times, [incumbent]))
-    rules = [rule for verdict in result.verdicts for rule in result.rules(verdict)]
+    result = Result(search, times, select(calls, search.positions, times, [incumbent]))
+    rules = [rule for selection in result.selections for rule in result.rules(selection)]
     return [(rule.ranges.get(calls.axis), rule.config) for rule in rules]
 
 
@@ -195,7 +195,7 @@ def test_one_rule_unless_a_second_pays():
     assert rules_for([{A: 1, B: 1.2}, {A: 1.1, B: 1}, {A: 1.1, B: 1}]) == [((1024, 2047), A), ((2048, 32767), B)]
 
 
-def test_the_tiles_in_force_stay_unless_they_are_beaten():
+def test_the_config_in_force_stays_unless_it_is_beaten():
     assert rules_for([{A: 0.995, B: 1}] * 3, incumbent=B) == [((1024, 32767), B)]
     assert rules_for([{A: 0.98, B: 1}] * 3, incumbent=B) == [((1024, 32767), A)]
 
@@ -215,37 +215,37 @@ def table_for(times_of):
     wanted = [standard(name=name) for name in times_of]
     found = {}
     for search, times in zip(searches_of(wanted, H200, BACKENDS), times_of.values(), strict=True):
-        each = [times] * len(search.queries)
-        found[search] = Result(search, each, judge(search.calls, search.positions, each, [])) if times else "no time"
+        each = [times] * len(search.config_keys)
+        found[search] = Result(search, each, select(search.calls, search.positions, each, [])) if times else "no time"
     names = {when_text(calls.region): calls.name for calls in wanted}
     return [(names.get(when_text(rule), rule.excluded), rule.config) for rule in in_order(found)[1]]
 
 
-def test_a_narrow_class_gets_a_rule_only_if_it_beats_the_tiles_of_the_wider_one():
+def test_a_narrow_class_gets_a_rule_only_if_it_beats_the_config_of_the_wider_one():
     assert table_for({"mask": {A: 1, B: 1.015}, "any": {A: 2, B: 1}}) == [("any", B)]
     assert table_for({"mask": {A: 1, B: 1.05}, "any": {A: 2, B: 1}}) == [("mask", A), ("any", B)]
     assert table_for({"mask": {A: 1}, "any": {A: 2, B: 1}}) == [("mask", A), ("any", B)]
 
 
-def test_a_narrow_class_tries_the_tiles_of_the_wider_one():
+def test_a_narrow_class_tries_the_config_of_the_wider_one():
     narrow, wide = searches_of([standard(name="mask"), standard()], H200, BACKENDS)
-    wide.outcomes[odd := replace(A, section_waves=7)] = Outcome(seconds=(1,) * len(wide.queries))
-    while tiles := narrow.next_candidate():
-        narrow.outcomes[tiles] = Outcome(seconds=(1 + (tiles == odd),) * len(narrow.queries))
+    wide.measurements[odd := replace(A, section_waves=7)] = Measurement(seconds=(1,) * len(wide.config_keys))
+    while config := narrow.next_candidate():
+        narrow.measurements[config] = Measurement(seconds=(1 + (config == odd),) * len(narrow.config_keys))
     assert odd in narrow.finalists()
 
 
 def whole_table(device, dims, unfinished=(), old=()):
-    """Each class finds tiles of its own, which its number marks."""
+    """Each class finds a config of its own, which its number marks."""
     wanted = classes.standard(["forward"], ["bfloat16", "float16"], dims, device, BACKENDS)
     found = {}
     with tables.override(tables.Tables([Table("mine", None, tuple(old)), *tables.shipped(device).tables])):
         searches = searches_of(wanted, device, BACKENDS)
     for number, search in enumerate(searches, len(old)):
-        each = [{replace(A, section_waves=100 + number): 1}] * len(search.queries)
-        result = Result(search, each, judge(search.calls, search.positions, each, []))
+        each = [{replace(A, section_waves=100 + number): 1}] * len(search.config_keys)
+        result = Result(search, each, select(search.calls, search.positions, each, []))
         found[search] = "no time" if search.calls.name in unfinished else result
-    return stored(update.updated(old, in_order(found)[1], [query for search in searches for query in search.queries]))
+    return stored(update.updated(old, in_order(found)[1], [key for search in searches for key in search.config_keys]))
 
 
 def choice(rules, case, device=H200):
@@ -311,10 +311,10 @@ def test_a_backward_is_never_handed_back_and_decoding_only_if_far_behind():
         (["pytorch"], [{A: 1, None: 0.5}] * 3, [True]),
     ],
 )
-def test_no_rule_repeats_the_tables_in_force(uses, times, news):
+def test_no_rule_repeats_the_tables_in_force(uses, times, changes):
     search = search_under(*uses)
-    result = Result(search, times, judge(search.calls, search.positions, times, search.incumbents()))
-    assert list(map(result.is_news, result.verdicts)) == news
+    result = Result(search, times, select(search.calls, search.positions, times, search.incumbents()))
+    assert list(map(result.is_change, result.selections)) == changes
 
 
 def test_a_table_that_could_not_be_read_is_not_written(tmp_path):
@@ -329,13 +329,13 @@ def stored(rules):
 
 
 def retuned(old, choices):
-    """`choices` maps each class to the tiles of its rules."""
-    new = [replace(calls.region, config=tiles) for calls, each in choices.items() for tiles in each]
+    """`choices` maps each class to the configs of its rules."""
+    new = [replace(calls.region, config=config) for calls, each in choices.items() for config in each]
     probes = [case.config_key(H200) for calls in choices for case in calls.probes]
     return stored(update.updated(old, update.widened(new), probes))
 
 
-def first_tiles(rules, calls):
+def first_config(rules, calls):
     return next(rule.config for rule in rules if rule.matches(calls.probes[0].config_key(H200)))
 
 
@@ -345,15 +345,15 @@ FOUR = [
 ]
 
 
-def test_classes_with_the_same_tiles_share_a_rule_which_a_later_run_replaces():
+def test_classes_with_the_same_config_share_a_rule_which_a_later_run_replaces():
     (wide,) = first = retuned([], {calls: [A] for calls in FOUR})
     assert (wide.dtypes, wide.required, "causal" in wide.excluded) == (("float16", "bfloat16"), (), False)
     assert [rule.config for rule in retuned(first, {calls: [B] for calls in FOUR})] == [B]
     partly = retuned(first, {FOUR[0]: [B]})
-    assert [first_tiles(partly, calls) for calls in FOUR] == [B, A, A, A]
+    assert [first_config(partly, calls) for calls in FOUR] == [B, A, A, A]
 
 
-def test_a_hand_back_stands_before_the_wider_rule_for_its_tiles():
+def test_a_hand_back_stands_before_the_wider_rule_for_its_config():
     rules = retuned([], {FOUR[0]: [A], FOUR[1]: [None, A]})
     assert [(rule.dtypes, rule.config) for rule in rules] == [(("bfloat16",), None), (("float16", "bfloat16"), A)]
 

@@ -15,8 +15,8 @@ from gemsattn.ops.eager import attend
 from gemsattn.runtime.device import describe
 from gemsattn.tools.environment import UsageError
 from gemsattn.tools.tune import classes, workload
+from gemsattn.tools.tune.benchmark import Benchmarker
 from gemsattn.tools.tune.cases import Case, build, case_of
-from gemsattn.tools.tune.trials import Stopwatch
 from tests.backends.checks import with_dropout
 from tests.helpers import CAUSAL, DEVICE, ROOT, describe_call, make_qkv, randn, sdpa, with_rules
 from tests.sequences import descales, ints, make_call, scored, slopes
@@ -149,7 +149,7 @@ def test_a_recorded_call_is_made_again_and_passes_the_tuners_check(recorded, nam
     for calls in classes.of_workload(cases):
         assert all(calls.region.matches(case.config_key(device)) for case in calls.probes)
         gemsattn.reset_stats()
-        assert Stopwatch(DEVICE).faults(calls, PortableConfig(64, 64, 1)) == []
+        assert Benchmarker(DEVICE).faults(calls, PortableConfig(64, 64, 1)) == []
         assert gemsattn.stats().kernels[f"portable {calls.direction}".replace("_", " ")] > 0
 
 

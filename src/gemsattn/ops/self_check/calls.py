@@ -1,4 +1,4 @@
-"""The calls of the trial. Each compiles its own kernels, so there are few, and each joins several mechanisms."""
+"""The calls of the self-check. Each compiles its own kernels, so there are few, and each joins several mechanisms."""
 
 import itertools
 import math
@@ -27,8 +27,8 @@ def _dense(where: torch.device, dtype: torch.dtype, q_shape: tuple[int, ...], k_
     return FwdParams(q, k, v, Scoring(q_shape[3] ** -0.5), _CAUSAL)
 
 
-def _patchy(where: torch.device, len_q: int, len_k: int) -> Tensor:
-    """With clear, empty and partial blocks."""
+def _mixed_mask(where: torch.device, len_q: int, len_k: int) -> Tensor:
+    """Returns a mask with full, empty and partial blocks."""
     visible = torch.rand(1, 1, len_q, len_k, device=where) < 0.7
     visible[..., : len_k // 4] = True
     visible[..., len_k // 4 : len_k // 2] = False
@@ -37,12 +37,12 @@ def _patchy(where: torch.device, len_q: int, len_k: int) -> Tensor:
 
 def _masked(where: torch.device, length: int, heads: int) -> FwdParams:
     params = _dense(where, torch.bfloat16, (2, heads, length, 64), (2, heads // 2, length + 6, 64))
-    return params.with_dense_mask(_patchy(where, length, length + 6))
+    return params.with_dense_mask(_mixed_mask(where, length, length + 6))
 
 
 def _biased(where: torch.device, length: int, heads: int) -> FwdParams:
     params = _dense(where, torch.float16, (1, heads, length, 128), (1, heads, length - 6, 128))
-    visible = _patchy(where, length, length - 6)
+    visible = _mixed_mask(where, length, length - 6)
     bias = torch.randn_like(visible, dtype=torch.float16).masked_fill(~visible, -math.inf)
     dropout = Dropout(0.2, torch.tensor(0x1234_5678_9ABC_DEF0, device=where))
     return params.with_dense_mask(bias)._replace(masking=Masking(), dropout=dropout)

@@ -21,11 +21,11 @@ from .calls import CheckCall
 
 # These tell a wrong kernel from a right one; the tests hold the kernels to the accuracy that we promise.
 ROW_TOLERANCE = 0.03  # bfloat16 rounds by up to 0.004
-FLOAT8_ROW_TOLERANCE = 0.15  # only the Hopper kernel rounds its weights to fp8, by up to 0.06
+FLOAT8_ROW_TOLERANCE = 0.15  # only the Hopper kernel rounds P to fp8, by up to 0.06
 LSE_TOLERANCE = 0.03
 
 _Results = TypeVar("_Results", Outputs, Gradients)
-Announce = Callable[[str, bool], None]  # a step, and whether it tries the Hopper kernels
+Announce = Callable[[str, bool], None]  # takes a step's name, and whether it tests the Hopper kernels
 
 
 class CheckError(Exception):
@@ -48,7 +48,7 @@ def compile_on(backend: str, check_call: CheckCall, direction: str, device: Devi
 
 
 def _rows_agree(got: Tensor, expected: Tensor, tolerance: float) -> Tensor:
-    """Each row by its own size, since the first rows of a causal call dwarf the others. A NaN agrees with nothing."""
+    """Says which rows agree, each by its own norm: a causal call's first rows dwarf the others. A NaN never agrees."""
     errors, sizes = (got.float() - expected.float()).norm(dim=-1), expected.float().norm(dim=-1)
     return errors <= tolerance * (sizes + sizes.mean())
 
@@ -75,7 +75,7 @@ def _run_on(backend: str, direction: str, run: Callable[[], _Results], where: to
 
 
 def compare_backends(check_call: CheckCall, announce: Announce) -> None:
-    """Raises if they disagree."""
+    """Runs each pass of a call on both backends, and raises `CheckError` if they disagree."""
     name, params, deterministic = check_call
 
     def on_both(direction: str, run: Callable[[], _Results]) -> _Results:

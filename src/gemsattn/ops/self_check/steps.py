@@ -42,9 +42,7 @@ def _compile_in_processes(device: Device) -> None:
         return
     runtime.triton_compat.hash_triton()
     absent, calls = replace(device, cuda_index=None), list(check_calls(torch.device("meta")))
-    jobs = [
-        (backend, call, direction) for backend in reversed(BACKENDS) for call in calls for direction in passes_of(call)
-    ]
+    jobs = [(name, call, direction) for name in reversed(BACKENDS) for call in calls for direction in passes_of(call)]
     processes = min(len(os.sched_getaffinity(0)), len(jobs), _MOST_PROCESSES)
     with (
         contextlib.suppress(BrokenExecutor),

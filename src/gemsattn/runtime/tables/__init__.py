@@ -1,4 +1,12 @@
-"""Which tables are in force on a device."""
+"""Looks up a call's `KernelConfig`, which holds its tile sizes, in the tables that are in force on its device.
+
+1. `key.config_key_of` sums up a pass as a `ConfigKey`: its `Spec`, and the sizes by which rules choose.
+2. `in_force(device)` gives the user's tables and then the shipped ones of configs/, each from the most specific.
+3. `Tables.matching` yields the rules whose `when` matches that key, in order.
+4. `Planner.choose` in ops/plan.py takes the first whose backend accepts the call and whose kernels compile and fit.
+
+Nothing is timed at call time: `gemsattn tune` writes tables, and docs/tuning.md gives their format.
+"""
 
 import contextlib
 import functools
@@ -20,7 +28,7 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 class Tables:
-    """The rules of several tables, in look-up order."""
+    """Holds the rules of several tables, in look-up order."""
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables = tuple(tables)
@@ -34,13 +42,13 @@ class Tables:
 
 
 def places(device: Device, vendor: str) -> list[str]:
-    """Where in a folder a device's tables lie, from the most specific, without the suffix."""
+    """Lists where in a folder a device's tables lie, from the most specific, without the suffix."""
     return list(dict.fromkeys([*(f"{vendor}/{stem}" for stem in (device.model, device.arch, "default")), "default"]))
 
 
 @functools.cache
 def shipped(device: Device, vendor: str | None = None) -> Tables:
-    """A minor version of an NVIDIA architecture that has no table gets its major's: sm103 gets sm100's."""
+    """Returns a device's shipped tables. An NVIDIA architecture that has none gets its major's: sm103 gets sm100's."""
     if device.capability and not (SHIPPED / f"nvidia/{device.arch}.yaml").is_file():
         device = replace(device, arch=f"sm{device.capability // 10}0")
     names = [f"{place}.yaml" for place in places(device, vendor or device.vendor)]
@@ -48,7 +56,7 @@ def shipped(device: Device, vendor: str | None = None) -> Tables:
 
 
 class UserTables:
-    """The user's tables as they stood at one moment, in front of the shipped ones."""
+    """Holds the user's tables as they stood at one moment, in front of the shipped ones."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

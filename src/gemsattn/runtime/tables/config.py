@@ -34,7 +34,7 @@ class Bounds(NamedTuple):
 
 
 class CallSet(NamedTuple):
-    """The calls that a rule matches in one pass, or just those of one `Spec`."""
+    """Describes the calls that a rule matches in one pass, or just those of one `Spec`."""
 
     direction: str
     dtypes: Collection[str]
@@ -59,7 +59,10 @@ class Refusal(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelConfig:
-    """Each backend subclasses this with its own settings and its refusals. docs/tuning.md explains every setting."""
+    """Holds the tile sizes and other settings of a pass's kernels. docs/tuning.md explains each.
+
+    Each backend subclasses it with its own settings and its refusals.
+    """
 
     family: ClassVar[str]  # the backend's name, in tables and as a folder of `backends`
     is_self_checked: ClassVar[bool] = False  # whether `ops.self_check` must pass it on an untested Triton

@@ -1,4 +1,4 @@
-"""What the tile tables are told about a pass: its kind, and the sizes by which a rule may choose."""
+"""What the tables are told about a pass: its kind, and the sizes by which a rule may choose."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ _NOMINAL_TILE = 128
 
 
 class ConfigKey(NamedTuple):
-    """docs/tuning.md defines the sizes."""
+    """Holds all by which a rule can match a pass. docs/tuning.md defines the sizes."""
 
     spec: Spec
     queries: int
@@ -27,9 +27,9 @@ def config_key_of(params: FwdParams[T], direction: str, deterministic: bool, dev
     shared_rows = rows * heads // key_heads
     if direction == "backward":
         batch, rows, shared_rows = key_batch, key_rows, key_rows
-    config = heads * max(sequences, batch * -(-rows // _NOMINAL_TILE))
+    tiles = heads * max(sequences, batch * -(-rows // _NOMINAL_TILE))
     fill = 100 * key_heads * max(sequences, batch * -(-shared_rows // _NOMINAL_TILE)) // processors
     left, right = params.masking.left, params.masking.right
     band = len_k if left is None or right is None else min(left + right + 1, len_k)
     spec = spec_of(params, direction, deterministic)
-    return ConfigKey(spec, len_q, len_k, config // processors, len_q * heads // key_heads, band, fill)
+    return ConfigKey(spec, len_q, len_k, tiles // processors, len_q * heads // key_heads, band, fill)

@@ -1,4 +1,4 @@
-"""Reading a tile table that a person typed. Every fault is a `TableError` that names the file and the line."""
+"""Reads a table that a person typed. Every fault is a `TableError` that names the file and the line."""
 
 import dataclasses
 import functools
@@ -42,7 +42,7 @@ def _keys() -> dict[str, Collection[str]]:
 
 
 def _advice(word: str, value: Node, section: str) -> str:
-    """For a key that `section` does not have."""
+    """Suggests a fix for a key that `section` does not have."""
     if home := next((other for other, keys in _keys().items() if word in keys), None):
         return f"it belongs in {home}"
     if ":" in word or "=" in word:
@@ -73,7 +73,7 @@ def _section(node: Node, section: str, needed: Collection[str] = ()) -> dict[str
 
 
 def _settings(use: Node) -> dict[str, Node]:
-    """Empty where the rule hands calls back."""
+    """Returns the settings of a `use`, or none where the rule hands calls back."""
     if use.word == HAND_BACK:
         return {}
     if not isinstance(use.content, dict):
@@ -142,6 +142,6 @@ def parse_table(text: str, name: str, is_shipped: bool = False) -> Table:
 
 
 def read_table(path: Path, name: str | None = None, is_shipped: bool = False) -> Table:
-    """Rules and faults are called after `name`, or else after the path."""
+    """Reads a table from a file. Its rules and faults are called after `name`, or else after the path."""
     name = name or str(path)
     return parse_table(read_text(path, name), name, is_shipped)

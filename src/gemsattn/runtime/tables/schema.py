@@ -1,4 +1,4 @@
-"""A tile table's rules. docs/tuning.md gives the format."""
+"""The rules of a table, each of which gives a config to the calls that it matches. docs/tuning.md gives the format."""
 
 import dataclasses
 import functools
@@ -49,7 +49,7 @@ class Rule:
 
     @functools.cached_property
     def _size_bounds(self) -> list[tuple[int, int, float]]:
-        """Lists the place in a query, the least and the most of each size that the rule limits."""
+        """Lists the index in a `ConfigKey` and the bounds of each size that the rule limits. `getattr` is slower."""
         return [(place, *self.bounds(name)) for place, name in enumerate(ConfigKey._fields) if name in self.ranges]
 
     @property

@@ -42,7 +42,7 @@ def _table_files(folder: Path, prefix: str = "") -> Iterator[TableFile]:
 
 
 def find_setup() -> Setup:
-    """It opens no table, so that every `enable()` can afford it."""
+    """Lists the user's table files and vendor. It opens no table, so that every `enable()` can afford it."""
     folder = config_folder()
     try:
         # Also False below a home that we may not enter, as in a container that runs under another user.

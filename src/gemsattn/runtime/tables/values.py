@@ -55,13 +55,14 @@ def name(node: Node, key: str, known: Sequence[str], canonical: Callable[[str], 
 
 
 def names(node: Node, key: str, known: Sequence[str], canonical: Callable[[str], str | None] = str) -> tuple[str, ...]:
-    """One name or a list, in the order of `known`."""
+    """Reads one name or a list of them, and returns them in the order of `known`."""
     items = node.content if isinstance(node.content, list) else [node]
     chosen = {name(item, key, known, canonical) for item in items}
     return tuple(each for each in known if each in chosen)
 
 
 def span(node: Node, key: str) -> tuple[int, int | None]:
+    """Reads a number or `[low, high]` as an inclusive range. A high of `None` leaves it open."""
     ends = node.content
     if isinstance(ends, str) and not is_null(node) and not re.search(r"[0-9]\s*(?:-|:|\.\.|to|, )\s*[0-9]", ends):
         value = count(node, key)

@@ -1,4 +1,4 @@
-"""Rules as YAML, in one spelling. The reader gives the same rules back."""
+"""Writes rules as YAML, in one spelling. The reader gives the same rules back."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ def _names(chosen: Collection[str], order: Collection[str]) -> str | list[str]:
 
 
 def when_text(rule: Rule) -> str:
-    """What matches anything is left out."""
+    """Spells a rule's `when`, without the conditions that match anything."""
     kinds = (("pass", rule.directions, PASSES), ("dtype", rule.dtypes, DTYPES))
     when: dict[str, Any] = {key: _names(chosen, every) for key, chosen, every in kinds if set(chosen) != set(every)}
     when |= {name: list(rule.ranges[name]) for name in RANGES if name in rule.ranges}
@@ -31,7 +31,7 @@ def when_text(rule: Rule) -> str:
 
 
 def use_text(config: KernelConfig | None) -> str:
-    """What has its default is left out."""
+    """Spells a rule's `use`, without the settings that have their default."""
     if config is None:
         return HAND_BACK
     settings = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))

@@ -28,7 +28,10 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """Scalars stay text, quoted or not: YAML 1.1 would make numbers of 010 and 1:30. Mappings are keyed by `word`."""
+    """Holds a scalar, a list or a mapping with its line. Mappings are keyed by `word`.
+
+    Scalars stay text, quoted or not: YAML 1.1 would make numbers of 010 and 1:30.
+    """
 
     source: str
     line: int
@@ -36,7 +39,7 @@ class Node:
 
     @property
     def word(self) -> str | None:
-        """A scalar in lower case."""
+        """Returns a scalar in lower case, or `None` for a list or a mapping."""
         return self.content.lower() if isinstance(self.content, str) else None
 
     def fault(self, message: str) -> TableError:
@@ -68,7 +71,7 @@ def _check_size(size: int, source: str) -> None:
 
 
 def _merged(node: Node) -> dict[str, Entry]:
-    """What a merge key brings in. The first of several mappings wins."""
+    """Returns what a merge key brings in. The first of several mappings wins."""
     entries: dict[str, Entry] = {}
     for part in reversed(node.content) if isinstance(node.content, list) else [node]:
         if not isinstance(part.content, dict):
@@ -163,7 +166,10 @@ def _syntax_fault(error: yaml.MarkedYAMLError, text: str, source: str) -> TableE
 
 
 def compose(text: str, source: str, is_shipped: bool = False) -> Node:
-    """libyaml is much faster. But some installations lack it, and it takes other files, so users' go without."""
+    """Returns the root of a YAML text.
+
+    Only shipped tables are parsed by libyaml. It is much faster, but may be missing and accepts slightly other files.
+    """
     _check_size(len(text), source)
     text = _OTHER_SPACES.sub(" ", text)
     try:

@@ -16,11 +16,12 @@ from ..bench.rows import unpadded_lengths
 MASK_AXES = ("batch", "heads", "queries")
 META = torch.device("meta")
 _CUDNN_FALSE = -65536.0
+_SIZES = ("batch", "heads", "key_heads", "queries", "keys", "left", "right", "query_rows", "key_rows", "page_size")
 
 
 @dataclass(frozen=True)
 class Case:
-    """Workload files store these fields: docs/tuning.md lists them."""
+    """Describes one pass of one call. Workload files store these fields, and docs/tuning.md lists them."""
 
     direction: str
     dtype: str
@@ -66,7 +67,7 @@ class Case:
         return self.heads * (self.query_rows or self.batch * self.queries) * self.keys
 
     def resized(self, batch: int, heads: int, queries: int, keys: int) -> "Case":
-        """The same binaries run it. It has about `heads` query heads, in whole groups."""
+        """Returns a case of other sizes that the same binaries run, with about `heads` query heads in whole groups."""
         group = self.heads // self.key_heads
         key_heads = max(1, heads // group)
         return replace(
@@ -84,19 +85,7 @@ class Case:
 
     def without_sizes(self) -> "Case":
         """Returns what is equal for the passes that the same binaries can run."""
-        sizes = (
-            "batch",
-            "heads",
-            "key_heads",
-            "queries",
-            "keys",
-            "left",
-            "right",
-            "query_rows",
-            "key_rows",
-            "page_size",
-        )
-        return replace(self, **dict.fromkeys(sizes, 0), mask_axes=(), num_splits=0)  # type: ignore[arg-type]
+        return replace(self, **dict.fromkeys(_SIZES, 0), mask_axes=(), num_splits=0)  # type: ignore[arg-type]
 
     def config_key(self, device: Device) -> ConfigKey:
         return config_key_of(build(self, META), self.direction, self.is_deterministic, device)
@@ -125,8 +114,8 @@ def _with_details(case: Case, params: FwdRefs) -> Case:
     )
 
 
-def case_of(params: FwdRefs, query: ConfigKey) -> Case:
-    spec = query.spec
+def case_of(params: FwdRefs, config_key: ConfigKey) -> Case:
+    spec = config_key.spec
     (_, heads, query_rows, dim), (entries, key_heads, key_rows, _) = params.q.shape, params.k.shape
     mask, bias, axes = params.dense_mask, params.scoring.bias, []
     if mask is not None:
@@ -136,9 +125,9 @@ def case_of(params: FwdRefs, query: ConfigKey) -> Case:
     has_packed_keys = params.has_sequences and not params.has_cache
     case = Case(
         *(spec.direction, spec.dtype, params.batch, heads, key_heads),
-        *(max(query.queries, 1), max(query.keys, 1), dim, params.v.shape[3], spec.features),
-        left=min(params.masking.left or 0, query.keys),
-        right=min(params.masking.right or 0, query.keys),
+        *(max(config_key.queries, 1), max(config_key.keys, 1), dim, params.v.shape[3], spec.features),
+        left=min(params.masking.left or 0, config_key.keys),
+        right=min(params.masking.right or 0, config_key.keys),
         top_left=params.masking.top_left and not {"causal", "window"}.isdisjoint(spec.features),
         mask_axes=tuple(axes),
         float32_bias=bias is not None and bias.dtype != params.q.dtype,
@@ -155,14 +144,14 @@ def _ints(values: Sequence[int], where: torch.device) -> Tensor:
 
 
 def _packed(rows: int, batch: int, longest: int, where: torch.device) -> tuple[Sequences, int]:
-    """The offsets lie on the device and were not recorded: one sequence is the longest, and the rest share evenly."""
+    """Returns packed sequences and their total rows. Offsets are not recorded, so all but the longest are equal."""
     others = min(longest, max(rows - longest, 0) // max(batch - 1, 1))
     offsets = [0, *itertools.accumulate([longest, *[others] * (batch - 1)])]
     return Sequences(_ints(offsets, where), longest), offsets[-1]
 
 
 def _key_layout(case: Case, where: torch.device) -> tuple[Sequences | None, int, int]:
-    """With the entries of k, and their rows. A cache is full."""
+    """Returns the keys' sequences, the batch entries or pages of k, and the rows of each. A cache is full."""
     if "cache" not in case.features:
         if "packed" not in case.features:
             return None, case.batch, case.keys
@@ -191,7 +180,7 @@ def _with_key_details(case: Case, keys: Sequences, where: torch.device) -> Seque
 
 
 def _segment_ids(case: Case, params: FwdParams, where: torch.device) -> tuple[Tensor, Tensor]:
-    """Four documents of equal length."""
+    """Returns the ids of four documents of equal length, for the queries and for the keys."""
     rows = params.q.shape[2], params.key_capacity
     of_queries, of_keys = (torch.arange(n, device=where)[None] * 4 // n for n in rows)
     return of_queries.to(getattr(torch, case.segment_ids)), of_keys.to(getattr(torch, case.segment_ids))
@@ -204,7 +193,7 @@ def _random(shape: Sequence[int], dtype: torch.dtype, where: torch.device) -> Te
 
 
 def _dense_mask(case: Case, is_bias: bool, dtype: torch.dtype, where: torch.device, with_holes: bool) -> Tensor:
-    """Right padding, and a causal triangle if it varies with the queries.
+    """Returns a mask or a bias with right padding, and a causal triangle if it varies with the queries.
 
     A bias that all heads share is most often such a mask in additive form. Any other is dense, unless `with_holes`.
     """
@@ -241,13 +230,13 @@ def _scoring(case: Case, where: torch.device) -> Scoring:
 
 
 def build(case: Case, where: torch.device, with_holes: bool = False) -> FwdParams:
-    """Views of `(B, L, H, D)` tensors, as a model makes them."""
+    """Makes random inputs for a case. They are views of `(B, L, H, D)` tensors, as a model makes them."""
     features, dtype = case.features, FLOAT8 if case.dtype == "float8" else getattr(torch, case.dtype)
     queries, rows = _packed(case.query_rows, case.batch, case.queries, where) if "packed" in features else (None, 0)
-    keys, *room = _key_layout(case, where)
+    keys, *kv_shape = _key_layout(case, where)
     q = _random((*((1, rows) if rows else (case.batch, case.queries)), case.heads, case.head_dim), dtype, where)
     k, v = (
-        _random((*room, case.key_heads, dim), FLOAT8 if "float8_keys" in features else dtype, where)
+        _random((*kv_shape, case.key_heads, dim), FLOAT8 if "float8_keys" in features else dtype, where)
         for dim in (case.head_dim, case.value_dim)
     )
     left, right = (side if name in features else None for name, side in (("window", case.left), ("causal", case.right)))

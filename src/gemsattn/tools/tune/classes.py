@@ -1,4 +1,4 @@
-"""Classes of call: the `when` of a rule, with the calls that are timed in its name."""
+"""Classes of call: the `when` of a rule, with its probes, the calls that are timed for it."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ from ...core.spec import FEATURES
 from ...runtime.device import Device
 from ...runtime.tables.schema import PASSES, Rule
 from .cases import Case
-from .standard import OCTAVES, OUTLINES, Outline, Span
+from .standard import OCTAVES, TEMPLATES, ClassTemplate, DimRange
 
 _GROUP = 4
 _MOST_PROBES = 4
@@ -19,10 +19,10 @@ _MOST_PROBES = 4
 @dataclass(frozen=True, eq=False)
 class CallClass:
     name: str  # "decoding in pages"
-    region: Rule  # without tiles
-    probes: tuple[Case, ...]  # from the least work
+    region: Rule  # the `when`, without a config
+    probes: tuple[Case, ...]  # in order of rising work
     is_recorded: bool = False  # it overlaps no other class, and may be cut into several rules
-    is_portable: bool = False
+    is_portable: bool = False  # only the portable backend is tried
 
     @property
     def direction(self) -> str:
@@ -44,8 +44,8 @@ def _by_work(probes: Sequence[Case]) -> tuple[Case, ...]:
     return tuple(sorted(probes, key=lambda case: case.scores))
 
 
-def _spans(dims: Sequence[int]) -> list[Span]:
-    """A head dim stands for the smaller ones that are padded to the same width, down to the next one in `dims`."""
+def _dim_ranges(dims: Sequence[int]) -> list[DimRange]:
+    """Returns the range that each head dim stands for: those padded to its width, down to the next one in `dims`."""
     spans = []
     for dim in sorted(set(dims)):
         narrower = [0 if dim <= 64 else 1 << (dim - 1).bit_length() - 1, *(other for other in dims if other < dim)]
@@ -53,13 +53,16 @@ def _spans(dims: Sequence[int]) -> list[Span]:
     return spans
 
 
-def _within(outer: Span, spans: Sequence[Span]) -> list[Span]:
+def _within(outer: DimRange, spans: Sequence[DimRange]) -> list[DimRange]:
     clipped = [(max(least, outer[0]), min(most, outer[1])) for least, most in spans]
     return [(least, most) for least, most in clipped if least <= most]
 
 
 def _sized_for(device: Device, case: Case) -> Case:
-    """A call without heads gets 2,048 features a token, or fewer on a small GPU. The interpreter gets little work."""
+    """Fits a probe to the device.
+
+    One without heads gets 2,048 features a token, or fewer on a small GPU. The interpreter gets little work.
+    """
     width = max(512, min(2048, 16 << round(math.log2(device.multiprocessors))))
     if not case.heads and "grouped" in case.features:
         # Just over one wave of 128-key tiles, the worst case, shows how far groups should be split.
@@ -74,13 +77,16 @@ def _sized_for(device: Device, case: Case) -> Case:
     return case.resized(1, 1, 1 if case.is_decoding else length, length)
 
 
-def _probes(outline: Outline, region: Rule, dims: Collection[int], device: Device) -> Iterator[Case]:
-    """The dtypes take turns, so that each is checked. Calls with the same features share one, and so a binary."""
+def _probes(template: ClassTemplate, region: Rule, dims: Collection[int], device: Device) -> Iterator[Case]:
+    """Yields a template's calls at each head dim.
+
+    The dtypes take turns, so that each is checked. Calls with the same features share one, and so a binary.
+    """
     (direction,), dtypes = region.directions, list(region.dtypes)
-    variants = list(dict.fromkeys(case.features for case in outline.calls))
+    variants = list(dict.fromkeys(case.features for case in template.calls))
     for shift, dim in enumerate(sorted(dims)):
         dim_v = int(min(dim, region.bounds("value_dim").most))
-        for number, call in enumerate(outline.calls):
+        for number, call in enumerate(template.calls):
             turn = variants.index(call.features) if len(variants) >= len(dtypes) else number
             dtype = dtypes[(turn + shift) % len(dtypes)]
             present = (*call.features, *["float8_keys"] * (dtype == "float8"))
@@ -90,17 +96,17 @@ def _probes(outline: Outline, region: Rule, dims: Collection[int], device: Devic
 
 
 def _regions(
-    outline: Outline, direction: str, dtypes: Collection[str], spans: Sequence[Span]
+    template: ClassTemplate, direction: str, dtypes: Collection[str], spans: Sequence[DimRange]
 ) -> Iterator[tuple[Rule, set[int]]]:
-    """Yields each `when` of an outline that has some of these dtypes and head dims, with the dims to time."""
-    if not (own_dtypes := tuple(dtype for dtype in outline.dtypes if dtype in dtypes)):
+    """Yields each `when` of a template that has some of these dtypes and head dims, with the dims to time."""
+    if not (own_dtypes := tuple(dtype for dtype in template.dtypes if dtype in dtypes)):
         return
-    for whole in outline.head_dims:
+    for whole in template.head_dims:
         pieces = _within(whole, spans)
         for group in [pieces] if pieces == _within(whole, OCTAVES) else [[piece] for piece in pieces]:
-            ranges = {"head_dim": (group[0][0], group[-1][1]), **outline.ranges}
-            region = Rule("tuned", None, (direction,), own_dtypes, outline.required, outline.excluded, ranges)
-            yield region, {most for _, most in group if most <= outline.widest} or {group[0][1]}
+            ranges = {"head_dim": (group[0][0], group[-1][1]), **template.ranges}
+            region = Rule("tuned", None, (direction,), own_dtypes, template.required, template.excluded, ranges)
+            yield region, {most for _, most in group if most <= template.widest} or {group[0][1]}
 
 
 def standard(
@@ -109,35 +115,35 @@ def standard(
     """Returns the classes that cover every call of these passes, dtypes and head dims, in the order of their rules."""
     found: list[CallClass] = []
     for direction in (direction for direction in PASSES if direction in directions):
-        for outline in OUTLINES[direction]:
-            for region, timed_dims in _regions(outline, direction, dtypes, _spans(dims)):
+        for template in TEMPLATES[direction]:
+            for region, timed_dims in _regions(template, direction, dtypes, _dim_ranges(dims)):
                 # Up to head dim 128 the first choices cover every call, unless they are Hopper kernels.
-                if outline.is_second_choice and "hopper" not in backends and max(timed_dims) <= 128:
+                if template.is_second_choice and "hopper" not in backends and max(timed_dims) <= 128:
                     continue
-                earlier = [] if outline.is_second_choice else [calls.region for calls in found]
-                queries = {case: case.config_key(device) for case in _probes(outline, region, timed_dims, device)}
+                earlier = [] if template.is_second_choice else [calls.region for calls in found]
+                keys = {case: case.config_key(device) for case in _probes(template, region, timed_dims, device)}
                 if probes := [
                     case
-                    for case, query in queries.items()
-                    if region.matches(query) and not any(other.matches(query) for other in earlier)
+                    for case, key in keys.items()
+                    if region.matches(key) and not any(other.matches(key) for other in earlier)
                 ]:
-                    found.append(CallClass(outline.name, region, _by_work(probes), is_portable=outline.is_portable))
+                    found.append(CallClass(template.name, region, _by_work(probes), is_portable=template.is_portable))
     return found
 
 
 def _octaves(lengths: Sequence[int]) -> tuple[int, int]:
-    """All that a recorded length stands for."""
+    """Widens the recorded lengths to the range between powers of two that they stand for."""
     return 1 << min(lengths).bit_length() - 1, (1 << max(lengths).bit_length()) - 1
 
 
 def _spread(cases: Sequence[Case]) -> list[Case]:
-    """The least work, the most, and some between."""
+    """Picks the cases with the least work, the most, and some between."""
     ranked = sorted(cases, key=lambda case: case.scores)
     return list(dict.fromkeys(ranked[i * (len(ranked) - 1) // (_MOST_PROBES - 1)] for i in range(_MOST_PROBES)))
 
 
 def of_workload(cases: Sequence[Case]) -> list[CallClass]:
-    """One for each pass, dtype, pair of dims and set of features, over the lengths seen. The most work first."""
+    """Returns a class for each pass, dtype, pair of dims and set of features, the one with the most work first."""
     groups = defaultdict(list)
     for case in cases:
         dim = max(case.head_dim, case.value_dim)

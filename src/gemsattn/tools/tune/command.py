@@ -27,13 +27,13 @@ from ...runtime.tables.writer import table_text
 from ...runtime.workers import Worker, spare_cores
 from ..environment import UsageError, check_writable, devices_at_hand, versions, writing
 from . import classes, report, update, workload
+from .benchmark import Benchmarker, Compiler
 from .classes import CallClass
 from .journal import Journal, digest
-from .schedule import COMPILE_PATIENCE, RUN_PATIENCE, Schedule
+from .schedule import COMPILE_TIMEOUT, RUN_TIMEOUT, Schedule
 from .search import Search, searches_of
+from .selection import Result, in_order, select
 from .standard import HALF
-from .trials import Compiler, Stopwatch
-from .verdicts import Result, in_order, judge
 
 USUAL_DIMS = (64, 128)
 
@@ -81,7 +81,7 @@ def _classes(arguments: argparse.Namespace, device: Device, backends: Sequence[s
 
 
 def _destination(arguments: argparse.Namespace, device: Device) -> Path:
-    """Checked before minutes of measuring."""
+    """Returns the table to update, once it is known to be readable and writable: measuring takes minutes."""
     path: Path | None = arguments.output
     if path is None:
         path = config_folder() / f"{tables.places(device, tables.user_tables().vendor(device))[0]}.yaml"
@@ -92,7 +92,7 @@ def _destination(arguments: argparse.Namespace, device: Device) -> Path:
 
 
 def _to_beat(output: Path | None, device: Device) -> tables.Tables:
-    """A table that is written elsewhere will be used without the user's other tables."""
+    """Returns the tables to beat. One that is written elsewhere will be used without the user's other tables."""
     if output is None:
         return tables.in_force(device)
     return tables.Tables([update.existing(output), *tables.shipped(device, tables.user_tables().vendor(device)).tables])
@@ -101,28 +101,27 @@ def _to_beat(output: Path | None, device: Device) -> tables.Tables:
 def _measure(
     searches: Sequence[Search], journal: Journal, where: torch.device, jobs: int, began: float, budget: float
 ) -> tuple[dict[Search, Result | str], bool]:
-    """Each search's result or why it has none, and whether all of them came to their end."""
-    compilers = [
-        Worker(Compiler(replace(required_device(where), cuda_index=None)), COMPILE_PATIENCE) for _ in range(jobs)
-    ]
-    stopwatch = Worker(Stopwatch(where), RUN_PATIENCE)
+    """Runs the searches. Returns each one's result or why it has none, and whether all came to their end."""
+    compiler = Compiler(replace(required_device(where), cuda_index=None))
+    compilers = [Worker(compiler, COMPILE_TIMEOUT) for _ in range(jobs)]
+    benchmarker = Worker(Benchmarker(where), RUN_TIMEOUT)
     columns = (BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
     with contextlib.ExitStack() as stack:
-        for worker in (*compilers, stopwatch):
+        for worker in (*compilers, benchmarker):
             stack.callback(worker.stop)
         progress = stack.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
         task = progress.add_task("starting", total=budget)
 
-        def show(news: str) -> None:
-            progress.update(task, description=news, completed=min(time.monotonic() - began, 0.99 * budget))
+        def show(message: str) -> None:
+            progress.update(task, description=message, completed=min(time.monotonic() - began, 0.99 * budget))
 
-        schedule = Schedule(searches, journal, compilers, stopwatch, show)
+        schedule = Schedule(searches, journal, compilers, benchmarker, show)
         is_complete = schedule.search_until(began + budget)
         finals = schedule.finals(began + budget)
     return {
         search: times
         if isinstance(times, str)
-        else Result(search, times, judge(search.calls, search.positions, times, search.incumbents()))
+        else Result(search, times, select(search.calls, search.positions, times, search.incumbents()))
         for search, times in finals.items()
     }, is_complete
 
@@ -131,18 +130,18 @@ def _conclude(found: Mapping[Search, Result | str]) -> tuple[list[Result], list[
     """Returns the results, and the rules to write: none where they would only repeat the tables in force."""
     if not next(iter(found)).calls.is_recorded:
         results, rules = in_order(found)
-        return results, rules * any(result.is_news(result.verdicts[0]) for result in results)
+        return results, rules * any(result.is_change(result.selections[0]) for result in results)
     results = [result for result in found.values() if isinstance(result, Result)]
-    news = [(result, verdict) for result in results for verdict in filter(result.is_news, result.verdicts)]
-    return results, update.widened([rule for result, verdict in news for rule in result.rules(verdict)])
+    changes = [(result, selection) for result in results for selection in filter(result.is_change, result.selections)]
+    return results, update.widened([rule for result, selection in changes for rule in result.rules(selection)])
 
 
 def _write(new: Sequence[Rule], searches: Sequence[Search], path: Path, device: Device) -> None:
     if not new:
         print("The rules in force are the best that were found, so no table was changed.")
         return
-    old, queries = update.existing(path), [query for search in searches for query in search.queries]
-    probes = [query for query in queries if any(rule.matches(query) for rule in new)]
+    old, keys = update.existing(path), [key for search in searches for key in search.config_keys]
+    probes = [key for key in keys if any(rule.matches(key) for rule in new)]
     rules = update.updated(old.rules, new, probes)
     with writing(path):
         backup = update.save(path, old, rules, device.name)
@@ -167,10 +166,10 @@ def _tune(arguments: argparse.Namespace) -> int:
     if arguments.restart:
         journal.forget(wanted)
     for search in searches:
-        search.outcomes.update(journal.outcomes(search.calls))
+        search.measurements.update(journal.measurements(search.calls))
     jobs = arguments.jobs or spare_cores()
     print(f"Tuning {device.name} for up to {arguments.minutes:g} minutes. Classes of call: {len(wanted)}.")
-    if earlier := sum(len(search.outcomes) for search in searches):
+    if earlier := sum(len(search.measurements) for search in searches):
         print(f"Going on from an earlier run. Candidates that it tried: {earlier}.")
     sys.stdout.flush()
 

@@ -1,4 +1,4 @@
-"""The outcomes of trials, kept on disk so that an interrupted search goes on where it was."""
+"""Keeps the candidates' measurements on disk, so that an interrupted search goes on where it was."""
 
 import contextlib
 import dataclasses
@@ -10,8 +10,8 @@ from pathlib import Path
 from ...runtime.files import write_whole
 from ...runtime.tables.config import BACKENDS, KernelConfig
 from ..environment import writing
+from .benchmark import Measurement
 from .classes import CallClass
-from .trials import Outcome
 
 
 def digest(*facts: object) -> str:
@@ -19,7 +19,7 @@ def digest(*facts: object) -> str:
 
 
 class Journal:
-    """One line of JSON for each trial. It is a cache: a line that cannot be read is tried again."""
+    """Holds one line of JSON for each measurement. It is a cache: a line that cannot be read is tried again."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -29,18 +29,18 @@ class Journal:
     def _lines(self) -> list[str]:
         return [line for line in self.path.read_text("utf-8", errors="replace").splitlines() if line]
 
-    def outcomes(self, calls: CallClass) -> dict[KernelConfig, Outcome]:
+    def measurements(self, calls: CallClass) -> dict[KernelConfig, Measurement]:
         found, key = {}, digest(calls)
         for line in (line for line in self._lines() if key in line):
             with contextlib.suppress(ValueError, TypeError, KeyError):
                 _, backend, config, fault, detail, seconds = json.loads(line)
-                found[BACKENDS[backend](**config)] = Outcome(fault, detail, tuple(seconds))
+                found[BACKENDS[backend](**config)] = Measurement(fault, detail, tuple(seconds))
         return found
 
-    def add(self, calls: CallClass, config: KernelConfig, outcome: Outcome) -> None:
+    def add(self, calls: CallClass, config: KernelConfig, measurement: Measurement) -> None:
         # The line break comes first, to end a line that a power cut or a full disk has torn.
         with writing(self.path), self.path.open("a") as file:
-            file.write("\n" + json.dumps([digest(calls), config.family, dataclasses.asdict(config), *outcome]))
+            file.write("\n" + json.dumps([digest(calls), config.family, dataclasses.asdict(config), *measurement]))
 
     def forget(self, classes: Collection[CallClass]) -> None:
         keys = [digest(calls) for calls in classes]

@@ -1,4 +1,4 @@
-"""Keeps many compilers and one stopwatch busy, until the searches end or the time is up."""
+"""Keeps many compilers and one benchmarking process busy, until the searches end or the time is up."""
 
 import time
 from collections import deque
@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 from ...runtime.tables.config import KernelConfig
 from ...runtime.workers import NOT_TRIED, Failure, Worker, finished
 from ..bench.timing import CALLS_A_ROUND, ROUNDS
+from .benchmark import WRONG, Measurement, Times
 from .journal import Journal
 from .search import Search
-from .trials import WRONG, Outcome, Times
 
-COMPILE_PATIENCE, RUN_PATIENCE = 180, 45  # seconds
+COMPILE_TIMEOUT, RUN_TIMEOUT = 180, 45  # seconds
 _TICK = 0.25
 _FINAL_OVERHEAD = 0.3  # seconds for each finalist: its check, and the GPU's sleeps
 
 
 def _final_seconds(search: Search) -> float:
-    """With all its rounds. PyTorch counts as one more finalist."""
+    """Estimates how long a class's final takes with all its rounds. PyTorch counts as one more finalist."""
     finalists = search.finalists()
-    once = max((sum(search.outcomes[config].seconds) for config in finalists), default=0)
+    once = max((sum(search.measurements[config].seconds) for config in finalists), default=0)
     return (len(finalists) + bool(finalists)) * (_FINAL_OVERHEAD + ROUNDS * (CALLS_A_ROUND + 1) * once)
 
 
@@ -29,16 +29,19 @@ class Schedule:
         searches: Sequence[Search],
         journal: Journal,
         compilers: Sequence[Worker],
-        stopwatch: Worker,
+        benchmarker: Worker,
         on_tick: Callable[[str], None],
     ) -> None:
         self._searches, self._journal, self._on_tick = searches, journal, on_tick
-        self._compilers, self._stopwatch = compilers, stopwatch
+        self._compilers, self._benchmarker = compilers, benchmarker
         self._compiled: deque[tuple[Search, KernelConfig]] = deque()
-        self._forgiven: set[tuple[Search, KernelConfig]] = set()
+        self._retried: set[tuple[Search, KernelConfig]] = set()
 
     def _feed_compilers(self) -> None:
-        """The class that has had the fewest turns goes first. Candidates that wait long are no longer promising."""
+        """Gives idle compilers a candidate, from the class that has tried the fewest.
+
+        They stay only a little ahead of the benchmarker, since candidates that wait long are no longer promising.
+        """
         for worker in self._compilers:
             if worker.job is None and len(self._compiled) <= len(self._compilers):
                 turns = sorted(self._searches, key=lambda search: search.effort)
@@ -48,53 +51,53 @@ class Schedule:
                 search.pending.add(config)
                 worker.submit("compile", search.calls, config)
 
-    def _feed_stopwatch(self) -> None:
-        if self._stopwatch.job is None and self._compiled:
+    def _feed_benchmarker(self) -> None:
+        if self._benchmarker.job is None and self._compiled:
             search, config = self._compiled.popleft()
-            self._stopwatch.submit("trial", search.calls, config, search.times_to_beat(config))
+            self._benchmarker.submit("measure", search.calls, config, search.times_to_beat(config))
 
     def _collect(self, workers: Sequence[Worker]) -> None:
         for worker, (calls, config, *_), result in finished(workers, _TICK):
             search = next(search for search in self._searches if search.calls is calls)
-            outcome = Outcome(*result) if isinstance(result, Failure) else result
-            if worker is not self._stopwatch and outcome.fault is None:
+            measurement = Measurement(*result) if isinstance(result, Failure) else result
+            if worker is not self._benchmarker and measurement.fault is None:
                 self._compiled.append((search, config))
                 continue
-            if outcome.fault == WRONG:  # it may have written anywhere
+            if measurement.fault == WRONG:  # it may have written anywhere
                 worker.stop()
             search.pending.remove(config)
-            if isinstance(result, Failure) and config in search.incumbents() and (search, config) not in self._forgiven:
-                self._forgiven.add((search, config))  # slower tiles would replace these, so it must happen twice
+            if isinstance(result, Failure) and config in search.incumbents() and (search, config) not in self._retried:
+                self._retried.add((search, config))  # a slower config would replace it, so it must fail twice
                 continue
-            search.outcomes[config] = outcome
-            if outcome.fault != NOT_TRIED:
-                self._journal.add(calls, config, outcome)
-        self._on_tick(f"{sum(len(search.outcomes) for search in self._searches)} candidates tried")
+            search.measurements[config] = measurement
+            if measurement.fault != NOT_TRIED:
+                self._journal.add(calls, config, measurement)
+        self._on_tick(f"{sum(len(search.measurements) for search in self._searches)} candidates tried")
 
     def search_until(self, deadline: float) -> bool:
-        """Leaves time for the finals. Returns whether every search has come to its end."""
+        """Searches until only the time for the finals is left. Returns whether every search has come to its end."""
         halfway = (time.monotonic() + deadline) / 2  # so that a resumed search gets on, however long its finals
-        self._stopwatch.start()
+        self._benchmarker.start()
         while time.monotonic() < max(halfway, deadline - sum(map(_final_seconds, self._searches))):
             self._feed_compilers()
-            self._feed_stopwatch()
+            self._feed_benchmarker()
             if not any(search.pending for search in self._searches):
                 break
-            self._collect([*self._compilers, self._stopwatch])
+            self._collect([*self._compilers, self._benchmarker])
         for worker in self._compilers:
             worker.stop()
-        while self._stopwatch.job is not None:
-            self._collect([self._stopwatch])
+        while self._benchmarker.job is not None:
+            self._collect([self._benchmarker])
         return not any(search.pending or search.next_candidate() for search in self._searches)
 
     def _final(self, search: Search, rounds: int) -> list[Times] | str:
-        """The times on each probe, or why there are none."""
-        if hindrance := search.hindrance():
-            return f"the tiles in force {NOT_TRIED} ({hindrance})"
+        """Runs a class's final. Returns the times on each probe, or why there are none."""
+        if reason := search.why_not_tried():
+            return f"the tiles in force {NOT_TRIED} ({reason})"
         if not (finalists := search.finalists()):
             return "the time ran out" if search.pending or search.next_candidate() else "no candidate works"
-        self._stopwatch.submit("final", search.calls, finalists, rounds)
-        while not (done := finished([self._stopwatch], _TICK)):
+        self._benchmarker.submit("final", search.calls, finalists, rounds)
+        while not (done := finished([self._benchmarker], _TICK)):
             self._on_tick(f"final of {search.calls}")
         result = done[0][2]
         if isinstance(result, Failure):
@@ -102,7 +105,7 @@ class Schedule:
         return result if any(result[0]) else "its finalists were wrong on a second check"
 
     def finals(self, deadline: float) -> dict[Search, list[Times] | str]:
-        """With fewer rounds if the time is short."""
+        """Runs the final of each class, with fewer rounds if the time is short."""
         needed = max(sum(map(_final_seconds, self._searches)), _TICK)
         rounds = max(1, min(round(ROUNDS * (deadline - time.monotonic()) / needed), ROUNDS))
         return {search: self._final(search, rounds) for search in self._searches}

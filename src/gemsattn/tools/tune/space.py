@@ -8,7 +8,7 @@ from ...runtime.device import Device
 from ...runtime.tables.config import KernelConfig
 from .classes import CallClass
 
-_SHORT = 2048  # keys; on more, the blocks that a mask may hide are worth finding
+_SHORT = 2048  # keys; on more, a mask's empty blocks are worth finding
 
 
 def _problem(calls: CallClass, device: Device) -> Problem:

@@ -7,7 +7,7 @@ from typing import Any
 from ...core.params import DECODING
 from .cases import Case
 
-Span = tuple[int, int]
+DimRange = tuple[int, int]
 
 HALF = ("bfloat16", "float16")
 _NARROW, _FLOAT32 = (*HALF, "float8"), ("float32",)
@@ -18,18 +18,18 @@ _PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
-class Outline:
-    """A `when` for each of some ranges of head dims, and the calls that are timed in its name."""
+class ClassTemplate:
+    """Gives a class for each of its ranges of head dims: the rest of its `when`, and the calls that are timed."""
 
     name: str
-    head_dims: Sequence[Span]
+    head_dims: Sequence[DimRange]
     calls: Sequence[Case]  # their pass, dtype and head dim are filled in later, and their heads if they have none
     ranges: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)
     required: tuple[str, ...] = ()
     excluded: tuple[str, ...] = ()
     dtypes: Sequence[str] = HALF
     widest: int = 512  # the largest head dim that is timed
-    # It serves the calls that an earlier rule's Hopper kernel refuses or has no room for.
+    # It serves the calls that an earlier rule's Hopper kernel refuses, or lacks the shared memory for.
     is_second_choice: bool = False
     is_portable: bool = False  # the Hopper kernels are not tried
 
@@ -50,12 +50,12 @@ def _grouped(batch: int, keys: int, *features: str, queries: int = 1, group: int
 
 
 def _padded(batch: int, length: int, *features: str) -> Case:
-    """Padding alone leaves most tiles full, where a triangle empties half of them."""
+    """Returns a call with a padding mask. That leaves most blocks full, where a triangle empties half of them."""
     return _call(batch, length, "mask", *features, mask_axes=("batch",))
 
 
 def _compiled_mask(batch: int, length: int) -> Case:
-    """`torch.compile` passes a mask as a bias."""
+    """Returns a call whose mask is a bias, as `torch.compile` passes it."""
     return _call(batch, length, "bias", mask_axes=("batch", "queries"))
 
 
@@ -74,8 +74,8 @@ _DECODINGS = (_grouped(1, 2048), _grouped(1, 32768), _grouped(5, 4096), _grouped
 _NARROW_VALUE = {"value_dim": (1, 128)}
 _NOT_PLAIN = ("mask", "bias", "dropout", "packed", "cache")
 
-_DECODING_OUTLINES = (
-    Outline(
+_DECODING_TEMPLATES = (
+    ClassTemplate(
         "decoding of large groups",
         _JOINED,
         (_grouped(16, 4096, queries=16, group=8), _grouped(3, 16384, queries=8, group=16)),
@@ -83,22 +83,22 @@ _DECODING_OUTLINES = (
         excluded=("bias",),
         dtypes=_NARROW,
     ),
-    Outline(
+    ClassTemplate(
         "decoding of groups",
         _JOINED,
         (_grouped(20, 4096, queries=4, group=8), _grouped(3, 16384, queries=8), _grouped(8, 600, queries=8)),
         {**_DECODING, "group_rows": (17, None)},
         dtypes=_NARROW,
     ),
-    # Joining parts, or finding a mask's blocks, costs as much as several hundred keys.
-    Outline(
+    # Combining split-KV's results, or building a block mask, costs as much as several hundred keys.
+    ClassTemplate(
         "short decoding",
         ((1, 256),),
         (_grouped(1, 600), _grouped(8, 300, "mask"), _grouped(14, 700, "mask")),
         {**_DECODING, "keys": (1, 768), "fill": (0, 400)},
     ),
     # Looking up pages takes a stage of the pipeline.
-    Outline(
+    ClassTemplate(
         "decoding in pages",
         _BOTH,
         [_grouped(batch, keys, "cache", "paged") for batch, keys in ((5, 8192), (24, 1024), (60, 4096))],
@@ -106,7 +106,7 @@ _DECODING_OUTLINES = (
         ("paged",),
         dtypes=_NARROW,
     ),
-    Outline(
+    ClassTemplate(
         "decoding on float8 keys",
         _JOINED,
         (_grouped(5, 8192, "cache", "float8_keys"), _grouped(60, 4096, "cache", "float8_keys")),
@@ -114,29 +114,29 @@ _DECODING_OUTLINES = (
         ("float8_keys",),
         dtypes=_NARROW,
     ),
-    # A mask makes the sequences uneven, so that more parts pay.
-    Outline(
+    # A mask makes the sequences uneven, so that more KV splits pay.
+    ClassTemplate(
         "decoding with a mask",
         _BOTH,
         (_grouped(5, 4096, "mask"), _grouped(40, 2048, "mask"), _grouped(60, 8192, "mask")),
         _DECODING,
         ("mask",),
     ),
-    Outline(
+    ClassTemplate(
         "decoding of many sequences",
         _BOTH,
         (_grouped(40, 2048), _grouped(60, 4096), _grouped(200, 1024)),
         {**_DECODING, "fill": (201, None)},
         excluded=("mask", "bias"),
     ),
-    Outline("decoding", _BOTH, _DECODINGS, _DECODING),
-    Outline("decoding", (_TO_256, _TO_512), _DECODINGS, _DECODING, dtypes=_NARROW),
-    Outline("decoding", ((1, 256),), _DECODINGS[1:4], _DECODING, dtypes=_FLOAT32, widest=128),
+    ClassTemplate("decoding", _BOTH, _DECODINGS, _DECODING),
+    ClassTemplate("decoding", (_TO_256, _TO_512), _DECODINGS, _DECODING, dtypes=_NARROW),
+    ClassTemplate("decoding", ((1, 256),), _DECODINGS[1:4], _DECODING, dtypes=_FLOAT32, widest=128),
 )
 
-_FORWARD_OUTLINES = (
+_FORWARD_TEMPLATES = (
     # A few more queries still fill a tile only together with their group.
-    Outline(
+    ClassTemplate(
         "few queries in groups",
         _JOINED,
         (_grouped(8, 8192, "causal", queries=32), _grouped(20, 4096, "causal", queries=48)),
@@ -144,8 +144,8 @@ _FORWARD_OUTLINES = (
         ("grouped",),
         ("bias", "packed"),
     ),
-    Outline("any", _BOTH, _DENSE, dtypes=("float8",)),
-    Outline(
+    ClassTemplate("any", _BOTH, _DENSE, dtypes=("float8",)),
+    ClassTemplate(
         "float8 keys",
         _JOINED,
         (_call(4, 2048, "causal", "cache", "float8_keys"), _call(2, 512, "causal", "cache", "float8_keys", keys=8192)),
@@ -154,37 +154,39 @@ _FORWARD_OUTLINES = (
         is_second_choice=True,
         is_portable=True,
     ),
-    Outline(
+    ClassTemplate(
         "few tiles on many keys",
         _JOINED,
         _FEW_TILES,
         {"band": (4096, None), "fill": (0, 33)},
         excluded=("packed", "cache"),
     ),
-    # These take under 100 µs, so that launches count for more than the blocks that a mask hides.
-    Outline(
+    # These take under 100 µs, so that launches count for more than a mask's empty blocks.
+    ClassTemplate(
         "little work with a mask",
         ((1, 256),),
         _LITTLE_MASKED,
         {"keys": (1, 512), "tiles_per_sm": (0, 3)},
         ("mask",),
     ),
-    Outline(
+    ClassTemplate(
         "many short sequences",
         ((1, 256),),
         _MANY_SHORT,
         {"queries": (1, 64), "keys": (1, 128), "tiles_per_sm": (4, None)},
         widest=128,
     ),
-    Outline("few queries", (_TO_64,), _FEW_QUERIES, {"queries": (1, 64), "tiles_per_sm": (4, None)}, (), _NOT_PLAIN),
-    Outline("short with a mask", (_TO_64,), (_padded(96, 128), _padded(48, 280)), {"keys": (1, 320)}, ("mask",)),
-    Outline("short with a bias", (_TO_64,), _LITTLE_BIASED, {"keys": (1, 1024), "fill": (0, 1000)}, ("bias",)),
-    Outline(
+    ClassTemplate(
+        "few queries", (_TO_64,), _FEW_QUERIES, {"queries": (1, 64), "tiles_per_sm": (4, None)}, (), _NOT_PLAIN
+    ),
+    ClassTemplate("short with a mask", (_TO_64,), (_padded(96, 128), _padded(48, 280)), {"keys": (1, 320)}, ("mask",)),
+    ClassTemplate("short with a bias", (_TO_64,), _LITTLE_BIASED, {"keys": (1, 1024), "fill": (0, 1000)}, ("bias",)),
+    ClassTemplate(
         "little work with a bias", (_TO_128,), _LITTLE_BIASED, {"keys": (1, 1024), "tiles_per_sm": (0, 3)}, ("bias",)
     ),
     # Cross attention to a prompt wastes least in small blocks of keys.
     *(
-        Outline(
+        ClassTemplate(
             f"up to {most} keys",
             (_TO_64,),
             (_call(4, 4096, keys=usual), _call(1, 9216, keys=usual)),
@@ -193,9 +195,9 @@ _FORWARD_OUTLINES = (
         )
         for most, usual in ((64, 56), (96, 77))
     ),
-    Outline("a narrower value", ((129, 192),), _DENSE, _NARROW_VALUE, excluded=("bias", "cache")),
-    Outline("dense", (_TO_256,), _DENSE, excluded=("mask", "bias", "cache")),
-    Outline(
+    ClassTemplate("a narrower value", ((129, 192),), _DENSE, _NARROW_VALUE, excluded=("bias", "cache")),
+    ClassTemplate("dense", (_TO_256,), _DENSE, excluded=("mask", "bias", "cache")),
+    ClassTemplate(
         "dense",
         (_TO_512,),
         _DENSE[1::2],
@@ -203,27 +205,27 @@ _FORWARD_OUTLINES = (
         excluded=("mask", "bias", "cache"),
     ),
     # Copying a cache's rows takes the shared memory that a mask's bits would need.
-    Outline(
+    ClassTemplate(
         "a cache with a mask",
         (_TO_128,),
         (_call(8, 2048, "mask", "cache"), _call(4, 1024, "mask", "cache", keys=4096)),
         required=("mask", "cache"),
     ),
-    # More heads in a section share more of a mask's loads, and long sequences need more waves for that.
-    Outline(
+    # More heads in an L2 section share more of a mask's loads, and long sequences need more waves for that.
+    ClassTemplate(
         "long with a mask", (_TO_128,), (_call(2, 8192, "mask"), _padded(2, 8192)), {"queries": (6144, None)}, ("mask",)
     ),
-    Outline(
+    ClassTemplate(
         "long with a bias",
         (_TO_128,),
         (_compiled_mask(2, 6144), _compiled_mask(2, 8192)),
         {"queries": (6144, None)},
         ("bias",),
     ),
-    Outline("bias", _BOTH, _BIASED, required=("bias",)),
-    Outline("float32 bias", _JOINED, _FLOAT32_BIAS, required=("bias",), is_second_choice=True),
+    ClassTemplate("bias", _BOTH, _BIASED, required=("bias",)),
+    ClassTemplate("float32 bias", _JOINED, _FLOAT32_BIAS, required=("bias",), is_second_choice=True),
     # A tile visits its own height in keys beyond the window, and whole blocks, so narrow windows want small ones.
-    Outline(
+    ClassTemplate(
         "narrow window",
         _JOINED,
         (_call(2, 8192, "causal", "window", left=127), _call(8, 2048, "causal", "window", left=64, right=64)),
@@ -231,7 +233,7 @@ _FORWARD_OUTLINES = (
         ("window",),
     ),
     # At head dim 64 the softmax is the limit, which taller tiles hide. Dropout needs their registers.
-    Outline(
+    ClassTemplate(
         "long",
         (_TO_64,),
         (_call(8, 2048, "causal"), _call(4, 4096), _call(2, 8192, "causal"), _padded(4, 4096)),
@@ -239,43 +241,47 @@ _FORWARD_OUTLINES = (
         excluded=("dropout",),
     ),
     # Very long sequences are limited by power, and taller tiles load less.
-    Outline(
+    ClassTemplate(
         "very long",
         (_TO_128,),
         (_call(1, 16384), _call(1, 16384, "causal")),
         {"queries": (12288, None), "tiles_per_sm": (12, None)},
         excluded=("window", "mask", "dropout", "softcap", "alibi", "packed"),
     ),
-    Outline("mask", _BOTH, (*_MASKED, _call(16, 1024, "mask")), required=("mask",)),
-    Outline("any", _BOTH, (*_DENSE, _call(64, 256))),
-    Outline("portable", ((1, 128), _TO_256, _TO_512), _DENSE[:2], is_second_choice=True, is_portable=True),
-    Outline("few tiles on many keys", _JOINED, _FEW_TILES, {"band": (1025, None), "fill": (0, 50)}, dtypes=_FLOAT32),
-    Outline(
+    ClassTemplate("mask", _BOTH, (*_MASKED, _call(16, 1024, "mask")), required=("mask",)),
+    ClassTemplate("any", _BOTH, (*_DENSE, _call(64, 256))),
+    ClassTemplate("portable", ((1, 128), _TO_256, _TO_512), _DENSE[:2], is_second_choice=True, is_portable=True),
+    ClassTemplate(
+        "few tiles on many keys", _JOINED, _FEW_TILES, {"band": (1025, None), "fill": (0, 50)}, dtypes=_FLOAT32
+    ),
+    ClassTemplate(
         "little work",
         _JOINED,
         (_padded(4, 100), _call(1, 512, "bias"), _call(2, 200)),
         {"keys": (1, 1024), "tiles_per_sm": (0, 3)},
         dtypes=_FLOAT32,
     ),
-    Outline("any", OCTAVES, _DENSE_FLOAT32, dtypes=_FLOAT32),
+    ClassTemplate("any", OCTAVES, _DENSE_FLOAT32, dtypes=_FLOAT32),
 )
 
 _DETERMINISTIC = [replace(case, features=(*case.features, "deterministic")) for case in _DENSE]
-_BACKWARD_OUTLINES = (
+_BACKWARD_TEMPLATES = (
     # The Hopper backward's float32 dq has 128 rows a head at least, which would dwarf these.
-    Outline(
+    ClassTemplate(
         "many short sequences", _JOINED, _MANY_SHORT, {"queries": (1, 64), "keys": (1, 511), "tiles_per_sm": (4, None)}
     ),
-    Outline(
+    ClassTemplate(
         "deterministic and packed",
         (_TO_128,),
         (_call(16, 2000, "causal", "packed", "deterministic"), _call(48, 700, "causal", "packed", "deterministic")),
         required=("packed", "deterministic"),
         excluded=("mask", "bias"),
     ),
-    # A deterministic tile waits for the one before it, so tiles of few blocks need more heads in a section.
-    Outline("deterministic", _BOTH, _DETERMINISTIC, required=("deterministic",), excluded=("window", "mask", "bias")),
-    Outline(
+    # A deterministic tile waits for the one before it, so tiles of few blocks need more heads in an L2 section.
+    ClassTemplate(
+        "deterministic", _BOTH, _DETERMINISTIC, required=("deterministic",), excluded=("window", "mask", "bias")
+    ),
+    ClassTemplate(
         "deterministic and sparse",
         _JOINED,
         (_call(8, 2048, "mask", "deterministic"), _call(2, 8192, "causal", "window", "deterministic", left=1023)),
@@ -283,7 +289,7 @@ _BACKWARD_OUTLINES = (
         excluded=("bias",),
     ),
     # Not zeroing dq gains most on few keys. But tiles of few queries would spend their time waiting for the first.
-    Outline(
+    ClassTemplate(
         "few queries",
         _JOINED,
         _FEW_QUERIES,
@@ -291,7 +297,7 @@ _BACKWARD_OUTLINES = (
         excluded=("mask", "bias", "deterministic"),
     ),
     *(
-        Outline(
+        ClassTemplate(
             "short",
             (head_dims,),
             (_call(64, 256), _call(16, 1024), _call(16, 1024, "causal"), _call(16384 // most, most, "causal")),
@@ -300,7 +306,7 @@ _BACKWARD_OUTLINES = (
         )
         for head_dims, most in ((_TO_64, 2048), (_TO_128, 4096))
     ),
-    Outline(
+    ClassTemplate(
         "short with a bias",
         (_TO_64,),
         (_call(64, 144, "bias"), _call(8, 200, "bias")),
@@ -308,31 +314,34 @@ _BACKWARD_OUTLINES = (
         ("bias",),
         ("deterministic",),
     ),
-    Outline("bias", _BOTH, _BIASED, required=("bias",), excluded=("deterministic",)),
-    Outline("float32 bias", (_TO_128,), _FLOAT32_BIAS, {}, ("bias",), ("deterministic",), is_second_choice=True),
-    Outline(
+    ClassTemplate("bias", _BOTH, _BIASED, required=("bias",), excluded=("deterministic",)),
+    ClassTemplate("float32 bias", (_TO_128,), _FLOAT32_BIAS, {}, ("bias",), ("deterministic",), is_second_choice=True),
+    ClassTemplate(
         "packed",
         (_TO_128,),
         (_call(16, 4000, "causal", "packed"), _call(64, 700, "causal", "packed")),
         required=("packed",),
         excluded=("deterministic",),
     ),
-    Outline(
+    ClassTemplate(
         "any",
         _BOTH,
         (*_MASKED[:2], _call(2, 8192), _call(2, 8192, "causal"), _call(1, 4608, "causal", "grouped")),
         excluded=("deterministic",),
     ),
-    Outline("a narrower value", ((129, 192),), _DENSE, _NARROW_VALUE, excluded=("mask", "bias")),
-    Outline("dense", (_TO_256,), _DENSE, excluded=("mask", "bias")),
-    Outline("portable", _BOTH, _DENSE[:2], is_second_choice=True, is_portable=True),
-    Outline("any", (_TO_256,), _MASKED[:2]),
-    Outline("any", (_TO_512,), _DENSE[:2]),
-    Outline("any", _BOTH, _DENSE_FLOAT32, dtypes=_FLOAT32),
+    ClassTemplate("a narrower value", ((129, 192),), _DENSE, _NARROW_VALUE, excluded=("mask", "bias")),
+    ClassTemplate("dense", (_TO_256,), _DENSE, excluded=("mask", "bias")),
+    ClassTemplate("portable", _BOTH, _DENSE[:2], is_second_choice=True, is_portable=True),
+    ClassTemplate("any", (_TO_256,), _MASKED[:2]),
+    ClassTemplate("any", (_TO_512,), _DENSE[:2]),
+    ClassTemplate("any", _BOTH, _DENSE_FLOAT32, dtypes=_FLOAT32),
 )
 
-OUTLINES = {
-    "forward": (*_DECODING_OUTLINES, *_FORWARD_OUTLINES),
-    "backward": _BACKWARD_OUTLINES,
-    "bias_gradient": (Outline("any", _JOINED, _BIASED[:2]), Outline("any", _JOINED, _BIASED[:1], dtypes=_FLOAT32)),
+TEMPLATES = {
+    "forward": (*_DECODING_TEMPLATES, *_FORWARD_TEMPLATES),
+    "backward": _BACKWARD_TEMPLATES,
+    "bias_gradient": (
+        ClassTemplate("any", _JOINED, _BIASED[:2]),
+        ClassTemplate("any", _JOINED, _BIASED[:1], dtypes=_FLOAT32),
+    ),
 }

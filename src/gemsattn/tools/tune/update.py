@@ -1,4 +1,4 @@
-"""Putting new rules into a table that may hold others."""
+"""Puts new rules into a table that may hold others."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from ...runtime.tables.writer import table_text
 
 
 def _union(one: Rule, other: Rule) -> Rule | None:
-    """If they differ only in their dtypes, or in whether one feature is present."""
+    """Joins two rules that differ only in their dtypes, or in whether one feature is present."""
     if replace(one, dtypes=other.dtypes) == other:
         return replace(one, dtypes=(*one.dtypes, *other.dtypes))
     for feature in set(one.required) & set(other.excluded):
@@ -25,7 +25,7 @@ def _union(one: Rule, other: Rule) -> Rule | None:
 
 
 def widened(rules: Sequence[Rule]) -> list[Rule]:
-    """Returns fewer rules that say the same as these, of which only a hand-back and its tiles may overlap."""
+    """Returns fewer rules that say the same as these, of which only a hand-back and its config may overlap."""
     for one, other in itertools.permutations(rules, 2):
         if union := _union(one, other):
             return widened([union if rule is one else rule for rule in rules if rule is not other])
@@ -57,7 +57,7 @@ def _lies_in(piece: Rule, region: Rule) -> bool:
 
 
 def _is_covered(rule: Rule, regions: Sequence[Rule]) -> bool:
-    """Undoes `widened`, until each piece lies in a region or cannot be split."""
+    """Says whether the regions together cover a rule. It is split, undoing `widened`, until each part lies in one."""
     if len(rule.directions) * len(rule.dtypes) > 1:
         pairs = itertools.product(rule.directions, rule.dtypes)
         return all(_is_covered(replace(rule, directions=(one,), dtypes=(dtype,)), regions) for one, dtype in pairs)
@@ -74,7 +74,7 @@ def _is_covered(rule: Rule, regions: Sequence[Rule]) -> bool:
 
 
 def updated(old: Sequence[Rule], new: Sequence[Rule], probes: Sequence[ConfigKey]) -> list[Rule]:
-    """An old rule goes only if it matched a probe and the new rules cover all of it.
+    """Merges new rules into old ones. An old rule goes only if it matched a probe and the new ones cover all of it.
 
     The new rules keep their order. Each stands just before the first that it was timed against, and an old one that was
     not timed stands before a new one that would hide it whole.
@@ -99,7 +99,7 @@ def existing(path: Path) -> Table:
 
 
 def save(path: Path, old: Table, rules: Sequence[Rule], device_name: str) -> Path | None:
-    """Returns where a file that was edited by hand is kept, for its comments' sake."""
+    """Writes the table. Returns the backup of a file that was edited by hand, which is kept for its comments."""
     cards = old.measured_on.split(" and ") if old.measured_on and any(rule in old.rules for rule in rules) else []
     text, backup = table_text(" and ".join(dict.fromkeys([*cards, device_name])), rules), None
     parse_table(text, f"the new {path}")  # one that cannot be read would make every later `enable()` raise

@@ -1,4 +1,4 @@
-"""The calls that a program made, as a JSON file."""
+"""Records the calls that a program makes in a JSON file, the workload, and loads them again."""
 
 import dataclasses
 import errno

@@ -1,4 +1,4 @@
-"""From the times of a class's final to as few rules as they justify."""
+"""Selects configs by the times of a class's final, in as few rules as those times justify."""
 
 import itertools
 import math
@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from ...runtime.tables.config import KernelConfig
 from ...runtime.tables.schema import Rule
+from .benchmark import NOISE, Times
 from .classes import CallClass
 from .search import Search
-from .trials import NOISE, Times
 from .update import within
 
 # A forward that is handed back takes its backward along, which may well be faster with us.
@@ -19,45 +19,46 @@ HAND_BACK_MARGIN = 1.05
 # Decoding meets a new length at each step, for which cuDNN stalls. A repeated probe does not show that.
 DECODING_MARGIN = 1.5
 _COST_OF_A_RULE = math.log(1.02)  # on each probe of its class; cheaper rules fit the probes' accidents
-# PyTorch is far slower with these, or is reached by another door, so a time without them says nothing.
+# PyTorch is far slower with these, or is reached by another entry point, so a time without them says nothing.
 _NOT_HANDED_BACK_UNTIMED = ("mask", "bias", "packed")
 
 
-class Verdict(NamedTuple):
-    """For some neighbouring probes of a class."""
+class Selection(NamedTuple):
+    """Holds the config that is selected for some neighbouring probes of a class."""
 
     region: Rule
     probes: list[int]
     config: KernelConfig
     hands_back: bool
     cost: float
-    is_covered: bool = False  # a later, wider rule has the same tiles
+    is_covered: bool = False  # a later, wider rule has the same config
 
     @property
-    def entrant(self) -> KernelConfig | None:
+    def winner(self) -> KernelConfig | None:
+        """Returns what runs these probes. `None` is PyTorch."""
         return None if self.hands_back else self.config
 
 
-def _verdict(
+def _select(
     region: Rule,
     probes: list[int],
     times: Sequence[Times],
     incumbents: Collection[KernelConfig | None],
     margin: float | None,
-) -> Verdict:
-    def cost(entrant: KernelConfig | None, handicap: float) -> float:
-        return sum(math.log(times[probe].get(entrant, math.inf) * handicap) for probe in probes)
+) -> Selection:
+    def cost(candidate: KernelConfig | None, handicap: float) -> float:
+        return sum(math.log(times[probe].get(candidate, math.inf) * handicap) for probe in probes)
 
     costs = {config: cost(config, 1) for config in times[0] if config is not None}
-    tied = [config for config, its in costs.items() if its <= min(costs.values()) + len(probes) * math.log(NOISE)]
+    tied = [config for config in costs if costs[config] <= min(costs.values()) + len(probes) * math.log(NOISE)]
     # The search met the earlier ones first, so they have the fewest settings that noise has moved.
     best = next((config for config in sorted(tied, key=costs.__getitem__) if config in incumbents), tied[0])
     stock = math.inf if margin is None else cost(None, margin)
-    return Verdict(region, probes, best, stock < costs[best], min(stock, costs[best]) + len(times) * _COST_OF_A_RULE)
+    return Selection(region, probes, best, stock < costs[best], min(stock, costs[best]) + len(times) * _COST_OF_A_RULE)
 
 
 def _partitions(calls: CallClass, positions: Sequence[int]) -> Iterator[list[tuple[int, int | None]]]:
-    """Each way to cut the class's range between its probes."""
+    """Yields each way to cut the class's range between its probes."""
     low, high = calls.region.ranges.get(calls.axis, (0, None))
     starts = [max(less + 1, math.isqrt(less * more)) for less, more in itertools.pairwise(sorted(set(positions)))]
     for count in range(len(starts) + 1 if calls.is_recorded else 1):
@@ -65,51 +66,54 @@ def _partitions(calls: CallClass, positions: Sequence[int]) -> Iterator[list[tup
             yield list(zip((low, *chosen), (*(start - 1 for start in chosen), high), strict=True))
 
 
-def judge(
+def select(
     calls: CallClass, positions: Sequence[int], times: Sequence[Times], incumbents: Collection[KernelConfig | None]
-) -> list[Verdict]:
-    """`positions` are those of the probes along the class's axis."""
+) -> list[Selection]:
+    """Returns the cheapest selections that cover a class. `positions` are its probes' lengths along its axis."""
     margin = DECODING_MARGIN if calls.probes[0].is_decoding else HAND_BACK_MARGIN
 
-    def verdict(low: int, high: int | None) -> Verdict:
+    def select_within(low: int, high: int | None) -> Selection:
         probes = [i for i, position in enumerate(positions) if low <= position and (high is None or position <= high)]
         is_whole = len(probes) == len(calls.probes)
         region = (
             calls.region if is_whole else replace(calls.region, ranges={**calls.region.ranges, calls.axis: (low, high)})
         )
-        return _verdict(region, probes, times, incumbents, margin if calls.direction == "forward" else None)
+        return _select(region, probes, times, incumbents, margin if calls.direction == "forward" else None)
 
-    options = ([verdict(*span) for span in spans] for spans in _partitions(calls, positions))
-    return min(options, key=lambda verdicts: sum(each.cost for each in verdicts))
+    options = ([select_within(*span) for span in spans] for spans in _partitions(calls, positions))
+    return min(options, key=lambda selections: sum(each.cost for each in selections))
 
 
 class Result(NamedTuple):
+    """Holds a class's search, the times of its final on each probe, and what was selected by them."""
+
     search: Search
     times: list[Times]
-    verdicts: list[Verdict]
+    selections: list[Selection]
 
-    def is_news(self, verdict: Verdict) -> bool:
-        """Says whether the verdict differs from the tables in force on any of its probes."""
-        now = list(zip(self.search.entrants_in_force(self.times), self.search.incumbents(), strict=True))
-        return any(now[probe] != (verdict.entrant, verdict.config) for probe in verdict.probes)
+    def is_change(self, selection: Selection) -> bool:
+        """Says whether a selection differs from the tables in force on any of its probes."""
+        now = list(zip(self.search.winners_in_force(self.times), self.search.incumbents(), strict=True))
+        return any(now[probe] != (selection.winner, selection.config) for probe in selection.probes)
 
-    def rules(self, verdict: Verdict) -> list[Rule]:
-        """Strict and direct calls pass over a hand-back rule, so the best tiles follow it."""
-        region, timed = verdict.region, {name for case in self.search.calls.probes for name in case.features}
+    def rules(self, selection: Selection) -> list[Rule]:
+        """Returns a selection's rules. The best config follows a hand-back, which strict and direct calls skip."""
+        region, timed = selection.region, {name for case in self.search.calls.probes for name in case.features}
         untimed = [name for name in _NOT_HANDED_BACK_UNTIMED if name not in (*timed, *region.excluded)]
         hand_back = replace(region, excluded=(*region.excluded, *untimed))
-        return [hand_back] * verdict.hands_back + [replace(region, config=verdict.config)] * (not verdict.is_covered)
+        own = replace(region, config=selection.config)
+        return [hand_back] * selection.hands_back + [own] * (not selection.is_covered)
 
-    def before(self, later: Sequence[Rule]) -> "Result":
-        """Takes the tiles that the `later` rules would give, unless a rule of the class's own pays."""
-        (verdict,) = self.verdicts
-        given = {next((rule.config for rule in later if rule.matches(query)), None) for query in self.search.queries}
+    def unless_covered_by(self, later: Sequence[Rule]) -> "Result":
+        """Takes the config that the `later` rules would give, unless a rule of the class's own pays."""
+        (selection,) = self.selections
+        given = {next((rule.config for rule in later if rule.matches(key)), None) for key in self.search.config_keys}
         if len(given) > 1 or (config := given.pop()) is None or config not in self.times[0]:
             return self
-        loss = statistics.fmean(math.log(times[config] / times[verdict.config]) for times in self.times)
+        loss = statistics.fmean(math.log(times[config] / times[selection.config]) for times in self.times)
         if loss > _COST_OF_A_RULE:
             return self
-        return self._replace(verdicts=[verdict._replace(config=config, is_covered=True)])
+        return self._replace(selections=[selection._replace(config=config, is_covered=True)])
 
 
 def in_order(found: Mapping[Search, Result | str]) -> tuple[list[Result], list[Rule]]:
@@ -121,8 +125,8 @@ def in_order(found: Mapping[Search, Result | str]) -> tuple[list[Result], list[R
     rules: list[Rule] = []
     for search, result in reversed(list(found.items())):
         if isinstance(result, Result):
-            results.insert(0, result := result.before(rules))
-            rules[:0] = result.rules(result.verdicts[0])
-        elif any(rule.matches(query) for rule in rules for query in search.queries):
+            results.insert(0, result := result.unless_covered_by(rules))
+            rules[:0] = result.rules(result.selections[0])
+        elif any(rule.matches(key) for rule in rules for key in search.config_keys):
             rules[:0] = filter(None, (within(rule, search.calls.region) for rule in search.rules_in_force))
     return results, rules

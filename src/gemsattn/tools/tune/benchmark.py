@@ -1,4 +1,4 @@
-"""What the workers do with a candidate: compile it, hold it to the oracle, and time it."""
+"""What the workers do with a candidate: compile it, check it against the float64 reference, and time it."""
 
 import contextlib
 import functools
@@ -25,9 +25,9 @@ from .cases import META, Case, build
 from .classes import CallClass
 
 UNFIT, UNCOMPILED, WRONG, SLOW = "does not fit", "fails to compile", "is wrong", "is far slower"
-TRIAL_ROUNDS = 3
+SEARCH_ROUNDS = 3
 NOISE = 1.01  # a smaller gain is none
-_HOPELESS = 2
+_SLOW_FACTOR = 2
 _LSE_TOLERANCE = 0.03  # fp8 sums have about 11 bits; a missing block of keys shows far more
 # The host's time for a launch counts too, so that a short call is judged as the wall clock would judge it.
 LAUNCH_SECONDS = 7e-6
@@ -37,14 +37,19 @@ _AS_SDPA = frozenset(("causal", "grouped", "mask", "bias", "dropout", "nonpositi
 Times = dict[KernelConfig | None, float]  # of one call; `None` is PyTorch
 
 
-class Outcome(NamedTuple):
+class Measurement(NamedTuple):
+    """Holds a candidate's times, or the fault for which it was dropped."""
+
     fault: str | None = None
     detail: str = ""
-    seconds: tuple[float, ...] = ()  # for each probe
+    seconds: tuple[float, ...] = ()  # for each probe of the class
 
 
-def checks(calls: CallClass, device: Device) -> list[Case]:
-    """Ragged calls that float64 has room for. The larger has more tiles than a GPU has multiprocessors."""
+def accuracy_cases(calls: CallClass, device: Device) -> list[Case]:
+    """Returns the ragged calls on which a candidate is checked, small enough for the float64 reference.
+
+    The larger of each pair has more tiles than a GPU has multiprocessors.
+    """
     found = []
     for case in calls.probes:
         group, few = case.heads // case.key_heads, case.queries if case.is_decoding else 0
@@ -70,7 +75,7 @@ def _our_call(case: Case, params: FwdParams) -> Call:
 
 
 def _stock_call(case: Case, params: FwdParams) -> Call | None:
-    """`None` for what SDPA cannot say. No worker calls `enable()`, so this is stock PyTorch."""
+    """Returns the same pass through SDPA, or `None` if SDPA cannot run it. No worker calls `enable()`."""
     is_causal, mask = "causal" in case.features, params.dense_mask
     if case.direction == "bias_gradient" or not _AS_SDPA.issuperset(case.features):
         return None
@@ -114,7 +119,7 @@ def _faults(case: Case, params: FwdParams) -> list[str]:
     return found
 
 
-class _Entrant(NamedTuple):
+class _Candidate(NamedTuple):
     call: Call
     launches: int
 
@@ -125,18 +130,18 @@ def _timer(call: Call, where: torch.device) -> float:
     return seconds
 
 
-def _race(entrants: Mapping[KernelConfig | None, _Entrant], where: torch.device, rounds: int) -> Times:
-    on_gpu = race({config: entrant.call for config, entrant in entrants.items()}, _timer, where, rounds)
-    return {config: on_gpu[config] + entrant.launches * LAUNCH_SECONDS for config, entrant in entrants.items()}
+def _time_in_turns(candidates: Mapping[KernelConfig | None, _Candidate], where: torch.device, rounds: int) -> Times:
+    on_gpu = race({config: candidate.call for config, candidate in candidates.items()}, _timer, where, rounds)
+    return {config: on_gpu[config] + candidate.launches * LAUNCH_SECONDS for config, candidate in candidates.items()}
 
 
 @dataclass(frozen=True)
 class Compiler:
-    """Fills Triton's cache on disk. It never touches the GPU."""
+    """Compiles candidates into Triton's cache on disk. It never touches the GPU."""
 
     device: Device
 
-    def compile(self, calls: CallClass, config: KernelConfig) -> Outcome:
+    def compile(self, calls: CallClass, config: KernelConfig) -> Measurement:
         rule, device = replace(calls.region, config=config), self.device
         try:
             for case in calls.probes:
@@ -144,25 +149,25 @@ class Compiler:
                     build(case, META), case.direction, case.is_deterministic, device=device, rule=rule
                 )
                 if not isinstance(compiled, Compiled):
-                    return Outcome(UNFIT)
+                    return Measurement(UNFIT)
                 beat()
         except Exception as error:  # a compiler fails in many ways
-            return Outcome(*failure_of(error, UNCOMPILED))
+            return Measurement(*failure_of(error, UNCOMPILED))
         for direction in PASSES[: PASSES.index(calls.direction)]:
-            for case in (*calls.probes, *checks(calls, device)):
-                _compile_as_tabled(replace(case, direction=direction), device)
+            for case in (*calls.probes, *accuracy_cases(calls, device)):
+                _compile_earlier_pass(replace(case, direction=direction), device)
                 beat()
-        return Outcome()
+        return Measurement()
 
 
 @functools.cache
-def _compile_as_tabled(case: Case, device: Device) -> None:
-    """For the passes that must run before the one that is tuned."""
+def _compile_earlier_pass(case: Case, device: Device) -> None:
+    """Compiles a pass that must run before the one that is tuned, under the tables in force."""
     compile_pass(build(case, META), case.direction, device=device)
 
 
-class _Forced:
-    """The tables in force, behind one rule."""
+class _ForcedRule:
+    """Puts a candidate's rule in front of the tables in force."""
 
     def __init__(self, rule: Rule, where: torch.device) -> None:
         self._rule = rule
@@ -170,14 +175,14 @@ class _Forced:
 
     @contextlib.contextmanager
     def serving(self, case: Case, params: FwdParams) -> Iterator[int]:
-        """Yields the number of launches."""
+        """Puts the rule in force, makes sure that it serves the case, and yields the number of launches."""
         with tables.override(self._tables):
             compiled = compile_pass(params, case.direction, case.is_deterministic)
             if not isinstance(compiled, Compiled) or compiled.plan is None or compiled.plan.rule is not self._rule:
                 raise RuntimeError(f"the candidate does not serve {case}")
             yield sum(launch.programs > 0 for launch in compiled.launches)
 
-    def entrant(self, case: Case, params: FwdParams) -> _Entrant:
+    def candidate(self, case: Case, params: FwdParams) -> _Candidate:
         with self.serving(case, params) as launches:
             inner = _our_call(case, params)
             inner()
@@ -187,18 +192,18 @@ class _Forced:
                 return inner()
 
         beat()
-        return _Entrant(call, launches)
+        return _Candidate(call, launches)
 
 
 @dataclass(frozen=True)
-class Stopwatch:
-    """Has the GPU to itself. That is the first one, which is a fresh process's current device."""
+class Benchmarker:
+    """Checks and times candidates. It has the first GPU to itself, which is a fresh process's current device."""
 
     where: torch.device
 
     def faults(self, calls: CallClass, config: KernelConfig) -> list[str]:
-        forced = _Forced(replace(calls.region, config=config, ranges={}), self.where)
-        for case in checks(calls, required_device(self.where)):
+        forced = _ForcedRule(replace(calls.region, config=config, ranges={}), self.where)
+        for case in accuracy_cases(calls, required_device(self.where)):
             torch.manual_seed(0)
             params = build(case, self.where, with_holes=True)
             with forced.serving(case, params):
@@ -207,31 +212,35 @@ class Stopwatch:
             beat()
         return []
 
-    def trial(self, calls: CallClass, config: KernelConfig, best: Sequence[float] | None = None) -> Outcome:
-        """`best` has the leader's time on each probe. A candidate far behind that is not timed to the end.
+    def measure(self, calls: CallClass, config: KernelConfig, best: Sequence[float] | None = None) -> Measurement:
+        """Times a candidate on each probe, or stops early if it is far behind `best`, the leader's times.
 
         Only one that beats it somewhere is checked, since no other can steer the search. The final checks again.
         """
-        forced, seconds = _Forced(replace(calls.region, config=config), self.where), []
+        forced, seconds = _ForcedRule(replace(calls.region, config=config), self.where), []
         for case in calls.probes:
-            entrant = forced.entrant(case, build(case, self.where))
-            seconds.append(_race({config: entrant}, self.where, TRIAL_ROUNDS)[config])
-            if best is not None and seconds[0] > _HOPELESS * best[0]:
-                return Outcome(SLOW)
-        may_lead = best is None or any(its < least / NOISE for its, least in zip(seconds, best, strict=True))
+            candidate = forced.candidate(case, build(case, self.where))
+            seconds.append(_time_in_turns({config: candidate}, self.where, SEARCH_ROUNDS)[config])
+            if best is not None and seconds[0] > _SLOW_FACTOR * best[0]:
+                return Measurement(SLOW)
+        may_lead = best is None or any(own < least / NOISE for own, least in zip(seconds, best, strict=True))
         if may_lead and (found := self.faults(calls, config)):
-            return Outcome(WRONG, "; ".join(found))
-        return Outcome(seconds=tuple(seconds))
+            return Measurement(WRONG, "; ".join(found))
+        return Measurement(seconds=tuple(seconds))
 
     def final(self, calls: CallClass, finalists: Sequence[KernelConfig], rounds: int) -> list[Times]:
-        """Trials lie minutes apart, and clocks drift. Here PyTorch and the finalists, checked again, take turns."""
+        """Checks the finalists again, and times them and PyTorch in turns. Returns the times on each probe.
+
+        Their earlier measurements lie minutes apart, and clocks drift.
+        """
         right = [config for config in finalists if not self.faults(calls, config)]
-        forced = {config: _Forced(replace(calls.region, config=config), self.where) for config in right}
+        forced = {config: _ForcedRule(replace(calls.region, config=config), self.where) for config in right}
         found = []
         for case in calls.probes:
             params = build(case, self.where)
-            entrants: dict[KernelConfig | None, _Entrant] = {t: its.entrant(case, params) for t, its in forced.items()}
+            candidates: dict[KernelConfig | None, _Candidate]
+            candidates = {config: rule.candidate(case, params) for config, rule in forced.items()}
             if (stock := _stock_call(case, params)) is not None:
-                entrants[None] = _Entrant(stock, _HAND_BACK_LAUNCHES)
-            found.append(_race(entrants, self.where, rounds))
+                candidates[None] = _Candidate(stock, _HAND_BACK_LAUNCHES)
+            found.append(_time_in_turns(candidates, self.where, rounds))
         return found
