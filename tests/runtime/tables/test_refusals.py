@@ -1,10 +1,70 @@
-"""The reader refuses a rule for a family just where that family would take no call."""
+"""A rule that its backend can never follow is refused, with the key to change and the backend's reason."""
+
+from dataclasses import replace
 
 import pytest
 
 from gemsattn.backends.hopper.config import HopperConfig
 from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.runtime.tables.schema import DTYPES, Rule, find_refusal
+
+FORWARD, BACKWARD = HopperConfig(128, 128, 2), HopperConfig(64, 128, 2)
+
+
+def rule_for(direction, config, *features, dtypes=DTYPES, **ranges):
+    return Rule("", config, (direction,), dtypes, features, ranges=ranges)
+
+
+def forward(*features, dtypes=DTYPES, head_dim=(0, None), value_dim=(0, None), **settings):
+    config = replace(FORWARD, **settings)
+    return rule_for("forward", config, *features, dtypes=dtypes, head_dim=head_dim, value_dim=value_dim)
+
+
+def backward(*features, head_dim=(0, None), **settings):
+    return rule_for("backward", replace(BACKWARD, **settings), *features, head_dim=head_dim)
+
+
+@pytest.mark.parametrize(
+    ("rule", "key", "reason"),
+    [
+        (forward(dtypes=("float32",)), "dtype", "take no float32"),
+        (forward(head_dim=(65, 128), value_dim=(1, 64)), "value_dim", "a value_dim above 64"),
+        (rule_for("bias_gradient", BACKWARD), "family", "the bias gradient is portable only"),
+        (forward(head_dim=(129, None), block_m=192), "block_m", "beyond head dim 128 the Hopper forward takes a"),
+        (forward(head_dim=(129, None), out_buffers=False), "out_buffers", "128 the Hopper forward needs out_buffers"),
+        (forward("cache", head_dim=(129, None)), "with", "takes no cache"),
+        (forward(block_m=64), "block_m", "a block_m of 128 or 192"),
+        (forward(block_n=512), "block_n", "a block_n of at most 256"),
+        (forward(block_m=192, block_n=256), "block_n", "128 with a block_m of 192"),
+        (forward(value_dim=(257, None)), "value_dim", "at most 256 columns for each"),
+        (forward(head_dim=(1, 256), value_slices=2), "value_slices", "slices only values of more than 256"),
+        (forward(stages=1), "stages", "at least 2 stages"),
+        (forward("split"), "with", "does not split"),
+        (forward("mask", block_n=64), "block_n", "with a mask the Hopper forward"),
+        (forward("paged", block_m=192), "block_m", "with a cache the Hopper forward"),
+        (forward("cache", block_n=16), "block_n", "with a cache the Hopper forward"),
+        (forward(dtypes=("float8",), block_n=256), "block_n", "in fp8 the Hopper forward takes a block_n"),
+        (forward("float8_keys", out_buffers=False), "out_buffers", "in fp8 the Hopper forward needs out_buffers"),
+        (forward("float8_keys", head_dim=(129, None)), "head_dim", "a head_dim of at most 128"),
+        (forward("float8_keys", "softcap"), "with", "in fp8 the Hopper forward takes no call with softcap"),
+        (backward(block_m=128), "block_m", "takes only a block_m of 64"),
+        (backward(block_n=32), "block_n", "a block_n of 64 or 128"),
+        (backward("cache"), "with", "takes no call with cache"),
+        (backward("mask", block_n=64), "with", "with a block_n of 64 the Hopper backward takes no call with mask"),
+        (backward("bias", "packed"), "with", "no packed call with a bias"),
+        (backward("deterministic", "packed"), "block_n", "for deterministic packed calls"),
+        (backward(head_dim=(257, None), block_n=64), "head_dim", "a head_dim of at most 256"),
+        (backward(head_dim=(129, None)), "block_n", "beyond head dim 128 the Hopper backward"),
+        (rule_for("forward", PortableConfig(192, 64, 1)), "block_m", "must be a power of two, got 192"),
+        (rule_for("forward", PortableConfig(64, 64, 1, pack_heads=True), "dropout"), "pack_heads", "with dropout"),
+        (rule_for("backward", PortableConfig(256, 64, 1)), "block_m", "a backward's block_m is at most"),
+        (rule_for("backward", PortableConfig(64, 64, 1, dq_block_m=256)), "dq_block_m", "dq_block_m is at most"),
+    ],
+)
+def test_each_refusal_names_its_key_and_its_reason(rule, key, reason):
+    refusal = find_refusal(rule)
+    assert refusal.key == key
+    assert reason in refusal.reason
 
 
 def test_the_values_dim_bounds_the_head_dim():
