@@ -300,7 +300,7 @@ def test_a_backward_is_never_handed_back_and_decoding_only_if_far_behind():
 
 
 @pytest.mark.parametrize(
-    ("uses", "times", "news"),
+    ("uses", "times", "changes"),
     [
         ([spelled(A)], [{A: 1, B: 2, None: 2}] * 3, [False]),
         ([spelled(A)], [{A: 1, B: 2}, {A: 2, B: 1}, {A: 2, B: 1}], [False, True]),

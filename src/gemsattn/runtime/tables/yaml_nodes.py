@@ -100,7 +100,7 @@ class _LimitedComposer(yaml.composer.Composer, yaml.resolver.BaseResolver):
         yaml.resolver.BaseResolver.__init__(self)
         self.check_event, self.peek_event, self.get_event = parser.check_event, parser.peek_event, parser.get_event
         self._source, self._depth, self._expanded_size = source, 0, 0
-        self._anchored: dict[str, Node] = {}
+        self._anchored: dict[str | None, Node] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()
