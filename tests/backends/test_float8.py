@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gemsattn.backends.helpers.tiles import Rows
-from gemsattn.backends.hopper.preprocess import transpose_values
+from gemsattn.backends.hopper.transpose_values import transpose_values
 from gemsattn.core import reference
 from gemsattn.core.params import FLOAT8, Masking
 from gemsattn.ops.forward import forward

@@ -28,8 +28,9 @@ from .dq_reduction import COUNTERS_PER_TILE
 from .forward import hopper_forward
 from .head_dim_splits import Dims
 from .pipeline import ROWS
-from .preprocess import transposed_values, zero_counter
 from .tensor_maps import TensorMaps, dq_accum_map, row_stat_map
+from .tile_counter import zero_counter
+from .transpose_values import transposed_values
 
 _ROWS, _QUERIES, _KEYS = ROWS.value, QUERIES.value, KEYS.value
 _REGISTER_FILE = 65536
@@ -79,10 +80,8 @@ def _add_persistent(
     warpgroups: int = 2,
 ) -> None:
     """Adds a persistent kernel's launch. Registers are handed out evenly then, the producer's warpgroup included."""
-    programs, registers = (
-        min(scheduler.tiles, builder.device.multiprocessors),
-        _REGISTER_FILE // (128 * (warpgroups + 1)),
-    )
+    programs = min(scheduler.tiles, builder.device.multiprocessors)
+    registers = _REGISTER_FILE // (128 * (warpgroups + 1))
     builder.add(Launch(kernel, programs, args, constants, (("num_warps", 4), ("maxnreg", registers // 8 * 8))))
 
 
@@ -112,10 +111,8 @@ def _is_static(params: FwdRefs, scheduler: TileScheduler, device: Device) -> boo
 def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, config: HopperConfig) -> None:
     """Adds the forward's launches. Whichever launch comes before the main one also zeroes its tile counter."""
     device, warpgroups = builder.device, config.block_m // _ROWS
-    scheduler, maps = (
-        query_scheduler(params, config.block_m, config, device),
-        TensorMaps(params, _box_width(params, True)),
-    )
+    scheduler = query_scheduler(params, config.block_m, config, device)
+    maps = TensorMaps(params, _box_width(params, True))
     if _has_uniform_tiles(params):
         scheduler = _without_swizzle(scheduler)
     has_block_mask, block_mask = uses_block_mask(params, config), None
@@ -167,11 +164,9 @@ def _one_pass(
     fwd, width = params.forward, _box_width(params.forward, False)
     maps, dims = TensorMaps(fwd, width), _multiplied_dims(fwd.q, fwd.v, width)
     scheduler = key_scheduler(fwd, grads.dk, _KEYS, config, builder.device)
-    block_mask = (
-        BlockMaskBuilder(builder, fwd).block_mask(_QUERIES, _KEYS, by_key=True)
-        if uses_block_mask(fwd, config)
-        else None
-    )
+    block_mask = None
+    if uses_block_mask(fwd, config):
+        block_mask = BlockMaskBuilder(builder, fwd).block_mask(_QUERIES, _KEYS, by_key=True)
     dq_order = DqOrder(params.deterministic, config.first_stores and block_mask is None and fwd.band_holds_first_key)
     if _has_uniform_tiles(fwd) and not dq_order.waits:
         scheduler = _without_swizzle(scheduler)

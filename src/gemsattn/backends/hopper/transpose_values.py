@@ -35,11 +35,6 @@ def transpose_values(
     tl.store(tile_counter, 0, tl.program_id(0) == 0)
 
 
-@triton.jit
-def zero_counter(counter: tl.tensor) -> None:
-    tl.store(counter, 0)
-
-
 def transposed_values(builder: PassBuilder, v: TensorRef, block: int, tile_counter: TensorRef) -> TensorRef:
     batch, heads, len_k, dim = v.shape
     blocks = -(-len_k // block)
