@@ -48,6 +48,15 @@ class SplitKv(NamedTuple):
     num_splits: int
 
 
+@triton.constexpr_function
+def _checks_lengths(sequences: tl.tensor, cu_seqlens_q: tl.tensor) -> bool:
+    """Says whether these kernels look for malformed sequences themselves, as they do if the queries are not packed.
+
+    A launch of `fill_output_rows` would slow a short decoding.
+    """
+    return sequences is not None and cu_seqlens_q is None
+
+
 @triton.jit
 def _epilogue(
     acc: tl.tensor,
@@ -103,8 +112,7 @@ def portable_forward(
     if call.seqlens.cu_seqlens_q is not None:  # noqa: SIM102
         if number < 0:
             return
-    # A dense batch is checked here, as a launch of `fill_output_rows` would slow a short decoding.
-    CHECKS: tl.constexpr = call.seqlens.sequences is not None and call.seqlens.cu_seqlens_q is None
+    CHECKS: tl.constexpr = _checks_lengths(call.seqlens.sequences, call.seqlens.cu_seqlens_q)
     is_malformed = has_bad_lengths(seq.batch, sizes, call.seqlens) if CHECKS else None
     seq = trim_to_window(seq, call.band, call.dropout, call.seqlens)
     height = BLOCK_M if pack_gqa is None else pack_gqa.queries
@@ -183,9 +191,8 @@ def portable_forward(
     if split_kv is not None:  # noqa: SIM102
         if split_kv.num_splits > 1:
             WIDTH: tl.constexpr = padded(DIM_V)
-            starts = _split_pointers(
-                split_kv, (seq.batch * sizes.heads + head) * split_kv.height + queries, split, WIDTH
-            )
+            flat_rows = (seq.batch * sizes.heads + head) * split_kv.height + queries
+            starts = _split_pointers(split_kv, flat_rows, split, WIDTH)
             tl.store(starts[:, None] + tl.arange(0, WIDTH)[None, :], acc, valid[:, None])
             tl.store(starts + WIDTH, row_max, valid)
             tl.store(starts + WIDTH + 1, row_sum, valid)
@@ -205,7 +212,7 @@ def combine_splits(
     query, head = row % split_kv.height, row // split_kv.height % call.sizes.heads
     seq = sequence_at(row // split_kv.height // call.sizes.heads, call.sizes, call.seqlens)
     is_malformed = None
-    if call.seqlens.sequences is not None and call.seqlens.cu_seqlens_q is None:  # while the forward is still running
+    if _checks_lengths(call.seqlens.sequences, call.seqlens.cu_seqlens_q):  # while the forward is still running
         is_malformed = has_bad_lengths(seq.batch, call.sizes, call.seqlens)
         is_malformed |= has_bad_pages(seq, call.seqlens.pages, call.band)
     if CAPABILITY >= PDL_CAPABILITY:
@@ -214,21 +221,16 @@ def combine_splits(
         if (query >= seq.len_q) | (is_in_launch(seq, call.seqlens) == 0):
             return
 
-    acc, row_max, row_sum = (
-        tl.zeros([1, WIDTH], tl.float32),
-        tl.full([1], NO_MAX, tl.float32),
-        tl.zeros([1], tl.float32),
-    )
+    acc = tl.zeros([1, WIDTH], tl.float32)
+    row_max, row_sum = tl.full([1], NO_MAX, tl.float32), tl.zeros([1], tl.float32)
     for chunk in loop_range(0, tl.cdiv(split_kv.num_splits, BLOCK)):
         split = chunk * BLOCK + tl.arange(0, BLOCK)
         starts, valid = _split_pointers(split_kv, row, split, WIDTH), split < split_kv.num_splits
         split_accs = tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :], valid[:, None], 0.0)
         split_maxes, split_sums = tl.load(starts + WIDTH, valid, NO_MAX), tl.load(starts + WIDTH + 1, valid, 0.0)
         new_max = tl.maximum(row_max, tl.max(split_maxes, 0))
-        rescale, rescales = (
-            rescale_factor(new_max, row_max, call.scaling),
-            rescale_factor(new_max, split_maxes, call.scaling),
-        )
+        rescale = rescale_factor(new_max, row_max, call.scaling)
+        rescales = rescale_factor(new_max, split_maxes, call.scaling)
         acc = acc * rescale[:, None] + tl.sum(split_accs * rescales[:, None], 0, keep_dims=True)
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(split_sums * rescales, 0)
     queries = query + tl.arange(0, 1)
