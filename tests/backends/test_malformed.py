@@ -76,7 +76,7 @@ def cache_call(keys, len_q, **options):
 
 
 @pytest.mark.parametrize("fault", BAD_OFFSETS)
-def test_bad_query_offsets_void_all_rows(backend, fault):
+def test_bad_query_offsets_give_nan_in_all_rows(backend, fault):
     params = with_queries(make_call(LENGTHS, LENGTHS, masking=CAUSAL), offsets=ints(BAD_OFFSETS[fault]))
     outputs, grads = run_both_passes(backend, params)
     assert all(result.isnan().all() for result in (*outputs, *grads))

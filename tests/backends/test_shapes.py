@@ -97,7 +97,7 @@ def test_keys_and_values_of_two_widths_in_one_buffer(dim, dim_v, with_bias):
 
 @pytest.mark.parametrize("form", ["bool", "bias"])
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 128), (torch.float32, 512), (HALF, 256), (HALF, 512)])
-def test_the_largest_tiles_leave_room_for_a_mask_and_dropout(dtype, dim, form):
+def test_the_largest_tiles_fit_with_a_mask_and_dropout(dtype, dim, form):
     qkv = make_qkv(size(20, 301), heads=size(1, 2), dim=dim, dtype=dtype)
     mask = in_form(form, randn(1, 1, *[qkv[0].shape[2]] * 2) > 0, torch.float32).requires_grad_(form == "bias")
     check_kernels("portable", qkv, mask=mask, dropout_p=0.1)

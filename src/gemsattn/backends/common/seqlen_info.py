@@ -120,9 +120,8 @@ def page_divmod(position: tl.tensor, pages: Pages) -> tuple[tl.tensor, tl.tensor
 def find_pages(keys: tl.tensor, seq: Sequence, pages: Pages) -> tuple[tl.tensor, tl.tensor]:
     """Returns each key's page and its row there. Keys past the end repeat the last one."""
     column, row = page_divmod(tl.maximum(seq.k_start + tl.minimum(keys, seq.len_k - 1), 0), pages)
-    return load_clamped(
-        pages.table + seq.k_batch.to(tl.int64) * pages.table_stride + column, 0, pages.num_pages - 1
-    ), row
+    pointers = pages.table + seq.k_batch.to(tl.int64) * pages.table_stride + column
+    return load_clamped(pointers, 0, pages.num_pages - 1), row
 
 
 @triton.jit

@@ -96,9 +96,8 @@ def online_softmax(
         new_row_max = tl.where(scaled > row_max, scaled, row_max)
         is_large = tl.abs(new_row_max) > LARGE_ROW_MAX
         scale_log2 = tl.where(is_large, tl.where(biased, 1.0, scaling.pow2_scale), _scale_log2(scaling, biased))
-        max_log2 = tl.where(
-            is_large, tl.where(scaled < new_row_max, float("inf"), block_max * scale_log2), new_row_max * LOG2_E
-        )
+        large_max = tl.where(scaled < new_row_max, float("inf"), block_max * scale_log2)
+        max_log2 = tl.where(is_large, large_max, new_row_max * LOG2_E)
     rescale = rescale_factor(new_row_max, row_max, scaling)
     return tl.exp2(scores * scale_log2[:, None] - max_log2[:, None]), new_row_max, rescale
 
@@ -117,9 +116,8 @@ def finalize_softmax(
         lse = row_max + tl.log2(row_sum) * LN_2
     else:
         if scaling.pow2_scale is not None:
-            row_max = tl.where(
-                tl.abs(row_max) > LARGE_ROW_MAX, row_max * (scaling.scale_log2 / scaling.pow2_scale), row_max
-            )
+            is_large = tl.abs(row_max) > LARGE_ROW_MAX
+            row_max = tl.where(is_large, row_max * (scaling.scale_log2 / scaling.pow2_scale), row_max)
         lse = (row_max + tl.log2(row_sum)) * LN_2
     if sink is not None:
         lse = tl.where(empty, -float("inf"), lse)

@@ -10,14 +10,7 @@ from ...core.layout import TensorRef
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from .arguments import rows
-from .tiles import (
-    Rows,
-    RowsShape,
-    address_columns,
-    load_columns,
-    row_block_at,
-    select_head,
-)
+from .tiles import Rows, RowsShape, address_columns, load_columns, row_block_at, select_head
 
 _ROWS, _KEYS = 8, 512
 
@@ -30,9 +23,8 @@ def align_rows(source: Rows, aligned: Rows, shape: RowsShape, ROWS: tl.constexpr
     col = tl.program_id(0) % chunks * KEYS
     block = load_columns(select_head(source, batch, head), row, col, shape.rows, shape.columns, ROWS, KEYS, ELEMENT)
     down = row + tl.arange(0, ROWS)
-    pointers, inside = address_columns(
-        select_head(aligned, batch, head), down, col, shape.rows, shape.columns, KEYS, 16
-    )
+    aligned = select_head(aligned, batch, head)
+    pointers, inside = address_columns(aligned, down, col, shape.rows, shape.columns, KEYS, 16)
     tl.store(pointers, block, inside)
 
 
@@ -40,6 +32,5 @@ def copy_aligned(builder: PassBuilder, bias: TensorRef, aligned: TensorRef) -> N
     """Copies a bias whose keys are adjacent into padded rows. It does nothing if the two are one."""
     batch, heads, height, len_k = bias.shape
     programs = 0 if aligned is bias else batch * heads * -(-height // _ROWS) * -(-len_k // _KEYS)
-    builder.add(
-        Launch(align_rows, programs, (rows(bias), rows(aligned), RowsShape(heads, height, len_k)), (_ROWS, _KEYS))
-    )
+    args = rows(bias), rows(aligned), RowsShape(heads, height, len_k)
+    builder.add(Launch(align_rows, programs, args, (_ROWS, _KEYS)))

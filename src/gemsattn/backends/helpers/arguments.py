@@ -122,9 +122,8 @@ def segments(params: FwdRefs) -> Segments | None:
 
 def make_scheduler(batch: int, heads: int, tiles_per_head: int, config: KernelConfig, device: Device) -> TileScheduler:
     swizzle_heads = max(1, config.section_waves * device.multiprocessors // tiles_per_head)
-    return TileScheduler(
-        batch * heads * tiles_per_head, tiles_per_head, heads, swizzle_heads, batch * heads % swizzle_heads
-    )
+    all_heads = batch * heads
+    return TileScheduler(all_heads * tiles_per_head, tiles_per_head, heads, swizzle_heads, all_heads % swizzle_heads)
 
 
 def _scheduler_for(

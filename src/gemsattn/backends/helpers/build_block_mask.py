@@ -172,7 +172,6 @@ class BlockMaskBuilder:
             pack_gqa,
         )
         constants = (by_key, block_m, block_n, _BLOCKS_AT_ONCE)
-        self._builder.add(
-            Launch(build_block_mask, batch * heads // merged * tiles, args, constants, (("num_warps", 8),))
-        )
+        programs = batch * heads // merged * tiles
+        self._builder.add(Launch(build_block_mask, programs, args, constants, (("num_warps", 8),)))
         return block_mask

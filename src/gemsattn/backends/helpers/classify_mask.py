@@ -35,9 +35,8 @@ def _store_classes(
 ) -> None:
     rows, words = row + tl.arange(0, classes.shape[0]), col // WORD + tl.arange(0, classes.shape[1])
     pointers = class_rows.base + rows[:, None] * class_rows.row_stride + words[None, :]
-    tl.store(
-        pointers, classes, ((rows < shape.rows) & wanted)[:, None] & (words < tl.cdiv(shape.columns, 4 * WORD) * 4)
-    )
+    inside = ((rows < shape.rows) & wanted)[:, None] & (words < tl.cdiv(shape.columns, 4 * WORD) * 4)
+    tl.store(pointers, classes, inside)
 
 
 @triton.jit
@@ -82,16 +81,16 @@ def _classify_rows(
     shape: RowsShape,
     false_value: tl.tensor,
     floor: tl.tensor,
-    zero_class: tl.constexpr,
+    if_zero: tl.constexpr,
     wanted: tl.tensor,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
     """Writes the classes of the `wanted` rows, and returns each row's largest bias.
 
-    A word is empty if no bias in it is above `floor`, and of `zero_class` if all are 0.
+    A word is empty if no bias in it is above `floor`, and of class `if_zero` if all are 0.
     """
     ROWS: tl.constexpr = wanted.shape[0]
-    word_maxes = tl.full([ROWS, KEYS // WORD], -float("inf"), tl.float32)
+    running_max = tl.full([ROWS, KEYS // WORD], -float("inf"), tl.float32)
     next_bias = load_columns(bias_rows, row, row * 0, shape.rows, shape.columns, ROWS, KEYS, 16)
     for chunk in loop_range(0, tl.cdiv(shape.columns, KEYS)):
         col = chunk * KEYS
@@ -100,15 +99,13 @@ def _classify_rows(
         if col + KEYS > shape.columns:
             bias = tl.where(tl.arange(0, KEYS)[None, :] < shape.columns - col, bias, -float("inf"))
         bias = bias.reshape(ROWS, KEYS // WORD, WORD)
-        max_bias, abs_sum = tl.max(bias, 2), tl.sum(tl.abs(bias), 2)  # the sum keeps a NaN, which the maximum drops
+        word_max, abs_sum = tl.max(bias, 2), tl.sum(tl.abs(bias), 2)  # the sum keeps a NaN, which the maximum drops
         if false_value is not None:  # nothing above it, and by the sum nothing below
-            max_bias = tl.where((max_bias == false_value) & (abs_sum == -WORD * false_value), -float("inf"), max_bias)
-        classes = tl.where(
-            abs_sum == 0, zero_class, tl.where((max_bias > floor) | (abs_sum != abs_sum), PARTIAL, EMPTY)
-        )
+            word_max = tl.where((word_max == false_value) & (abs_sum == -WORD * false_value), -float("inf"), word_max)
+        classes = tl.where(abs_sum == 0, if_zero, tl.where((word_max > floor) | (abs_sum != abs_sum), PARTIAL, EMPTY))
         _store_classes(class_rows, row, col, classes.to(tl.int8), wanted, shape)
-        word_maxes = tl.maximum(word_maxes, max_bias)
-    return tl.max(word_maxes, 1)
+        running_max = tl.maximum(running_max, word_max)
+    return tl.max(running_max, 1)
 
 
 @triton.jit
@@ -124,9 +121,8 @@ def classify_bias(
     # From the end: a bias has often just been written, and that part is still in L2.
     batch, head, row = row_block_at(tl.num_programs(0) - 1 - tl.program_id(0), shape, ROWS)
     bias_rows, class_rows = select_head(bias_rows, batch, head), select_head(class_rows, batch, head)
-    max_bias = _classify_rows(
-        bias_rows, class_rows, row, shape, false_value, floor, FULL, tl.full([ROWS], 1, tl.int1), KEYS
-    )
+    all_rows = tl.full([ROWS], 1, tl.int1)
+    max_bias = _classify_rows(bias_rows, class_rows, row, shape, false_value, floor, FULL, all_rows, KEYS)
     # A row of nothing but masked biases may skip none. One with a large bias needs `score_base` in all its blocks.
     must_redo = ((max_bias > -float("inf")) & (max_bias < floor / 2)) | (max_bias > LARGE_BIAS)
     if tl.max(must_redo.to(tl.int32)) != 0:

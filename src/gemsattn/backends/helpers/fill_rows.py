@@ -50,10 +50,8 @@ def _fill(
         tile = tl.zeros([ROWS_AT_ONCE, padded(DIM)], tl.float32) + value
         store_tile(select_head(target.rows, batch, head), row, stop, tile, DIM)
         if target.lse is not None:
-            queries, first = (
-                row + tl.arange(0, ROWS_AT_ONCE),
-                (batch * target.heads + head).to(tl.int64) * target.height,
-            )
+            queries = row + tl.arange(0, ROWS_AT_ONCE)
+            first = (batch * target.heads + head).to(tl.int64) * target.height
             tl.store(target.lse + first + queries, lse_value, (queries < stop) & (target.lse.to(tl.int64) != 0))
 
 
@@ -65,11 +63,8 @@ def _fill_packed(
     program, programs = tl.program_id(0), tl.num_programs(0)
     first = tl.where(is_malformed, 0, load_clamped(target.cu_seqlens, 0, target.height))
     last = tl.where(is_malformed, 0, load_clamped(target.cu_seqlens + sequences, 0, target.height))
-    value, lse_value, zero = (
-        tl.where(is_malformed, float("nan"), 0.0),
-        tl.where(is_malformed, float("nan"), empty_lse),
-        first * 0,
-    )
+    value, lse_value = tl.where(is_malformed, float("nan"), 0.0), tl.where(is_malformed, float("nan"), empty_lse)
+    zero = first * 0
     for side in loop_range(0, 2):
         start, stop = tl.where(side == 0, zero, last), tl.where(side == 0, first, target.height)
         _fill(target, zero, start, stop, value, lse_value, program, programs, DIM)

@@ -73,9 +73,8 @@ def _sum_block(
         for i in tl.static_range(_SPLITS_IN_FLIGHT):
             split = chunk * _SPLITS_IN_FLIGHT + i
             length = tl.where(split < num_splits, shape.rows, 0)
-            sums += load_tile(select_head(splits, batch, head * num_splits + split), row, length, ROWS, DIM).to(
-                tl.float32
-            )
+            source = select_head(splits, batch, head * num_splits + split)
+            sums += load_tile(source, row, length, ROWS, DIM).to(tl.float32)
     store_tile(select_head(total, batch, head), row, shape.rows, sums, DIM)
 
 

@@ -71,10 +71,8 @@ def recompute_large_bias_lse(
             bias = apply_masks(bias, offset, mask, entry, block_range, call, False, score_index, apply_dense)
             k = load_kv(k_rows, seq, head // sizes.group, col, call, BLOCK_N, DIM)
             qk = dot(q, k.T, None, PRECISION)
-            scores = (
-                score_mod(qk, score_index(qk, offset, call), call, False, precise_tanh)[0] * call.scaling.pre_bias_scale
-                + bias
-            )
+            scores = score_mod(qk, score_index(qk, offset, call), call, False, precise_tanh)[0]
+            scores = scores * call.scaling.pre_bias_scale + bias
             new_max = tl.maximum(score_base, tl.max(scores, 1))
             row_sum = row_sum * tl.exp(score_base - new_max) + tl.sum(tl.exp(scores - new_max[:, None]), 1)
             score_base = new_max
@@ -96,8 +94,5 @@ def correct_large_bias_rows(
     tensors = map(rows, (fwd.q, fwd.k, bias, params.outputs.lse))
     args = (*tensors, int(params.has_all_keys), stats, describe_call(fwd, scheduler))
     constants = (fwd.q.shape[3], config.block_m, config.block_m, precision(fwd, config, device))
-    builder.add(
-        Launch(
-            recompute_large_bias_lse, scheduler.tiles, args, constants, (("num_warps", config.warps), ("num_stages", 1))
-        )
-    )
+    options = ("num_warps", config.warps), ("num_stages", 1)
+    builder.add(Launch(recompute_large_bias_lse, scheduler.tiles, args, constants, options))

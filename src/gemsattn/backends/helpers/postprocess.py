@@ -9,11 +9,7 @@ from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ..common.seqlen_info import SeqlenInfo, Sizes
 from .arguments import rows, seqlens, sizes
-from .statistics import (
-    Statistics,
-    dq_accum_pointers,
-    padded_block,
-)
+from .statistics import Statistics, dq_accum_pointers, padded_block
 from .tiles import Rows, padded, rows_per_program, select_queries, store_tile
 
 

@@ -14,12 +14,7 @@ from ..common.seqlen_info import SeqlenInfo, Sizes
 from ..common.softmax import to_lse_log2
 from .arguments import rows, seqlens, sizes
 from .large_bias import correct_large_bias_rows
-from .statistics import (
-    Statistics,
-    dq_accum_pointers,
-    padded_block,
-    row_pointers,
-)
+from .statistics import Statistics, dq_accum_pointers, padded_block, row_pointers
 from .tiles import Rows, load_tile, loop_range, rows_per_program, select_queries
 
 

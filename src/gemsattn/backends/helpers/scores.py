@@ -70,7 +70,7 @@ def _apply_bits(scores: tl.tensor, rows: Rows, index: ScoreIndex, BY_KEY: tl.con
 def apply_dense(scores: tl.tensor, mask: DenseMask, offset: TileOffset, call: Call, BY_KEY: tl.constexpr) -> tl.tensor:
     """Loads and applies a block of a mask's bits, or of a bias and then of any mask that comes with it."""
     index = score_index(scores, offset, call)
-    if mask.source.base.dtype.element_ty == tl.int32:
+    if mask.source.base.dtype.element_ty == tl.int32:  # type: ignore[union-attr]
         scores = _apply_bits(scores, mask.source, index, BY_KEY)
     else:
         BLOCK_M: tl.constexpr = scores.shape[1 if BY_KEY else 0]

@@ -109,9 +109,8 @@ def _wait_kv(pipelines: Pipelines, tile_count: gl.tensor, DIMS: gl.constexpr, WG
     await_phase(pipelines.v.barriers.full, tile_count)
     await_phase(pipelines.k.barriers.full, tile_count)
     all_k = matrix(pipelines.k.buffers.index(0))
-    kv = KvOperands(
-        splits_of(pipelines.k, tile_count, DIMS.keys), splits_of(pipelines.v, tile_count, DIMS.values), all_k
-    )
+    k, v = splits_of(pipelines.k, tile_count, DIMS.keys), splits_of(pipelines.v, tile_count, DIMS.values)
+    kv = KvOperands(k, v, all_k)
     if all_k.shape[1] == KV_IN_REGS_DIM:
         kv = KvOperands(
             [split.slice(WG * ROWS, ROWS).load(operand_layout(QUERIES)) for split in kv.k],

@@ -184,10 +184,8 @@ def hopper_backward_keys(
     barriers = make_pipeline_barriers(STAGES, 2)
     q, dout = make_box_pipeline(barriers, q_desc, DIMS.keys), make_box_pipeline(barriers, dout_desc, DIMS.values)
     queries = QueryPipeline(barriers, q, dout, make_buffers(lse_desc, STAGES), make_buffers(delta_desc, STAGES), None)
-    k, v = (
-        make_box_pipeline(make_pipeline_barriers(1, 1), k_desc, DIMS.keys),
-        make_box_pipeline(make_pipeline_barriers(1, 1), v_desc, DIMS.values),
-    )
+    k = make_box_pipeline(make_pipeline_barriers(1, 1), k_desc, DIMS.keys)
+    v = make_box_pipeline(make_pipeline_barriers(1, 1), v_desc, DIMS.values)
     pipelines = Pipelines(make_tile_queue(call, 2), k, v, queries, None)
     p = gl.allocate_shared_memory(gl.float32, [1, ROWS, QUERIES], gl.NVMMASharedLayout(128, 32))
     p_pipeline, staging = Pipeline(make_pipeline_barriers(1, 1), p), make_buffers(dk_desc, 2)

@@ -22,10 +22,10 @@ class MaskStage(NamedTuple):
     """Says where a block's dense mask arrives. By query a buffer is one warpgroup's; by key it serves both."""
 
     source: Pipeline | None
-    count: gl.tensor | None = None  # of the masks before it
+    mask_count: gl.tensor | None = None  # of the masks before it
     warpgroup: gl.constexpr | None = None  # by key
     score_bases: Shared | None = None  # in a backward with a bias: see `Statistics`
-    step: gl.tensor | None = None  # the count of those buffers
+    q_count: gl.tensor | None = None  # the count of those buffers
 
 
 @gluon.jit
@@ -51,7 +51,7 @@ def _apply_dense(
     scores: gl.tensor, stage: MaskStage, offset: TileOffset, call: Call, BY_KEY: gl.constexpr
 ) -> gl.tensor:
     """Waits for a block of the mask's bits or of the bias, applies it, and frees its buffer."""
-    buffer = consumer_wait(stage.source, stage.count)
+    buffer = consumer_wait(stage.source, stage.mask_count)
     if buffer.dtype == gl.int32:
         mask = _spread_words(buffer, scores, stage.warpgroup, BY_KEY)
     elif BY_KEY:
@@ -62,9 +62,9 @@ def _apply_dense(
     keys = index.down[:, None] if BY_KEY else index.across[None, :]
     scores = apply_mask(scores, mask, keys, call.scaling, call.false_value)
     fence_async_shared()  # or TMA may overwrite what those loads have yet to read
-    consumer_release(stage.source.barriers, stage.count)
+    consumer_release(stage.source.barriers, stage.mask_count)  # type: ignore[union-attr]
     if stage.score_bases is not None:
-        scores -= slot(stage.score_bases, stage.step).load(gl.SliceLayout(0, scores.type.layout))[None, :]
+        scores -= slot(stage.score_bases, stage.q_count).load(gl.SliceLayout(0, scores.type.layout))[None, :]
     return scores
 
 

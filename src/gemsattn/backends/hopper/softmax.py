@@ -59,9 +59,8 @@ def by_row(factors: gl.tensor, tile: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _float8_scale_log2(work: WorkTile) -> gl.tensor:
     """Returns `scale_log2`, or 1 in the rare case that it cannot wait for the exponent, being too low or too high."""
-    return gl.where(
-        (work.scale_log2 > 2.0**-60) & (work.scale_log2 * FLOAT8_QK_LIMIT < LARGE_ROW_MAX), work.scale_log2, 1.0
-    )
+    can_wait = (work.scale_log2 > 2.0**-60) & (work.scale_log2 * FLOAT8_QK_LIMIT < LARGE_ROW_MAX)
+    return gl.where(can_wait, work.scale_log2, 1.0)
 
 
 @gluon.jit
@@ -121,9 +120,8 @@ def softmax_block(
 @gluon.jit
 def make_softmax_state(p: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, DTYPE: gl.constexpr) -> SoftmaxState:
     """Returns the state after a block of `softmax_block`, whose `row_max` is exact."""
-    return SoftmaxState(
-        pack(p, DTYPE), row_max, row_sum, gl.full(row_sum.shape, INITIAL_P_MAX, gl.float32, row_sum.type.layout)
-    )
+    words = pack(p, DTYPE)
+    return SoftmaxState(words, row_max, row_sum, gl.full(row_sum.shape, INITIAL_P_MAX, gl.float32, row_sum.type.layout))
 
 
 @gluon.jit

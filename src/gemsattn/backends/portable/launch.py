@@ -103,9 +103,8 @@ def _split_kv(builder: PassBuilder, params: FwdRefs, count: int, dim: int) -> Sp
     if count == 1:
         return SplitKv(builder.unwanted((1,), torch.float32), height, count)
     width = max(16, 1 << (dim - 1).bit_length()) + _SPLIT_TAIL
-    return SplitKv(
-        builder.scratch((params.batch, params.q.shape[1], height, count, width), torch.float32), height, count
-    )
+    shape = params.batch, params.q.shape[1], height, count, width
+    return SplitKv(builder.scratch(shape, torch.float32), height, count)
 
 
 def forward(
@@ -184,9 +183,8 @@ def bias_backward(
         add_preprocess(builder, params, stats, config)
     sums_rows = dbias.shape[2] < len_q
     row_blocks = -(-len_q // config.block_m) if sums_rows else 1
-    reduction = BiasReduction(
-        batch * splits // dbias.shape[0], heads // dbias.shape[1], row_blocks, splits, int(sums_rows)
-    )
+    batches = batch * splits // dbias.shape[0]
+    reduction = BiasReduction(batches, heads // dbias.shape[1], row_blocks, splits, int(sums_rows))
     scheduler = make_scheduler(dbias.shape[0], dbias.shape[1], -(-dbias.shape[2] // config.block_m), config, device)
     args = (*_sources(params), rows(dbias), stats, reduction, describe_call(fwd, scheduler))
     constants = _constants(fwd, config.block_m, config.block_n, config, device)
