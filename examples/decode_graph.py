@@ -16,7 +16,7 @@ HEADS, KEY_HEADS, DIM, PAGE_SIZE = 8, 2, 128, 16
 TOLERANCE = 0.03  # bfloat16 against float32
 
 
-def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Applies the rotary embedding to `(H, D)`, which pairs dim i with dim i + D / 2."""
     first, second = x.float().chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
@@ -72,8 +72,8 @@ def decode(prompt_lengths: list[int], steps: int, device: str) -> float:
 
         for b, prompt_length in enumerate(prompt_lengths):
             at = prompt_length + done
-            keys[b, at], values[b, at] = turned(k[b, 0], cos[at], sin[at]), v[b, 0]
-            expected = plain_attention(turned(q[b, 0], cos[at], sin[at]), keys[b, : at + 1], values[b, : at + 1])
+            keys[b, at], values[b, at] = apply_rope(k[b, 0], cos[at], sin[at]), v[b, 0]
+            expected = plain_attention(apply_rope(q[b, 0], cos[at], sin[at]), keys[b, : at + 1], values[b, : at + 1])
             errors.append((out[b, 0] - expected).abs().max())
     print(f"The lengths grew from {prompt_lengths} to {lengths.tolist()}.")
     return torch.stack(errors).max().item()

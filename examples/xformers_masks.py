@@ -9,7 +9,7 @@ from torch import Tensor
 import gemsattn
 from gemsattn import fmha  # was: from xformers.ops import fmha
 
-PROMPT_LENGTHS, ROOM = [5, 23, 12], 32
+PROMPT_LENGTHS, CAPACITY = [5, 23, 12], 32
 GROUPS, HEADS, DIM = 2, 4, 64  # each group of 4 query heads shares a key head
 TOLERANCE = 0.03  # bfloat16 against float32
 
@@ -45,12 +45,12 @@ def main() -> None:
 
     # Each sequence has ROOM rows of the cache: its prompt, the new token, and rows that nothing reads.
     batch = len(PROMPT_LENGTHS)
-    k_cache, v_cache = random(batch * ROOM, 1), random(batch * ROOM, 1)
+    k_cache, v_cache = random(batch * CAPACITY, 1), random(batch * CAPACITY, 1)
     for cache, prompts in ((k_cache, k), (v_cache, v)):
-        for room, prompt in zip(cache.split(ROOM, 1), mask.split(prompts), strict=True):
-            room[:, : prompt.shape[1]] = prompt
+        for slot, prompt in zip(cache.split(CAPACITY, 1), mask.split(prompts), strict=True):
+            slot[:, : prompt.shape[1]] = prompt
     step = fmha.attn_bias.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(
-        q_seqlen=[1] * batch, kv_padding=ROOM, kv_seqlen=[length + 1 for length in PROMPT_LENGTHS]
+        q_seqlen=[1] * batch, kv_padding=CAPACITY, kv_seqlen=[length + 1 for length in PROMPT_LENGTHS]
     )
     attend(random(batch, HEADS), k_cache, v_cache, step)
     print(f"{sum(gemsattn.stats().kernels.values())} forward passes ran on gemsattn.")

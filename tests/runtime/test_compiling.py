@@ -50,7 +50,7 @@ def compiler(monkeypatch):
     return notes
 
 
-def test_a_pass_and_what_it_needs_later_compile_side_by_side_and_once(compiler, capsys):
+def test_a_pass_and_what_it_needs_later_compile_run_in_threads_and_once(compiler, capsys):
     compiler.pause = threading.Barrier(3, timeout=30).wait
     first, second, later = map(launch_of, ("first", "second", "later"))
     for _ in range(2):
@@ -119,7 +119,7 @@ def long_pass():
 signal.signal(signal.SIGINT, signal.default_int_handler)
 atexit.register(lambda: print(time.monotonic() - began))
 try:
-    compile._side_by_side([lambda: time.sleep(120), long_pass], began := time.monotonic())
+    compile._run_in_threads([lambda: time.sleep(120), long_pass], began := time.monotonic())
 except KeyboardInterrupt:
     pass
 """

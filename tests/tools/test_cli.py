@@ -85,7 +85,7 @@ def endless_compile():
 
 def run(_arguments):
     print("begun")
-    compile._side_by_side([lambda: time.sleep(1000), endless_compile], time.monotonic())
+    compile._run_in_threads([lambda: time.sleep(1000), endless_compile], time.monotonic())
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 demo.run = run

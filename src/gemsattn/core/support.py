@@ -18,7 +18,7 @@ DESCALES = ("q_descale", "k_descale", "v_descale")
 
 
 class UnsupportedReason(NamedTuple):
-    reason: str  # short and free of sizes: `stats()` counts by it
+    label: str  # short and free of sizes: `stats()` counts by it
     message: str
     error: type[Exception] = NotImplementedError
 

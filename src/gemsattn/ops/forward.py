@@ -102,7 +102,7 @@ def _plan_kernels(
                     return plan
         except NoPlanError:
             pass  # the whole batch may still find a rule, and otherwise raises below
-        builder.take_back_to(mark)
+        builder.roll_back_to(mark)
     return planner.choose(params, "forward", functools.partial(add_launches, params))
 
 

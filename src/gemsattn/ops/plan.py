@@ -100,7 +100,7 @@ class Planner:
                 if self.fits(rule):
                     builder.count_as(name := f"{config.family} {direction}".replace("_", " "))
                     return Plan(name, rule, config)
-                builder.take_back_to(mark)
+                builder.roll_back_to(mark)
         if not self.may_hand_back:  # the call raises, and whoever repeats it may have freed the disk
             forget_failures()
         names = ", ".join(table.name for table in tables.in_force(device).tables)

@@ -54,4 +54,4 @@ def report(found: list[UnsupportedReason], strict: bool) -> None:
     if strict:
         messages = "; ".join(reason.message for reason in found)
         raise NotImplementedError(f"gemsattn is strict, and this call falls back to PyTorch: {messages}")
-    fallbacks.of(found[0].reason).count += 1
+    fallbacks.of(found[0].label).count += 1

@@ -147,7 +147,7 @@ def _prepare(
     return on_copies(run, path) if path.copies else run
 
 
-def router_kernel(composite: Any) -> Callable[..., Tensor]:
+def sdpa_override_kernel(composite: Any) -> Callable[..., Tensor]:
     """Returns the SDPA override, which passes on to PyTorch's `composite` kernel what it does not take."""
     pass_on = composite.call_boxed
 

@@ -111,7 +111,7 @@ def _wait(threads: Sequence[_CompileThread], seconds: float) -> bool:
     return all(thread.ended.wait(max(0.0, deadline - time.monotonic())) for thread in threads)
 
 
-def _side_by_side(jobs: Sequence[Callable[[], None]], began: float) -> None:
+def _run_in_threads(jobs: Sequence[Callable[[], None]], began: float) -> None:
     """Runs each job in a thread of its own: the compiler's passes and ptxas release the GIL.
 
     An executor would refuse work once the main thread has ended, though other threads may go on training.
@@ -156,7 +156,7 @@ def compile_missing(launches: Iterable[Launch], device: Device) -> None:
         jobs = [functools.partial(compile_one, key, launch, _source(launch)) for key, launch in missing.items()]
         if jobs and device.compiles_in_threads:
             runtime.triton_compat.hash_triton()  # or each thread would
-            _side_by_side(jobs, began)
+            _run_in_threads(jobs, began)
         else:
             for job in jobs:
                 job()

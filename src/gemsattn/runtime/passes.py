@@ -169,10 +169,10 @@ class PassBuilder:
         self._names.append(name)
 
     def mark(self) -> tuple[int, ...]:
-        """Notes how much has been added, for `take_back_to`."""
+        """Notes how much has been added, for `roll_back_to`."""
         return self._workspace_bytes, len(self._allocations), len(self._steps), len(self._names)
 
-    def take_back_to(self, mark: tuple[int, ...]) -> None:
+    def roll_back_to(self, mark: tuple[int, ...]) -> None:
         """Removes the launches and allocations that were added since a `mark`."""
         self._workspace_bytes, allocations, steps, names = mark
         del self._tensors[len(self._tensors) - len(self._allocations) + allocations :]

@@ -43,7 +43,7 @@ def failure_of(error: Exception, kind: str = CRASHES) -> Failure:
     return Failure(NOT_TRIED if is_circumstantial(error) else kind, gist(root_cause(error)))
 
 
-def beat(step: Any = None) -> None:
+def heartbeat(step: Any = None) -> None:
     """Sends the parent a heartbeat, which restarts the job's timeout and may name the step that begins."""
     if _parent is not None:
         _parent.send(_Heartbeat(step))
@@ -64,7 +64,7 @@ def _serve(descriptor: int) -> None:
             handler = pkgutil.resolve_name(handler)
         while True:
             method, args = parent.recv()
-            beat()
+            heartbeat()
             try:
                 result = getattr(handler, method)(*args)
             except Exception as error:

@@ -15,12 +15,12 @@ from ..runtime import tables
 from ..runtime.device import Device, describe, from_target, interpreting
 from ..runtime.tables.key import ConfigKey
 from ..runtime.tables.schema import Rule
-from ..runtime.workers import Failure, beat, in_workers, spare_cores
+from ..runtime.workers import Failure, heartbeat, in_workers, spare_cores
 from .environment import UsageError, writing
 from .tune import workload
 from .tune.cases import META, Case, build
 
-PATIENCE = 300  # seconds for one pass under one rule
+TIMEOUT = 300  # seconds for one pass under one rule
 # The multiprocessors of a usual model, which change no binary, and the shared memory that one program may use
 ARCHITECTURES = {
     "sm75": (40, 65536),
@@ -99,7 +99,7 @@ class Compiler:
             for rule in rules:
                 compiled = None
                 for new in _new_tokens(params) if case.appends else [None]:
-                    beat()
+                    heartbeat()
                     compiled = compile_pass(
                         params, case.direction, case.is_deterministic, device=self.device, rule=rule, new=new
                     )
@@ -130,7 +130,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     print(f"Compiling for {device.arch}. Kinds of pass: {len(cases)}.", flush=True)
     hashes, failures = set[str](), 0
-    for case, result in in_workers(Compiler(device), "compile", cases, arguments.jobs or spare_cores(), PATIENCE):
+    for case, result in in_workers(Compiler(device), "compile", cases, arguments.jobs or spare_cores(), TIMEOUT):
         if isinstance(result, Failure) or not result:
             why = f"{result.kind}: {result.detail}" if result else f"has no kernel that fits {device.arch}"
             print(f"The {case.direction} of {case.dtype} at head dim {case.head_dim} {why}".replace("_", " "))

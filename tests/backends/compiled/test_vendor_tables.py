@@ -43,7 +43,7 @@ def is_handed_back(gpu, dtype, dim, *extras, strict=False):
     )
     with tables.override(tables.shipped(device_of(gpu))):
         plan = compile_pass(params, device=device, may_hand_back=not strict)
-    assert not isinstance(plan, UnsupportedReason) or plan.reason == "faster in PyTorch"
+    assert not isinstance(plan, UnsupportedReason) or plan.label == "faster in PyTorch"
     return isinstance(plan, UnsupportedReason)
 
 

@@ -198,7 +198,7 @@ def test_what_the_sdpa_override_passes_on_is_a_fallback(call, reason, message):
 
 def test_a_keyword_of_a_later_pytorch_is_named():
     qkv = acme_qkv(8)
-    route = sdpa_override.router_kernel(SimpleNamespace(call_boxed=lambda _keys, query, *_, **__: query))
+    route = sdpa_override.sdpa_override_kernel(SimpleNamespace(call_boxed=lambda _keys, query, *_, **__: query))
     with gemsattn.enable():
         assert route(torch._C._dispatch_keys(qkv[0]), *qkv, sinks=True) is qkv[0]
     assert_counts("portable", reasons={"sinks": 1})

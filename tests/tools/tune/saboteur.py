@@ -32,7 +32,7 @@ def _sabotaged(planner, *args, choose=Planner.choose):
     mark = planner.builder.mark()
     plan = choose(planner, *args)
     if plan.config.section_waves == WRITES_NOTHING:
-        planner.builder.take_back_to(mark)
+        planner.builder.roll_back_to(mark)
     planner.builder.call(lambda: _misbehave(plan.config.section_waves))
     return plan
 

@@ -13,7 +13,7 @@ from ... import runtime
 from ...runtime.device import Device
 from ...runtime.failures import gist, is_circumstantial, root_cause
 from ...runtime.tables.config import BACKENDS
-from ...runtime.workers import beat
+from ...runtime.workers import heartbeat
 from ..backends import load_backend
 from ..devices import required_device
 from . import results
@@ -75,7 +75,7 @@ def check(index: int, expected_fingerprint: str) -> CheckResult:
 
     def announce(name: str, tests_hopper: bool) -> None:
         nonlocal step
-        beat(step := Step(name, tests_hopper))
+        heartbeat(step := Step(name, tests_hopper))
 
     warnings.filterwarnings("error", "gemsattn")  # a rule that fails to compile must not be passed over
     try:

@@ -13,7 +13,7 @@ from ...core.dropout import seeded
 from ...patch.counters import stats
 from .implementations import IMPLEMENTATIONS, Attention, mask_function
 from .rows import CallRow, Pass
-from .timing import NON_STRICT, OURS, STOCK, Call, Result, gpu_seconds, race
+from .timing import NON_STRICT, OURS, STOCK, Call, Result, gpu_seconds, median_seconds
 
 
 class Inputs(NamedTuple):
@@ -114,7 +114,7 @@ def time_passes(
                 calls[name] = call
             except NotImplementedError as error:  # PyTorch has no kernel for the CPU
                 result.notes[name] = first_line(error).partition(". ")[0]
-        result.seconds = race(calls, gpu_seconds, device, rounds)
+        result.seconds = median_seconds(calls, gpu_seconds, device, rounds)
     return results
 
 
@@ -151,5 +151,5 @@ def measure_call(row: CallRow, libraries: Sequence[str], device: torch.device, r
                 if name not in pass_calls:
                     result.notes[name] = first_line(error)
     for result, pass_calls in zip(results, calls, strict=True):
-        result.seconds = race(pass_calls, gpu_seconds, device, rounds)
+        result.seconds = median_seconds(pass_calls, gpu_seconds, device, rounds)
     return results

@@ -11,7 +11,7 @@ from ...runtime.workers import CRASHES, Failure, Worker
 from .first_call import compiled_kernels
 from .job_rows import JOB_ROWS
 from .jobs import JobRow
-from .runners import PATIENCE, call_at_once, describe_error, fallback_note, use_unnamed_locks
+from .runners import TIMEOUT, call_at_once, describe_error, fallback_note, use_unnamed_locks
 from .timing import COLD, OURS, Result, wall_seconds
 
 
@@ -78,7 +78,7 @@ def measure_cold(row: ColdRow, device: torch.device) -> Result:
         result.notes[OURS] = note
         return result
     with tempfile.TemporaryDirectory(prefix="gemsattn-bench-") as cache:
-        worker = Worker(ColdProcess(cache), PATIENCE)
+        worker = Worker(ColdProcess(cache), TIMEOUT)
         try:
             answer = call_at_once({OURS: worker}, "measure", row, device)[OURS]
         finally:

@@ -19,7 +19,7 @@ from .rows import CallRow
 from .timing import OURS, Result, wall_seconds
 
 SECOND = "second process"
-PATIENCE = 300  # seconds
+TIMEOUT = 300  # seconds
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class FirstCallProcess:
 
 
 def _in_fresh_process(cache: Path, row: CallRow, device: torch.device) -> list[Cost] | Failure:
-    worker = Worker(FirstCallProcess(cache), PATIENCE)
+    worker = Worker(FirstCallProcess(cache), TIMEOUT)
     try:
         worker.submit("costs", row, device)
         while not (ended := finished([worker], 1)):

@@ -17,7 +17,7 @@ from .rows import CallRow
 from .selection import Row
 from .sweep import SweepRow
 
-PATIENCE = 180  # seconds
+TIMEOUT = 180  # seconds
 _JOBS_PER_WORKER = 5  # for fewer, starting it costs more than it saves
 
 
@@ -67,5 +67,5 @@ def precompile(rows: Sequence[Row], device: Device | None, processes: int | None
     if device is None or device.target is None:
         return
     jobs, compiler = jobs_for(rows), Compiler(replace(device, cuda_index=None))
-    for done, _ in enumerate(in_workers(compiler, "compile", jobs, worker_count(len(jobs), processes), PATIENCE), 1):
+    for done, _ in enumerate(in_workers(compiler, "compile", jobs, worker_count(len(jobs), processes), TIMEOUT), 1):
         yield f"compiling, {done} of {len(jobs)} passes"

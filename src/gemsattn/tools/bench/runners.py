@@ -18,7 +18,7 @@ from ... import disable, enable, reset_stats, stats
 from ...runtime.workers import CRASHES, Failure, Worker, failure_of, finished
 from .timing import NO_CUDNN, OURS
 
-PATIENCE = 300  # seconds
+TIMEOUT = 300  # seconds
 # Cores differ in speed, so both processes are timed on the same ones: enough for Python, autograd and the driver.
 _TIMED_CORES = 3
 _FRAMES, _MESSAGE_LENGTH = 25, 600  # of an error in a note

@@ -14,7 +14,7 @@ from ...core import reference
 from ...core.params import FLOAT8, FwdParams, Masking, Scoring
 from .calls import first_line, last_key_head, make_inputs
 from .rows import CallRow, ServingRow
-from .timing import OURS, Call, Result, gpu_seconds, race
+from .timing import OURS, Call, Result, gpu_seconds, median_seconds
 
 DENSE, BFLOAT16, TWO_CALLS = "our dense", "our bfloat16", "our two calls"
 
@@ -138,5 +138,5 @@ def measure_serving(row: ServingRow, device: torch.device, rounds: int) -> Resul
                 calls[name] = call.attend
         except NotImplementedError as error:
             result.notes[name] = first_line(error)
-    result.seconds = race(calls, gpu_seconds, device, rounds)
+    result.seconds = median_seconds(calls, gpu_seconds, device, rounds)
     return result

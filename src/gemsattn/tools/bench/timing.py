@@ -13,7 +13,7 @@ NON_STRICT = "enable()"  # ours without `strict`, which may hand a call back
 NO_CUDNN = "no cuDNN"  # stock PyTorch with its other backends alone
 JOBS, HOST, COLD, CALLS = "jobs", "host", "cold", "calls"  # the sections of a report
 ROUNDS = 5
-CALLS_A_ROUND = 4
+CALLS_PER_ROUND = 4
 # The GPU sleeps while the host queues a round: for 4 ms, or longer if the host needs that.
 SLEEP_CYCLES = (8_000_000, 24_000_000, 72_000_000)
 
@@ -67,17 +67,17 @@ def gpu_seconds(call: Call, device: torch.device) -> float:
         torch.cuda._sleep(cycles)
         call()
         start.record()
-        for _ in range(CALLS_A_ROUND):
+        for _ in range(CALLS_PER_ROUND):
             call()
         end.record()
         host_kept_ahead = not start.query()
         end.synchronize()
         if host_kept_ahead:
             break
-    return start.elapsed_time(end) / 1e3 / CALLS_A_ROUND
+    return start.elapsed_time(end) / 1e3 / CALLS_PER_ROUND
 
 
-def race(
+def median_seconds(
     calls: Mapping[_Name, Call], timer: Callable[[Call, torch.device], float], device: torch.device, rounds: int
 ) -> dict[_Name, float]:
     """Returns the median seconds of each call. The calls alternate, so that a drifting clock affects them alike."""

@@ -12,7 +12,7 @@ import torch
 from ...runtime.workers import CRASHES, Failure, Worker
 from .host import HostRow
 from .jobs import JobRow
-from .runners import PATIENCE, Prepared, Raised, Runner, call_at_once
+from .runners import TIMEOUT, Prepared, Raised, Runner, call_at_once
 from .timing import OURS, STOCK, Result
 
 # The largest norm of the difference between our output and stock's, over the norm of stock's.
@@ -109,7 +109,7 @@ class WallClock:
     """Owns the two processes, which start with the first row and serve all the others."""
 
     def __init__(self, device: torch.device) -> None:
-        self._workers = {process: Worker(Runner(process, device), PATIENCE) for process in (STOCK, OURS)}
+        self._workers = {process: Worker(Runner(process, device), TIMEOUT) for process in (STOCK, OURS)}
 
     def measure(self, row: JobRow | HostRow, least_rounds: int) -> list[Result]:
         if isinstance(row, JobRow) and (note := row.missing_packages()):

@@ -19,8 +19,8 @@ from ...runtime import tables
 from ...runtime.device import Device
 from ...runtime.tables.config import KernelConfig
 from ...runtime.tables.schema import PASSES, Rule, Table
-from ...runtime.workers import beat, failure_of
-from ..bench.timing import Call, gpu_seconds, race
+from ...runtime.workers import failure_of, heartbeat
+from ..bench.timing import Call, gpu_seconds, median_seconds
 from .cases import META, Case, build
 from .classes import CallClass
 
@@ -126,12 +126,12 @@ class _Candidate(NamedTuple):
 
 def _timer(call: Call, where: torch.device) -> float:
     seconds = gpu_seconds(call, where)
-    beat()
+    heartbeat()
     return seconds
 
 
 def _time_in_turns(candidates: Mapping[KernelConfig | None, _Candidate], where: torch.device, rounds: int) -> Times:
-    on_gpu = race({config: candidate.call for config, candidate in candidates.items()}, _timer, where, rounds)
+    on_gpu = median_seconds({config: candidate.call for config, candidate in candidates.items()}, _timer, where, rounds)
     return {config: on_gpu[config] + candidate.launches * LAUNCH_SECONDS for config, candidate in candidates.items()}
 
 
@@ -150,13 +150,13 @@ class Compiler:
                 )
                 if not isinstance(compiled, Compiled):
                     return Measurement(UNFIT)
-                beat()
+                heartbeat()
         except Exception as error:  # a compiler fails in many ways
             return Measurement(*failure_of(error, UNCOMPILED))
         for direction in PASSES[: PASSES.index(calls.direction)]:
             for case in (*calls.probes, *accuracy_cases(calls, device)):
                 _compile_earlier_pass(replace(case, direction=direction), device)
-                beat()
+                heartbeat()
         return Measurement()
 
 
@@ -191,7 +191,7 @@ class _ForcedRule:
             with tables.override(self._tables):
                 return inner()
 
-        beat()
+        heartbeat()
         return _Candidate(call, launches)
 
 
@@ -209,7 +209,7 @@ class Benchmarker:
             with forced.serving(case, params):
                 if found := _faults(case, params):
                     return found
-            beat()
+            heartbeat()
         return []
 
     def measure(self, calls: CallClass, config: KernelConfig, best: Sequence[float] | None = None) -> Measurement:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ...runtime.tables.config import KernelConfig
 from ...runtime.workers import NOT_TRIED, Failure, Worker, finished
-from ..bench.timing import CALLS_A_ROUND, ROUNDS
+from ..bench.timing import CALLS_PER_ROUND, ROUNDS
 from .benchmark import WRONG, Measurement, Times
 from .journal import Journal
 from .search import Search
@@ -20,7 +20,7 @@ def _final_seconds(search: Search) -> float:
     """Estimates how long a class's final takes with all its rounds. PyTorch counts as one more finalist."""
     finalists = search.finalists()
     once = max((sum(search.measurements[config].seconds) for config in finalists), default=0)
-    return (len(finalists) + bool(finalists)) * (_FINAL_OVERHEAD + ROUNDS * (CALLS_A_ROUND + 1) * once)
+    return (len(finalists) + bool(finalists)) * (_FINAL_OVERHEAD + ROUNDS * (CALLS_PER_ROUND + 1) * once)
 
 
 class Schedule:

@@ -96,7 +96,7 @@ def _case(entry: Any) -> Case:
             raise ValueError(f"{name} is missing")
     case = Case(**settings)
     params = build(case, META)
-    found = [reason for reason in unsupported_reasons(params, Names()) if reason.reason != "device meta"]
+    found = [reason for reason in unsupported_reasons(params, Names()) if reason.label != "device meta"]
     if found := found + (no_backward_reasons(params, Names()) if case.direction != "forward" else []):
         raise ValueError(found[0].message)
     if case.direction == "bias_gradient" and "bias" not in case.features:
