@@ -137,7 +137,8 @@ def test_two_streams_at_random_shapes(backend):
 def test_two_streams_of_tiles_that_wait_for_their_first():
     """The table asks for that on more work than these calls have."""
     (table,), rounds = backend_tables("hopper").tables, size(1, ROUNDS // 2)
-    with in_force(table._replace(rules=tuple(with_config(rule, first_stores=True) for rule in table.rules))):
+    rules = [with_config(rule, first_stores=True) for rule in table.rules if rule.config.family == "hopper"]
+    with in_force(table._replace(rules=tuple(rules))):
         overlapped, calls = soak(rounds, SHAPES_A_ROUND), rounds * SHAPES_A_ROUND * REPEATS
     assert_counts("hopper", forward=calls, backward=calls)
     assert overlapped >= size(0, rounds // 3)

@@ -71,7 +71,7 @@ def data_parallel(mesh):
 
 
 def _shard_the_cpu_op_by_heads():
-    """As PyTorch does its GPU ops, so that a plain SDPA call can take DTensors past the router."""
+    """As PyTorch does its GPU ops, so that a plain SDPA call can take DTensors past the SDPA override."""
 
     def rule(results):
         return lambda *args, **_: [([Shard(HEADS)] * results, [Shard(HEADS) if is_tensor(a) else None for a in args])]

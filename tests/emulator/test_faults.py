@@ -21,7 +21,7 @@ def one_product_less(wait):
 def without_waiting(_):
     from tests.emulator import kernels
 
-    return lambda barriers, count: kernels("pipeline").slot(barriers.full, count)
+    return lambda barriers, count: kernels("pipeline").at_stage(barriers.full, count)
 
 
 def one_row_down(block):

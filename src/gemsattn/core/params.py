@@ -75,7 +75,7 @@ class Masking(NamedTuple, Generic[T]):
 
 
 class Scoring(NamedTuple, Generic[T]):
-    """Holds the transforms of the scores, in the order in which they apply."""
+    """Holds the transforms of the scores. The descales and the scale apply first, then the softcap."""
 
     scale: float
     descales: tuple[T | None, ...] | None = None  # of q, k and v in fp8: float32 (B, Hk) each

@@ -1,6 +1,5 @@
 """The kind of a pass: what stays the same from step to step of a model, whatever its lengths and batch sizes."""
 
-import itertools
 from typing import NamedTuple
 
 import torch
@@ -49,5 +48,5 @@ def spec_of(params: FwdParams[T], direction: str, deterministic: bool) -> Spec:
         deterministic,
         not is_positive(scoring.scale),
     )
-    features = tuple(itertools.compress(FEATURES, present))
+    features = tuple([name for name, is_present in zip(FEATURES, present, strict=True) if is_present])
     return Spec(direction, _DTYPE_NAMES[params.q.dtype], features, max(dim, dim_v), dim_v)

@@ -163,7 +163,7 @@ def has_plain_keys(keyset: Any) -> bool:
 
 
 def is_plain_fused_call(keyset: Any) -> bool:
-    """Asks `has_plain_keys`, `fused_backends_allowed` and not `has_saved_tensor_hooks` at once, for the hook."""
+    """Asks `has_plain_keys`, `fused_backends_allowed` and not `has_saved_tensor_hooks` at once, for speed."""
     return not (
         keyset.raw_repr() & _OTHER_KEYS
         or _C._are_functorch_transforms_active()

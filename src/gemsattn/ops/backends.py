@@ -6,7 +6,7 @@ from ..backends import launches_of
 from ..backends.interface import Backend
 from ..runtime.device import Device
 from ..runtime.tables.config import BACKENDS
-from .self_check.results import hopper_passes, is_trusted
+from .self_check.results import is_trusted, passes_hopper_check
 
 
 @functools.cache
@@ -16,5 +16,5 @@ def load_backend(name: str, device: Device) -> Backend | None:
     if not config_type.runs_on(device):
         return None
     # Kernels are compiled for an absent GPU without the self-check, which runs at the GPU's first use.
-    needs_check = config_type.is_self_checked and device.cuda_index is not None and not is_trusted()
-    return None if needs_check and not hopper_passes(device.name) else launches_of(name)
+    needs_check = config_type.needs_hopper_check and device.cuda_index is not None and not is_trusted()
+    return None if needs_check and not passes_hopper_check(device.name) else launches_of(name)

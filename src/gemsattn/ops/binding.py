@@ -77,12 +77,11 @@ def bind(builder: PassBuilder, params: FwdParams, binding: Binding) -> FwdRefs:
     if scoring.has_tensors:
         descales = scoring.descales and tuple(map(ref, ("q_descale", "k_descale", "v_descale"), scoring.descales))
         bias, slopes = ref("bias", scoring.bias), ref("alibi_slopes", scoring.alibi_slopes)
-        scoring = Scoring(scoring.scale, descales, scoring.softcap, bias, slopes, ref("sinks", scoring.sinks))
+        scoring = scoring._replace(descales=descales, bias=bias, alibi_slopes=slopes, sinks=ref("sinks", scoring.sinks))
     masking: Masking[Any] = params.masking
     if masking.mask is not None or masking.segment_ids is not None:
         ids = masking.segment_ids and (ref("query_ids", masking.segment_ids[0]), ref("key_ids", masking.segment_ids[1]))
-        mask = ref("mask", masking.mask)
-        masking = Masking(masking.left, masking.right, masking.top_left, mask, ids, masking.false_value)
+        masking = masking._replace(mask=ref("mask", masking.mask), segment_ids=ids)
     queries: Sequences[Any] | None = params.query_sequences
     if queries is not None:
         queries = queries._replace(offsets=ref("query_offsets", queries.offsets))

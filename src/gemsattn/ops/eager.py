@@ -227,7 +227,7 @@ def gradient_key(tensors: Tensors) -> tuple[bool, ...] | Literal[False]:
 
 @hide_from_dynamo
 def _attend_eagerly(request: Request) -> Outputs:
-    """Serves a call whose tensors its entry point had to compute, and so could not name."""
+    """Serves a call whose tensors are not the caller's own arguments, but were computed from them."""
     validate(request.params, request.names)
     flat = request.flat()
     tensors = flat.tensors

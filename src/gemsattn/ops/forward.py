@@ -63,8 +63,8 @@ def _plan_empty(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: Tens
 def _may_mix_decoding(params: FwdRefs) -> bool:
     """Says whether a packed batch may hold both prefill and decoding, and can run as a pass for each.
 
-    A block mask rules that out: it would cut the long sequences to the size of the decoding pass, and so let them into
-    it.
+    A block mask rules that out: the kernels clamp lengths to the mask's size, so long sequences would look like
+    decoding.
     """
     keys = params.key_sequences
     if params.query_sequences is None or keys is None or (keys.used is None and not params.is_paged):

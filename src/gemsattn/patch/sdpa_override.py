@@ -57,9 +57,10 @@ def _is_nested(args: tuple[Any, ...]) -> bool:
 
 
 def _must_take_in_checkpoint(is_plain: bool, args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
-    """Says whether a call is in a checkpoint, and no ATen override would see it, or see its mask as it is meant.
+    """Says whether a call in a checkpoint is bound for the math path, or is in float16 with a bool mask.
 
-    The answer is the same in both passes, even if one of them runs under a mode.
+    No ATen override would see the first, nor the second's mask as it is meant. The answer is the same in both
+    passes, even if one of them runs under a mode.
     """
     if not has_saved_tensor_hooks():
         return False
@@ -122,7 +123,7 @@ def _arguments(
 def _prepare(
     tensors: Tensors, given: tuple[Any, ...], keywords: dict[str, Any], strict: bool
 ) -> PreparedCall | list[UnsupportedReason]:
-    """Prepares a plain eager call, or says why it falls back. With no reason, an ATen override may still take it."""
+    """Returns the prepared call, or the reasons to fall back. An empty list leaves the call to `run_unprepared`."""
     args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
     call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
     if unknown or MASK_AND_CAUSAL in call.unsupported_reasons:
@@ -152,7 +153,7 @@ def sdpa_override_kernel(composite: Any) -> Callable[..., Tensor]:
     pass_on = composite.call_boxed
 
     def run_unprepared(keyset: Any, given: tuple[Any, ...], keywords: dict[str, Any], strict: bool) -> Tensor:
-        """Serves the calls that are not plain and eager."""
+        """Serves the calls that cannot be prepared: traced or checkpointed ones, or those with unusual arguments."""
         args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
         query, dropout_p = args[0], args[4]
         is_plain, may_take = has_plain_keys(keyset), not unknown and fused_backends_allowed()
@@ -203,7 +204,7 @@ def sdpa_override_kernel(composite: Any) -> Callable[..., Tensor]:
             out: Tensor = call(tensors, addresses)  # type: ignore[operator]
             handled.count += 1
             return out
-        if not call:
+        if not call:  # neither prepared nor refused
             return run_unprepared(keyset, args, kwargs, strict)
         out = with_stock_ops(pass_on, keyset, args, kwargs)
         fallback.report(call, strict)

@@ -27,7 +27,7 @@ SM90 = dataclasses.replace(INTERPRETER, arch="sm90", cuda_index=0)
 
 def start_afresh():
     """As a new process would."""
-    for function in (load_backend, results.hopper_passes, results._cached_result):
+    for function in (load_backend, results.passes_hopper_check, results._cached_result):
         function.cache_clear()
 
 

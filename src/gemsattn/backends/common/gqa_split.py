@@ -1,7 +1,7 @@
 """The GQA split: which queries one head of dk and dv sums over.
 
 To fill the GPU, dk and dv may have more heads than the keys, which are summed afterwards. A group's query heads are
-split first. Beyond that, each query head's blocks are, where every key sees all of them.
+split first. Then each head's query blocks are split too, but only without a band, a block mask or sequences.
 """
 
 from typing import NamedTuple

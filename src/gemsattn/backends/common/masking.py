@@ -70,7 +70,7 @@ def as_bias(values: tl.tensor, false_value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def apply_mask(
+def apply_bits_or_bias(
     scores: tl.tensor, mask: tl.tensor, keys: tl.tensor, scaling: Scaling, false_value: tl.tensor
 ) -> tl.tensor:
     """Applies `mask`: each score's bias, or the word with its bit. `keys` count from the start of a word."""

@@ -1,6 +1,6 @@
 """The score transforms that come before any mask. Each returns its result together with its derivative.
 
-A new transform is a function here, a field of `Call`, and a step of `scores.score_mod`. No kernel changes.
+A new transform is a function here, a field of `Call`, and a step of `scores.score_mod`: see docs/architecture.md.
 """
 
 from typing import NamedTuple
@@ -53,6 +53,7 @@ def alibi(scores: tl.tensor, index: ScoreIndex, params: Alibi, BY_KEY: tl.conste
     if len(slope.shape) == 1:
         slope = slope[:, None]
     distance = offset.row + (offset.seq.len_k - offset.seq.len_q) * params.bottom_right - offset.col
+    # This is `|q_idx - kv_idx|`, arranged to save registers.
     # Bits 1 and 2 of a tensor core's column come from the thread. They join the row, and the rest is a constant.
     start = index.down[:, None] + (-distance if BY_KEY else distance) - (across & 6)
     return scores - slope * tl.abs(start.to(tl.float32) - (across & -7).to(tl.float32)), 1.0

@@ -25,7 +25,8 @@ def score_mod(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Applies the score transforms in order. Returns the result, and its derivative by `scale * qk`.
 
-    A call with any transform has a `prescale`. In all others the scale waits for the softmax, where it is free.
+    A call with any transform has a `prescale`. In all others the scale waits for the softmax, where it is free. With
+    a softcap the prescale also divides by the cap, so that step must come first.
     """
     scores, derivative = qk, 1.0
     if call.scaling.prescale is not None:

@@ -13,8 +13,8 @@ P is rounded to the values' dtype. Its largest element, which may be most of a r
 `online_softmax` follows the maximum exactly and makes it 1. The speculative softmax of `hopper.softmax` lets `row_max`
 lag, and corrects for the rounding instead.
 
-A bias may be as low as float32 goes, where the product itself would overflow. With one, `row_max` is in base e. A block
-that is `biased` has been scaled already; the others save that multiplication.
+A bias may be as low as float32 goes, where the product itself would overflow. With one, `row_max` is in base e. The
+partial blocks, which read the bias, are `biased` and have been scaled already; the others save that multiplication.
 """
 
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Scaling(NamedTuple):
     prescale: float | None  # a scale cannot wait for the exponent if it is not positive, or with a softcap or ALiBi
     cap: float | None
     scale_log2: float
-    pow2_scale: float | None  # None if `scale_log2` is exact, or no `row_max` can be large
+    pow2_scale: float | None  # None only in Hopper's fp8 forward, where no `row_max` can be large
     pre_bias_scale: float | None  # with a bias: what `prescale` has left of the scale
 
 

@@ -1,4 +1,9 @@
-"""The kernels that serve every backend, each beside its launch. These are the launches that `ops` adds itself."""
+"""What serves every backend and is more than a formula.
+
+- Kernels, each beside its launch. Those that `ops` adds itself are exported here.
+- `arguments` turns a call's parameters into the `Call` that every attention kernel takes.
+- `tiles`, `kv_loads`, `statistics` and `scores` are device functions for any kernel in plain Triton.
+"""
 
 from .align_bias import copy_aligned
 from .classify_mask import mask_bits, mask_bytes

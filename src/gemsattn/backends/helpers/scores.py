@@ -8,7 +8,7 @@ import triton.language as tl
 from ..common.block_mask import BlockEntry
 from ..common.block_range import BlockRange
 from ..common.call import Call
-from ..common.masking import WORD, apply_mask
+from ..common.masking import WORD, apply_bits_or_bias
 from ..common.score_mod import ScoreIndex, precise_tanh
 from ..common.scores import apply_masks, score_mod
 from ..common.seqlen_info import TileOffset
@@ -63,7 +63,7 @@ def _apply_bits(scores: tl.tensor, rows: Rows, index: ScoreIndex, BY_KEY: tl.con
     for word in tl.static_range(1, keys.numel // WORD):
         inside = (queries < seq.len_q) & (offset.col + word * WORD < seq.len_k)
         words = tl.where(keys >= word * WORD, along_queries(tl.load(pointers + word, inside, 0), BY_KEY), words)
-    return apply_mask(scores, words, keys, None, None)
+    return apply_bits_or_bias(scores, words, keys, None, None)
 
 
 @triton.jit
@@ -77,7 +77,7 @@ def apply_dense(scores: tl.tensor, mask: DenseMask, offset: TileOffset, call: Ca
         BLOCK_N: tl.constexpr = scores.shape[0 if BY_KEY else 1]
         queries = offset.row + (index.across if BY_KEY else index.down)
         bias = load_mask_block(mask.source, offset, queries, BLOCK_N, 16)
-        scores = apply_mask(scores, bias.T if BY_KEY else bias, None, call.scaling, call.false_value)
+        scores = apply_bits_or_bias(scores, bias.T if BY_KEY else bias, None, call.scaling, call.false_value)
         if mask.stats is not None:
             score_base = load_row_stat(mask.stats.score_base, mask.stats, offset, call, BLOCK_M)
             scores -= along_queries(score_base, BY_KEY)

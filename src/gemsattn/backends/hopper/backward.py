@@ -56,6 +56,7 @@ from .head_dim_splits import (
 from .pipeline import (
     ROWS,
     accumulator_layout,
+    at_stage,
     await_phase,
     consumer_release,
     issue_gemm,
@@ -65,7 +66,6 @@ from .pipeline import (
     make_pipeline_barriers,
     matrix,
     operand_layout,
-    slot,
 )
 from .ptx import fast_tanh, pair_barrier
 from .scores import score_index
@@ -158,7 +158,7 @@ def _commit_ds(smem: SharedStorage, q_count: gl.tensor) -> None:
     """Signals that this warpgroup's half of dS is in shared memory."""
     fence_async_shared()
     partition_barrier()
-    mbarrier.arrive(slot(smem.ds_full, q_count))
+    mbarrier.arrive(at_stage(smem.ds_full, q_count))
 
 
 @gluon.constexpr_function
@@ -203,27 +203,28 @@ def _step(
         await_phase(smem.ds_full, q_count - 1)
 
     if KV_IN_REGS:  # one wait for both, so that the arithmetic of dS hides between the exponentials
-        lse_log2 = slot(queries.lse_log2, q_count).load(gl.SliceLayout(0, LAYOUT))
+        lse_log2 = at_stage(queries.lse_log2, q_count).load(gl.SliceLayout(0, LAYOUT))
         qk, dp = warpgroup_mma_wait(0, deps=[scores, dp])
     else:
         qk = warpgroup_mma_wait(len(dout), deps=[scores])
     offset = TileOffset(step.seq, step.head, step.entry.block * QUERIES, loop.col + WG * ROWS)
     scores = backward_scores(qk, offset, step, loop, pipelines, call, WG)
     if not KV_IN_REGS:
-        lse_log2 = slot(queries.lse_log2, q_count).load(gl.SliceLayout(0, LAYOUT))
+        lse_log2 = at_stage(queries.lse_log2, q_count).load(gl.SliceLayout(0, LAYOUT))
     p = recompute_p(scores, lse_log2[None, :], call.scaling, step.entry.partial)
     if not KV_IN_REGS:
         pair_barrier("arrive", 1 - WG)
-    p_dropped, delta = p, slot(queries.delta, q_count).load(gl.SliceLayout(0, LAYOUT))
+    p_dropped, delta = p, at_stage(queries.delta, q_count).load(gl.SliceLayout(0, LAYOUT))
     if not KV_IN_REGS:
         dp = warpgroup_mma_wait(0, deps=[dp])
     index = score_index(p, offset, call)
     if call.dropout is not None:
         keep = dropout_mask(index, call, True)
         p_dropped, dp = drop(p, keep), drop(dp, keep) * call.dropout.keep_scale
+    # dS is linear in P, so P can take the transforms' derivative.
     ds = score_gradient(score_mod_backward(p, qk, index, call, True, fast_tanh), dp, delta[None, :]).to(DTYPE)
     p, ds_operand = gl.convert_layout(p_dropped.to(DTYPE), OPERAND), gl.convert_layout(ds, OPERAND)
-    slot(smem.ds, q_count).slice(WG * ROWS, ROWS).store(ds)
+    at_stage(smem.ds, q_count).slice(WG * ROWS, ROWS).store(ds)
     if FIRST:
         tma_store_wait(0)  # the last tile's dK may still be in the staging buffer
 
@@ -232,11 +233,11 @@ def _step(
     else:  # the other warpgroup awaits it in its half of the ping-pong
         _commit_ds(smem, q_count)
     if not FIRST:
-        dq = _issue_dq(slot(smem.ds, q_count - 1), kv, WG, KV_IN_REGS)
+        dq = _issue_dq(at_stage(smem.ds, q_count - 1), kv, WG, KV_IN_REGS)
     dv = issue_accumulate(p, dout, dv)
     dk = issue_accumulate(ds_operand, q, dk)
     if LATE and not FIRST:
-        mbarrier.arrive(slot(queries.barriers.empty, q_count - 1))
+        mbarrier.arrive(at_stage(queries.barriers.empty, q_count - 1))
     if KV_IN_REGS:
         _commit_ds(smem, q_count)
 
@@ -281,7 +282,7 @@ def _consumer(
         if not KV_IN_REGS:
             consumer_release(pipelines.v.barriers, tile_count)
         await_phase(smem.ds_full, q_count)
-        dq = _issue_dq(slot(smem.ds, q_count), _operands(kv_regs, pipelines, q_count, DIMS, WG), WG, KV_IN_REGS)
+        dq = _issue_dq(at_stage(smem.ds, q_count), _operands(kv_regs, pipelines, q_count, DIMS, WG), WG, KV_IN_REGS)
         dq = warpgroup_mma_wait(0, deps=[dq])
         if not KV_IN_REGS:
             consumer_release(pipelines.k.barriers, tile_count)

@@ -47,6 +47,7 @@ from .head_dim_splits import (
 from .pipeline import (
     ROWS,
     Pipeline,
+    at_stage,
     await_phase,
     consumer_release,
     consumer_wait,
@@ -54,7 +55,6 @@ from .pipeline import (
     make_pipeline_barriers,
     operand_layout,
     producer_acquire,
-    slot,
 )
 from .ptx import fast_tanh
 from .scores import score_index
@@ -76,11 +76,11 @@ def _probabilities(
 ) -> gl.tensor:
     """Returns P after dropout, and sends the other warpgroup P times the derivative of `score_mod`."""
     scores = backward_scores(qk, offset, step, loop, pipelines, call, 0)
-    lse_log2 = slot(pipelines.queries.lse_log2, step.q_count).load(gl.SliceLayout(0, qk.type.layout))
+    lse_log2 = at_stage(pipelines.queries.lse_log2, step.q_count).load(gl.SliceLayout(0, qk.type.layout))
     p = recompute_p(scores, lse_log2[None, :], call.scaling, step.entry.partial)
     full = producer_acquire(p_pipeline.barriers, step.q_count)
     p_for_ds = score_mod_backward(p, qk, score_index(p, offset, call), call, True, fast_tanh)
-    slot(p_pipeline.buffers, step.q_count).store(p_for_ds)
+    at_stage(p_pipeline.buffers, step.q_count).store(p_for_ds)
     partition_barrier()
     mbarrier.arrive(full)
     if call.dropout is not None:
@@ -95,7 +95,7 @@ def _score_gradient(
     """Returns dS, from dP and the P that the other warpgroup sends."""
     if call.dropout is not None:
         dp = drop(dp, dropout_mask(score_index(dp, offset, call), call, True)) * call.dropout.keep_scale
-    delta = slot(pipelines.queries.delta, step.q_count).load(gl.SliceLayout(0, dp.type.layout))
+    delta = at_stage(pipelines.queries.delta, step.q_count).load(gl.SliceLayout(0, dp.type.layout))
     p = consumer_wait(p_pipeline, step.q_count).load(dp.type.layout)
     consumer_release(p_pipeline.barriers, step.q_count)
     return score_gradient(p, dp, delta[None, :])

@@ -11,7 +11,7 @@ from ..common.tile_scheduler import Tile, padded_row
 from .block_mask import produce_mask, uniform_block_at, uniform_block_iterator
 from .gluon_compat import Descriptor, Shared, gl, gluon, mbarrier, tma_load
 from .head_dim_splits import load_boxes, produce_boxes
-from .pipeline import Barriers, Pipeline, producer_acquire, slot
+from .pipeline import Barriers, Pipeline, at_stage, producer_acquire
 from .scores import MaskStage, block_scores
 from .tile_queue import find_tile, next_dynamic_tile, send_tile
 from .tma_coordinates import key_coords, query_coords
@@ -110,10 +110,10 @@ def _produce_query_block(
     mbarrier.expect(full, BOXES * sources.q.block_type.nbytes + ROW_STATS * sources.lse_log2.block_type.nbytes)
     load_boxes(queries.q, q_count, sources.q, coords, full)
     load_boxes(queries.dout, q_count, sources.dout, coords, full)
-    tma_load(sources.lse_log2, [flat_row], full, slot(queries.lse_log2, q_count))
-    tma_load(sources.delta, [flat_row], full, slot(queries.delta, q_count))
+    tma_load(sources.lse_log2, [flat_row], full, at_stage(queries.lse_log2, q_count))
+    tma_load(sources.delta, [flat_row], full, at_stage(queries.delta, q_count))
     if sources.score_base is not None:
-        tma_load(sources.score_base, [flat_row], full, slot(queries.score_base, q_count))
+        tma_load(sources.score_base, [flat_row], full, at_stage(queries.score_base, q_count))
 
 
 @gluon.jit

@@ -19,7 +19,7 @@ class HopperConfig(KernelConfig):
     """
 
     family = "hopper"
-    is_self_checked = True
+    needs_hopper_check = True
 
     mask_stages: int = setting(STAGE_COUNT, 2)
     out_buffers: bool = setting(values.flag, True)

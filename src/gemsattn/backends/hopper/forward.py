@@ -32,13 +32,13 @@ from .pipeline import (
     ROWS,
     Pipeline,
     accumulator_layout,
+    at_stage,
     consumer_release,
     consumer_wait,
     make_buffers,
     make_pipeline,
     make_pipeline_barriers,
     operand_layout,
-    slot,
 )
 from .ptx import compute_here, multiply_unless_one, pair_barrier, unpack
 from .softmax import (
@@ -220,7 +220,7 @@ def _consumer(
             )
             scores = forward_scores(scores, work, entry, pipelines.mask, mask_count * NUM_WG + WG, call, DTYPE)
             if SPECULATIVE:
-                # The scores stay alive beside the new P, which so needs the registers of the last one.
+                # The scores stay alive beside the new P, so the last P @ V must finish first, to free its registers.
                 acc = _wait_pv(pending, softmax.p, pipelines, kv_count)
                 softmax, acc = speculative_softmax_block(scores, softmax, acc, work, call, DTYPE)
             else:
@@ -253,7 +253,7 @@ def _consumer(
         if output.buffers is not None:
             _store_output(acc, norm, work, output.buffers.index(WG), output.desc, DIMS.values)
         else:
-            _store_output(acc, norm, work, slot(pipelines.q.buffers, q_count), output.desc, DIMS.values)
+            _store_output(acc, norm, work, at_stage(pipelines.q.buffers, q_count), output.desc, DIMS.values)
             tma_store_wait(0)
             consumer_release(pipelines.q.barriers, q_count)
         work = next_work

@@ -15,7 +15,7 @@ from ..common.tile_scheduler import Tile
 from .block_mask import produce_mask, uniform_block_at, uniform_block_iterator
 from .gluon_compat import Descriptor, async_copy, async_load, gl, gluon
 from .head_dim_splits import produce_boxes
-from .pipeline import ROWS, Pipeline, matrix, producer_acquire, slot
+from .pipeline import ROWS, Pipeline, at_stage, matrix, producer_acquire
 from .tile_queue import find_tile, next_dynamic_tile, next_static_tile, send_tile
 from .tma_coordinates import key_coords, query_coords
 
@@ -48,7 +48,7 @@ def _copy_rows(pipeline: Pipeline, count: gl.tensor, source: Source, offset: Til
 
     A thread looks up one row, and eight copy it. Each arrives on the barrier when its copies have landed.
     """
-    buffer, strides = matrix(slot(pipeline.buffers, count)), source.desc.strides
+    buffer, strides = matrix(at_stage(pipeline.buffers, count)), source.desc.strides
     KEYS: gl.constexpr = buffer.shape[0]
     LAYOUT: gl.constexpr = gl.BlockedLayout([KEYS // 16, 8], [4, 8], [4, 1], [1, 0])
     own = offset.col + gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [4], [0]))

@@ -79,7 +79,7 @@ def _add_persistent(
     constants: tuple[Any, ...],
     warpgroups: int = 2,
 ) -> None:
-    """Adds a persistent kernel's launch. Registers are handed out evenly then, the producer's warpgroup included."""
+    """Adds a persistent kernel's launch. All warpgroups start with equal registers, which the kernel redistributes."""
     programs = min(scheduler.tiles, builder.device.multiprocessors)
     registers = _REGISTER_FILE // (128 * (warpgroups + 1))
     builder.add(Launch(kernel, programs, args, constants, (("num_warps", 4), ("maxnreg", registers // 8 * 8))))

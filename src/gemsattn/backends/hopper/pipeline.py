@@ -74,7 +74,7 @@ def stage_of(array: Shared, count: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def slot(array: Shared, count: gl.tensor) -> Shared:
+def at_stage(array: Shared, count: gl.tensor) -> Shared:
     """Returns the buffer or barrier of the stage that item `count` uses."""
     return array.index(stage_of(array, count))
 
@@ -89,23 +89,23 @@ def matrix(buffer: Shared) -> Shared:
 def await_phase(barriers: Shared, count: gl.tensor, pred: gl.tensor = True) -> None:
     """Waits, if `pred`, until the barrier of item `count` has completed its phase."""
     phase = (count.to(gl.uint32) // barriers.shape[0] & 1).to(gl.int32)
-    mbarrier.wait(slot(barriers, count), phase, pred)
+    mbarrier.wait(at_stage(barriers, count), phase, pred)
 
 
 @gluon.jit
 def producer_acquire(barriers: Barriers, count: gl.tensor) -> Shared:
     """Waits until a stage may be overwritten, and returns the barrier that announces its new content."""
     await_phase(barriers.empty, count + barriers.empty.shape[0])
-    return slot(barriers.full, count)
+    return at_stage(barriers.full, count)
 
 
 @gluon.jit
 def consumer_release(barriers: Barriers, count: gl.tensor) -> None:
     partition_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(slot(barriers.empty, count))
+    mbarrier.arrive(at_stage(barriers.empty, count))
 
 
 @gluon.jit
 def consumer_wait(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = True) -> Shared:
     await_phase(pipeline.barriers.full, count, pred)
-    return matrix(slot(pipeline.buffers, count))
+    return matrix(at_stage(pipeline.buffers, count))

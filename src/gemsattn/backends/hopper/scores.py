@@ -9,12 +9,12 @@ from typing import NamedTuple
 from ..common.block_mask import BlockEntry
 from ..common.block_range import BlockRange
 from ..common.call import Call
-from ..common.masking import WORD, apply_mask
+from ..common.masking import WORD, apply_bits_or_bias
 from ..common.score_mod import ScoreIndex
 from ..common.scores import apply_masks, score_mod
 from ..common.seqlen_info import TileOffset
 from .gluon_compat import Shared, fence_async_shared, gl, gluon
-from .pipeline import ROWS, Pipeline, consumer_release, consumer_wait, slot
+from .pipeline import ROWS, Pipeline, at_stage, consumer_release, consumer_wait
 from .ptx import fast_tanh
 
 
@@ -60,11 +60,11 @@ def _apply_dense(
         mask = buffer.load(scores.type.layout)
     index = score_index(scores, offset, call)
     keys = index.down[:, None] if BY_KEY else index.across[None, :]
-    scores = apply_mask(scores, mask, keys, call.scaling, call.false_value)
+    scores = apply_bits_or_bias(scores, mask, keys, call.scaling, call.false_value)
     fence_async_shared()  # or TMA may overwrite what those loads have yet to read
     consumer_release(stage.source.barriers, stage.mask_count)  # type: ignore[union-attr]
     if stage.score_bases is not None:
-        scores -= slot(stage.score_bases, stage.q_count).load(gl.SliceLayout(0, scores.type.layout))[None, :]
+        scores -= at_stage(stage.score_bases, stage.q_count).load(gl.SliceLayout(0, scores.type.layout))[None, :]
     return scores
 
 

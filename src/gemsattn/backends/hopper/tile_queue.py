@@ -4,7 +4,7 @@ from ..common.call import Call
 from ..common.seqlen_info import Sequence, sequence_at
 from ..common.tile_scheduler import Tile, key_tile, query_tile
 from .gluon_compat import gl, gluon, mbarrier, partition_barrier
-from .pipeline import Pipeline, await_phase, consumer_release, make_pipeline_barriers, producer_acquire, slot
+from .pipeline import Pipeline, at_stage, await_phase, consumer_release, make_pipeline_barriers, producer_acquire
 from .ptx import warp_uniform
 
 
@@ -65,7 +65,7 @@ def send_tile(queue: Pipeline, count: gl.tensor, tile: Tile) -> None:
     for i in gl.static_range(2, FIELDS):
         record = gl.where(field == i, tile.seq[i - 2], record)
     full = producer_acquire(queue.barriers, count)
-    slot(queue.buffers, count).store(record)
+    at_stage(queue.buffers, count).store(record)
     partition_barrier()
     mbarrier.arrive(full)
 
@@ -79,7 +79,9 @@ def _field(record: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 def receive_tile(queue: Pipeline, count: gl.tensor, call: Call) -> Tile:
     """Takes the next tile from the queue."""
     await_phase(queue.barriers.full, count)
-    record = slot(queue.buffers, count).load(gl.BlockedLayout([queue.buffers.shape[1]], [32], [gl.num_warps()], [0]))
+    record = at_stage(queue.buffers, count).load(
+        gl.BlockedLayout([queue.buffers.shape[1]], [32], [gl.num_warps()], [0])
+    )
     if call.seqlens.sequences is None:
         seq = sequence_at(_field(record, 2), call.sizes, call.seqlens)
     else:

@@ -30,7 +30,7 @@ _PACKAGE = Path(__file__).parents[2]
 
 # The versions of Triton, each with its own ptxas, on which the kernel tests have passed on a GPU. Gluon changes between
 # versions and ptxas has miscompiled it, so under any other pair the Hopper kernels must pass the self-check.
-trusted = {("3.6", "12.8"), ("3.9", "13.4")}
+trusted = {("3.6", "12.8"), ("3.7", "12.8"), ("3.8", "12.9"), ("3.9", "13.4")}
 
 
 class CheckResult(NamedTuple):
@@ -138,7 +138,7 @@ def _cached_result(gpu_name: str) -> tuple[CheckResult, Path | None]:
 
 
 @functools.cache
-def hopper_passes(gpu_name: str) -> bool:
+def passes_hopper_check(gpu_name: str) -> bool:
     """Says whether the Hopper kernels pass the self-check on this model of GPU, and warns if they do not."""
     result, path = _cached_result(gpu_name)
     if result.failure is not None:

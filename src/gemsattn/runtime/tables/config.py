@@ -65,19 +65,19 @@ class KernelConfig:
     """
 
     family: ClassVar[str]  # the backend's name, in tables and as a folder of `backends`
-    is_self_checked: ClassVar[bool] = False  # whether `ops.self_check` must pass it on an untested Triton
+    needs_hopper_check: ClassVar[bool] = False  # whether `ops.self_check` must pass first, on an untested Triton
 
     block_m: int = setting(_TILE_HEIGHT)
     block_n: int = setting(TILE_SIDE)
     stages: int = setting(STAGE_COUNT)
     warps: int = setting(_WARP_COUNT, 4)
     precision: str = setting(partial(values.name, known=("ieee", "bf16x6")), "ieee")
-    section_waves: int = setting(_WAVE_COUNT, 0)
-    split_below: int = setting(_WAVE_COUNT, 0)
+    section_waves: int = setting(_WAVE_COUNT, 0)  # the L2 swizzle
+    split_below: int = setting(_WAVE_COUNT, 0)  # split-KV, and the GQA split
     dq_stages: int | None = setting(STAGE_COUNT, None)
     value_slices: int = setting(partial(values.count, low=1, high=32), 1)
-    pack_heads: bool = setting(values.flag, False)
-    survey: bool = setting(values.flag, True)
+    pack_heads: bool = setting(values.flag, False)  # PackGQA
+    survey: bool = setting(values.flag, True)  # whether to build a block mask
 
     @staticmethod
     def runs_on(device: Device) -> bool:
