@@ -5,6 +5,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 COVERAGE_FLOOR := 97
 HAS_GPU := $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 PYTEST := $(BIN)/python -m pytest
+PARALLEL := -q -n auto --maxprocesses 12 --dist worksteal
+COMPILE_TESTS := tests/backends/compiled
 OUR_KERNELS := regex=hopper_|portable_|backward_p|pack_mask|classify_bias|build_block_mask|recompute_large_bias_lse|bias_gradient|combine_splits|append_tokens|fill_output_rows|fill_gradient_rows|transpose_values|zero_counter|align_rows|sum_gradient_splits
 NEWEST := .venv-newest/bin/python
 NEWEST_KERNELS := append bias caches common decoding dropout float8 malformed masks numerics packed block_mask scoring
@@ -12,7 +14,7 @@ NEWEST_TESTS := tests/patch tests/backends/compiled/test_self_check_calls.py $(N
 	tests/ops/self_check tests/ops/test_torch_ops.py tests/ops/test_prepared.py \
 	tests/runtime/test_launch.py tests/runtime/test_compiling.py
 
-.PHONY: demo test test-newest lint measure coverage memcheck bench
+.PHONY: demo test test-compile test-newest lint measure coverage memcheck bench
 
 demo: .venv/.runtime
 	$(BIN)/gemsattn demo
@@ -21,11 +23,14 @@ demo: .venv/.runtime
 test: lint measure
 	$(HAS_GPU) || $(BIN)/coverage report --format total --fail-under $(COVERAGE_FLOOR)
 
+test-compile: .venv/.dev
+	$(PYTEST) $(PARALLEL) $(COMPILE_TESTS)
+
 # Upgrades each time: a release may have come out since the last.
 test-newest: | $(NEWEST)
 	$(NEWEST) -m pip install --quiet --upgrade --requirement requirements-newest.txt --editable .
 	$(NEWEST) -c "import torch, triton; print('torch', torch.__version__, 'and Triton', triton.__version__)"
-	$(NEWEST) -m pytest -q -n auto --maxprocesses 12 --dist worksteal $(NEWEST_TESTS)
+	$(NEWEST) -m pytest $(PARALLEL) $(NEWEST_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -34,7 +39,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-cache
 
 measure: .venv/.dev
-	$(PYTEST) -q -n auto --maxprocesses 12 --dist worksteal --cov --cov-report=
+	$(PYTEST) $(PARALLEL) --ignore $(COMPILE_TESTS) --cov --cov-report=
 
 coverage: measure
 	$(BIN)/coverage report --format markdown > coverage/summary.md

@@ -15,6 +15,8 @@ _home = tempfile.mkdtemp(prefix="gemsattn-tests-")
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
 os.environ.update(GEMSATTN_CONFIG_DIR=f"{_home}/config", GEMSATTN_CACHE_DIR=f"{_home}/cache")
 os.environ.pop("GEMSATTN_VENDOR", None)
+# For pytest's workers and all that they start: each core has its worker, and idle BLAS threads spin.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 pytest.register_assert_rewrite("tests.helpers", "tests.api.combinations", "tests.patch.against_math")
 

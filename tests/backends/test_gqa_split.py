@@ -51,7 +51,7 @@ def dense_call(len_q, len_k, masking=FULL, dim=64, mask=None):
 @pytest.mark.parametrize("dim", size([64], [64, 128]))
 def test_the_first_tile_stores_all_of_dq(dim, lengths, masking):
     launched = check_backward(f"{ONE_PASS}, first_stores: true, section_waves: 1", dense_call(*lengths, masking, dim))
-    assert launched["backward_preprocess"]["dq_sum"] is None
+    assert launched["backward_preprocess"]["dq_accum"] is None
 
 
 @needs_hopper
@@ -61,7 +61,7 @@ def test_the_first_tile_stores_all_of_dq(dim, lengths, masking):
 def test_the_first_tile_stores_in_any_order_of_tiles(dim, section_waves, deterministic):
     params = dense_call(*size((130, 260), (1100, 1300)), CAUSAL, dim)
     launched = check_backward(f"{ONE_PASS}, first_stores: true, section_waves: {section_waves}", params, deterministic)
-    assert launched["backward_preprocess"]["dq_sum"] is None
+    assert launched["backward_preprocess"]["dq_accum"] is None
 
 
 @needs_hopper
@@ -74,7 +74,7 @@ def test_dq_is_zeroed_where_the_first_tile_may_pass_over_queries(kind):
         params = dense_call(length, length, mask=(randn(1, 1, length, length) > 0).triu(-10))
     else:
         params = dense_call(length, length, Masking(10, 0))
-    assert check_backward(f"{ONE_PASS}, first_stores: true", params)["backward_preprocess"]["dq_sum"] is not None
+    assert check_backward(f"{ONE_PASS}, first_stores: true", params)["backward_preprocess"]["dq_accum"] is not None
 
 
 @needs_hopper

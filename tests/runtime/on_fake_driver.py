@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import gemsattn
-from gemsattn.core import support, torch_compat
+from gemsattn.core import torch_compat
 from gemsattn.core.layout import TensorRef
-from gemsattn.ops import plan, prepared
+from gemsattn.ops import devices, plan, prepared
 from gemsattn.ops.self_check import results
 from gemsattn.runtime import cuda_driver, cuda_launch
 from gemsattn.runtime.launch import TensorMap
@@ -121,8 +121,7 @@ def driver(monkeypatch):
     allocate = torch._C._dynamo.guards._empty_strided_cpu
     cuda = torch_compat.Cuda(allocate, DRIVER.current, lambda index: threading.get_ident() + index)
     monkeypatch.setattr(torch_compat, "cuda", lambda: cuda)
-    for module in (plan, support):
-        monkeypatch.setattr(module, "describe", lambda _: GPU)
+    monkeypatch.setattr(devices, "describe", lambda _: GPU)
     with mock.patch.object(ctypes, "CDLL", return_value=DRIVER):
         cuda_driver.driver()
     DRIVER.launches, DRIVER.status, DRIVER.before_launch = [], 0, lambda: None
