@@ -20,7 +20,7 @@ def main(backend, index):
     call = next(itertools.islice(check_calls(torch.device("meta")), index, None))
     for direction in passes_of(call):
         plan, _, binaries = compile_on(backend, call, direction, GPUS["sm90"])
-        facts = {"plan": plan.name, "rows": plan.config.block_m, "out_buffers": plan.config.out_buffers}
+        facts = {"plan": plan.name, "rows": plan.config.block_m, "out_buffers": vars(plan.config).get("out_buffers")}
         for binary in binaries:
             facts |= ptxas_report(binary) if "hopper" in binary.name else {}
         print(json.dumps(facts))

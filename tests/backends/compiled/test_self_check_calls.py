@@ -38,6 +38,7 @@ def test_the_portable_kernels_compile(index):
 @pytest.mark.parametrize("kept", ["None", "[*sys.modules.values()]"])
 def test_a_process_that_has_compiled_a_hopper_kernel_exits_in_silence(kept):
     """Triton 3.9 would list the objects that it has leaked. Some libraries keep modules alive to the end."""
-    quiet = "import ctypes, os, sys; os.dup2(1, 2); from tests.kernels.compile_trial import main; main('hopper', 4)"
+    compiling = "from tests.backends.compiled.compile_self_check import main; main('hopper', 4)"
+    quiet = f"import ctypes, os, sys; os.dup2(1, 2); {compiling}"
     keeping = f"ctypes.pythonapi.Py_IncRef(ctypes.py_object({kept}))"
     assert "leaked" not in run_python("-c", f"{quiet}; {keeping}", TRITON_ALWAYS_COMPILE="1")

@@ -73,7 +73,7 @@ def test_every_rule_compiles_and_fits(gpu, origins):
     assert [(outcome["rule"], outcome["pass"]) for outcome in outcomes if outcome["runs"]] == passes
     for outcome in outcomes:
         config = RULES[outcome["rule"]].config
-        asked = {name: value for name in AMD_OPTIONS if (value := getattr(config, name)) is not None}
+        asked = {name: value for name in AMD_OPTIONS if (value := vars(config).get(name)) is not None}
         if device_of(gpu).vendor == "amd":
             assert all(options == AMD_DEFAULTS | asked for options in outcome["options"]), outcome
         else:
