@@ -15,6 +15,7 @@ from .api.kvcache import flash_attn_with_kvcache, mha_fwd_kvcache
 from .api.merging import merge_attentions
 from .api.mha import mha_bwd, mha_fwd, mha_varlen_bwd, mha_varlen_fwd
 from .api.sdpa import scaled_dot_product_attention
+from .integrations.stand_ins import stand_in
 from .patch.counters import reset_stats, stats
 from .patch.explanation import explain
 from .patch.switch import disable, enable, is_enabled
@@ -46,5 +47,6 @@ __all__ = [
     "mha_varlen_fwd",
     "reset_stats",
     "scaled_dot_product_attention",
+    "stand_in",
     "stats",
 ]

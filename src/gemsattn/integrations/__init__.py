@@ -1,5 +1,5 @@
 """Entry points for other libraries. Each imports its library when it is used; `import gemsattn` imports none."""
 
-from . import transformers
+from . import stand_ins, transformers
 
-__all__ = ["transformers"]
+__all__ = ["stand_ins", "transformers"]
