@@ -1,0 +1,1 @@
+"""Stands in for `flash_attn.ops.triton`, in plain PyTorch."""
