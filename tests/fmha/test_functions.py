@@ -218,6 +218,21 @@ def test_an_op_says_what_it_supports_without_running(op):
     assert_ran()
 
 
+def test_a_subclass_of_an_op_runs_unless_it_brings_a_kernel():
+    class Tuned(fmha.FwOp):
+        SPLIT_K = 4
+
+    class Foreign(fmha.FwOp):
+        apply = staticmethod(plain_attention)
+
+    qkv = make_qkv(5, 7)
+    assert Tuned.is_available()
+    assert_like([attend(*qkv, op=(Tuned, None))], with_bias(), qkv)
+    with pytest.raises(ValueError, match="a subclass without `apply`"):
+        attend(*qkv, op=(Foreign, None))
+    assert_ran(forward=1)
+
+
 def test_fp8_has_no_backward_op():
     q, k, v = make_qkv(5, 7)
     inputs = fmha.Inputs(q, in_fp8(k, 1), in_fp8(v, 1))

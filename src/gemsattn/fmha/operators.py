@@ -22,6 +22,10 @@ class AttentionOpBase:
         return forward_params(call)
 
     @classmethod
+    def is_available(cls) -> bool:
+        return True
+
+    @classmethod
     def supports(cls, d: Inputs) -> bool:
         return not cls.not_supported_reasons(d)
 
@@ -56,8 +60,13 @@ AttentionOp = tuple[type[FwOp] | None, type[BwOp] | None]
 
 
 def check_op(op: object, ours: type[AttentionOpBase], name: str = "op") -> None:
-    if op is not None and op is not ours:
-        raise ValueError(f"{name} must be None or gemsattn.fmha.{ours.__name__}, got {op!r}")
+    if op is None or op is ours:
+        return
+    # Programs subclass an op to tune it. One with an `apply` brings a kernel of its own, which would not run.
+    if not (isinstance(op, type) and issubclass(op, ours)) or hasattr(op, "apply"):
+        raise ValueError(
+            f"{name} must be None or gemsattn.fmha.{ours.__name__}, or a subclass without `apply`, got {op!r}"
+        )
 
 
 def check_pair(op: object) -> None:

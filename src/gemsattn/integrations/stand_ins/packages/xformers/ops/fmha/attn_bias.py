@@ -1,0 +1,3 @@
+"""Offers the masks of `gemsattn.fmha.attn_bias`."""
+
+from gemsattn.fmha.attn_bias import *  # noqa: F403
