@@ -11,9 +11,10 @@ from ..ops.devices import NO_TRITON, has_triton
 from ..runtime.compile import THREAD_NAME
 from ..runtime.tables.errors import TableError
 from . import compile as compile_command
-from . import demo, info, run
+from . import demo, info
 from .bench import command as bench
 from .environment import UsageError
+from .run import command as run
 from .tune import command as tune
 
 INTERRUPTED = 130  # as a shell reports Ctrl-C
@@ -46,15 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not has_triton():
             raise UsageError(NO_TRITON.message)
         return int(arguments.run(arguments))
-    except (UsageError, TableError) as error:
-        print(f"gemsattn: {error}", file=sys.stderr)
-        return 2
-    except OSError as error:  # a full disk under the output, for example
-        if arguments.run is run.run:  # it is the script's, whose traceback is wanted
-            raise
+    except (UsageError, TableError, OSError) as error:  # the last from a full disk under the output, for example
         print(f"gemsattn: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        if arguments.run is not run.run:  # a script's threads and exit handlers must still run
-            _abandon_threads()
+        _abandon_threads()
         return INTERRUPTED

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -65,6 +66,16 @@ def test_a_kind_that_an_earlier_run_recorded_is_not_added_again(recorded, monkey
     for len_k, kinds in ((15, 1), (16, 2)):
         gemsattn.explain(*make_qkv(1, len_k, grad=False))
         assert len(second) == kinds
+
+
+def test_recorders_that_add_to_one_file_at_once_lose_nothing(tmp_path):
+    (path := tmp_path / "calls.json").write_bytes(STORED.read_bytes())
+    earlier = workload.load(path)
+    new = [Case("forward", "bfloat16", 1, heads, heads, 20, 20, 64, 64) for heads in range(1, 17)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda case: workload.Recorder([earlier[1], case]).add_to(path), new))
+    cases = workload.load(path)
+    assert (cases[:3], sorted(cases[3:], key=lambda case: case.heads)) == (earlier, new)
 
 
 def test_a_workload_is_neither_read_nor_written_beyond_the_limit(tmp_path, monkeypatch):

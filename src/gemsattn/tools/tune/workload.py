@@ -1,12 +1,15 @@
 """Records the calls that a program makes in a JSON file, the workload, and loads them again."""
 
+import contextlib
 import dataclasses
 import errno
 import json
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from ...core.params import MAX_LENGTH, FwdRefs
 from ...core.spec import FEATURES
@@ -22,6 +25,7 @@ from .cases import MASK_AXES, META, Case, build, case_of
 FORMAT = 1
 LARGEST_FILE = 2**26
 _LARGEST_BATCH = 2**20
+_LOCK_SECONDS = 60
 _NAMES: dict[str, Sequence[str]] = {"direction": PASSES, "dtype": DTYPES, "features": FEATURES, "mask_axes": MASK_AXES}
 _NAMES |= {"sinks": ("", *DTYPES[:3]), "segment_ids": ("", "int32", "int64"), "without_descales": ("q", "k", "v")}
 _FIELDS = {field.name: field for field in dataclasses.fields(Case)}
@@ -48,7 +52,10 @@ class Recorder:
         self._lock = threading.Lock()
 
     def __call__(self, params: FwdRefs, config_key: ConfigKey) -> None:
-        kind = _kind(case := case_of(params, config_key))
+        self._add(case_of(params, config_key))
+
+    def _add(self, case: Case) -> None:
+        kind = _kind(case)
         with self._lock:
             if kind not in self._kinds:
                 self._kinds.add(kind)
@@ -64,6 +71,24 @@ class Recorder:
             if len(content) > LARGEST_FILE:  # what is there can still be loaded, and this could not
                 raise OSError(errno.EFBIG, _size_limit())
             write_whole(path, content)
+
+    def add_to(self, path: Path) -> None:
+        """Adds to a workload the kinds that it lacks. Other processes may be doing the same."""
+        path = path.resolve()
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError, NotImplementedError):  # some file systems have no locks
+                stack.enter_context(filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_SECONDS))
+            # This runs inside a program's attention call, whose modes must not see the tensors that `load` makes.
+            merged = Recorder(earlier := [] if is_blank(path) else _load(path, _unchecked_case))
+            for case in self._cases.copy():
+                merged._add(case)
+            if len(merged) > len(earlier):
+                merged.save(path)
+
+
+def is_blank(path: Path) -> bool:
+    """Says whether a file is missing or empty, so that a workload can begin there."""
+    return not path.exists() or not path.stat().st_size
 
 
 def _setting(name: str, value: Any) -> Any:
@@ -87,14 +112,18 @@ def _setting(name: str, value: Any) -> Any:
     return value
 
 
-def _case(entry: Any) -> Case:
+def _unchecked_case(entry: Any) -> Case:
     if not isinstance(entry, dict):
         raise ValueError(f"expected an object, got {entry!r}")
     settings = {name: _setting(name, value) for name, value in entry.items()}
     for name, field in _FIELDS.items():
         if name not in settings and field.default is dataclasses.MISSING:
             raise ValueError(f"{name} is missing")
-    case = Case(**settings)
+    return Case(**settings)
+
+
+def _case(entry: Any) -> Case:
+    case = _unchecked_case(entry)
     params = build(case, META)
     found = [reason for reason in unsupported_reasons(params, Names()) if reason.label != "device meta"]
     if found := found + (no_backward_reasons(params, Names()) if case.direction != "forward" else []):
@@ -109,6 +138,10 @@ def _case(entry: Any) -> Case:
 
 
 def load(path: Path) -> list[Case]:
+    return _load(path, _case)
+
+
+def _load(path: Path, parse: Callable[[Any], Case]) -> list[Case]:
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
@@ -129,7 +162,7 @@ def load(path: Path) -> list[Case]:
     for number, entry in enumerate(document["calls"], 1):
         try:
             if (spelling := repr(entry)) not in cases:
-                cases[spelling] = _case(entry)
+                cases[spelling] = parse(entry)
         except (ValueError, RuntimeError) as error:  # PyTorch raises the latter for sizes whose product overflows
             raise UsageError(f"{path}, call {number}: {error}") from None
     return list(cases.values())
