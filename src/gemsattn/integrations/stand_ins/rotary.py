@@ -79,7 +79,8 @@ def apply_rotary(
     cos, sin = (rows.to(wide) for rows in _cos_and_sin(x, cos.detach(), sin.detach(), seqlen_offsets, cu_seqlens))
     rotated = apply_rotary_emb_torch(x.detach(), cos, -sin if conjugate else sin, interleaved)
     if not inplace:
-        return rotated.to(x.dtype)
+        # Dynamo in torch 2.11 loses the gradient of an autograd function that ends in a cast which does nothing.
+        return rotated if rotated.dtype == x.dtype else rotated.to(x.dtype)
     # Clients rotate the views that `unbind` and `split` return, whose versions autograd does not allow to change.
     x.data.copy_(rotated)
     return x

@@ -59,7 +59,7 @@ def flash_attn_func(
     """
     _refuse(qv=qv)
     options = window_size, attention_chunk, softcap, return_attn_probs, deterministic
-    descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    descales: dict[str, Any] = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
     return attend(q, k, v, *options, scale=softmax_scale, causal=causal, **descales)
 
 
@@ -81,7 +81,7 @@ def flash_attn_qkvpacked_func(
     """Runs `flash_attn_func` on qkv `(B, L, 3, H, D)` or `(B, L, num_heads_q + 2 * Hk, D)`."""
     q, k, v = (qkv[:, :, index] for index in qkv_indices(qkv, num_heads_q))
     options = window_size, attention_chunk, softcap, return_attn_probs, deterministic
-    descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    descales: dict[str, Any] = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
     return attend(q, k, v, *options, scale=softmax_scale, causal=causal, **descales)
 
 

@@ -67,9 +67,10 @@ def _flash_attn_varlen_forward(
     zero_tensors: bool = False,
 ) -> FourTensors:
     """Runs `mha_varlen_fwd`. Returns `(out, softmax_lse, S_dmask, rng_state)`."""
-    places = cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table
-    options = dropout_p, softmax_scale, zero_tensors, causal, window_size_left, window_size_right, softcap
-    return mha_varlen_fwd(q, k, v, None, *places, alibi_slopes, max_seqlen_q, max_seqlen_k, *options, return_softmax)
+    tensors = q, k, v, None, cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table, alibi_slopes
+    window = window_size_left, window_size_right
+    options = dropout_p, softmax_scale, zero_tensors, causal, *window, softcap, return_softmax
+    return mha_varlen_fwd(*tensors, max_seqlen_q, max_seqlen_k, *options)
 
 
 def _flash_attn_backward(

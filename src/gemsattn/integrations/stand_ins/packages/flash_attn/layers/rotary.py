@@ -136,7 +136,7 @@ class RotaryEmbedding(torch.nn.Module):
     ) -> None:
         table = self._cos_cached
         fits = table is not None and seqlen <= self._seq_len_cached and (table.device, table.dtype) == (device, dtype)
-        if fits and not (self.training and table.is_inference()):
+        if fits and (not self.training or torch.compiler.is_compiling() or not table.is_inference()):
             return
         self._seq_len_cached = seqlen
         # Casting a model to 16 bits also rounds this buffer, which would spoil the angles of late positions.
