@@ -11,7 +11,7 @@ def _registered():
 @pytest.fixture
 def calls(monkeypatch):
     """The arguments of each call of `gemsattn.attention`, which still runs."""
-    from gemsattn.integrations.transformers import layer, packing
+    from gemsattn.integrations.transformers import layer, packing, paged_cache
 
     recorded, attention = [], layer.attention
 
@@ -21,4 +21,5 @@ def calls(monkeypatch):
 
     monkeypatch.setattr(layer, "attention", recording)
     monkeypatch.setattr(packing, "attention", recording)
+    monkeypatch.setattr(paged_cache, "attention", recording)
     return recorded

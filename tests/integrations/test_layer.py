@@ -98,7 +98,8 @@ def test_asking_for_the_weights_warns():
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [
-        *(({name: STARTS}, NotImplementedError, name) for name in ("sinks", "indices", "block_indices", "block_table")),
+        *(({name: STARTS}, NotImplementedError, name) for name in ("sinks", "indices", "block_indices")),
+        *(({name: STARTS}, NotImplementedError, name) for name in ("block_table", "read_index")),
         ({"attention_mask": torch.ones(1, 1, 1, LENGTH, dtype=torch.long)}, TypeError, "not torch.int64"),
         ({"attention_mask": {}}, TypeError, "not dict"),
         ({"cu_seq_lens_k": STARTS}, TypeError, "not NoneType and Tensor"),

@@ -12,6 +12,7 @@ def register() -> None:
     except ImportError as error:
         raise ImportError(f"gemsattn's integration needs transformers 5.17 or later: {error}") from error
 
+    from .continuous_batching import admit_to_continuous_batching
     from .empty_cache import separate_on_empty_cache
     from .layer import attend_in_layer
     from .loading import prepare_models_for
@@ -22,3 +23,4 @@ def register() -> None:
     AttentionMaskInterface.register(_NAME, make_mask)
     separate_on_empty_cache(_NAME)
     prepare_models_for(_NAME)
+    admit_to_continuous_batching(_NAME)

@@ -12,14 +12,17 @@ from .families import config_of, family_of, is_built_in, may_be_cross_attention,
 from .lazy_mask import LazyMask
 from .model_call import packed_batch_in_use
 from .packing import attend_packed
+from .paged_cache import CACHED_KEYS
+from .windows import WINDOWS
 
 # Models pass many keywords that are not meant for attention. These are, and we do not have them.
 _UNSUPPORTED = {
     "sinks": "sinks that differ between queries",
     "indices": "a sparse choice of keys",
     "block_indices": "a sparse choice of key blocks",
-    "block_table": "transformers' paged cache",
 }
+# Continuous batching passes these, and its cache must have translated them.
+_PAGED = ("block_table", "read_index")
 
 
 def attend_in_layer(
@@ -37,12 +40,21 @@ def attend_in_layer(
 ) -> tuple[Tensor, None]:
     """Takes `(B, H, L, D)` with the key heads as they are. Returns `(B, L, H, D)`, and None for the weights."""
     _check_keywords(module, keywords)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    arguments = _scoring(scaling, softcap, s_aux, dropout, keywords)
+    if CACHED_KEYS in keywords:
+        _check_unmasked(module, attention_mask, position_bias, "continuous batching")
+        return keywords[CACHED_KEYS].attend(q, k, v, arguments).contiguous(), None
+    if WINDOWS in keywords:
+        _check_unmasked(module, attention_mask, position_bias, "packed windows")
+        arguments.update(_band_of_layer(module, keywords))
+        return attend_packed(q, k, v, arguments, keywords[WINDOWS]).contiguous(), None
+
     len_q, len_k = query.shape[2], key.shape[2]
     has_boundaries = keywords.get("cu_seq_lens_q") is not None or keywords.get("cu_seq_lens_k") is not None
     is_packed = has_boundaries and reads_text(module)
     position_ids = None if has_boundaries else keywords.get("position_ids")
 
-    arguments: dict[str, Any] = {"scale": scaling}
     bias = position_bias
     if attention_mask is None:
         arguments.update(_band_of_layer(module, keywords))
@@ -65,6 +77,21 @@ def attend_in_layer(
 
     if bias is not None:
         arguments["bias"] = bias if bias.dtype == query.dtype else bias.float()
+
+    if is_packed:
+        _check_keys_are_queries(module, len_q, len_k)
+    has_keywords = is_packed or (attention_mask is None and "q_segment_ids" in arguments)
+    _report_to_batch(module, attention_mask, has_keywords, len_q, len_k)
+
+    out = attend_packed(q, k, v, arguments, keywords) if is_packed else attention(q, k, v, **arguments)
+    return out.contiguous(), None  # models view it
+
+
+def _scoring(
+    scaling: float | None, softcap: float | None, s_aux: Tensor | None, dropout: float, keywords: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns the arguments of `attention` that are the same for any layout of the tokens."""
+    arguments: dict[str, Any] = {"scale": scaling}
     if softcap is not None:
         arguments["softcap"] = softcap
     if s_aux is not None:
@@ -73,15 +100,7 @@ def attend_in_layer(
         arguments["dropout_p"] = dropout
     if keywords.get("deterministic"):
         arguments["deterministic"] = True
-
-    if is_packed:
-        _check_keys_are_queries(module, len_q, len_k)
-    has_keywords = is_packed or (attention_mask is None and "q_segment_ids" in arguments)
-    _report_to_batch(module, attention_mask, has_keywords, len_q, len_k)
-
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = attend_packed(q, k, v, arguments, keywords) if is_packed else attention(q, k, v, **arguments)
-    return out.contiguous(), None  # models view it
+    return arguments
 
 
 def _counts_own_tokens(module: torch.nn.Module) -> bool:
@@ -111,12 +130,24 @@ def _check_keys_are_queries(module: torch.nn.Module, len_q: int, len_k: int) -> 
         )
 
 
+def _check_unmasked(module: torch.nn.Module, mask: object, bias: Tensor | None, layout: str) -> None:
+    if mask is not None or bias is not None:
+        name = "attention_mask" if bias is None else "position_bias"
+        raise NotImplementedError(f"gemsattn cannot combine {layout} with the `{name}` of {family_of(module)}'s layers")
+
+
 def _check_keywords(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
     for name, meaning in _UNSUPPORTED.items():
         if keywords.get(name) is not None:
             raise NotImplementedError(
                 f"gemsattn does not support `{name}`, {meaning}, which {family_of(module)} passes: "
                 'use attn_implementation="eager"'
+            )
+    for name in _PAGED:
+        if keywords.get(name) is not None and CACHED_KEYS not in keywords:
+            raise NotImplementedError(
+                f"gemsattn cannot run continuous batching on {family_of(module)}: a layer passes `{name}`, but has "
+                "not stored its keys in the paged cache. Use generate()"
             )
     if keywords.get("output_attentions"):
         warnings.warn(

@@ -3,12 +3,14 @@
 import functools
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NoReturn
 
 from transformers import PreTrainedModel
 
 from .model_call import check_calls_of
 from .model_source import note_source_of
+from .windows import pack_windows_in
 
 
 def prepare_models_for(implementation: str) -> None:
@@ -24,7 +26,9 @@ def _preparing(choose: Callable[..., str], implementation: str) -> Callable[...,
         chosen = choose(model, *args, **kwargs)
         if chosen == implementation:
             note_source_of(model)
-            _refuse_in_class_tables(type(model), implementation)
+            for module in _modules_of(type(model)):
+                _refuse_in_class_tables(module, implementation)
+                pack_windows_in(module, implementation)
             check_calls_of(model, implementation)
         return chosen
 
@@ -32,16 +36,21 @@ def _preparing(choose: Callable[..., str], implementation: str) -> Callable[...,
     return choose_and_prepare
 
 
-def _refuse_in_class_tables(model_class: type, implementation: str) -> None:
+def _modules_of(model_class: type) -> list[ModuleType]:
+    """Returns the modules of transformers' families that define the class or its bases."""
+    names = {base.__module__ for base in model_class.__mro__}
+    return [sys.modules[name] for name in names if name.startswith("transformers.models.")]
+
+
+def _refuse_in_class_tables(module: ModuleType, implementation: str) -> None:
     """Gives a reason in place of a KeyError where a family looks its attention class up by the implementation's name.
 
     The entry raises only when it is used, since the same file may hold other towers that do run on our attention.
     """
-    modules = {base.__module__ for base in model_class.__mro__}
-    for module in (name for name in modules if name.startswith("transformers.models.")):
-        for name, table in vars(sys.modules[module]).items():
-            if name.endswith("_ATTENTION_CLASSES"):
-                table.setdefault(implementation, functools.partial(_refuse, module.split(".")[2], tuple(table)))
+    family = module.__name__.split(".")[2]
+    for name, table in vars(module).items():
+        if name.endswith("_ATTENTION_CLASSES"):
+            table.setdefault(implementation, functools.partial(_refuse, family, tuple(table)))
 
 
 def _refuse(family: str, choices: tuple[str, ...], config: Any, *args: Any, **kwargs: Any) -> NoReturn:

@@ -85,6 +85,8 @@ def _read(config: Any, names: tuple[str, ...], args: tuple[Any, ...], kwargs: di
 
     Raises or warns where no mask can keep the documents apart.
     """
+    if kwargs.get("read_index") is not None:  # continuous batching, whose cache tells each layer of the requests
+        return None
     batch = read_packed_batch(config, dict(zip(names, args, strict=False)) | kwargs)
     if batch is None:
         return None
