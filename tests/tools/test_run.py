@@ -209,12 +209,12 @@ def test_torch_is_noticed_where_a_module_that_imports_it_fails(run):
     assert "runs without gemsattn" in done.stderr
 
 
-@pytest.mark.parametrize("target", ["train.py", "-m train", "job", "plain", "job.sh", "./job.sh", "sh job.sh"])
+@pytest.mark.parametrize("target", ["train.py", "-m train", "job", "test", "job.sh", "./job.sh", "sh job.sh"])
 def test_each_kind_of_target_gets_its_arguments(run, target):
     script = "import sys; print(__name__, sys.argv[1:]); sys.exit(4)"
     Path("job").mkdir()
     Path("job/__main__.py").write_text(script)
-    Path("plain").write_text(script)
+    Path("test").write_text(script)  # also the name of a command
     Path("job.sh").write_text(f'#!/bin/sh\n"{sys.executable}" train.py "$@"')
     Path("job.sh").chmod(0o755)
     done = run(*target.split(), "a b", "-m", script=script)

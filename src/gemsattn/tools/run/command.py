@@ -33,6 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND [ARGS]", help="a Python script, or any other program")
 
 
+def _looks_like_python(path: Path) -> bool:
+    with path.open("rb") as file:
+        first_line = file.readline(256)
+    if first_line.startswith(b"#!"):
+        return path.suffix != ".sh" and b"python" in first_line
+    return path.suffix != ".sh" and not first_line.startswith(b"\x7fELF")
+
+
 def _launcher(target: str, is_module: bool) -> list[str]:
     """Returns the words that start the target: Python's for a script or a module, and its own for a program."""
     if is_module:
@@ -43,14 +51,14 @@ def _launcher(target: str, is_module: bool) -> list[str]:
     path = Path(target)
     if (path.suffix in _PYTHON_SUFFIXES and path.is_file()) or (path / "__main__.py").is_file():
         return [sys.executable, target]
+    # A script here comes before a command of its name, such as `test`. An executable's path keeps the Python it names.
+    is_executable_path = os.sep in target and shutil.which(target) is not None
+    if path.is_file() and not is_executable_path and _looks_like_python(path):
+        return [sys.executable, target]
     if shutil.which(target):
         return [target]
     if not path.is_file():
         raise UsageError(f"cannot run {target}: there is no such file or command")
-    with path.open("rb") as file:
-        first_line = file.readline(256)
-    if path.suffix != ".sh" and (b"python" in first_line or not first_line.startswith((b"#!", b"\x7fELF"))):
-        return [sys.executable, target]
     if not os.access(path, os.X_OK):
         raise UsageError(f"cannot run {target}: it is not executable; name its interpreter, as in `bash {target}`")
     return [str(path.absolute())]
