@@ -9,7 +9,7 @@ import torch
 from tests.helpers import DEVICE
 from tests.integrations import screen
 from tests.integrations.tiny_configs import tiny_config
-from tests.integrations.tiny_models import agrees, assert_all_agree, assert_ran, with_gradients
+from tests.integrations.tiny_models import agrees, assert_all_agree, assert_ran, since_5_27, with_gradients
 
 GRIDS = [[1, 6, 4], [1, 2, 2], [1, 2, 2]]
 PATCHES = [0, 24, 28, 32]
@@ -19,6 +19,12 @@ TOWERS = {
     "glm4v": ({"image_size": 8}, 24, "Glm4vVisionModel"),
     "video_llama_3": ({}, 12, "VideoLlama3VisionModel"),
 }
+
+
+@pytest.fixture(autouse=True)
+def _exact_convolutions(monkeypatch):
+    """cuDNN would round the gradient of the patch embedding to TF32."""
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
 
 
 def make_towers(family):
@@ -57,6 +63,18 @@ def test_a_checkpoint_packs_them_again():
     ours.gradient_checkpointing_enable()
     assert_all_agree(results(ours.train(), "qwen2_5_vl"), results(eager, "qwen2_5_vl"))
     assert_ran(4, 2)
+
+
+@since_5_27
+@torch.inference_mode()
+def test_boundaries_may_be_refilled_between_passes(calls):
+    eager, ours = make_towers("glm4v")
+    starts = torch.tensor([0, 12, 24, 32], dtype=torch.int32, device=DEVICE)
+    encode(ours, "glm4v", cu_seqlens=starts)
+    starts.copy_(torch.tensor(PATCHES))
+    assert agrees(encode(ours, "glm4v", cu_seqlens=starts), encode(eager, "glm4v"))
+    assert [call["max_seqlen_q"] for call in calls] == [12, 12, 24, 24]
+    assert_ran(4)
 
 
 @torch.no_grad()

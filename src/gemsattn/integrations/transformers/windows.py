@@ -18,7 +18,8 @@ from transformers.utils.import_utils import is_tracing
 WINDOWS = "gemsattn_windows"
 _MARK = "is_packed_by_gemsattn"
 
-# A tower hands the same boundaries to all its layers, so they share one read from the device.
+# A tower hands the same boundaries to all its layers, so they share one read from the device. Each entry holds the
+# longest window and the layers that have used it.
 _longest_windows = WeakTensorKeyDictionary()
 
 
@@ -45,7 +46,9 @@ def _packing(forward: Callable[..., Any], implementation: str) -> Callable[..., 
         if self.config._attn_implementation != implementation or not _can_pack(arguments):
             return forward(self, *args, **kwargs)
         starts = arguments["cu_seqlens"]
-        longest = arguments.get("max_seqlen") or _longest(starts)
+        longest = arguments.get("max_seqlen")
+        if longest is None:
+            longest = _longest(starts, self)
         windows = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": longest, "max_length_k": longest}
         # The layer reads these on the host.
         whole = torch.tensor([0, arguments["hidden_states"].shape[-2]], device="cpu")
@@ -61,11 +64,14 @@ def _can_pack(arguments: dict[str, Any]) -> bool:
     return has_one_row and arguments.get("cu_seqlens") is not None and arguments.get("attention_mask") is None
 
 
-def _longest(starts: Tensor) -> int | None:
+def _longest(starts: Tensor, layer: torch.nn.Module) -> int | None:
     """Returns the length of the longest window, or None where a trace forbids reading it."""
     if is_tracing(starts):
         return None
-    if starts not in _longest_windows:
-        _longest_windows[starts] = int(starts.diff().max())
-    longest: int = _longest_windows[starts]
+    # A layer that comes again begins another pass, for which the caller may have refilled the same tensor.
+    if starts not in _longest_windows or id(layer) in _longest_windows[starts][1]:
+        _longest_windows[starts] = int(starts.diff().max()), set()
+    longest: int
+    longest, layers = _longest_windows[starts]
+    layers.add(id(layer))
     return longest
