@@ -36,6 +36,20 @@ def test_the_passes_equal_the_public_function(kind):
     torch.testing.assert_close(softmax_d[..., :3], (out.float() * dout).sum(-1).mT[..., :3])
 
 
+@pytest.mark.parametrize("kind", ["", "varlen_"])
+def test_the_backward_passes_refuse_float32(kind):
+    from flash_attn import flash_attn_interface as interface
+
+    q = randn(*(() if kind else (1,)), 3, 2, 16, dtype=torch.float32)
+    offsets = torch.tensor([0, 3], dtype=torch.int32, device=DEVICE)
+    sequences = (offsets, offsets, 3, 3) if kind else ()
+    lse, grads = torch.zeros_like(q[..., 0].mT), [torch.empty_like(q) for _ in range(3)]
+    backward = getattr(interface, f"_flash_attn_{kind}backward")
+    with pytest.raises(TypeError, match="only float16 and bfloat16"):
+        backward(q, q, q, q, q, lse, *grads, *sequences, 0.0, None, False, -1, -1, 0.0, None, False)
+    assert_counts("portable")
+
+
 def test_the_varlen_forward_takes_pages():
     from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
 

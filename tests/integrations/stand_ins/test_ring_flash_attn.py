@@ -24,7 +24,6 @@ def unfused(qkv, dout, visible, dtype):
 def check(function, rows, *sequences, documents=(LENGTH,)):
     """Holds this rank's rows of the output and the gradients to the promised accuracy, against whole documents."""
     torch.manual_seed(0)
-    # In float32, ring-flash-attn's sums of gradients would share memory with its buffers.
     *qkv, dout = (torch.randn(LENGTH, 2, 16).bfloat16() for _ in range(4))
     visible = torch.block_diag(*(torch.ones(length, length) for length in documents)).tril().bool()
     wide = [tensor.double().requires_grad_() for tensor in qkv]

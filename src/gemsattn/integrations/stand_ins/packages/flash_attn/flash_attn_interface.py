@@ -3,8 +3,10 @@
 Clients read the passes' argument names and defaults from their signatures. Autograd does not see the passes.
 """
 
+import torch
 from torch import Tensor
 
+from gemsattn.api import checks
 from gemsattn.api.flash_attn import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -73,6 +75,20 @@ def _flash_attn_varlen_forward(
     return mha_varlen_fwd(*tensors, max_seqlen_q, max_seqlen_k, *options)
 
 
+def _refuse_float32(q: Tensor) -> None:
+    """Raises as the original does, since ring-flash-attn relies on it.
+
+    That starts its sums with `dq.to(torch.float32)`, which in float32 is the buffer that the next pass overwrites.
+    """
+    checks.dense(q=q)
+    if q.dtype == torch.float32:
+        raise TypeError(
+            "q has dtype torch.float32; flash-attn's backward passes take only float16 and bfloat16, and callers such "
+            "as ring-flash-attn get wrong gradients otherwise. Cast q, k and v, or call gemsattn.mha_bwd or "
+            "gemsattn.mha_varlen_bwd, which take float32"
+        )
+
+
 def _flash_attn_backward(
     dout: Tensor,
     q: Tensor,
@@ -93,7 +109,8 @@ def _flash_attn_backward(
     deterministic: bool,
     rng_state: Tensor | None = None,
 ) -> Tensor:
-    """Runs `mha_bwd` into `dq`, `dk` and `dv`. Returns `softmax_d`."""
+    """Runs `mha_bwd` into `dq`, `dk` and `dv`, in 16 bits only. Returns `softmax_d`."""
+    _refuse_float32(q)
     options = dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, deterministic
     return mha_bwd(dout, q, k, v, out, softmax_lse, dq, dk, dv, alibi_slopes, *options, rng_state=rng_state)[3]
 
@@ -123,7 +140,8 @@ def _flash_attn_varlen_backward(
     rng_state: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> Tensor:
-    """Runs `mha_varlen_bwd` into `dq`, `dk` and `dv`. Returns `softmax_d`."""
+    """Runs `mha_varlen_bwd` into `dq`, `dk` and `dv`, in 16 bits only. Returns `softmax_d`."""
+    _refuse_float32(q)
     tensors = dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, alibi_slopes
     options = dropout_p, softmax_scale, zero_tensors, causal, window_size_left, window_size_right, softcap
     return mha_varlen_bwd(*tensors, max_seqlen_q, max_seqlen_k, *options, deterministic, rng_state=rng_state)[3]
