@@ -62,14 +62,14 @@ def test_rotation_and_its_gradient(rotary, shape, offsets, cu_seqlens, positions
 @pytest.mark.parametrize("scale_base", [None, 8])
 @pytest.mark.parametrize("form", ["qkv", "grouped", "kv"])
 def test_the_module_rotates_q_and_k(rotary, form, scale_base):
-    module = rotary.RotaryEmbedding(6, 100, scale_base=scale_base, device=DEVICE)
+    module = rotary.RotaryEmbedding(6, 100, scale_base=scale_base, device=DEVICE).eval()
     x, positions, gain = randn(2, 4, 6, 8), torch.arange(8, 12), 1
     if scale_base:
         gain = ((tensor([0, 2, 4]) + 2.4) / 8.4) ** ((torch.arange(12, device=DEVICE)[:, None] - 6) / scale_base)
     q, k, v = x.split([4, 1, 1] if form == "grouped" else 2, 2)
     expected = torch.cat((rotated(q, positions, gain=gain), rotated(k, positions, gain=1 / gain), v), 2)
     with torch.inference_mode():
-        module(x.clone(), seqlen_offset=8, num_heads_q=4)  # its tables are of no use in training
+        module(x.clone(), seqlen_offset=8, num_heads_q=4)  # autograd cannot save these tables
     if form == "kv":
         q, kv = module(x[:, :, :2].clone(), x[:, :, 2:].unflatten(2, (2, 2)).clone(), tensor([8, 8]), 12)
         got = torch.cat((q, kv.flatten(2, 3)), 2)
@@ -83,6 +83,15 @@ def test_a_compiled_rotation_keeps_its_gradient(rotary):
     x = randn(1, 3, 2, 8)
     got = torch.compile(rotary.apply_rotary_emb, fullgraph=True, backend="aot_eager")(x, COS, SIN)
     assert_same_with_gradient(got, rotated(x, torch.arange(3)), x)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("emb", (1, 3, 2, 8)), ("emb_kv_", (1, 3, 2, 1, 8))])
+def test_offsets_that_advance_before_the_backward_are_loud(rotary, name, shape):
+    offsets = tensor([2])
+    out = getattr(rotary, f"apply_rotary_{name}")(randn(*shape).clone(), COS, SIN, seqlen_offsets=offsets)
+    offsets += 3
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
 
 
 def test_a_module_in_16_bits_keeps_its_angles(rotary):

@@ -23,17 +23,22 @@ __all__ = [
 
 
 class _Rotation(torch.autograd.Function):
-    """Gives a rotation its gradient, which is the opposite rotation, so that no activation is saved."""
+    """Gives a rotation its gradient, which is the opposite rotation, so that no activation is saved.
+
+    `constants` are the tables and positions that `rotate` reads.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rotate: Callable[..., Tensor], inplace: bool) -> Tensor:
-        ctx.rotate = rotate
+    def forward(ctx: Any, x: Tensor, rotate: Callable[..., Tensor], inplace: bool, *constants: Any) -> Tensor:
+        ctx.rotate, ctx.no_gradients = rotate, (None,) * (2 + len(constants))
+        ctx.save_for_backward(*(each for each in constants if isinstance(each, Tensor)))
         return rotate(x, inplace=inplace, conjugate=False)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.rotate(grad, inplace=False, conjugate=True), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # raises if one has been changed in place since the forward
+        return ctx.rotate(grad, inplace=False, conjugate=True), *ctx.no_gradients
 
 
 def apply_rotary_emb(
@@ -51,7 +56,7 @@ def apply_rotary_emb(
     def rotate(rows: Tensor, inplace: bool, conjugate: bool) -> Tensor:
         return apply_rotary(rows, cos, sin, seqlen_offsets, cu_seqlens, max_seqlen, interleaved, inplace, conjugate)
 
-    return _Rotation.apply(x, rotate, inplace)
+    return _Rotation.apply(x, rotate, inplace, cos, sin, seqlen_offsets, cu_seqlens)
 
 
 apply_rotary_emb_func = apply_rotary_emb
@@ -69,7 +74,8 @@ def _rotate_parts(
             rotate_part(whole[:, :, index], cos, sin, seqlen_offsets)
         return whole
 
-    return _Rotation.apply(stack, rotate, True)
+    tables = [table for _, cos, sin in parts for table in (cos, sin)]
+    return _Rotation.apply(stack, rotate, True, seqlen_offsets, *tables)
 
 
 def apply_rotary_emb_qkv_(
@@ -136,7 +142,7 @@ class RotaryEmbedding(torch.nn.Module):
     ) -> None:
         table = self._cos_cached
         fits = table is not None and seqlen <= self._seq_len_cached and (table.device, table.dtype) == (device, dtype)
-        if fits and (not self.training or torch.compiler.is_compiling() or not table.is_inference()):
+        if fits and (not torch.is_grad_enabled() or torch.compiler.is_compiling() or not table.is_inference()):
             return
         self._seq_len_cached = seqlen
         # Casting a model to 16 bits also rounds this buffer, which would spoil the angles of late positions.
