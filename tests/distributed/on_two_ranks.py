@@ -4,7 +4,6 @@ PyTorch shards attention only through its GPU ops. The interpreter has ours on t
 """
 
 import copy
-import datetime
 import functools
 import sys
 from unittest import mock
@@ -22,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gemsattn
 from gemsattn.tools.transformer import Transformer, counting_tokens
 from tests import quick_interpreter
+from tests.distributed.gloo import join_group
 from tests.helpers import DEVICE, assert_counts, make_qkv, sdpa
 
 RANKS, HEADS, ROWS = 2, 1, 2  # the last two are axes
@@ -134,8 +134,7 @@ def on_rank(rank, scenario, meeting_file):
     quick_interpreter.install()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    patience = datetime.timedelta(minutes=4)
-    distributed.init_process_group("gloo", f"file://{meeting_file}", patience, RANKS, rank)
+    join_group(meeting_file, RANKS, rank)
     globals()[scenario](init_device_mesh("cpu", (RANKS,)))
     distributed.barrier()
     distributed.destroy_process_group()

@@ -1,6 +1,5 @@
 """ring-flash-attn on two gloo processes. Run as a program, this file forks both, and each checks its own shard."""
 
-import datetime
 import importlib.util
 import multiprocessing
 import sys
@@ -11,6 +10,7 @@ import torch
 from torch import distributed
 
 import gemsattn
+from tests.distributed.gloo import join_group
 
 RANKS, LENGTH = 2, 16
 
@@ -42,7 +42,7 @@ def check(function, rows, *sequences, documents=(LENGTH,)):
 def run_rank(rank, meeting_file):
     import ring_flash_attn as ring
 
-    distributed.init_process_group("gloo", f"file://{meeting_file}", datetime.timedelta(seconds=120), RANKS, rank)
+    join_group(meeting_file, RANKS, rank)
     rows, offsets = torch.arange(LENGTH), torch.tensor([0, 2, 8], dtype=torch.int32)
     zigzag = rows.view(4, -1)[[rank, 3 - rank]].flatten()
     halves = torch.cat([document.chunk(2)[rank] for document in rows.split([4, 12])])
@@ -57,7 +57,8 @@ def run_rank(rank, meeting_file):
 def test_ring_attention_equals_attention_on_one_process(tmp_path):
     from tests.helpers import run_python
 
-    printed = run_python(__file__, tmp_path / "meeting", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    command = "-m", "tests.integrations.stand_ins.test_ring_flash_attn", tmp_path / "meeting"
+    printed = run_python(*command, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     assert printed.count("right") == RANKS
 
 
