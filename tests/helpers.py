@@ -16,7 +16,7 @@ import gemsattn
 from gemsattn.core import reference
 from gemsattn.core.dropout import seeded
 from gemsattn.core.params import Dropout, FwdParams, Masking, Scoring
-from gemsattn.ops.eager import attend
+from gemsattn.ops.attend import attend
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe
 from gemsattn.runtime.tables.reader import parse_table, read_table

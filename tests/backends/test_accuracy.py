@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gemsattn.ops.eager import attend
+from gemsattn.ops.attend import attend
 from tests.helpers import CAUSAL, FULL, ON_HOPPER, assert_counts, describe_call, make_qkv, randn, sdpa, size
 
 MOST_RMS, MOST_LARGEST = 1.1, 1.25  # times the other kernel's

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gemsattn.core import reference
-from gemsattn.ops.eager import attend
+from gemsattn.ops.attend import attend
 from tests.helpers import (
     CAUSAL,
     HALF,

@@ -6,7 +6,7 @@ import torch
 import gemsattn
 from gemsattn.core.params import Masking
 from gemsattn.core.reference import faults
-from gemsattn.ops.eager import attend
+from gemsattn.ops.attend import attend
 from tests.backends.checks import both_passes, random_dout, with_dropout
 from tests.helpers import (
     CAUSAL,

@@ -5,7 +5,7 @@ import torch
 
 from gemsattn.core import reference
 from gemsattn.core.params import Dropout
-from gemsattn.ops.eager import attend
+from gemsattn.ops.attend import attend
 from tests.helpers import (
     CAUSAL,
     DEVICE,

@@ -8,7 +8,7 @@ import torch
 
 from gemsattn.core import reference
 from gemsattn.core.params import Masking
-from gemsattn.ops.eager import attend
+from gemsattn.ops.attend import attend
 from gemsattn.ops.forward import forward
 from gemsattn.runtime.tables.schema import Table
 from tests.helpers import (

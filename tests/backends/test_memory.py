@@ -9,7 +9,7 @@ import torch
 
 from gemsattn.core import layout, reference
 from gemsattn.core.params import BwdParams
-from gemsattn.ops.eager import attend
+from gemsattn.ops.attend import attend
 from gemsattn.ops.forward import forward
 from gemsattn.ops.gradients import backward
 from tests.backends.checks import binaries_of_forwards

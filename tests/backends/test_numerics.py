@@ -7,7 +7,7 @@ import torch
 
 import gemsattn
 from gemsattn.core.params import Masking
-from gemsattn.ops.eager import attend
+from gemsattn.ops.attend import attend
 from tests.backends.checks import check_forward
 from tests.helpers import (
     CAUSAL,

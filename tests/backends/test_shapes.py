@@ -10,8 +10,8 @@ import gemsattn
 from gemsattn.backends.portable.config import AMD_OPTIONS
 from gemsattn.core.params import Masking
 from gemsattn.core.reference import attention, faults
+from gemsattn.ops.attend import attend
 from gemsattn.ops.dry_run import compile_pass
-from gemsattn.ops.eager import attend
 from gemsattn.ops.forward import forward
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe

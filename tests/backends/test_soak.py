@@ -10,7 +10,7 @@ import torch
 
 from gemsattn.core import reference
 from gemsattn.core.params import FwdParams
-from gemsattn.ops.eager import attend
+from gemsattn.ops.attend import attend
 from tests.helpers import (
     CAUSAL,
     DEVICE,

@@ -9,8 +9,9 @@ from torch import Tensor
 from ..core.params import FLOAT8, Dropout, FwdParams, Scoring, Sequences, scale_or_default
 from ..core.support import Names, refuse, wrong_rank
 from ..core.torch_compat import is_observed
+from ..ops.attend import attend
 from ..ops.devices import unsupported_reasons
-from ..ops.eager import Request, attend
+from ..ops.eager import Request
 from ..ops.gathering import gathered, needs_gathering
 from ..ops.validation import validate
 from . import checks

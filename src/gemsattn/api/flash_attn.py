@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ..core.dropout import seeded
 from ..core.support import Names
-from ..ops.eager import Request, attend
+from ..ops.attend import attend
+from ..ops.eager import Request
 from ..ops.prepared import Tensors
 from . import checks
 from .entry import EntryPoint, slots_of

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..core.layout import empty_with_padded_rows
 from ..core.params import FwdParams, Scoring, Sequences
 from ..core.support import Names, refuse, wrong_rank
+from ..ops.attend import attend
 from ..ops.devices import unsupported_reasons
-from ..ops.eager import attend
 from . import checks
 from .casting import autocast
 from .flash_args import heads_first, maximum

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from ..core.params import Dropout, FwdParams, Masking, Scoring, scale_or_default
 from ..core.support import Names, UnsupportedReason, invalid, refuse
+from ..ops.attend import attend
 from ..ops.devices import unsupported_reasons
-from ..ops.eager import Request, attend
+from ..ops.eager import Request
 from . import checks
 from .broadcast import to_batched
 from .casting import autocast

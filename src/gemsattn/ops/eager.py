@@ -12,14 +12,12 @@ from ..core.params import FwdParams, NewTokens, Outputs, needs_gradient
 from ..core.support import Names, no_backward_reasons
 from ..core.torch_compat import (
     bare_apply,
-    has_saved_tensor_hooks,
     hide_from_dynamo,
-    in_forward_ad,
     is_observed,
     needs_dispatch,
 )
 from ..runtime.passes import NULL, PreparedPass
-from .autograd import attend_as_op, gradients
+from .autograd import gradients
 from .backward import expect_backward
 from .binding import Binding, bind, binding_of, new_lse, new_result
 from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, TENSOR_NAMES, FlatCall, flatten
@@ -28,7 +26,6 @@ from .gradients import prepare_gradients
 from .kvcache import NEW_NAMES, bind_new_tokens, plan_append, rotates_per_token
 from .plan import new_planner
 from .prepared import Tensors, prepared
-from .torch_ops import needs_op
 from .validation import is_checking, validate
 
 # Takes a call's tensors and their addresses. Returns the output, or the output and the log-sum-exp.
@@ -226,7 +223,7 @@ def gradient_key(tensors: Tensors) -> tuple[bool, ...] | Literal[False]:
 
 
 @hide_from_dynamo
-def _attend_eagerly(request: Request) -> Outputs:
+def attend_eagerly(request: Request) -> Outputs:
     """Serves a call whose tensors are not the caller's own arguments, but were computed from them."""
     validate(request.params, request.names)
     flat = request.flat()
@@ -234,14 +231,3 @@ def _attend_eagerly(request: Request) -> Outputs:
     options = flat.options, gradient_key(tensors)
     call, addresses = prepared(_prepare_flat, tensors, options, request)
     return Outputs(*call(tensors, addresses))
-
-
-def attend(
-    params: FwdParams, deterministic: bool = False, names: Names = DEFAULT_NAMES, stack: Tensor | None = None
-) -> Outputs:
-    """Runs a differentiable call: eagerly, or as an op if a tracer, mode or checkpoint must see it."""
-    if in_forward_ad():  # a tangent would be dropped without a word
-        raise NotImplementedError("gemsattn has no forward-mode derivative (jvp, jacfwd, dual tensors)")
-    if needs_op(params) or has_saved_tensor_hooks():
-        return attend_as_op(params, deterministic, names, stack)
-    return _attend_eagerly(Request(params, names, deterministic, True, stack))

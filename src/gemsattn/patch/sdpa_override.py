@@ -22,9 +22,10 @@ from ..core.torch_compat import (
     has_saved_tensor_hooks,
     is_plain_fused_call,
 )
+from ..ops.attend import attend
 from ..ops.autograd import attend_as_op
 from ..ops.binding import Binding
-from ..ops.eager import PreparedCall, Request, attend, gradient_key, prepare_call
+from ..ops.eager import PreparedCall, Request, gradient_key, prepare_call
 from ..ops.plan import NoPlanError
 from ..ops.prepared import Tensors, prepared
 from . import fallback, state

@@ -12,7 +12,7 @@ import gemsattn
 from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.core.params import FLOAT8, Masking
 from gemsattn.ops import plan
-from gemsattn.ops.eager import attend
+from gemsattn.ops.attend import attend
 from gemsattn.runtime.device import describe
 from gemsattn.tools.environment import UsageError
 from gemsattn.tools.tune import classes, workload
