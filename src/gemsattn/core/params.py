@@ -60,6 +60,31 @@ class NewTokens(NamedTuple, Generic[T]):
     interleaved: bool = True  # dims 2i and 2i + 1 form a pair; otherwise i and i + half
 
 
+class Mod(NamedTuple, Generic[T]):
+    """Holds a traced `score_mod` or `mask_mod` of FlexAttention, and what it has captured."""
+
+    graph: str  # as `core.mod_graph` describes it
+    tensors: tuple[T, ...] = ()
+    numbers: tuple[float, ...] = ()
+
+
+class BlockLists(NamedTuple, Generic[T]):
+    """Holds the lists of a `BlockMask` of PyTorch's: for each row of blocks, a count and that many columns.
+
+    Unlisted blocks are hidden, and full ones visible. In the others the `mask_mod` decides.
+    """
+
+    block_size: tuple[int, int]  # queries and keys
+    tensors: tuple[T, ...]  # int32 counts (B, H, rows) and columns (B, H, rows, n); then the same for any full blocks
+
+
+class BlockClasses(NamedTuple, Generic[T]):
+    """Says of each block whether a `mask_mod` and its `BlockLists` leave it empty, partial or full."""
+
+    block_size: tuple[int, int]
+    classes: T  # int8 (B or 1, H or 1, rows, columns)
+
+
 class Masking(NamedTuple, Generic[T]):
     """Says which keys a query sees.
 
@@ -72,10 +97,13 @@ class Masking(NamedTuple, Generic[T]):
     mask: T | None = None  # bool, True attends; or its bits, once they are packed
     segment_ids: tuple[T, T] | None = None  # (B or 1, rows) each: of q, and of k or a sequence's pages
     false_value: float | None = None  # a bias that stands for False
+    mask_mod: Mod[T] | None = None
+    block_lists: BlockLists[T] | None = None  # they come with a `mask_mod`
+    block_classes: BlockClasses[T] | None = None  # what a pass makes of both
 
 
 class Scoring(NamedTuple, Generic[T]):
-    """Holds the transforms of the scores. The descales and the scale apply first, then the softcap."""
+    """Holds the transforms of the scores: descales and scale, softcap, ALiBi, `score_mod` and bias, in that order."""
 
     scale: float
     descales: tuple[T | None, ...] | None = None  # of q, k and v in fp8: float32 (B, Hk) each
@@ -83,6 +111,7 @@ class Scoring(NamedTuple, Generic[T]):
     bias: T | None = None
     alibi_slopes: T | None = None  # float32 (H,) or (B, H), times the distance from the diagonal
     sinks: T | None = None  # (H,): a logit that joins each row's sum as it is, and has no value
+    score_mod: Mod[T] | None = None
 
     @property
     def has_tensors(self) -> bool:
@@ -160,11 +189,15 @@ class FwdParams(NamedTuple, Generic[T]):
 
     @property
     def has_tensor_mask(self) -> bool:
-        """Says whether tensors mask the scores: a mask, a bias or segment ids.
+        """Says whether more than a band masks the scores: a mask, a bias, segment ids or a `mask_mod`.
 
         A pre-pass then builds a block mask, unless the rule turns `survey` off.
         """
-        return self.dense_mask is not None or self.masking.segment_ids is not None
+        return self.dense_mask is not None or self.masking.segment_ids is not None or self.masking.mask_mod is not None
+
+    @property
+    def has_mods(self) -> bool:
+        return self.scoring.score_mod is not None or self.masking.mask_mod is not None
 
     @property
     def band_holds_first_key(self) -> bool:
@@ -216,7 +249,8 @@ BwdRefs = BwdParams[TensorRef]
 
 
 def needs_gradient(params: FwdParams) -> bool:
-    learned = (params.q, params.k, params.v, params.scoring.bias, params.scoring.sinks)
+    scoring = params.scoring
+    learned = (*params.qkv, scoring.bias, scoring.sinks, *(scoring.score_mod.tensors if scoring.score_mod else ()))
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in learned)
 
 
