@@ -89,7 +89,6 @@ def test_a_module_that_imports_gemsattn_first_fails_under_strict_and_outlives_a_
     assert Path("calls.json").read_text() == "x"
 
 
-@pytest.mark.no_gpu
 def test_torchrun_counts_and_records_both_ranks(run):
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
     script = f"{ATTEND}for queries in (20, 40) if os.environ['RANK'] == '0' else (20, 5, 5): attend(queries)"
@@ -120,7 +119,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.no_gpu
+@pytest.mark.no_gpu  # a forked process cannot use CUDA
 def test_forked_spawned_and_killed_processes_count_each_call_once_and_leave_their_recording(run):
     done = run("--record", "calls.json", "train.py", script=WORKERS)
     assert done.returncode == -signal.SIGKILL

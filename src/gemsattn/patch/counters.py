@@ -1,5 +1,7 @@
 """What became of the calls that came through the hooks."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..runtime.counters import Counter, Counters
@@ -14,7 +16,7 @@ class Stats:
     kernels: dict[str, int]  # passes by backend, as in "hopper backward"; direct calls count here too
 
 
-handled, fallbacks = Counter(), Counters()
+handled, fallbacks = Counter("handled"), Counters()
 
 
 def stats() -> Stats:
@@ -27,3 +29,10 @@ def reset_stats() -> None:
     handled.count = 0
     fallbacks.reset()
     passes_run.reset()
+
+
+def watch_stats(watcher: Callable[[str, str], None]) -> None:
+    """Has the watcher called at each count from now on, with the field of `Stats` and the counter's name."""
+    handled.watch(functools.partial(watcher, "handled"))
+    fallbacks.watch(functools.partial(watcher, "reasons"))
+    passes_run.watch(functools.partial(watcher, "kernels"))

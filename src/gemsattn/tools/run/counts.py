@@ -11,53 +11,33 @@ import mmap
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from ...patch.counters import Stats, fallbacks, handled
-from ...runtime.counters import Counter
-from ...runtime.passes import passes_run
+from ...patch.counters import Stats, watch_stats
 
 _COUNT_BYTES = 8  # a file holds the count, and then the counter's group and name in JSON
 _ENABLED = "enabled"
 
 
-def _name_of(counter: Counter) -> tuple[str, str] | None:
-    if counter is handled:
-        return "handled", ""
-    groups = {"reasons": fallbacks, "kernels": passes_run}
-    names = ((group, name) for group, each in groups.items() for name in each.counts() if each.of(name) is counter)
-    return next(names, None)
-
-
-def _mapped_count(folder: Path, counter: Counter) -> memoryview:
+def _mapped_count(folder: Path, group: str, name: str) -> memoryview:
     """Returns one integer in a new file, or in memory on another node, which lacks the folder."""
     memory: bytearray | mmap.mmap = bytearray(_COUNT_BYTES)
-    if name := _name_of(counter):
-        with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(bytes(_COUNT_BYTES) + json.dumps(name).encode())
-            file.flush()
-            memory = mmap.mmap(file.fileno(), _COUNT_BYTES)
+    with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        file.write(bytes(_COUNT_BYTES) + json.dumps([group, name]).encode())
+        file.flush()
+        memory = mmap.mmap(file.fileno(), _COUNT_BYTES)
     return memoryview(memory).cast("q")
 
 
 def share_in(folder: Path) -> None:
     """Makes this process, and each one that it forks, add its own calls from now on to the counts in a folder."""
-    slot: Any = vars(Counter)["count"]
-    mapped: dict[Counter, memoryview] = {}
+    mapped: dict[tuple[str, str], memoryview] = {}
 
-    def set_count(counter: Any, count: int) -> None:
-        # A counter is only ever reset or raised by one. Another thread may have raised it since `count` was computed.
-        if not count:
-            counter.own_count = 0
-            return
-        counter.own_count += 1
-        if counter not in mapped:
-            mapped.setdefault(counter, _mapped_count(folder, counter))
-        mapped[counter][0] += 1
+    def count(group: str, name: str) -> None:
+        if (group, name) not in mapped:
+            mapped.setdefault((group, name), _mapped_count(folder, group, name))
+        mapped[group, name][0] += 1
 
-    # The class changes, since hot paths hold on to their counters. Other programs keep the plain slot and its speed.
-    Counter.own_count = slot  # type: ignore[attr-defined]
-    Counter.count = property(slot.__get__, set_count)  # type: ignore[assignment, misc]
+    watch_stats(count)
     os.register_at_fork(after_in_child=mapped.clear)
     with contextlib.suppress(OSError):
         (folder / _ENABLED).touch()
