@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from gemsattn import flash_attn_with_kvcache, mha_fwd_kvcache
+from gemsattn import flash_attn_with_kvcache, mha_fwd_kvcache, stats
 from gemsattn.core import reference
 from gemsattn.core.params import FLOAT8, Masking
 from tests.api.entry_points import assert_ran, descale_arguments, heads_first, packed_call, tensors, watch_forward
@@ -267,3 +267,18 @@ def test_mha_fwd_kvcache_uses_its_own_names(change, message):
     with pytest.raises(ValueError, match=message):
         mha_fwd_kvcache(randn(2, 1, 4, 16), *caches, new, new, **{"seqlens_k": ints([1, 2])} | change())
     assert torch.equal(caches, before)
+
+
+def test_paged_caches_may_be_shifted_views_of_one_pool(portable):
+    """Here the even pages of the pool hold keys, and the odd ones their values."""
+    pool, (q, k, v) = torch.randn(4, 2, 1, 16, device=DEVICE), torch.randn(3, 1, 1, 1, 16, device=DEVICE)
+    given = {"cache_seqlens": 2, "block_table": torch.tensor([[2, 0]], dtype=torch.int32, device=DEVICE)}
+    keys, values = pool[:-1].clone(), pool[1:].clone()
+    expected = flash_attn_with_kvcache(q, keys, values, k, v, **given)
+    out = flash_attn_with_kvcache(q, pool[:-1], pool[1:], k, v, **given)
+    torch.testing.assert_close((out, pool[::2], pool[1::2]), (expected, keys[::2], values[::2]), rtol=0, atol=0)
+    assert stats().kernels["cache append"] == 2
+    with pytest.raises(ValueError, match="share memory"):
+        flash_attn_with_kvcache(q, pool, pool, k, v, **given)
+    with pytest.raises(ValueError, match="which overlap"):
+        flash_attn_with_kvcache(q, pool[:1].expand(3, -1, -1, -1), pool[1:], k, v, **given)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..core.params import MAX_LENGTH, FwdParams, NewTokens, Sequences
 from ..core.support import Names
-from ..core.torch_compat import is_observed
+from ..core.torch_compat import in_forward_ad, is_observed
 from ..ops.eager import Request
 from ..ops.kvcache import rotates_per_token
+from ..ops.kvcache_op import append_alone
 from . import checks
 from .destinations import forward_into
 from .entry import EntryPoint, slots_of
@@ -84,6 +85,24 @@ def _check_common_length(length: int, params: FwdParams, names: Names, new: NewT
         raise ValueError(f"{names.used} is {length}, which leads beyond the {new.cos.shape[0]} rows of rotary_cos")
 
 
+def _check_caches(names: Names, k_cache: Tensor, v_cache: Tensor, is_paged: bool) -> None:
+    """Raises if an append would overwrite what it writes.
+
+    Paged caches may be views of one pool that lie some pages apart, as in transformers. The table then keeps the keys
+    and the values apart, and only the device knows it.
+    """
+    caches = {names.k: k_cache, names.v: v_cache}
+    checks.dense(**caches)
+    try:
+        checks.writable(**caches)
+    except ValueError:
+        if not is_paged or min(k_cache.dim(), v_cache.dim()) == 0:
+            raise
+        for name, cache in caches.items():
+            checks.writable(**{name: cache})
+        checks.writable(**{name: cache[:1] for name, cache in caches.items()})
+
+
 def _request(names: Names, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Request:
     k, v, cos, sin, leftpad, table, batch_index, slopes, *descales, used, options, common_length = rest
     softmax_scale, causal, window_size, softcap, num_splits, interleaved, returns_lse = options
@@ -103,6 +122,7 @@ _SLOTS = slots_of(
     *("q", "k", "v", "new_k", "new_v", "cos", "sin", "leftpad", "block_table", "batch_index", "alibi_slopes"),
     *("q_descale", "k_descale", "v_descale", "used"),
 )
+_TABLE = _SLOTS["block_table"]
 _PYTHON, _CPP = (EntryPoint(functools.partial(_request, names), _SLOTS) for names in (NAMES, MHA_NAMES))
 
 
@@ -122,9 +142,7 @@ def _attend(
         common_length = checks.integer(names.used, lengths)
         lengths = q.new_full(q.shape[:1], min(max(common_length, 0), MAX_LENGTH), dtype=torch.int32)
     if new_k is not None:
-        caches = {names.k: k_cache, names.v: v_cache}
-        checks.dense(**caches)
-        checks.writable(**caches)
+        _check_caches(names, k_cache, v_cache, is_paged=tensors[_TABLE] is not None)
     results = entry.attend((*tensors, lengths), (options, common_length)) if out is None else None
     if results is None:
         with torch.no_grad():
@@ -180,6 +198,41 @@ def flash_attn_with_kvcache(
     tensors = q, k_cache, v_cache, *tokens, *places, alibi_slopes, q_descale, k_descale, v_descale
     options = softmax_scale, causal, window_size, softcap, num_splits, interleaved, returns_lse
     return _attend(_PYTHON, NAMES, tensors, cache_seqlens, options)
+
+
+@torch.no_grad()
+def append_to_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cache_seqlens: Tensor,
+    cache_batch_idx: Tensor | None = None,
+    block_table: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = True,
+    rotates_each_query: bool = True,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+) -> Tensor:
+    """Does the append of `flash_attn_with_kvcache` alone, and returns q with its rotation.
+
+    Without `rotates_each_query` all queries are at the first one's position. A sequence with a negative length appends
+    nothing, and several may name one entry of the cache if they write different rows of it.
+    """
+    if in_forward_ad():  # a tangent would be dropped without a word
+        raise NotImplementedError("appending to a cache has no forward-mode derivative (jvp, jacfwd, dual tensors)")
+    checks.dense(k=k, v=v)
+    _check_caches(NAMES, k_cache, v_cache, is_paged=block_table is not None)
+    tokens, places = (k, v, rotary_cos, rotary_sin), (None, block_table, cache_batch_idx)
+    tensors = q, k_cache, v_cache, *tokens, *places, None, None, k_descale, v_descale, cache_seqlens
+    options = None, rotates_each_query, (-1, -1), 0.0, 0, checks.flag("rotary_interleaved", rotary_interleaved), False
+    request = _request(NAMES, *tensors, options, None)
+    assert request.new is not None
+    return append_alone(request.params, request.new).transpose(1, 2)
 
 
 def mha_fwd_kvcache(

@@ -18,7 +18,7 @@ from ..core.torch_compat import functionalized_base, hide_from_dynamo
 from .flat_call import CALL_ARGS, LATER_ARGS, FlatCall, flatten, schema, unflatten
 from .forward import forward
 from .kvcache import append, rotates_per_token, with_appended
-from .torch_ops import call_op, define, forward_op, library
+from .torch_ops import call_op, define, forward_op, library, needs_op
 from .validation import validate
 
 
@@ -29,11 +29,34 @@ def append_and_forward(params: FwdParams, names: Names, new: NewTokens, out: Ten
     return forward(append(params, new, rotates_per_token(params)), out)
 
 
+def _append_as_ops(params: FwdParams, call: FlatCall, new: NewTokens) -> Tensor:
+    """Appends to both caches, and returns q, rotated if `new` has RoPE."""
+    args = *tuple(call._replace(k=None, v=None))[CALL_ARGS], *new
+    call_op(append_op, params.v, False, *args)
+    rotated_q: Tensor = call_op(append_op, params.k, True, *args)
+    return params.q if new.cos is None else rotated_q
+
+
 def append_and_forward_as_ops(params: FwdParams, names: Names, new: NewTokens) -> Outputs:
     call = flatten(with_appended(params, new), names=names)
-    call_op(append_op, params.v, False, *call._replace(k=None, v=None), *new)
-    rotated_q = call_op(append_op, params.k, True, *call._replace(k=None, v=None), *new)
-    return Outputs(*call_op(forward_op, *(call if new.cos is None else call._replace(q=rotated_q))))
+    call = call._replace(q=_append_as_ops(params, call, new))
+    return Outputs(*call_op(forward_op, *tuple(call)[CALL_ARGS]))
+
+
+@hide_from_dynamo
+def _append_eagerly(params: FwdParams, new: NewTokens) -> Tensor:
+    torch.autograd.graph.increment_version((params.k, params.v))
+    return append(params, new, rotates_per_token(params)).q
+
+
+def append_alone(params: FwdParams, new: NewTokens) -> Tensor:
+    """Appends without attending, and returns q, rotated if `new` has RoPE.
+
+    A token that has no place is left out. `GEMSATTN_CHECK` leaves the lengths to the call that attends to the cache.
+    """
+    if needs_op(params, new.k, new.v, new.cos, new.sin):
+        return _append_as_ops(params, flatten(params), new)
+    return _append_eagerly(params, new)
 
 
 @hide_from_dynamo
@@ -53,7 +76,8 @@ def _append(
     cache = typed.as_strided(shape, strides, typed.storage_offset() + offset)
     other = cache.new_empty(shape[1], 1, (new.v if is_k else new.k).shape[3]).expand(*shape[:3], -1)
     params = unflatten(call._replace(k=cache, v=other) if is_k else call._replace(k=other, v=cache))
-    validate(params, call.names, new.cos, rotates_per_token(params))
+    if call.appended:  # which the call of `append_alone` leaves at 0
+        validate(params, call.names, new.cos, rotates_per_token(params))
     torch.autograd.graph.increment_version(base)
     q = append(params, new if is_k else NewTokens(new.k, new.v), rotates_per_token(params)).q
     return _empty_q(is_k, *args) if q is call.q else q
