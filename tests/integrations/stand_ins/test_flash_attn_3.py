@@ -3,10 +3,11 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import gemsattn
-from tests.helpers import DEVICE, assert_counts
+from tests.helpers import DEVICE, HALF, assert_counts
 
 pytestmark = pytest.mark.usefixtures("portable")
 
@@ -86,6 +87,19 @@ def test_packed_chunks(fa3, used_q, used_k):
     assert_right(got, (out, lse), qkv)
 
 
+@pytest.mark.parametrize("used_k", [None, [5, 3]])
+def test_used_queries_of_a_batch(fa3, used_k):
+    q, k, v = qkv = randn(2, 4, 2), randn(2, 6, 1), randn(2, 6, 1)
+    used = {"seqused_q": ints([3, 1]), "seqused_k": used_k and ints(used_k)}
+    got = fa3.flash_attn_varlen_func(*qkv, None, None, None, None, **used, causal=True, return_attn_probs=True)
+    out, lse = torch.zeros_like(q), q.new_full((2, 2, 4), -math.inf)
+    for b, (rows, keys) in enumerate(zip([3, 1], used_k or [6, 6], strict=True)):
+        out[b, :rows], lse[b, :, :rows] = reference(q[b, :rows], k[b, :keys], v[b, :keys], causal=True)
+    assert_right(got, (out, lse), qkv)
+    with pytest.raises(ValueError, match="q has rank 3"):
+        fa3.flash_attn_varlen_func(q[0], k, v, None, None, None, None, **used)
+
+
 def test_more_used_queries_than_there_are_give_nan(fa3):
     q, offsets = randn(4, 1), ints([0, 2, 4])
     assert fa3.flash_attn_varlen_func(q, q, q, offsets, offsets, 2, 2, ints([3, 1])).isnan().all()
@@ -110,7 +124,92 @@ def test_appending_to_a_cache(fa3, is_paged, chunk):
         expected.append(reference(new_q, *keys, **options))
     assert_close(got, batched(expected))
     assert not got[0].requires_grad
-    assert set(gemsattn.stats().kernels) == {"cache append", "portable forward"}
+    assert gemsattn.stats().kernels == {"cache append": 1, "portable forward": 1}
+
+
+def packed(sequences):
+    """Returns the rows and their offsets, with a row before them and one after them that belong to no sequence."""
+    spare, offsets = sequences[0][:1], ints([1, *map(len, sequences)]).cumsum(0).int()
+    return torch.cat((spare, *sequences, spare)), offsets
+
+
+@pytest.mark.parametrize(
+    ("queries", "tokens", "starts", "is_paged", "options"),
+    [
+        ([1, 3, 2], [1, 3, 0], None, True, {"causal": True}),
+        ([1, 3, 2], [2, 0, 4], [0, 7, 3], False, {}),
+        ([1, 3, 2], 2, None, False, {"attention_chunk": 3}),
+        (2, [2, 1, 3], None, True, {"window_size": (4, 1), "rotary_interleaved": False}),
+        (2, 2, [0, 7, 3], True, {"causal": True}),
+    ],
+)
+def test_packed_appends_and_rotary_seqlens(fa3, monkeypatch, queries, tokens, starts, is_paged, options):
+    """A list of lengths stands for packed sequences, and one length for a batch."""
+    from flash_attn.layers.rotary import apply_rotary_emb_torch
+
+    monkeypatch.setenv("GEMSATTN_CHECK", "1")
+    of_q, of_k = (each if isinstance(each, list) else [each] * 3 for each in (queries, tokens))
+    qs, ks, vs = [randn(n, 2) for n in of_q], [randn(n, 1) for n in of_k], [randn(n, 1) for n in of_k]
+    q, cu_seqlens_q = packed(qs) if of_q is queries else (torch.stack(qs), None)
+    (k, cu_seqlens_k_new), (v, _) = (packed(x) if of_k is tokens else (torch.stack(x), None) for x in (ks, vs))
+    rows, lengths, angles = randn(2, 3, 12, 1).detach(), [6, 0, 3], randn(12).detach()[:, :4]
+    caches = rows.view(2, 9, 4, 1, 16).flip(1) if is_paged else rows.clone()
+    given = {"page_table": ints([[2, 1, 0], [5, 4, 3], [8, 7, 6]]), "cache_batch_idx": ints([2, 1, 0])}
+    given = (given if is_paged else {}) | {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k_new": cu_seqlens_k_new}
+    given |= {"rotary_cos": angles.cos(), "rotary_sin": angles.sin(), "rotary_seqlens": starts and ints(starts)}
+    out = fa3.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=ints(lengths), max_seqlen_q=3, **given, **options)
+
+    masking, expected = {name: value for name, value in options.items() if name != "rotary_interleaved"}, []
+
+    def rotated(x, start, step=1):
+        at = angles[start + step * torch.arange(len(x))]
+        return apply_rotary_emb_torch(x.detach(), at.cos(), at.sin(), options.get("rotary_interleaved", True))
+
+    for b, (length, start) in enumerate(zip(lengths, starts or lengths, strict=True)):
+        end = length + of_k[b]
+        rows[:, b, length:end] = torch.stack((rotated(ks[b], start), vs[b].detach()))
+        expected.append(reference(rotated(qs[b], start, bool(masking)), *rows[:, b, :end], **masking)[0])
+    assert_close(out if cu_seqlens_q is None else out[1:-1], torch.cat(expected).view(-1, *out.shape[1:]))
+    assert_close(caches.flip(1).view_as(rows) if is_paged else caches, rows)
+    assert gemsattn.stats().kernels == {"cache append": 1, "portable forward": 1}
+
+
+@pytest.mark.parametrize("q_dtype", [HALF, torch.float8_e4m3fn])
+def test_a_packed_append_to_fp8_equals_that_of_a_batch(fa3, q_dtype):
+    q, k, v = (randn(2, 2, heads).detach().to(q_dtype) for heads in (2, 1, 1))
+    caches, angles = randn(2, 2, 4, 1).detach().to(torch.float8_e4m3fn), torch.full((4, 8), torch.pi / 2, device=DEVICE)
+    descales = torch.tensor([[[0.5], [2.0]], [[4.0], [0.25]]], device=DEVICE)
+    given = {"k_descale": descales[0], "v_descale": descales[1], "cache_seqlens": ints([1, 2]), "causal": True}
+    given |= {"rotary_cos": angles.cos().round(), "rotary_sin": angles.sin()}  # a quarter turn rounds nothing
+    expected = fa3.flash_attn_with_kvcache(q, *(filled := caches.clone()), k, v, **given)
+    out = fa3.flash_attn_with_kvcache(
+        q, *caches, k.flatten(0, 1), v.flatten(0, 1), cu_seqlens_k_new=ints([0, 2, 4]), **given
+    )
+    assert_close((out, caches.float()), (expected, filled.float()))
+
+
+@pytest.mark.parametrize(("offsets", "length"), [([0, 3], 1), ([2, 1], 1), ([-1, 1], 1), ([0, 2], -1)])
+def test_a_malformed_append_writes_nothing_and_gives_nan(fa3, offsets, length):
+    q, k, caches = randn(1, 1, 1), randn(2, 1), torch.zeros(2, 1, 4, 1, 16, device=DEVICE)
+    out = fa3.flash_attn_with_kvcache(q, *caches, k, k, cache_seqlens=ints([length]), cu_seqlens_k_new=ints(offsets))
+    assert out.isnan().all()
+    assert not caches.any()
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_an_append_is_traced_whole(fa3, monkeypatch, is_packed):
+    """A whole graph reads no tensor on the host."""
+    monkeypatch.setenv("GEMSATTN_CHECK", "1")
+    q, k, caches, angles = randn(1, 2, 1).detach(), randn(1, 2, 1).detach(), randn(2, 1, 4, 1).detach(), randn(4)[:, :4]
+    given = {"rotary_cos": angles.cos().detach(), "rotary_sin": angles.sin().detach(), "cache_seqlens": ints([1])}
+    k, offsets = (k[0], ints([0, 2])) if is_packed else (k, None)
+
+    def step(caches):
+        return fa3.flash_attn_with_kvcache(q, *caches, k, -k, cu_seqlens_k_new=offsets, attention_chunk=3, **given)
+
+    expected = step(filled := [cache.clone() for cache in caches])
+    caches = [cache.clone() for cache in caches]
+    assert_close((torch.compile(step, fullgraph=True, backend="aot_eager")(caches), caches), (expected, filled))
 
 
 @pytest.mark.parametrize("length", [None, 7])
@@ -139,15 +238,37 @@ def test_combine(fa3):
     assert_close((out[0], lse[0].T), reference(q, k, v))
 
 
-def test_what_is_not_taken_raises_before_the_cache_is_written(fa3):
-    q, cache, offsets = randn(1, 2, 1), torch.zeros(1, 4, 1, 16, device=DEVICE), ints([0, 2])
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"qv": ints([0])}, "does not take qv"),
+        ({"attention_chunk": -1}, "attention_chunk must be positive"),
+        ({"softmax_scale": "1"}, "scale must be a number"),
+        ({"cache_seqlens": None}, "need cache_seqlens"),
+        ({"cache_seqlens": 3}, "cache_seqlens is 3; it must be from 0 to 2"),
+        ({"cache_seqlens": -1}, "cache_seqlens is -1"),
+        ({"v": None}, "k and v must be given together"),
+        ({"k": None, "v": None, "cu_seqlens_k_new": ints([0, 2])}, "cu_seqlens_k_new needs new tokens"),
+        ({"cu_seqlens_k_new": ints([0, 2])}, "k has rank 4"),
+        ({"cu_seqlens_k_new": ints([0, 1, 2])}, r"cu_seqlens_k_new has shape \(3,\)"),
+        ({"rotary_seqlens": ints([0])}, "rotary_seqlens needs rotary_cos"),
+        ({"rotary_seqlens": ints([0]), "rotary_cos": ints([[1]])}, "must be given together"),
+    ],
+)
+def test_bad_arguments_raise_before_the_cache_is_written(fa3, changes, message):
+    q, caches = randn(1, 2, 1), torch.zeros(2, 1, 4, 1, 16, device=DEVICE)
+    with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
+        fa3.flash_attn_with_kvcache(q, *caches, **{"k": q, "v": q, "cache_seqlens": 0, "attention_chunk": 2} | changes)
+    assert not caches.any()
+
+
+def test_an_append_drops_no_tangent(fa3):
+    q, caches = randn(1, 2, 1), torch.zeros(2, 1, 4, 1, 16, device=DEVICE)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        fa3.flash_attn_with_kvcache(q, *caches, forward_ad.make_dual(q, q), q, cache_seqlens=0, attention_chunk=2)
+
+
+def test_qv_is_refused(fa3):
+    q = randn(1, 2, 1)
     with pytest.raises(NotImplementedError, match="qv"):
         fa3.flash_attn_func(q, q, q, qv=q)
-    with pytest.raises(NotImplementedError, match="seqused_q"):
-        fa3.flash_attn_varlen_func(q, q, q, None, None, None, None, ints([1]))
-    for name in ("qv", "cu_seqlens_k_new", "rotary_seqlens", "cu_seqlens_q"):
-        with pytest.raises(NotImplementedError, match=name):
-            fa3.flash_attn_with_kvcache(q, cache, cache.clone(), q, q, cache_seqlens=0, **{name: offsets})
-    with pytest.raises(ValueError, match="attention_chunk"):
-        fa3.flash_attn_with_kvcache(q, cache, cache.clone(), q, q, cache_seqlens=0, attention_chunk=-1)
-    assert not cache.any()

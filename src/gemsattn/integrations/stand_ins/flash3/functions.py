@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ....api import checks, kvcache
 from ....api.merging import merge_attentions
-from ..rotary import apply_rotary
 from ..stacked import qkv_indices
-from .translation import attend, attend_used_queries, window_of
+from .cache import Appended, attend_to_cache
+from .translation import attend, attend_used_queries
 
 __all__ = [
     "flash_attn_combine",
@@ -27,10 +27,9 @@ __all__ = [
 Result = Tensor | tuple[Tensor, Tensor]
 
 
-def _refuse(**arguments: Tensor | None) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise NotImplementedError(f"gemsattn's stand-in for FlashAttention-3 does not take {name}")
+def _refuse_qv(qv: Tensor | None) -> None:
+    if qv is not None:
+        raise NotImplementedError("gemsattn's stand-in for FlashAttention-3 does not take qv")
 
 
 def flash_attn_func(
@@ -57,10 +56,22 @@ def flash_attn_func(
     With an `attention_chunk`, query i sees only the keys j for which `j // chunk == (i + Lk - Lq) // chunk`.
     Returns `out`, or with `return_attn_probs` `(out, softmax_lse)`, which is -inf for a query that sees no key.
     """
-    _refuse(qv=qv)
-    options = window_size, attention_chunk, softcap, return_attn_probs, deterministic
-    descales: dict[str, Any] = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-    return attend(q, k, v, *options, scale=softmax_scale, causal=causal, **descales)
+    _refuse_qv(qv)
+    return attend(
+        q,
+        k,
+        v,
+        scale=softmax_scale,
+        causal=causal,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        deterministic=deterministic,
+        return_lse=return_attn_probs,
+    )
 
 
 def flash_attn_qkvpacked_func(
@@ -80,9 +91,21 @@ def flash_attn_qkvpacked_func(
 ) -> Result:
     """Runs `flash_attn_func` on qkv `(B, L, 3, H, D)` or `(B, L, num_heads_q + 2 * Hk, D)`."""
     q, k, v = (qkv[:, :, index] for index in qkv_indices(qkv, num_heads_q))
-    options = window_size, attention_chunk, softcap, return_attn_probs, deterministic
-    descales: dict[str, Any] = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-    return attend(q, k, v, *options, scale=softmax_scale, causal=causal, **descales)
+    return attend(
+        q,
+        k,
+        v,
+        scale=softmax_scale,
+        causal=causal,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        deterministic=deterministic,
+        return_lse=return_attn_probs,
+    )
 
 
 def flash_attn_varlen_func(
@@ -114,7 +137,7 @@ def flash_attn_varlen_func(
 
     Only the first `seqused_q[b]` queries and `seqused_k[b]` keys of sequence b count, also for its diagonal.
     """
-    _refuse(qv=qv)
+    _refuse_qv(qv)
     arguments: dict[str, Any] = {
         "k": k,
         "v": v,
@@ -171,59 +194,54 @@ def flash_attn_with_kvcache(
 ) -> Result:
     """Runs flash-attn 2's function of this name, whose `block_table` is `page_table` here. There is no gradient.
 
-    It also takes `attention_chunk`, and packed queries with `cu_seqlens_q` if nothing is appended.
+    It also takes `attention_chunk`, packed queries with `cu_seqlens_q`, and packed new tokens with `cu_seqlens_k_new`.
+    RoPE starts at position `rotary_seqlens[b]`, if that is given, in place of `cache_seqlens[b]`.
     """
-    _refuse(qv=qv, cu_seqlens_k_new=cu_seqlens_k_new, rotary_seqlens=rotary_seqlens)
-    descales: dict[str, Any] = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-    new = k, v, rotary_cos, rotary_sin
-    cached = q, k_cache, v_cache, *new, cache_seqlens, cache_batch_idx, cache_leftpad, page_table, softmax_scale, causal
-    if cu_seqlens_q is None and not attention_chunk:
-        options = window_size, softcap, rotary_interleaved, None, num_splits, return_softmax_lse
-        result = kvcache.flash_attn_with_kvcache(*cached, *options, **descales)
-        if isinstance(result, Tensor):
-            return result
-        return result[0], result[1].masked_fill(result[1] == math.inf, -math.inf)
-
-    checks.dense(q=q, k_cache=k_cache)
-    checks.dense_if_given(cu_seqlens_q=cu_seqlens_q, cache_batch_idx=cache_batch_idx, page_table=page_table)
-    table = page_table
-    if cache_batch_idx is not None:  # without a table, each entry of the cache is one page
-        table = cache_batch_idx[:, None] if page_table is None else page_table.index_select(0, cache_batch_idx)
-    lengths = cache_seqlens
-    if not isinstance(lengths, Tensor):
-        room = k_cache.shape[1] * (1 if table is None else table.shape[1])
-        batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-        common = room if lengths is None else checks.integer("cache_seqlens", lengths)
-        lengths = q.new_full((batch,), common, dtype=torch.int32)
-    if any(tensor is not None for tensor in new):
-        if cu_seqlens_q is not None:
-            raise NotImplementedError(
-                "cu_seqlens_q does not combine with k, v or rotary_cos; append to the cache first"
-            )
-        window_of(window_size, attention_chunk)  # for its errors, before the cache is written
-        # This call is for its append. Its attention knows no chunks, so it gets the cheapest window and is dropped.
-        kvcache.flash_attn_with_kvcache(*cached, (0, 0), softcap, rotary_interleaved, **descales)
-        if rotary_cos is not None and rotary_sin is not None:
-            q = apply_rotary(q, rotary_cos, rotary_sin, lengths, interleaved=rotary_interleaved)
-        lengths = lengths + (0 if k is None else k.shape[1])
-    with torch.no_grad():
-        return attend(
+    _refuse_qv(qv)
+    shared: dict[str, Any] = {
+        "cache_seqlens": cache_seqlens,
+        "cache_batch_idx": cache_batch_idx,
+        "q_descale": q_descale,
+        "k_descale": k_descale,
+        "v_descale": v_descale,
+        "causal": causal,
+        "window_size": window_size,
+        "softcap": softcap,
+        "rotary_interleaved": rotary_interleaved,
+    }
+    if attention_chunk or cu_seqlens_q is not None or cu_seqlens_k_new is not None or rotary_seqlens is not None:
+        return attend_to_cache(
             q,
             k_cache,
             v_cache,
-            window_size,
-            attention_chunk,
-            softcap,
-            return_softmax_lse,
-            scale=softmax_scale,
-            causal=causal,
+            Appended(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens),
+            leftpad_k=cache_leftpad,
+            page_table=page_table,
             cu_seqlens_q=cu_seqlens_q,
             max_seqlen_q=None if cu_seqlens_q is None else max_seqlen_q,
-            seqused_k=lengths,
-            leftpad_k=cache_leftpad,
-            block_table=table,
-            **descales,
+            scale=softmax_scale,
+            attention_chunk=attention_chunk,
+            return_lse=return_softmax_lse,
+            **shared,
         )
+    result = kvcache.flash_attn_with_kvcache(
+        q,
+        k_cache,
+        v_cache,
+        k,
+        v,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        cache_leftpad=cache_leftpad,
+        block_table=page_table,
+        softmax_scale=softmax_scale,
+        num_splits=num_splits,
+        return_softmax_lse=return_softmax_lse,
+        **shared,
+    )
+    if isinstance(result, Tensor):
+        return result
+    return result[0], result[1].masked_fill(result[1] == math.inf, -math.inf)
 
 
 def flash_attn_combine(

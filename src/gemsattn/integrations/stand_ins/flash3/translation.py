@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....api import checks
 from ....api.attention import attention, translate
+from ....core.support import refuse, wrong_rank
 from ..positions import sequences_and_positions
 
 
@@ -52,24 +53,27 @@ def _chunk_ids(q: Tensor, k: Tensor, chunk: int, arguments: dict[str, Any]) -> d
     return {"q_segment_ids": (diagonal // chunk).int(), "kv_segment_ids": (keys // chunk).int()}
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    window_size: tuple[int, int],
-    attention_chunk: int,
-    softcap: float,
-    return_lse: bool,
-    deterministic: bool = False,
-    **arguments: Any,
-) -> Any:
-    """Runs `attention`, whose other arguments it takes by name, and in the inputs' own dtype even under autocast."""
-    arguments.update(
-        window=window_of(window_size, attention_chunk), softcap=max(checks.number("softcap", softcap), 0.0)
-    )
-    if attention_chunk:
-        translate(q, k, v, **arguments)  # for its errors, before the ids are computed from these tensors
-        arguments.update(_chunk_ids(q, k, attention_chunk, arguments))
+def _in_our_terms(
+    *, window_size: tuple[int, int], attention_chunk: int, softcap: float, **arguments: Any
+) -> dict[str, Any]:
+    window = window_of(window_size, attention_chunk)
+    return {"window": window, "softcap": max(checks.number("softcap", softcap), 0.0), **arguments}
+
+
+def check_call(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> None:
+    """Raises what `attend` would, and runs nothing."""
+    translate(q, k, v, **_in_our_terms(**arguments))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, deterministic: bool = False, **given: Any) -> Any:
+    """Runs `attention` in the inputs' own dtype, even under autocast.
+
+    It takes FlashAttention-3's `window_size`, `attention_chunk` and `softcap`, and the other arguments of `attention`.
+    """
+    arguments = _in_our_terms(**given)
+    if chunk := given["attention_chunk"]:
+        check_call(q, k, v, **given)  # before the ids are computed from these tensors
+        arguments.update(_chunk_ids(q, k, chunk, arguments))
     checks.dense(q=q)
     if not torch.is_autocast_enabled(q.device.type):
         return attention(q, k, v, deterministic=deterministic, return_lse=return_lse, **arguments)
@@ -86,7 +90,7 @@ def attend_used_queries(
     """
     checks.dense(q=q)
     if cu_seqlens_q is None:
-        raise NotImplementedError("seqused_q needs packed queries, with cu_seqlens_q")
+        return _attend_used_in_batch(q, seqused_q, return_lse, **arguments)
     sequences, positions = sequences_and_positions("cu_seqlens_q", cu_seqlens_q, q.shape[0])
     checks.matches("seqused_q", seqused_q, (cu_seqlens_q.shape[0] - 1,), torch.int32, q.device)
     is_unused = (positions < 0) | (positions >= seqused_q[sequences])
@@ -99,3 +103,14 @@ def attend_used_queries(
     back = order.argsort()
     out = out.index_select(0, back)
     return (out, lse.index_select(1, back).masked_fill(is_unused, -math.inf)) if return_lse else out
+
+
+def _attend_used_in_batch(q: Tensor, seqused_q: Tensor, return_lse: bool, **arguments: Any) -> Any:
+    """Runs `attend_used_queries` on a batch `(B, L, H, D)`, as B packed sequences of L queries."""
+    if q.dim() != 4:
+        refuse([wrong_rank("q", q, 4)])
+    batch, length = shape = q.shape[:2]
+    offsets = torch.arange(batch + 1, dtype=torch.int32, device=q.device) * length
+    out, lse = attend_used_queries(q.flatten(0, 1), seqused_q, offsets, True, **arguments | {"max_seqlen_q": length})
+    out = out.unflatten(0, shape)
+    return (out, lse.unflatten(1, shape).transpose(0, 1).contiguous()) if return_lse else out
