@@ -21,6 +21,7 @@ def result(kind, baseline="pytorch", **seconds):
     [
         ("job-bert", "fresh", "fresh"),
         ("llama-step", "steady", "steady"),
+        ("llama-step-packed", "steady", "unpadded"),
         ("host-decode", "forward", "host"),
         ("host-disabled-train", "train", "hook"),
         ("dit", "forward", "forward"),

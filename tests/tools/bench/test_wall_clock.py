@@ -171,7 +171,8 @@ def test_every_row_runs_in_both_processes(capsys, monkeypatch):
         assert (set(row["seconds"]), row["clock"]) == (expected, "wall"), row
         assert all(row["seconds"][row["baseline"]] <= row["seconds"][name] for name in expected - {"gemsattn"})
     fixed = {row["row"] for row in rows if row["pass"] == "steady"} - {r["row"] for r in rows if r["pass"] == "fresh"}
-    assert fixed == {"job-vit", "job-compiled", "job-speech", "llama-step", "llama-step-padded", "mistral-step"}
+    steps = {"llama-step", "llama-step-padded", "llama-step-packed", "mistral-step"}
+    assert fixed == {"job-vit", "job-compiled", "job-speech", *steps}
     assert gemsattn.stats().kernels == {}
 
 
@@ -202,13 +203,13 @@ def test_the_two_processes_take_turns_on_the_same_lengths(clock, tmp_path):
 
 
 def test_the_stock_runner_never_enables(monkeypatch):
-    for name in ("enable", "disable"):
+    for name in ("enable", "disable", "stand_in"):
         monkeypatch.setattr(runners, name, pytest.fail)
     monkeypatch.setattr(runners, "use_unnamed_locks", lambda: None)
     monkeypatch.setattr(runners, "_move_threads", lambda _: None)
     row = row_named("host-disabled-train").shrunk()
     prepared = runners.Runner("pytorch", DEVICE).prepare(row.build, row.baselines, row.disabled)
-    assert (len(prepared.outputs), prepared.handled) == (4, 0)
+    assert (len(prepared.outputs), prepared.passes) == (4, 0)
 
 
 @pytest.mark.parametrize(

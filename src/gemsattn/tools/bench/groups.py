@@ -22,6 +22,7 @@ class Group(NamedTuple):
 GROUPS = {
     "fresh": Group(WALL_CLOCK, "Whole jobs, on new lengths"),
     "steady": Group(WALL_CLOCK, "Whole jobs, on lengths met before"),
+    "unpadded": Group(WALL_CLOCK, "A packed step, over a padded one"),
     "host": Group(WALL_CLOCK, "Host time of a short call"),
     "hook": Group(WALL_CLOCK, "Host time of a call left to PyTorch"),
     "forward": Group(GPU_TIME, "Dense forward"),
@@ -47,6 +48,8 @@ def _call_kind(call: CallRow, timed: str) -> str:
 def kind_of(row: Row, timed: str) -> str | None:
     """Returns the key in `GROUPS` for a pass of the row, or None for a row without a baseline, such as a first call."""
     match row:
+        case JobRow(packed=True):
+            return "unpadded"
         case JobRow():
             return "fresh" if timed == FRESH else "steady"
         case HostRow():

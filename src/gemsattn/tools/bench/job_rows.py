@@ -34,6 +34,7 @@ LLAMA_ROWS = (
     JobRow("llama-step", models.llama_step, _LLAMA, 2, 8192, 8192, steady_steps=1),
     JobRow("llama-step-padded", models.llama_step, _LLAMA, 4, 4096, 4096, padded=True, steady_steps=1),
     JobRow("llama-step-ragged", models.llama_step, _LLAMA, 4, 1950, 2050, padded=True, steady_steps=1),
+    JobRow("llama-step-packed", models.llama_packed, _LLAMA, 4, 4096, 4096, padded=True, packed=True, steady_steps=1),
     JobRow("mistral-step", models.llama_step, _LLAMA, 2, 8192, 8192, window=1024, steady_steps=1),
     JobRow("llama-generate", models.llama_generation, _LLAMA, 1, 432, 592, new_tokens=32, steady_steps=1),
 )

@@ -43,6 +43,7 @@ class JobRow:
     shortest: int
     longest: int
     padded: bool = False
+    packed: bool = False  # our process packs the documents that stock PyTorch gets padded
     new_tokens: int = 0
     window: int | None = None
     compiled: bool = False

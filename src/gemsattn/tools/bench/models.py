@@ -2,10 +2,12 @@
 
 import functools
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
+from ... import is_enabled
 from .gpt import GPT
 from .jobs import JobRow, Size
 from .rows import unpadded_lengths
@@ -13,6 +15,7 @@ from .steps import Batch, Task, backpropagation, generation, inference, training
 
 _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _PATCH, _MEL_BINS = 16, 80
+_NO_LABEL, _FLASH = -100, "flash_attention_2"
 
 
 def _model(head: str, architecture: str, dtype: torch.dtype, **settings: Any) -> Any:
@@ -151,6 +154,47 @@ def llama_step(row: JobRow, _device: torch.device) -> Task:
     else:
         model = _decoder("llama", row.size, use_cache=False)
     return backpropagation(model, functools.partial(_labelled_text, row))
+
+
+def _padded_documents(row: JobRow, length: int) -> Batch:
+    text = _text(row, length)
+    return {**text, "labels": text["input_ids"].masked_fill(text["attention_mask"] == 0, _NO_LABEL)}
+
+
+def _packed_documents(row: JobRow, length: int) -> Batch:
+    """Returns the same documents in one row, with their boundaries, as transformers' collator packs them."""
+    import transformers
+
+    text = _text(row, length)
+    rows = zip(text["input_ids"], text["attention_mask"].bool(), strict=True)
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    return dict(collate([{"input_ids": tokens[is_real].tolist()} for tokens, is_real in rows]))
+
+
+def _use_flash_attn(model: Any, device: torch.device) -> None:
+    """Switches a model to the flash_attn package. transformers looks for that only beside a CUDA device."""
+    from transformers import modeling_flash_attention_utils as flash
+
+    if device.type == "cuda":
+        model.set_attn_implementation(_FLASH)
+        return
+    with mock.patch.object(flash, "is_flash_attn_2_available", return_value=True):
+        flash.lazy_import_flash_attention(_FLASH)
+    model.config._attn_implementation = _FLASH
+
+
+def llama_packed(row: JobRow, device: torch.device) -> Task:
+    """Returns the forward and backward of a Llama: on packed documents in our process, and on padded ones in stock's.
+
+    The output is that of the documents' own tokens, in the same order for both.
+    """
+    model = _decoder("llama", row.size, use_cache=False)
+    if is_enabled():
+        _use_flash_attn(model, device)
+        task = backpropagation(model, functools.partial(_packed_documents, row))
+        return task._replace(output=lambda inputs: task.output(inputs)[0])
+    task = backpropagation(model, functools.partial(_padded_documents, row))
+    return task._replace(output=lambda inputs: task.output(inputs)[inputs["attention_mask"].bool()])
 
 
 def llama_generation(row: JobRow, _device: torch.device) -> Task:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ... import disable, enable, reset_stats, stats
+from ... import disable, enable, reset_stats, stand_in, stats
 from ...runtime.workers import CRASHES, Failure, Worker, failure_of, finished
 from .timing import NO_CUDNN, OURS
 
@@ -37,7 +37,7 @@ class Workload(Protocol):
 
 class Prepared(NamedTuple):
     outputs: list[numpy.ndarray[Any, Any]]  # a tensor would travel through shared memory
-    handled: int  # the calls of the warm-up that ran on our kernels
+    passes: int  # of the warm-up that ran on our kernels, through a hook or a stand-in
 
 
 class Raised(NamedTuple):
@@ -108,6 +108,7 @@ class Runner:
         use_unnamed_locks()
         _move_threads(self._cores)
         if self._name == OURS:
+            stand_in("flash_attn")  # for any row, since it is too late once an earlier one has imported its model
             enable()
             if disabled:
                 disable()
@@ -122,7 +123,7 @@ class Runner:
                 workload.warm_up()
         torch.get_device_module(self._device).synchronize()
         _move_threads(self._cores[-_TIMED_CORES:])
-        return Prepared(outputs, stats().handled)
+        return Prepared(outputs, sum(stats().kernels.values()))
 
     def seconds(self, name: str, timed: str) -> float:
         assert self._workload is not None

@@ -49,11 +49,12 @@ def training(model: Any, batch: BatchMaker, device: torch.device, compiled: bool
 
 
 def backpropagation(model: Any, batch: BatchMaker) -> Task:
-    """Returns a step of the forward and the backward alone, for a model without dropout."""
+    """Returns a step of the forward and the backward alone, for a model without dropout. The step returns its loss."""
 
-    def step(inputs: Batch) -> None:
+    def step(inputs: Batch) -> object:
         model.zero_grad()
-        model(**inputs).loss.backward()
+        (loss := model(**inputs).loss).backward()
+        return loss
 
     return Task(batch, step, lambda inputs: model(**inputs).logits[..., :_FEATURES])
 

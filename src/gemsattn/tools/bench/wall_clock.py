@@ -74,9 +74,9 @@ class Comparison:
         if (ours := prepared.get(OURS)) is None:
             return False
         faults = _disagreements(ours, prepared[STOCK]) if STOCK in prepared else []
-        if row.runs_on_ours and not ours.handled:
+        if row.runs_on_ours and not ours.passes:
             faults.append("no call ran on our kernels")
-        if ours.handled and not row.runs_on_ours:
+        if ours.passes and not row.runs_on_ours:
             self._note(OURS, "the call is meant to go to PyTorch, but ran on our kernels")
         if faults:
             self._mark_wrong(faults)
