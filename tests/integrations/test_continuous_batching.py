@@ -4,18 +4,13 @@ import gc
 
 import pytest
 import torch
-import transformers
-from transformers.generation import continuous_batching
 
 import gemsattn
 from gemsattn.integrations.transformers import continuous_batching as admission
-from tests.helpers import DEVICE
+from gemsattn.ops.forward import DECODING
 from tests.integrations import screen
-from tests.integrations.tiny_models import LENGTH, NEW_TOKENS, agrees, assert_ran, make_pair, random_tokens, since_5_27
-
-# The first prompt is longer than a step and a window, and the last two wait for a place.
-PROMPTS = LENGTH + 1, 3, 1, 6
-SETTINGS = {"page_size": 5, "num_blocks": LENGTH, "max_batch_tokens": 2 * LENGTH // 3, "max_requests_per_batch": 3}
+from tests.integrations.batches import RecordedGraph, assert_generates_as, generate, pad_steps, record_graphs
+from tests.integrations.tiny_models import LENGTH, NEW_TOKENS, assert_ran, make_pair, random_tokens, since_5_27
 
 
 @pytest.fixture(autouse=True)
@@ -24,30 +19,14 @@ def _no_collection(monkeypatch):
     monkeypatch.setattr(gc, "collect", lambda *generation: 0)
 
 
-def generate(model, prompts, **settings):
-    return model.generate_batch(
-        prompts,
-        transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(**SETTINGS | settings, return_logprobs=True),
-        warmup=False,
-    ).values()
-
-
-@torch.no_grad()
-def assert_generates_as(eager, model, prompts=None, **settings):
-    """The reference is not transformers' paged eager attention, which drops the softcap."""
-    prompts = prompts or [random_tokens(1, length)[0].tolist() for length in PROMPTS]
-    for prompt, result in zip(prompts, generate(model, prompts, **settings), strict=True):
-        assert result.error is None
-        tokens = torch.tensor([prompt + result.generated_tokens[:-1]], device=DEVICE)
-        best = eager(tokens).logits[0, -NEW_TOKENS:].log_softmax(-1).max(-1)
-        assert result.generated_tokens == best.indices.tolist()
-        assert agrees(torch.tensor(result.logprobs, device=DEVICE), best.values)
-
-
 def assert_only_ours_ran(calls, layers):
-    """transformers itself runs the model once beforehand, without a cache."""
-    assert_ran(len(calls))
+    """The model runs once beforehand, without a cache. A long prefill and decoding on pages may get a pass each."""
+    passes, mixed = (
+        sum(gemsattn.stats().kernels.values()),
+        sum(call.get("max_seqlen_q", 1) > DECODING for call in calls),
+    )
+    assert len(calls) <= passes <= len(calls) + mixed
+    assert_ran(passes)
     assert all("cu_seqlens_q" in call and "mask" not in call for call in calls[layers:])
     return calls[layers:]
 
@@ -83,13 +62,47 @@ def test_sliding_layers_decode_in_place(calls, name, feature):
 @since_5_27
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_steps_may_be_padded_as_for_cuda_graphs(calls, monkeypatch, name):
-    always = property(lambda runner: True, lambda runner, value: None)
-    monkeypatch.setattr(continuous_batching.model_runner.ModelRunner, "pad_inputs", always, raising=False)
+    pad_steps(monkeypatch)
     eager, ours = make_pair(name)
     prompts = [random_tokens(1, length)[0].tolist() for length in (7, 2, 2)]
     assert_generates_as(eager, ours, prompts, max_requests_per_batch=4, use_cuda_graph=False)
     steps = assert_only_ours_ran(calls, ours.config.num_hidden_layers)
     assert any(call["max_seqlen_q"] == 1 and not call["seqused_k"].all() for call in steps)
+
+
+def assert_replays_as_eager(monkeypatch, name, graph_class, **settings):
+    """Later requests take the places of earlier ones, so a graph meets other lengths and pages than at its capture."""
+    replays, replay = [], graph_class.replay
+    monkeypatch.setattr(graph_class, "replay", lambda graph: replays.append(replay(graph)))
+    prompts = [random_tokens(1, length)[0].tolist() for length in (LENGTH + 1, 3, 1, 6, 2, LENGTH - 1, 4)]
+    assert_generates_as(*make_pair(name), prompts, **settings)
+    assert len(replays) >= 2
+    assert any(name.endswith("forward") for name in gemsattn.stats().kernels)
+
+
+@since_5_27
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_recorded_step_serves_all_steps_of_its_shape(monkeypatch, name):
+    record_graphs(monkeypatch)
+    assert_replays_as_eager(monkeypatch, name, RecordedGraph)
+
+
+@since_5_27
+@pytest.mark.gpu
+@pytest.mark.parametrize("warmup", [False, True])
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_cuda_graphs_and_asynchronous_batching(monkeypatch, name, is_async, warmup):
+    settings = {"use_cuda_graph": True, "use_async_batching": is_async, "warmup": warmup}
+    assert_replays_as_eager(monkeypatch, name, torch.cuda.CUDAGraph, **settings)
+
+
+@since_5_27
+@pytest.mark.gpu
+def test_asynchronous_batching_without_graphs(calls):
+    assert_generates_as(*make_pair("gemma2"), use_cuda_graph=False, use_async_batching=True)
+    assert_only_ours_ran(calls, 2)
 
 
 @since_5_27

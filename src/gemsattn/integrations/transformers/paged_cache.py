@@ -61,7 +61,8 @@ def append(allocator: Any, layer: int, key: Tensor, value: Tensor, keywords: dic
     if layer == allocator.layer_indices[0]:
         has_table = keywords.get("block_table") is not None
         _steps[allocator] = (_step_by_table if has_table else _step_by_indices)(allocator, keywords)
-    step = _steps[allocator]
+    # No tensor outlives its step, since it may lie in the memory pool of CUDA graphs.
+    step = _steps.pop(allocator) if layer == allocator.layer_indices[-1] else _steps[allocator]
     keys, values = (pool.flatten(0, 1) for pool in allocator._kv_page_views[layer])
     keys.index_copy_(0, step.slots, key[0].transpose(0, 1))
     values.index_copy_(0, step.slots, value[0].transpose(0, 1))
