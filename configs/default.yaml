@@ -21,3 +21,21 @@ rules:
   - when: {dtype: float32, head_dim: [1, 128]}
     use: *small
   - use: {family: portable, block_m: 16, block_n: 16, warps: 4, stages: 1, split_below: 2}
+
+  # Forward mode, on all devices. A program holds the tangents of q, k and v too, and so twice a forward's tiles.
+  - when: {pass: tangent, dtype: &half [float16, bfloat16], head_dim: [1, 64]}
+    use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 3, section_waves: 2}
+  - when: {pass: tangent, dtype: *half, head_dim: [1, 128], without: [mask, bias, dropout]}
+    use: {family: portable, block_m: 128, block_n: 64, warps: 8, stages: 2, section_waves: 2}
+  - when: {pass: tangent, dtype: *half, head_dim: [1, 128]}
+    use: {family: portable, block_m: 128, block_n: 32, warps: 8, stages: 3, section_waves: 2}
+  - when: {pass: tangent, dtype: *half, head_dim: [1, 128]}
+    use: {family: portable, block_m: 64, block_n: 32, warps: 4, stages: 1, section_waves: 2}
+  - when: {pass: tangent, dtype: *half, head_dim: [1, 256]}
+    use: {family: portable, block_m: 64, block_n: 16, warps: 8, stages: 2, section_waves: 2}
+  - when: {pass: tangent, dtype: *half, head_dim: [1, 256]}
+    use: &small_tangent {family: portable, block_m: 32, block_n: 32, warps: 8, stages: 1}
+  - when: {pass: tangent, dtype: float32, head_dim: [1, 64]}
+    use: *small_tangent
+  - when: {pass: tangent}
+    use: {family: portable, block_m: 16, block_n: 16, warps: 8, stages: 1}

@@ -68,7 +68,10 @@ def backend_tables(backend):
     # Tests are short, and would otherwise never meet the lists of a bias.
     rules = [with_config(rule, survey=True) for rule in own if rule.config and rule.config.family == backend]
     for_both = [
-        dataclasses.replace(r, directions=("bias_gradient",)) for r in shipped if "bias_gradient" in r.directions
+        dataclasses.replace(rule, directions=(direction,))
+        for direction in ("bias_gradient", "tangent")
+        for rule in shipped
+        if direction in rule.directions
     ]
     return tables.Tables([Table(backend, None, (*rules, *map(without_length_limits, rules), *for_both))])
 
@@ -153,10 +156,11 @@ def assert_one_pattern(out, v, dv):
     assert (dv.float() * v).sum().item() == pytest.approx(out.float().square().sum().item(), rel=0.01)
 
 
-def assert_counts(backend, forward=0, backward=0, handled=0, reasons=None, bias_gradient=0):
+def assert_counts(backend, forward=0, backward=0, handled=0, reasons=None, bias_gradient=0, tangent=0):
     """Exactly these kernels ran, and the hooks saw exactly these calls, since the last time this was asked."""
     stats = gemsattn.stats()
     kernels = {f"{backend} forward": forward, f"{backend} backward": backward, "portable bias gradient": bias_gradient}
+    kernels["portable tangent"] = tangent
     assert stats.kernels == {name: runs for name, runs in kernels.items() if runs}
     assert (stats.handled, stats.fallbacks, stats.reasons) == (handled, sum((reasons or {}).values()), reasons or {})
     gemsattn.reset_stats()

@@ -233,7 +233,7 @@ def test_mha_under_vmap(backend):
     q = randn(2, 1, size(5, 333), 2, 64)
     out = torch.vmap(lambda x: mha_fwd(x, x, x)[0])(q)
     assert_right(out[:, 0].transpose(1, 2), swapped(q[:, 0]) * 3)
-    assert_counts(backend, forward=2)
+    assert_counts(backend, forward=1)
 
 
 def test_a_window_that_follows_the_length_compiles_once(backend):

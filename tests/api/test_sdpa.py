@@ -58,14 +58,6 @@ def test_it_compiles_whole_with_a_learned_bias_and_dropout(backend):
     assert_counts(backend, forward=1, backward=1, bias_gradient=1)
 
 
-def test_a_tangent_is_not_dropped_silently():
-    q, k, v = make_qkv(grad=False)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        ours(torch.autograd.forward_ad.make_dual(q, torch.ones_like(q)), k, v)
-    with pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(ours, (q, k, v), (q, k, v))
-
-
 def test_a_lazy_negation_and_a_tensor_scale(backend):
     q, k, v = make_qkv(grad=False)
     assert_right(ours(q, k, torch._neg_view(v), scale=torch.tensor(0.25)), [q, k, -v], scale=0.25)

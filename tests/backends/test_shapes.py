@@ -18,6 +18,7 @@ from gemsattn.runtime.device import describe
 from gemsattn.runtime.tables.schema import Table
 from tests.backends.checks import both_passes, random_dout
 from tests.backends.shipped import RULES, call_for
+from tests.backends.tangents import check_tangent_rule
 from tests.helpers import (
     CAUSAL,
     DEVICE,
@@ -182,6 +183,9 @@ def rule_id(rule):
 
 
 def check_rule(rule):
+    if "tangent" in rule.directions:
+        check_tangent_rule(rule)
+        return
     params, others = call_for(rule), tables.shipped(describe(DEVICE)).tables
     with in_force(Table("one", None, (without_length_limits(rule),)), *others):
         deterministic = "deterministic" in rule.required

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from ..core.params import BwdParams, FwdParams, NewTokens, Outputs, output_dtype
 from ..core.support import Names
-from ..core.torch_compat import hide_from_dynamo
+from ..core.torch_compat import hide_from_dynamo, in_forward_ad
 from ..ops.flat_call import flatten
 from ..ops.forward import forward
 from ..ops.gradients import backward
@@ -50,10 +51,21 @@ def _forward_eagerly(params: FwdParams, names: Names, target: Tensor | None, new
     return forward(params, target)
 
 
+def _refuse_tangents(params: FwdParams, names: Names, new: NewTokens | None) -> None:
+    tensors = (*flatten(params).tensors, *(() if new is None else (new.k, new.v, new.cos, new.sin)))
+    if any(tensor is not None and unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise NotImplementedError(
+            f"{names.q}, {names.k}, {names.v} or another argument has a tangent, but this function has no derivative; "
+            "detach it, or call gemsattn.attention"
+        )
+
+
 def forward_into(
     params: FwdParams, names: Names, out: Tensor | None, new: NewTokens | None = None
 ) -> tuple[Tensor, Tensor]:
     """Appends `new`, runs the forward, and returns the output and the log-sum-exp in the caller's layout."""
+    if in_forward_ad():
+        _refuse_tangents(params, names, new)
     is_packed = params.query_sequences is not None
     if out is not None:
         _check_rows("out", out, params.q, params.v.shape[3], is_packed)
@@ -63,7 +75,7 @@ def forward_into(
         target = _target(out, params.qkv)
         written, lse = _forward_eagerly(params, names, target, new)
     elif new is None:
-        written, lse = call_op(forward_op, *flatten(params, names=names))
+        written, lse = call_op(forward_op, *flatten(params, names=names).args)
     else:
         written, lse = append_and_forward_as_ops(params, names, new)
     return _result(written, out, target, is_packed), without_batch(lse, params)
@@ -101,7 +113,7 @@ def backward_into(
     targets: list[Tensor | None] = [None, None, None]
     if needs_op(params, dout, *outputs, *given, params.dropout and params.dropout.seed):
         flat = flatten(params, deterministic, names)._replace(has_all_keys=False)
-        *grads, _, delta = call_op(backward_op, dout, *outputs, None, *flat)
+        *grads, _, delta = call_op(backward_op, dout, *outputs, None, *flat.args)
     else:
         targets = [_target(grad, (dout, *outputs, *params.qkv)) for grad in given]
         call = BwdParams(params, outputs, dout, deterministic, has_all_keys=False)

@@ -1,10 +1,10 @@
 """What the planner and the tuner ask of a backend. Each `config` is of the backend's own type."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..core.layout import TensorRef
-from ..core.params import BwdRefs, FwdRefs, Gradients
+from ..core.params import BwdRefs, FwdRefs, Gradients, Outputs
 from ..core.spec import Spec
 from ..runtime.device import Device
 from ..runtime.passes import PassBuilder
@@ -13,6 +13,14 @@ from .search import Problem
 
 if TYPE_CHECKING:
     from .helpers.statistics import Statistics
+
+
+class TangentRefs(NamedTuple):
+    """Describes a tangent pass: a forward that has run, and the tangents of its inputs."""
+
+    forward: FwdRefs
+    outputs: Outputs[TensorRef]
+    tangents: Sequence[TensorRef | None]  # of q, k, v, the bias and the sinks; `None` is zero
 
 
 class Backend(Protocol):
@@ -38,6 +46,9 @@ class Backend(Protocol):
         self, builder: PassBuilder, params: BwdRefs, total: TensorRef, stats: "Statistics", has_stats: bool, config: Any
     ) -> None:
         """Adds the launches that sum the bias's gradient into `total`. A backend that refuses that pass has none."""
+
+    def tangent(self, builder: PassBuilder, params: TangentRefs, into: Outputs[TensorRef], config: Any) -> None:
+        """Adds the launches that write the outputs' tangents. A backend that refuses that pass has none."""
 
 
 class SearchSpace(Protocol):

@@ -1,11 +1,12 @@
 """The private names of PyTorch that we rely on. The hook tests exercise each one."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 import sys
 from collections import UserDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -71,6 +72,72 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
+def in_transform() -> bool:
+    """Says whether a function of `torch.func` is running, such as `grad`, `jvp` or `vmap`."""
+    return bool(_C._are_functorch_transforms_active())
+
+
+def _transforms() -> list[Any]:
+    return [layer.key() for layer in _C._functorch.get_interpreter_stack() or ()]
+
+
+def in_nested_jvp() -> bool:
+    return _transforms().count(_C._functorch.TransformType.Jvp) > 1
+
+
+def may_have_tangents(*tensors: Tensor | None) -> bool:
+    """Says whether any is a dual tensor. In forward mode any may be, where another transform or Dynamo hides that."""
+    if not in_forward_ad():
+        return False
+    if torch.compiler.is_dynamo_compiling() or _transforms() not in ([], [_C._functorch.TransformType.Jvp]):
+        return True
+    return any(each is not None and forward_ad.unpack_dual(each).tangent is not None for each in tensors)
+
+
+def requires_grad_below(tensor: Tensor) -> bool:
+    """Says whether a tensor requires a gradient at any level. The wrappers of `vmap` and `jvp` never say so."""
+    while not tensor.requires_grad and _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+def empty_without_transforms(tensor: Tensor) -> Tensor:
+    """Allocates a plain tensor that is laid out as one sample of a wrapped one, and needs a gradient if that does."""
+    layout, needs_grad = (tensor.shape, tensor.stride()), requires_grad_below(tensor)
+    with outside_transforms():
+        return torch.empty_strided(*layout, dtype=tensor.dtype, device=tensor.device, requires_grad=needs_grad)
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[None]:
+    return _C._DisableFuncTorch()
+
+
+@functools.cache
+def _single_level_function(rules: type) -> Any:
+    return type(rules.__name__, (rules, torch.autograd.function._SingleLevelFunction), {})
+
+
+def apply_at_one_level(rules: type, op: Any, keyset: Any, *args: Any) -> Any:
+    """Applies the static methods of an `autograd.Function` from an op's Autograd kernel.
+
+    Like PyTorch's own ops it records one level of `torch.func`'s transforms. A real `Function` takes all levels at
+    once, which it cannot from inside the dispatcher. `forward` first gets a function that runs the op below autograd.
+    """
+    is_reverse, is_forward = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+    def below_autograd(*op_args: Any) -> Any:
+        # By now autograd has switched both modes off, but the levels below need them.
+        with (
+            torch.set_grad_enabled(is_reverse),
+            forward_ad._set_fwd_grad_enabled(is_forward),
+            _C._AutoDispatchBelowAutograd(),
+        ):
+            return op.redispatch(keyset & _C._after_autograd_keyset, *op_args)
+
+    with torch._functorch.utils.enable_single_level_autograd_function():
+        return _single_level_function(rules).apply(below_autograd, *args)
+
+
 def may_autocast(tensor: Tensor) -> bool:
     """Says quickly whether autocast may be on. PyTorch's test for all devices overlooks some of the rarer ones."""
     return bool(_C._is_any_autocast_enabled()) or not (tensor.is_cuda or tensor.is_cpu)
@@ -88,6 +155,20 @@ def has_saved_tensor_hooks() -> bool:
     That must save the same tensors in both passes, even if only one runs under a mode.
     """
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Sets all saved-tensor hooks aside. `torch.func.vjp` refuses to run under any."""
+    removed = []
+    while (hooks := _C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        removed.append(hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(removed):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def checkpoint_run() -> tuple[object, object | None] | None:
@@ -149,8 +230,7 @@ def generator_state(device: torch.device) -> bytes:
 
 
 def in_vmap_of_grad() -> bool:
-    kinds = {layer.key() for layer in _C._functorch.get_interpreter_stack() or ()}
-    return kinds >= {_C._functorch.TransformType.Vmap, _C._functorch.TransformType.Grad}
+    return {*_transforms()} >= {_C._functorch.TransformType.Vmap, _C._functorch.TransformType.Grad}
 
 
 def is_transformed() -> bool:

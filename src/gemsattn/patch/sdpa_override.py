@@ -1,9 +1,9 @@
 """The SDPA override: our kernel for `aten::scaled_dot_product_attention`.
 
-It takes plain eager calls, those that PyTorch would send to its math path included, and in a checkpoint only those that
-no ATen override would get right. Every other call decomposes as PyTorch wishes and meets us again at an ATen override,
-so a traced graph is the same with and without gemsattn. Only CUDA and ROCm have ATen overrides: on other devices this
-one takes all of a checkpoint's calls, and what it passes on stays with PyTorch.
+It takes plain eager calls, those that PyTorch would send to its math path included, eager calls with tangents, and in a
+checkpoint only those that no ATen override would get right. Every other call decomposes as PyTorch wishes and meets us
+again at an ATen override, so a traced graph is the same with and without gemsattn. Only CUDA and ROCm have ATen
+overrides: on other devices this one takes all of a checkpoint's calls, and what it passes on stays with PyTorch.
 """
 
 from collections.abc import Callable, Iterable
@@ -30,6 +30,7 @@ from ..ops.plan import NoPlanError
 from ..ops.prepared import Tensors, prepared
 from . import fallback, state
 from .counters import handled
+from .forward_mode import attend_with_tangents
 from .recomputation import state_for, state_of_first_run
 from .state import State
 from .stock import this_thread, with_stock_ops
@@ -80,6 +81,22 @@ def _math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Tenso
     return torch._scaled_dot_product_attention_math(
         query, key, value, mask, *flags, scale=scale, enable_gqa=enable_gqa
     )[0]
+
+
+def _in_forward_mode(args: tuple[Any, ...], scale: float | None, enable_gqa: bool, strict: bool) -> Tensor | None:
+    """Serves a real call that may have tangents. Returns `None` for any other, and for one that PyTorch must judge."""
+    if not torch_compat.in_forward_ad() or not torch_compat.is_real_call(*args[:4]) or _is_nested(args):
+        return None
+    # A checkpoint without tangents may be recomputed outside forward mode, and must then save the same tensors.
+    if not (torch_compat.may_have_tangents(*args[:4]) or _must_take_in_checkpoint(True, args, scale, enable_gqa)):
+        return None
+    result = attend_with_tangents(args, scale, enable_gqa)
+    if isinstance(result, UnsupportedReason):
+        out = _math(args, scale, enable_gqa)
+        fallback.report([result], strict)
+        return out
+    handled.count += result is not None
+    return result
 
 
 def _uncounted_reasons(
@@ -149,6 +166,20 @@ def _prepare(
     return on_copies(run, path) if path.copies else run
 
 
+def vmap_kernel(stock: Any) -> Callable[..., Tensor]:
+    """Returns SDPA's kernel under `vmap`, for calls in forward mode. PyTorch's own bypasses the override."""
+
+    @torch_compat.hide_from_dynamo
+    def kernel(keyset: Any, *given: Any, **keywords: Any) -> Tensor:
+        out, (enabled, strict) = None, state.current
+        if enabled and fused_backends_allowed():
+            args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
+            out = None if unknown else _in_forward_mode(args, scale, enable_gqa, strict)
+        return stock.call_boxed(keyset, *given, **keywords) if out is None else out
+
+    return kernel
+
+
 def sdpa_override_kernel(composite: Any) -> Callable[..., Tensor]:
     """Returns the SDPA override, which passes on to PyTorch's `composite` kernel what it does not take."""
     pass_on = composite.call_boxed
@@ -158,6 +189,8 @@ def sdpa_override_kernel(composite: Any) -> Callable[..., Tensor]:
         args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
         query, dropout_p = args[0], args[4]
         is_plain, may_take = has_plain_keys(keyset), not unknown and fused_backends_allowed()
+        if may_take and (taken := _in_forward_mode(args, scale, enable_gqa, strict)) is not None:
+            return taken
         if may_take and _must_take_in_checkpoint(is_plain, args, scale, enable_gqa):
             batched = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
             if not fallback.decide(batched.params, batched.unsupported_reasons, strict).reasons:

@@ -23,7 +23,7 @@ from .cudnn import cudnn_kernel
 from .flash_registry import NAME, Slot, hook_every_implementation
 from .multi_head import MULTI_HEAD, multi_head_kernel
 from .recomputation import leave_running_checkpoint_unbound
-from .sdpa_override import SDPA, sdpa_override_kernel
+from .sdpa_override import SDPA, sdpa_override_kernel, vmap_kernel
 from .state import State
 from .varlen_backend import hook_backend_choice
 from .varlen_override import varlen_kernel
@@ -75,6 +75,7 @@ def _hook_aten() -> None:
     # A kernel at a backend key would stop tracers from decomposing SDPA, so the composite itself is replaced.
     # `get_kernel` refuses alias keys, but the Meta slot resolves to the composite.
     kernels[SDPA, "CompositeImplicitAutograd"] = sdpa_override_kernel(torch.library.get_kernel(SDPA, "Meta"))
+    kernels[SDPA, "FuncTorchVmapMode"] = vmap_kernel(torch.library.get_kernel(SDPA, "FuncTorchVmapMode"))
     _override(kernels)
     forget_dispatch(SDPA)
 

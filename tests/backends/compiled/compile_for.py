@@ -13,6 +13,7 @@ from gemsattn.ops.dry_run import compile_pass
 from gemsattn.runtime.compile import find_binaries
 from gemsattn.runtime.launch import FlatLaunch
 from gemsattn.tools.compile import ARCHITECTURES, absent_gpu
+from tests.backends.compiled.compile_tangent import compile_tangent
 from tests.backends.compiled.machine_code import ptxas_report
 
 GPUS = {arch: absent_gpu(arch) for arch in ARCHITECTURES}
@@ -49,7 +50,8 @@ def report(binary, rule):
     facts |= {"bytes": len(compiled.kernel), "fits": binary.fits}
     facts |= {"wgmma": "wgmma.mma_async" in compiled.asm.get("ptx", "")}
     facts |= {"moves_scores": bool(re.search(r"convert_layout .*xf32, #mma> -> .*#blocked", compiled.asm["ttgir"]))}
-    print(json.dumps(facts | (ptxas_report(compiled) if "hopper" in compiled.name else {})))
+    is_for_hopper = "hopper" in compiled.name or (compiled.name == "portable_tangent" and facts["wgmma"])
+    print(json.dumps(facts | (ptxas_report(compiled) if is_for_hopper else {})))
 
 
 def main(gpu, calls):
@@ -58,6 +60,11 @@ def main(gpu, calls):
         params, directions = describe_call(*call), ["forward"]
         if not {"paged", "decoding", "float8", "short"} & set(call):
             directions += ["backward", *["bias_gradient"] * ("bias" in call)]
+        if "tangent" in call:
+            plan, launches, _ = compile_tangent(params, device)
+            for binary in find_binaries([*map(FlatLaunch, launches)], device):
+                report(binary, plan.rule.origin)
+            continue
         q = params.q
         new = NewTokens(q, q, q[0, 0, :, :8], q[0, 0, :, :8]) if "appending" in call else None
         for direction in directions:

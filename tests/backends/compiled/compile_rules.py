@@ -8,8 +8,11 @@ import sys
 from gemsattn.backends.portable.config import AMD_OPTIONS
 from gemsattn.core.support import MAX_HEAD_DIM
 from gemsattn.ops.dry_run import Compiled, compile_pass
+from gemsattn.runtime import tables
 from gemsattn.runtime.tables.key import config_key_of
+from gemsattn.runtime.tables.schema import Table
 from tests.backends.compiled.compile_for import GPUS
+from tests.backends.compiled.compile_tangent import compile_tangent
 from tests.backends.shipped import RULES, call_for
 from tests.helpers import without_length_limits
 
@@ -28,7 +31,11 @@ def outcome(rule, direction, device):
     params = largest_call(rule)
     key = config_key_of(params, direction, "deterministic" in rule.required, device)
     assert without_length_limits(rule).matches(key), f"{rule.origin} does not match {key}"
-    compiled = compile_pass(params, direction, "deterministic" in rule.required, device=device, rule=rule)
+    if direction == "tangent":
+        with tables.override(tables.Tables([Table("one", None, (rule,))])):
+            compiled = compile_tangent(params, device)
+    else:
+        compiled = compile_pass(params, direction, "deterministic" in rule.required, device=device, rule=rule)
     binaries = compiled.binaries if isinstance(compiled, Compiled) else ()
     tiled = [binary for binary in binaries if TILED_KERNEL.match(binary.name)]
     return {

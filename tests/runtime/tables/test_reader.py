@@ -181,6 +181,17 @@ def test_what_is_written_is_read_back(path):
     assert parse_table(table_text(table.measured_on, table.rules), table.name) == table
 
 
+@pytest.mark.parametrize(
+    ("when", "matches"),
+    [("{}", False), ("{pass: tangent}", True), ("{pass: [forward, backward, bias_gradient, tangent]}", True)],
+)
+def test_only_a_rule_that_names_the_tangent_serves_it(when, matches):
+    use = "{family: portable, block_m: 16, block_n: 16, stages: 1}"
+    rules = parse_table(f"{{format: 1, rules: [{{when: {when}, use: {use}}}]}}", "t").rules
+    assert rules[0].applies_to(Spec("tangent", "float16", (), 64, 64)) == matches
+    assert parse_table(table_text(None, rules), "t").rules == rules
+
+
 def test_format_1_is_read_for_good():
     forward, half = ("forward",), ("float16", "bfloat16")
     decoding = {"stages": 3, "warps": 8, "value_slices": 2, "pack_heads": True, "split_below": 2, "split_keys": 512}

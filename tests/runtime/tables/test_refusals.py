@@ -30,6 +30,8 @@ def backward(*features, head_dim=(0, None), **settings):
         (forward(dtypes=("float32",)), "dtype", "take no float32"),
         (forward(head_dim=(65, 128), value_dim=(1, 64)), "value_dim", "a value_dim above 64"),
         (rule_for("bias_gradient", BACKWARD), "family", "the bias gradient is portable only"),
+        (rule_for("tangent", BACKWARD), "family", "portable only"),
+        (rule_for("tangent", PortableConfig(256, 64, 1)), "block_m", "a tangent's block_m is at most 128"),
         (forward(head_dim=(129, None), block_m=192), "block_m", "beyond head dim 128 the Hopper forward takes a"),
         (forward(head_dim=(129, None), out_buffers=False), "out_buffers", "128 the Hopper forward needs out_buffers"),
         (forward("cache", head_dim=(129, None)), "with", "takes no cache"),

@@ -10,7 +10,7 @@ import torch
 
 import gemsattn
 from gemsattn.backends.portable.config import PortableConfig
-from gemsattn.core.params import FLOAT8, Masking
+from gemsattn.core.params import FLOAT8, Masking, Mod
 from gemsattn.ops import plan
 from gemsattn.ops.attend import attend
 from gemsattn.runtime.device import describe
@@ -49,6 +49,17 @@ def test_format_1_opens_for_good():
         Case("bias_gradient", "float16", 4, 6, 6, 50, 50, 64, 64, ("bias",), **bias),
         Case("forward", "bfloat16", 3, 4, 4, 20, 512, 64, 64, ("packed", "cache", "paged"), **pages),
     ]
+
+
+def test_tangents_and_functions_are_left_out(recorded):
+    q, k, v = make_qkv(20, 30, batch=2, heads=2, dim=16, grad=False)
+    torch.func.jvp(lambda q: gemsattn.scaled_dot_product_attention(q, k, v), (q,), (q,))
+    forward = Case("forward", "bfloat16", 2, 2, 2, 20, 30, 16, 16)
+    params = build(forward, DEVICE)
+    with_function = params._replace(masking=params.masking._replace(mask_mod=Mod("any")))
+    plan.watchers[0](with_function, replace(forward, features=("mask",)).config_key(describe(DEVICE)))
+    assert gemsattn.stats().kernels["portable tangent"] == 1
+    assert recorded() == [forward]
 
 
 def test_each_pass_is_recorded_once(recorded):

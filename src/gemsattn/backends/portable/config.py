@@ -30,6 +30,7 @@ class PortableConfig(KernelConfig):
             if self.pack_heads and "dropout" in calls.features:  # dropout draws for blocks of one head
                 yield Refusal("pack_heads", "pack_heads does not go with dropout")
             return
+        kind = "tangent" if calls.direction == "tangent" else "backward"
         for key, rows in (("block_m", self.block_m), ("dq_block_m", self.dq_block_m or 0)):
             if rows > ROW_PADDING:
-                yield Refusal(key, f"a backward's {key} is at most {ROW_PADDING}")
+                yield Refusal(key, f"a {kind}'s {key} is at most {ROW_PADDING}")

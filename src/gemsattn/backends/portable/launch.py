@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from ...core.layout import TensorRef
-from ...core.params import DECODING, BwdRefs, FwdRefs, Gradients
+from ...core.params import DECODING, BwdParams, BwdRefs, FwdRefs, Gradients, Outputs
 from ...core.spec import Spec
 from ...runtime.device import Device
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ...runtime.tables.config import takes
+from ..common.per_head import PerHead
 from ..common.tile_scheduler import PackGQA, TileScheduler
 from ..helpers.arguments import (
     describe_call,
@@ -23,12 +24,14 @@ from ..helpers.arguments import (
 from ..helpers.build_block_mask import BlockMaskBuilder, uses_block_mask
 from ..helpers.fill_rows import fill_output
 from ..helpers.preprocess import add_preprocess
-from ..helpers.statistics import Statistics
+from ..helpers.statistics import Statistics, reserve_statistics
 from ..helpers.tiles import Rows, rows_per_program
+from ..interface import TangentRefs
 from .backward import portable_backward_keys, portable_backward_queries
 from .bias_gradient import BiasReduction, bias_gradient, bias_split_count
 from .config import AMD_OPTIONS, PortableConfig
 from .forward import PDL_CAPABILITY, SPLIT_TAIL, Output, SplitKv, combine_splits, portable_forward
+from .tangent import InputTangents, portable_tangent
 
 _SPLIT_TAIL, _PDL_CAPABILITY = SPLIT_TAIL.value, PDL_CAPABILITY.value
 
@@ -192,3 +195,22 @@ def bias_backward(
     builder.add(Launch(bias_gradient, programs, args, constants, _options(config, device)))
     if splits > 1:
         builder.call(_sum_splits, total, dbias)
+
+
+def tangent(builder: PassBuilder, params: TangentRefs, into: Outputs[TensorRef], config: PortableConfig) -> None:
+    fwd, device, block_mask = params.forward, builder.device, None
+    if uses_block_mask(fwd, config):
+        block_mask = BlockMaskBuilder(builder, fwd).block_mask(config.block_m, config.block_n, by_key=False)
+    # The backward's preprocess gives P, also under a huge bias. The output stands in for `dout`, and delta is unused.
+    as_backward = BwdParams(fwd, params.outputs, params.outputs.out)
+    stats = reserve_statistics(builder, fwd, keeps_delta=False)
+    add_preprocess(builder, as_backward, stats, config)
+
+    *of_rows, of_sinks = params.tangents
+    tq, tk, tv, tbias = (None if each is None else rows(each) for each in of_rows)
+    given = InputTangents(tq, tk, tv, tbias, None if of_sinks is None else PerHead(of_sinks, 0, of_sinks.strides[0]))
+    scheduler = query_scheduler(fwd, config.block_m, config, device)
+    args = (*_sources(as_backward), given, *map(rows, into), stats, describe_call(fwd, scheduler, block_mask))
+    constants = _constants(fwd, config.block_m, config.block_n, config, device)
+    builder.add(Launch(portable_tangent, scheduler.tiles, args, constants, _options(config, device)))
+    fill_output(builder, fwd._replace(empty_lse=0.0), *into)

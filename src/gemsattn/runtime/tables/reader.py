@@ -9,7 +9,7 @@ from typing import Any
 from ...core.spec import FEATURES
 from . import values as values
 from .config import BACKENDS, KernelConfig
-from .schema import DTYPES, FORMAT, HAND_BACK, PASSES, RANGES, Rule, Table, find_refusal
+from .schema import ALL_PASSES, DTYPES, FORMAT, HAND_BACK, PASSES, RANGES, Rule, Table, find_refusal
 from .yaml_nodes import Entry, Node, compose, read_text
 
 _DTYPE_SPELLINGS = {
@@ -48,7 +48,7 @@ def _advice(word: str, value: Node, section: str) -> str:
     if ":" in word or "=" in word:
         return "write a key, a colon, a space and the value"
     # {with: causal, window} and {keys: 1,024} end in a key without a value.
-    if value.word == "" and (word.isdigit() or word in (*PASSES, *FEATURES) or canonical_dtype(word)):
+    if value.word == "" and (word.isdigit() or word in (*ALL_PASSES, *FEATURES) or canonical_dtype(word)):
         return "a comma ends a value, so a list needs brackets and a number has no separators"
     if close := values.nearest(word, _keys()[section]):
         return f"did you mean {close!r}?"
@@ -99,7 +99,7 @@ def _rule(node: Node, origin: str) -> Rule:
     settings = _settings(parts["use"])
     rule = Rule(
         origin,
-        directions=values.names(when["pass"], "pass", PASSES) if "pass" in when else PASSES,
+        directions=values.names(when["pass"], "pass", ALL_PASSES) if "pass" in when else PASSES,
         dtypes=values.names(when["dtype"], "dtype", DTYPES, canonical_dtype) if "dtype" in when else DTYPES,
         required=values.names(when["with"], "with", FEATURES) if "with" in when else (),
         excluded=values.names(when["without"], "without", FEATURES) if "without" in when else (),

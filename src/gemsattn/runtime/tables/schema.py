@@ -13,7 +13,8 @@ from .key import ConfigKey
 
 FORMAT = 1
 HAND_BACK = "pytorch"
-PASSES = ("forward", "backward", "bias_gradient")
+PASSES = ("forward", "backward", "bias_gradient")  # of a rule that names none; the tuner and workloads know these
+ALL_PASSES = (*PASSES, "tangent")  # a rule must name the last: tiles that were chosen for the others may not suit it
 DTYPES = ("float16", "bfloat16", "float32", "float8")
 RANGES = ("head_dim", "queries", "keys", "tiles_per_sm", "group_rows", "band", "fill", "value_dim")
 

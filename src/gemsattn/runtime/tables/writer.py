@@ -9,7 +9,7 @@ import yaml
 
 from ...core.spec import FEATURES
 from .config import KernelConfig
-from .schema import DTYPES, FORMAT, HAND_BACK, PASSES, RANGES, Rule
+from .schema import ALL_PASSES, DTYPES, FORMAT, HAND_BACK, PASSES, RANGES, Rule
 
 
 def _inline(value: dict[str, Any]) -> str:
@@ -22,9 +22,9 @@ def _names(chosen: Collection[str], order: Collection[str]) -> str | list[str]:
 
 
 def when_text(rule: Rule) -> str:
-    """Spells a rule's `when`, without the conditions that match anything."""
-    kinds = (("pass", rule.directions, PASSES), ("dtype", rule.dtypes, DTYPES))
-    when: dict[str, Any] = {key: _names(chosen, every) for key, chosen, every in kinds if set(chosen) != set(every)}
+    """Spells a rule's `when`, without the conditions that hold where they are left out."""
+    kinds = (("pass", rule.directions, ALL_PASSES, PASSES), ("dtype", rule.dtypes, DTYPES, DTYPES))
+    when: dict[str, Any] = {key: _names(chosen, order) for key, chosen, order, usual in kinds if {*chosen} != {*usual}}
     when |= {name: list(rule.ranges[name]) for name in RANGES if name in rule.ranges}
     features = (("with", rule.required), ("without", rule.excluded))
     return _inline(when | {key: _names(chosen, FEATURES) for key, chosen in features if chosen})

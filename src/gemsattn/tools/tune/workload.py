@@ -52,7 +52,8 @@ class Recorder:
         self._lock = threading.Lock()
 
     def __call__(self, params: FwdRefs, config_key: ConfigKey) -> None:
-        self._add(case_of(params, config_key))
+        if config_key.spec.direction in PASSES and not params.has_mods:  # a workload holds no tangents or functions
+            self._add(case_of(params, config_key))
 
     def _add(self, case: Case) -> None:
         kind = _kind(case)
