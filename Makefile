@@ -6,11 +6,12 @@ COVERAGE_FLOOR := 97
 HAS_GPU := $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 PYTEST := $(BIN)/python -m pytest
 PARALLEL := -q -n auto --maxprocesses 12 --dist worksteal
-COMPILE_TESTS := tests/backends/compiled
-OUR_KERNELS := regex=hopper_|portable_|backward_p|pack_mask|classify_bias|build_block_mask|recompute_large_bias_lse|bias_gradient|combine_splits|append_tokens|fill_output_rows|fill_gradient_rows|transpose_values|zero_counter|align_rows|sum_gradient_splits
+COMPILE_TESTS := tests/backends/compiled tests/flex/test_switching.py tests/integrations/test_flex_attention.py
+OUR_KERNELS := regex=hopper_|portable_|backward_p|pack_mask|classify_bias|build_block_mask|recompute_large_bias_lse|bias_gradient|combine_splits|append_tokens|fill_output_rows|fill_gradient_rows|transpose_values|zero_counter|align_rows|sum_gradient_splits|classify_mask_mod|classify_listed_blocks|list_blocks
 NEWEST := .venv-newest/bin/python
-NEWEST_KERNELS := append bias caches common decoding dropout float8 malformed masks numerics packed block_mask scoring
-NEWEST_TESTS := tests/patch tests/backends/compiled/test_self_check_calls.py $(NEWEST_KERNELS:%=tests/backends/test_%.py) \
+NEWEST_KERNELS := append bias caches common decoding dropout float8 malformed masks numerics packed block_mask scoring tangent
+NEWEST_TESTS := tests/patch tests/flex tests/api/test_forward_mode.py tests/api/test_transforms.py \
+	tests/backends/compiled/test_self_check_calls.py $(NEWEST_KERNELS:%=tests/backends/test_%.py) \
 	tests/ops/self_check tests/ops/test_torch_ops.py tests/ops/test_prepared.py \
 	tests/runtime/test_launch.py tests/runtime/test_compiling.py
 
@@ -39,7 +40,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-cache
 
 measure: .venv/.dev
-	$(PYTEST) $(PARALLEL) --ignore $(COMPILE_TESTS) --cov --cov-report=
+	$(PYTEST) $(PARALLEL) $(COMPILE_TESTS:%=--ignore %) --cov --cov-report=
 
 coverage: measure
 	$(BIN)/coverage report --format markdown > coverage/summary.md
@@ -48,7 +49,7 @@ coverage: measure
 # Each test with a backward then leaves up to 3 GB of the GPU taken until its process ends, so a process runs only a few.
 memcheck: .venv/.dev
 	mkdir -p build
-	$(PYTEST) -q --collect-only --disable-warnings -m memcheck tests/backends tests/api > build/memcheck-collected.txt
+	$(PYTEST) -q --collect-only --disable-warnings -m memcheck tests/backends tests/api tests/flex > build/memcheck-collected.txt
 	grep :: build/memcheck-collected.txt | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -d '\n' -n 16 -P $(MEMCHECK_JOBS) \
 		compute-sanitizer --tool memcheck --error-exitcode 1 --kernel-name '$(OUR_KERNELS)' $(PYTEST) -q
 

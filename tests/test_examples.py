@@ -25,3 +25,7 @@ def test_sharded_training_runs_on_our_kernels():
     script = ROOT / "examples" / "sharded_training.py"
     output = run_python(*torchrun, "--local-addr=127.0.0.1", script, GLOO_SOCKET_IFNAME="lo")
     assert output.count("6 calls on gemsattn") == 2
+
+
+def test_functions_train_a_table_directly_and_under_enable():
+    assert "1 call of PyTorch's flex_attention ran on gemsattn" in run_python(ROOT / "examples" / "flex_functions.py")

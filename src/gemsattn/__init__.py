@@ -2,6 +2,7 @@
 
 from . import bert_padding, fmha, integrations
 from .api.attention import attention
+from .api.block_mask import create_block_mask
 from .api.flash_attn import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -10,6 +11,7 @@ from .api.flash_attn import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from .api.flex import flex_attention
 from .api.jagged import jagged_dense_flash_attention
 from .api.kvcache import flash_attn_with_kvcache, mha_fwd_kvcache
 from .api.merging import merge_attentions
@@ -25,6 +27,7 @@ __version__ = "0.1.0"
 __all__ = [
     "attention",
     "bert_padding",
+    "create_block_mask",
     "disable",
     "enable",
     "explain",
@@ -35,6 +38,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "fmha",
     "integrations",
     "is_enabled",

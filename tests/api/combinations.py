@@ -14,7 +14,7 @@ from tests.helpers import DEVICE, HALF, next_dropout, preferring, randn, size
 from tests.sequences import make_call
 
 LAYOUTS = ("dense", "packed", "cached", "paged", "packed on a cache", "packed on pages")
-LEARNED = ("q", "k", "v", "bias", "sinks")
+LEARNED = ("q", "k", "v", "bias", "sinks", "table")
 
 
 def arguments(layout, lens_q, lens_k, **options):
@@ -46,6 +46,16 @@ def score_shape(args):
 def id_shapes(args):
     batch, _, len_q, len_k = score_shape(args)
     return [args[name].shape[:1] if args[name].dim() == 3 else (batch, n) for name, n in (("q", len_q), ("k", len_k))]
+
+
+def with_table(table):
+    """The `score_mod` for which an argument "table" stands."""
+    return lambda score, b, h, q_idx, kv_idx: score * (1 + b / 8) + table[h, (kv_idx - 2 * q_idx) % table.shape[1]]
+
+
+def keywords(args):
+    others = {name: value for name, value in args.items() if name != "table"}
+    return others | {"score_mod": with_table(args["table"])} if "table" in args else others
 
 
 def _part(args, offsets, index):
@@ -86,14 +96,22 @@ def _one_sequence(args, batch, dtype, keep):
     scores = q @ k.mT * args.get("scale", dim**-0.5)
     if cap := args.get("softcap"):
         scores = cap * torch.tanh(scores / cap)
-    if "bias" in args:
-        scores = scores + _block(args["bias"], *block)
     if "alibi_slopes" in args:
         scores = scores - args["alibi_slopes"].expand(batch + 1, -1)[batch, :, None, None] * distance.abs()
+    position = (
+        batch,
+        *(torch.arange(n, device=DEVICE).view(-1, *[1] * axis) for n, axis in ((heads, 2), (len_q, 1), (len_k, 0))),
+    )
+    if "table" in args:
+        scores = with_table(args["table"])(scores.to(torch.promote_types(dtype, torch.float32)), *position)
+    if "bias" in args:
+        scores = scores + _block(args["bias"], *block)
     left, right = (math.inf if side is None else side for side in args.get("window", (None, None)))
     visible = (distance >= -left) & (distance <= (0 if args.get("causal") else right))
     if "mask" in args:
         visible = visible & _block(args["mask"], *block)
+    if mask_mod := args["block_mask"].mask_mod if "block_mask" in args else args.get("mask_mod"):
+        visible = visible & mask_mod(*position)
     if "q_segment_ids" in args:
         ids = args["q_segment_ids"][queries][:, None]
         visible = visible & (ids == args["kv_segment_ids"][stored][keys]) & (ids >= 0)
@@ -151,7 +169,7 @@ def _expected_kernels(backend, args, learned):
     declined = has_cache or ("bias" in args and "cu_seqlens_q" in args)
     if args.get("deterministic"):
         declined = declined or "bias" in args or "cu_seqlens_q" in args
-    has_backward = bool(set(learned) - {"bias"})
+    has_backward = bool(set(learned) - {"bias", "table"})
     return {f"{forward} forward", *[f"{'portable' if declined else forward} backward"] * has_backward}
 
 
@@ -161,12 +179,16 @@ def check_attention(backend, args, backward=True, through_lse=True):
     dtype = HALF if args["q"].dtype == FLOAT8 else args["q"].dtype
     keep = None
     if probability := args.get("dropout_p"):
-        options = {name: value for name, value in args.items() if name != "deterministic"}
+        options = {
+            name: value
+            for name, value in args.items()
+            if name not in ("deterministic", "table", "mask_mod", "block_mask")
+        }
         keep = reference.kept(translate(**options), next_dropout(probability))
     gemsattn.reset_stats()
     with preferring(backend), fences():
         ours = _with_leaves(args, learned)
-        out, lse = gemsattn.attention(**ours, return_lse=True)
+        out, lse = gemsattn.attention(**keywords(ours), return_lse=True)
         sources = [ours[name] for name in learned]
         incoming = _incoming((out, lse)[: 1 + through_lse], sources)
         got = [out, *_differentiated((out, lse), sources, incoming)]

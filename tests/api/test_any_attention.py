@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
+import gemsattn
 from gemsattn.core.params import FLOAT8
 from tests.api.combinations import LAYOUTS, arguments, check_attention, id_shapes, runs, score_shape
 from tests.drawing import for_each_draw
@@ -58,6 +59,18 @@ def draw_arguments(draw, layout, features, dtype=HALF, dim=64):
     if "segments" in features:
         ids, longest = draw(st.sampled_from([(0, 1, -1), (3,), (5, 0, 9, -7, 2)])), draw(LENGTHS) + 12
         args["q_segment_ids"], args["kv_segment_ids"] = (runs(shape, ids, longest) for shape in id_shapes(args))
+    if "score_mod" in features:
+        args["table"] = randn(heads, 37, dtype=torch.float32)
+    if "mask_mod" in features or "block_mask" in features:
+        (batch, _, len_q, len_k), reach = score_shape(args), draw(LENGTHS) + 9
+
+        def mask_mod(b, h, q_idx, kv_idx):
+            return (kv_idx <= q_idx + reach + b + h) | (kv_idx % 100 == 99)
+
+        if "block_mask" in features:
+            args["block_mask"] = gemsattn.create_block_mask(mask_mod, batch, heads, len_q, len_k, DEVICE, size(16, 64))
+        else:
+            args["mask_mod"] = mask_mod
     if "dropout" in features:
         args["dropout_p"] = 0.25
     return args
@@ -92,3 +105,15 @@ def test_nearly_everything_at_once(backend, layout, without):
             check_attention(backend, args, backward)
 
     for_each_draw(check, size(2, 8), f"{layout} {without}")
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_functions_combine_with_the_rest(backend, layout):
+    def check(draw):
+        coin = random.Random(f"{backend} {layout} {draw(st.integers())}")
+        features = [name for name in FEATURES if coin.random() < (0.15 if name == "float8" else 0.4)]
+        features += coin.choice([["score_mod"], ["score_mod", "mask_mod"], ["score_mod", "block_mask"], ["mask_mod"]])
+        check_attention(backend, draw_arguments(draw, layout, features), backward=coin.random() < 0.7)
+
+    for_each_draw(check, 3, f"functions {layout}")

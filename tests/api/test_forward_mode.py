@@ -257,3 +257,15 @@ def test_memory_is_linear():
     out, tangent = jvp(gemsattn.attention, qkv, tuple(each.detach() for each in qkv))
     out.backward(tangent.detach())
     assert torch.cuda.max_memory_allocated() - before < 20 * out.nbytes
+
+
+def test_a_backward_keeps_the_tangent_of_the_outputs_gradient(portable):
+    """The backward is linear, so that tangent is the backward of the tangent."""
+    qkv = make_qkv(LENGTH, dim=DIM, dtype=torch.float32)
+    out = gemsattn.scaled_dot_product_attention(*qkv, is_causal=True)
+    dout, tangent = torch.randn_like(out), torch.randn_like(out)
+    with forward_ad.dual_level():
+        grads = torch.autograd.grad(out, qkv, forward_ad.make_dual(dout, tangent), retain_graph=True)
+        got = [forward_ad.unpack_dual(grad).tangent for grad in grads]
+    torch.testing.assert_close(got, torch.autograd.grad(out, qkv, tangent), rtol=1e-4, atol=1e-4)
+    assert_counts("portable", forward=1, backward=1)

@@ -46,11 +46,11 @@ def stacked(count):
 @pytest.mark.parametrize("make", [biased, combined, packed, lambda: stacked(2), lambda: stacked(3)])
 def test_both_passes_pass_opcheck(portable, make):
     call = make()
-    assert_keeps_its_contract(torch_ops.forward_op, call)
-    out, lse = torch_ops.forward_op(*call)
+    assert_keeps_its_contract(torch_ops.forward_op, call.args)
+    out, lse = torch_ops.forward_op(*call.args)
     for op in (torch_ops.backward_op, torch_ops.bias_gradient_op)[: 1 if call.bias is None else 2]:
         assert_keeps_its_contract(
-            op, detached((out.clone(), out, lse, None if call.sinks is None else lse.exp(), *call))
+            op, detached((out.clone(), out, lse, None if call.sinks is None else lse.exp(), *call.args))
         )
 
 
@@ -63,7 +63,7 @@ def cache_call():
 def test_appending_passes_opcheck(portable, is_k):
     new = NewTokens(randn(2, 2, 2, 64), randn(2, 2, 2, 64), *randn(2, 12, 8, dtype=torch.float32))
     call = flatten(with_keys(cache_call(), appended=2))
-    cache, rest = call.k.clone(), (is_k, *call._replace(k=None, v=None), *new)
+    cache, rest = call.k.clone(), (is_k, *call._replace(k=None, v=None).args, *new)
     assert_keeps_its_contract(append_op, (cache, *rest))
     place = (cache.shape, cache.stride(), 0, cache.dtype)
     assert_keeps_its_contract(torch.ops.gemsattn._append_in_base.default, (cache, *place, *rest))
@@ -71,7 +71,7 @@ def test_appending_passes_opcheck(portable, is_k):
 
 def test_fp8_has_a_bfloat16_fake(portable):
     params = describe_call(make_qkv(9, dtype=FLOAT8, grad=False))
-    call = tuple(flatten(scored(params, descales=descales(params))))
+    call = flatten(scored(params, descales=descales(params))).args
     # The schema check compares tensors by arithmetic that fp8 lacks.
     results = torch.library.opcheck(
         torch_ops.forward_op, call, test_utils=("test_faketensor", "test_aot_dispatch_dynamic")

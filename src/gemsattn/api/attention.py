@@ -1,7 +1,7 @@
 """Our own call, in which all features combine."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,6 +20,10 @@ from .casting import autocast
 from .destinations import backward_into
 from .entry import EntryPoint, slots_of
 from .flash_args import heads_first, maximum, rows_first, without_batch
+from .mods import NO_MODS, MaskFunction, ScoreFunction, TracedMods, trace_mods
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 NAMES = Names(scale="scale", mask="mask", bias="bias")
 
@@ -51,6 +55,7 @@ def translate(
     dropout_p: float = 0.0,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    mods: TracedMods = NO_MODS,
     **tensors: Any,
 ) -> FwdParams:
     """Returns the description of a call of `attention`, whose other tensors it takes by name.
@@ -94,6 +99,9 @@ def translate(
             refuse(unsupported_reasons(params, NAMES))
         params = with_matrices(params, given("mask"), None if bias is None else autocast(bias))
     refuse(unsupported_reasons(params, NAMES))
+    if mods.options is not None:
+        params = mods.added_to(params)
+        refuse(mods.length_reasons(params) or unsupported_reasons(params, NAMES))
     if not 0 <= (dropout_p := checks.number("dropout_p", dropout_p)) <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
     return params._replace(dropout=Dropout(dropout_p)) if dropout_p else params
@@ -130,13 +138,17 @@ _TENSORS = {
     "k_descale": "k_descale",
     "v_descale": "v_descale",
 }
-_KEYWORDS = (*_TENSORS, "scale", "causal", "window", "softcap", "dropout_p", "max_seqlen_q", "max_seqlen_k")
+_OPTIONS = ("scale", "causal", "window", "softcap", "dropout_p", "max_seqlen_q", "max_seqlen_k")
 
 
 def _request(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Request:
-    *keywords, deterministic, return_lse = arguments
+    """Takes the tensors of `_TENSORS`, those of any mods, and then the options."""
+    *given, deterministic, return_lse, mod_options = arguments
+    first, stop = len(_TENSORS), len(given) - len(_OPTIONS)
+    keywords = dict(zip((*_TENSORS, *_OPTIONS), (*given[:first], *given[stop:]), strict=True))
+    mods = TracedMods(tuple(given[first:stop]), mod_options)
     deterministic, return_lse = checks.flag("deterministic", deterministic), checks.flag("return_lse", return_lse)
-    return Request(translate(q, k, v, **dict(zip(_KEYWORDS, keywords, strict=True))), NAMES, deterministic, return_lse)
+    return Request(translate(q, k, v, mods=mods, **keywords), NAMES, deterministic, return_lse)
 
 
 def _direct_request(*arguments: Any) -> Request | None:
@@ -162,6 +174,9 @@ def attention(
     sinks: Tensor | None = None,
     q_segment_ids: Tensor | None = None,
     kv_segment_ids: Tensor | None = None,
+    score_mod: ScoreFunction | None = None,
+    mask_mod: MaskFunction | None = None,
+    block_mask: "BlockMask | None" = None,
     dropout_p: float = 0.0,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -178,16 +193,18 @@ def attention(
 ) -> Any:
     """Computes attention on q `(B, Lq, H, D)` and k, v `(B, Lk, Hk, D)`, or on packed `(total, H, D)`, or on pages.
 
-    A score is scaled, capped, given its bias and ALiBi, and then masked. All arguments combine, and q, k, v, `bias`
-    and `sinks` get gradients. docs/attention.md has the details.
+    A score is scaled, capped, given ALiBi, `score_mod` and its bias, and then masked. All arguments combine. q, k, v,
+    `bias`, `sinks` and the tensors that `score_mod` captures get gradients. docs/attention.md has the details.
 
     Returns the output, or with `return_lse` also the log-sum-exp: float32 `(B, H, Lq)` or `(H, total)`, and
     differentiable. A query that sees nothing gives zeros and -inf.
     """
     scoring = mask, bias, alibi_slopes, sinks, q_segment_ids, kv_segment_ids
     sequences = cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table
-    tensors = q, k, v, *scoring, *sequences, q_descale, k_descale, v_descale
-    options = scale, causal, window, softcap, dropout_p, max_seqlen_q, max_seqlen_k, deterministic, return_lse
+    is_plain = score_mod is None and mask_mod is None and block_mask is None
+    captured, mods = NO_MODS if is_plain else trace_mods(q, score_mod, mask_mod, block_mask)
+    tensors: tuple[Any, ...] = q, k, v, *scoring, *sequences, q_descale, k_descale, v_descale, *captured
+    options = scale, causal, window, softcap, dropout_p, max_seqlen_q, max_seqlen_k, deterministic, return_lse, mods
     if (result := _ATTENTION.attend(tensors, options)) is not None:
         return result
     request = _request(*tensors, *options)

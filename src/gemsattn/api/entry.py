@@ -16,6 +16,7 @@ from ..core.torch_compat import (
 )
 from ..ops.binding import Binding
 from ..ops.eager import PreparedCall, Request, gradient_key, prepare_call
+from ..ops.flat_mods import mod_names
 from ..ops.prepared import NoLayoutError, Tensors, prepared
 from ..ops.validation import is_checking
 
@@ -31,7 +32,7 @@ class EntryPoint:
 
     `translate` takes the tensors and then the options. It raises if they are wrong, and returns a `Request`, or `None`
     if its results would not be in the caller's layout. `slots` says which of the tensors each of the request's is made
-    from.
+    from. Those of a `score_mod`, a `mask_mod` and a `BlockMask` follow all others.
     """
 
     def __init__(
@@ -47,9 +48,10 @@ class EntryPoint:
 
         Returns `None` if translating has computed, cut or expanded a tensor, which every call must then do.
         """
-        slots = {}
+        slots, first = {}, max(self._slots.values()) + 1
+        known = {**self._slots, **dict(zip(mod_names(len(tensors)), range(first, len(tensors)), strict=False))}
         for name, view in request.tensors().items():
-            source = tensors[slot := self._slots[name]]
+            source = tensors[slot := known[name]]
             assert source is not None
             is_whole = view.data_ptr() == source.data_ptr() and view.numel() == source.numel() > 0
             if view is not source and not is_whole:

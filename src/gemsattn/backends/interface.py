@@ -47,6 +47,17 @@ class Backend(Protocol):
     ) -> None:
         """Adds the launches that sum the bias's gradient into `total`. A backend that refuses that pass has none."""
 
+    def captured_backward(
+        self,
+        builder: PassBuilder,
+        params: BwdRefs,
+        totals: Sequence[TensorRef | None],
+        stats: "Statistics",
+        has_stats: bool,
+        config: Any,
+    ) -> None:
+        """Adds the launches that sum the gradients of a `score_mod`'s tensors into `totals`, as a bias gradient."""
+
     def tangent(self, builder: PassBuilder, params: TangentRefs, into: Outputs[TensorRef], config: Any) -> None:
         """Adds the launches that write the outputs' tangents. A backend that refuses that pass has none."""
 

@@ -63,7 +63,7 @@ class NewTokens(NamedTuple, Generic[T]):
 class Mod(NamedTuple, Generic[T]):
     """Holds a traced `score_mod` or `mask_mod` of FlexAttention, and what it has captured."""
 
-    graph: str  # as `core.mod_graph` describes it
+    graph: str  # as `core.mods.graph` describes it
     tensors: tuple[T, ...] = ()
     numbers: tuple[float, ...] = ()
 
@@ -252,6 +252,12 @@ def needs_gradient(params: FwdParams) -> bool:
     scoring = params.scoring
     learned = (*params.qkv, scoring.bias, scoring.sinks, *(scoring.score_mod.tensors if scoring.score_mod else ()))
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in learned)
+
+
+def learned_places(params: FwdParams) -> list[int]:
+    """Returns the places of the tensors that require a gradient, among those that the `score_mod` captures."""
+    mod = params.scoring.score_mod
+    return [] if mod is None else [place for place, tensor in enumerate(mod.tensors) if tensor.requires_grad]
 
 
 def output_dtype(q: Tensor | TensorRef) -> torch.dtype:

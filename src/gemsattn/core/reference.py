@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .dropout import keep_scale, threshold
+from .mods.evaluate import evaluate, listed_blocks
 from .padded_batch import packed, padded, padded_ids, places
 from .params import FLOAT8, Dropout, FwdParams, Outputs, Sequences, output_dtype
 
@@ -52,6 +53,12 @@ def visibility(params: FwdParams) -> Tensor:
         sides = zip(masking.segment_ids, (params.query_sequences, params.key_sequences), params.longest, strict=True)
         query_ids, key_ids = (padded_ids(ids, where or Sequences(), params.batch, n) for ids, where, n in sides)
         visible = visible & ((query_ids[..., None] == key_ids[:, None]) & (key_ids[:, None] >= 0))[:, None]
+    if masking.mask_mod is not None:
+        by_function = evaluate(masking.mask_mod, params, torch.zeros((), device=keys.device))
+        if masking.block_lists is not None:
+            partial, full = listed_blocks(masking.block_lists, *params.longest)
+            by_function = (by_function & partial) | full
+        visible = visible & by_function
     if (mask := masking.mask) is None:
         return visible
     return visible & (mask if mask.dtype == torch.bool else (mask[..., keys // 32] >> keys % 32) & 1 != 0)
@@ -104,14 +111,17 @@ def _softmax(params: FwdParams, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     scores = q @ k.mT * scoring.scale
     if scoring.softcap is not None:
         scores = (scores / scoring.softcap).tanh() * scoring.softcap
+    if (slopes := scoring.alibi_slopes) is not None:
+        slopes = slopes.to(torch.promote_types(slopes.dtype, q.dtype))
+        scores = scores - slopes[..., None, None] * _beyond_diagonal(params).abs()
+    visible = visibility(params)
+    if scoring.score_mod is not None:
+        scores = evaluate(scoring.score_mod, params, scores, visible)
     if (bias := scoring.bias) is not None:
         scores = scores + bias  # a float32 bias widens 16-bit scores
         if params.masking.false_value is not None:
             scores = scores.masked_fill(bias == params.masking.false_value, -math.inf)
-    if (slopes := scoring.alibi_slopes) is not None:
-        slopes = slopes.to(torch.promote_types(slopes.dtype, q.dtype))
-        scores = scores - slopes[..., None, None] * _beyond_diagonal(params).abs()
-    scores = scores.masked_fill(~visibility(params), -math.inf)
+    scores = scores.masked_fill(~visible, -math.inf)
     keys = scores.shape[3]
     if (sinks := scoring.sinks) is not None:  # as one more key
         scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)

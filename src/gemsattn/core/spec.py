@@ -7,7 +7,7 @@ import torch
 from .params import FLOAT8, FwdParams, T
 
 FEATURES = (
-    *("causal", "window", "grouped", "mask", "bias", "dropout", "softcap", "alibi"),
+    *("causal", "window", "grouped", "mask", "bias", "dropout", "softcap", "alibi", "score_mod"),
     *("packed", "cache", "paged", "float8_keys", "split", "deterministic", "nonpositive_scale"),
 )
 _DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32", FLOAT8: "float8"}
@@ -35,11 +35,12 @@ def spec_of(params: FwdParams[T], direction: str, deterministic: bool) -> Spec:
         masking.right is not None,
         masking.left is not None,
         heads != params.k.shape[1],
-        masking.mask is not None or masking.segment_ids is not None,
+        masking.mask is not None or masking.segment_ids is not None or masking.mask_mod is not None,
         scoring.bias is not None,
         params.dropout is not None,
         scoring.softcap is not None,
         scoring.alibi_slopes is not None,
+        scoring.score_mod is not None,
         has_sequences and params.query_offsets is not None,
         has_sequences and params.has_cache,
         has_sequences and params.is_paged,

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .params import FLOAT8, MAX_LENGTH, FwdParams, Sequences, output_dtype
+from .mods import graph
+from .params import FLOAT8, MAX_LENGTH, BlockLists, FwdParams, Mod, Sequences, output_dtype
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_DIM = 512
@@ -42,6 +43,13 @@ class Names(NamedTuple):
     batch_index: str = "cache_batch_idx"
     mask: str = "attn_mask"
     bias: str = "attn_mask"
+    hook: str = ""  # that has put the call in a compiled graph, where the op must count it as handled
+
+
+NONDETERMINISTIC_MOD = UnsupportedReason(
+    "deterministic gradient of score_mod",
+    "the gradients of tensors that score_mod captures are summed by atomics, so they cannot be deterministic",
+)
 
 
 def invalid(message: str, error: type[Exception] = ValueError) -> UnsupportedReason:
@@ -112,8 +120,48 @@ def _segment_reasons(ids: tuple[Tensor, Tensor], params: FwdParams) -> Iterator[
         yield from _side_reasons(name, tensor, dtype, shapes, params.q)
 
 
+def mod_reasons(name: str, mod: Mod, device: torch.device) -> Iterator[UnsupportedReason]:
+    for tensor in mod.tensors:
+        if tensor.device != device:
+            yield invalid(f"{name} captures a tensor on device {tensor.device}; it must be on {device}")
+        if tensor.dtype not in graph.DTYPES:
+            yield UnsupportedReason(f"op in {name}", f"{name} captures a tensor of {tensor.dtype}", TypeError)
+            return
+        if tensor.numel() == 0:
+            yield invalid(f"{name} indexes an empty tensor of shape {tuple(tensor.shape)}", IndexError)
+    if any(isinstance(number, int) and not -(2**63) <= number < 2**63 for number in mod.numbers):
+        yield invalid(f"{name} uses an integer beyond int64", OverflowError)
+    for fault in graph.type_faults(mod):
+        yield UnsupportedReason(f"op in {name}", f"{name} {fault}", TypeError)
+
+
+def _block_list_reasons(lists: BlockLists, params: FwdParams) -> Iterator[UnsupportedReason]:
+    q, rows = params.q, (params.longest[0] + lists.block_size[0] - 1) // lists.block_size[0]
+    for counts, columns in zip(lists.tensors[::2], lists.tensors[1::2], strict=True):
+        if columns.dim() != 4 or counts.shape != columns.shape[:3] or counts.shape[2] < rows:
+            shapes = f"block_mask has lists of shape {tuple(columns.shape)} with counts of shape {tuple(counts.shape)}"
+            yield invalid(f"{shapes}; they must be (B, H, rows, n) and (B, H, rows), with at least {rows} rows")
+        elif (counts.shape[0] != 1 and counts.shape[0] != params.batch) or (
+            counts.shape[1] != 1 and counts.shape[1] != q.shape[1]
+        ):
+            message = "block_mask's batch and heads must each be 1 or those of the queries"
+            yield UnsupportedReason("block mask shape", message, ValueError)
+    for tensor in lists.tensors:
+        if tensor.device != q.device:
+            yield invalid(f"block_mask is on device {tensor.device}; it must be on {q.device}")
+            return
+        if tensor.dtype not in (torch.int32, torch.int64):
+            yield invalid(f"block_mask holds a tensor of {tensor.dtype}; it must be int32 or int64", TypeError)
+
+
 def _masking_reasons(params: FwdParams, names: Names) -> Iterator[UnsupportedReason]:
     masking, bias = params.masking, params.scoring.bias
+    if params.scoring.score_mod is not None:
+        yield from mod_reasons("score_mod", params.scoring.score_mod, params.q.device)
+    if masking.mask_mod is not None:
+        yield from mod_reasons("mask_mod", masking.mask_mod, params.q.device)
+    if masking.block_lists is not None:
+        yield from _block_list_reasons(masking.block_lists, params)
     if masking.mask is not None:
         yield from _matrix_reasons(names.mask, masking.mask, (torch.bool,), params, names)
     if bias is not None:

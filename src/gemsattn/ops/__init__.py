@@ -4,8 +4,11 @@
 - `forward`, `backward` and `kvcache` plan their passes, and `gradients` allocates a backward's results.
 - `binding` names a call's tensors for a backend, and `copies` copies those that the kernels cannot use in place.
 - `prepared` caches planned passes by layout, and `dry_run` plans and compiles one without running it.
+- `attend` sends a call to eager autograd, to the ops, or to `transforms`, which serves forward mode and `torch.func`.
+  `tangents` plans the tangent pass, `batching` is the `vmap` rule, and `higher_order` has unfused second derivatives.
 - `eager` is autograd for plain eager calls. Tracers see `torch_ops` and `kvcache_op` instead, whose arguments are in
-  `flat_call`, whose gradients are in `autograd`, and whose FLOP counts are in `flops`.
+  `flat_call` and `flat_mods`, whose gradients are in `autograd`, and whose FLOP counts are in `flops`.
 - `gathering` gives pages and fp8 a backward, and `merge` joins attention over disjoint keys.
+- `block_lists` makes the lists of a `BlockMask`.
 - `validation` is `GEMSATTN_CHECK=1`, and `self_check` tests the Hopper kernels on an unknown Triton.
 """

@@ -12,10 +12,11 @@ from ..core.layout import stored_copy
 from ..core.padded_batch import is_cut
 from ..core.params import FwdParams, Outputs
 from ..core.support import Names, no_backward_reasons, refuse
-from ..core.torch_compat import has_saved_tensor_hooks, is_observed, needs_dispatch
-from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, OPTION_ARGS, TENSOR_ARGS, FlatCall, flatten, unflatten
-from .gradients import ROW_GRADIENTS, run_backward
-from .torch_ops import backward_op, bias_gradient_op, call_op, forward_op
+from ..core.torch_compat import has_saved_tensor_hooks, in_forward_ad, is_observed, may_have_tangents, needs_dispatch
+from .flat_call import CALL_ARGS, DEFAULT_NAMES, LATER_ARGS, FlatCall, flatten, from_args, from_parts, unflatten
+from .flat_mods import mod_names
+from .gradients import ROW_GRADIENTS, needs_row_gradients, run_backward
+from .torch_ops import call_op, captured_gradients_op, mod_ops, ops_for, plain_ops
 from .validation import validate_flat
 
 
@@ -24,14 +25,17 @@ def _differentiable_gradients(
 ) -> dict[str, Tensor]:
     """Computes gradients through unfused attention, so that second derivatives exist under `create_graph=True`."""
     # The views keep the inputs apart when they are one tensor.
-    sources = {name: (tensor := getattr(call, name)).view_as(tensor) for name in wanted}
-    params = unflatten(call._replace(**sources))
+    tensors: dict[str, Any] = dict(zip(call.tensor_names, call.tensors, strict=True))
+    sources = {name: tensors[name].view_as(tensors[name]) for name in wanted}
+    params = unflatten(from_parts([*(tensors | sources).values()], call.options))
     refuse(no_backward_reasons(params, call.names))
     with torch.autocast(dout.device.type, enabled=False):
         out, lse = reference.attention(params, torch.float32)
         out = out.to(dout.dtype)
         results, incoming = ([out], [dout]) if dlse is None else ([out, lse], [dout, dlse])
-        grads = torch.autograd.grad(results, list(sources.values()), incoming, create_graph=True)
+        grads = torch.autograd.grad(
+            results, list(sources.values()), incoming, create_graph=True, materialize_grads=True
+        )
     if params.has_sequences:  # unfused attention clamps a malformed sequence, and cuts one that exceeds its maximum
         is_malformed = outputs.lse.isnan().any() | is_cut(params)
         grads = tuple(grad + torch.where(is_malformed, torch.nan, 0.0).to(grad.dtype) for grad in grads)
@@ -45,37 +49,48 @@ def gradients(
     if (dout is None and dlse is None) or not wanted:
         return {}
     dout = torch.zeros_like(outputs.out) if dout is None else dout
-    if torch.is_grad_enabled():
-        return _differentiable_gradients(call, outputs, dout, dlse, wanted)
+    if torch.is_grad_enabled() or (in_forward_ad() and may_have_tangents(dout, dlse)):
+        with torch.enable_grad():
+            return _differentiable_gradients(call, outputs, dout, dlse, wanted)
     # A tracer or a mode may be watching only this half.
     tensors = call.tensors
     if not (is_observed(dout, dlse, *tensors) or needs_dispatch(dout) or needs_dispatch(dlse)):
         validate_flat(call)
         return run_backward(call, outputs, dout, dlse, tuple(wanted))
-    grads, args = dict[str, Tensor](), (dout, *outputs, dlse, *call)
-    if any(name != "bias" for name in wanted):
-        grads.update(zip((*ROW_GRADIENTS, "sinks"), call_op(backward_op, *args), strict=False))
+    grads, args = dict[str, Tensor](), (dout, *outputs, dlse, *call.args)
+    if needs_row_gradients(wanted):
+        grads.update(zip((*ROW_GRADIENTS, "sinks"), call_op(ops_for(call).backward, *args), strict=False))
     if "bias" in wanted:
-        grads["bias"] = call_op(bias_gradient_op, *args)
+        grads["bias"] = call_op(ops_for(call).bias_gradient, *args)
+    if captured := {name: n for n, name in enumerate(call.mods.score_names if call.mods else ()) if name in wanted}:
+        grads.update(zip(captured, call_op(captured_gradients_op, [*captured.values()], *args), strict=True))
     return {name: grads[name] for name in wanted}
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     # Autograd refuses to save a tensor that was made in inference mode, such as a cached mask.
-    saved = [stored_copy(each) if each is not None and each.is_inference() else each for each in inputs[TENSOR_ARGS]]
+    call = from_args(inputs)
+    saved = [stored_copy(each) if each is not None and each.is_inference() else each for each in call.tensors]
     ctx.save_for_backward(*output, *saved)
-    ctx.options = inputs[OPTION_ARGS]
+    ctx.options = call.options
     ctx.set_materialize_grads(False)
 
 
-def _op_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    wanted = [name for name, needed in zip(DIFFERENTIABLE_NAMES, ctx.needs_input_grad, strict=False) if needed]
+def _op_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
     out, lse, *tensors = ctx.saved_tensors
-    grads = gradients(FlatCall(*tensors, *ctx.options), Outputs(out, lse), dout, dlse, wanted)
-    return tuple([grads.get(name) for name in FlatCall._fields[: len(ctx.needs_input_grad)]])
+    call, needs_grad = from_parts(tensors, ctx.options), from_args(ctx.needs_input_grad)
+    needed = dict(zip(call.tensor_names, needs_grad.tensors, strict=True))
+    grads = gradients(call, Outputs(out, lse), dout, dlse, [name for name in call.differentiable_names if needed[name]])
+    of_call = [grads.get(name) for name in FlatCall._fields[CALL_ARGS]]
+    if call.mods is None:
+        return tuple(of_call)
+    # Autograd wants an entry for each tensor of a list, and takes an empty list of anything for such a list.
+    others: list[Any] = [[] if each == [] else None for each in ctx.needs_input_grad[LATER_ARGS][1:]]
+    return *of_call, [grads.get(name) for name in mod_names(len(call.mods.tensors))], *others
 
 
-torch.library.register_autograd(forward_op, _op_gradients, setup_context=_save)
+for _ops in (plain_ops, mod_ops):
+    torch.library.register_autograd(_ops.forward, _op_gradients, setup_context=_save)
 
 
 def attend_as_op(
@@ -86,4 +101,5 @@ def attend_as_op(
     if mask is not None and not torch.compiler.is_compiling() and has_saved_tensor_hooks():
         # Hooks turn off autograd's check that what was saved is unchanged, and the caller may reuse the tensor.
         params = params.with_dense_mask(stored_copy(mask))
-    return Outputs(*call_op(forward_op, *flatten(seeded(params), deterministic, names, stack)))
+    call = flatten(seeded(params), deterministic, names, stack)
+    return Outputs(*call_op(ops_for(call).forward, *call.args))

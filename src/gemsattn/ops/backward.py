@@ -1,7 +1,7 @@
 """Plans the backward pass of a call that `support` has accepted."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -11,11 +11,12 @@ from .. import backends
 from ..backends.interface import Backend
 from ..core.layout import TensorRef
 from ..core.params import BwdParams, BwdRefs, FwdRefs, Gradients, Outputs
+from ..core.support import NONDETERMINISTIC_MOD
 from ..runtime.launch import Launch
 from ..runtime.passes import PassBuilder
 from ..runtime.tables.config import KernelConfig
 from .copies import deliver, readable, with_readable_inputs, without_negation, writable
-from .forward import has_bool_mask, mask_bits
+from .forward import has_bool_mask, mask_bits, with_block_classes
 from .plan import FirstRulePlanner, NoPlanError, Plan, Planner
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Destinations(NamedTuple):
     dsinks: TensorRef | None = None
     dbias: TensorRef | None = None  # with padded rows
     keeps_delta: bool = False  # `sum(out * dout)` becomes a result
+    dcaptured: tuple[TensorRef | None, ...] = ()  # for each tensor of the `score_mod`; contiguous
 
 
 class PlannedBackward(NamedTuple):
@@ -37,7 +39,7 @@ class PlannedBackward(NamedTuple):
 
 
 def _with_readable_inputs(builder: PassBuilder, params: BwdRefs) -> BwdRefs:
-    call = with_readable_inputs(builder, params.forward)
+    call = with_block_classes(builder, with_readable_inputs(builder, params.forward))
     if has_bool_mask(call):
         call = call.with_dense_mask(mask_bits(builder, call))
     outputs = Outputs(readable(builder, params.outputs.out), without_negation(builder, params.outputs.lse))
@@ -126,12 +128,32 @@ def _plan_bias_gradient(
     return plan
 
 
+def _plan_captured_gradients(
+    planner: Planner, params: BwdRefs, grads: Sequence[TensorRef | None], stats: "Statistics", has_stats: bool
+) -> Plan:
+    """Plans the gradients of the tensors that the `score_mod` captures, which atomics sum in float32."""
+    builder = planner.builder
+    if params.deterministic:
+        raise NoPlanError(NONDETERMINISTIC_MOD)
+    sums = [g if g is None or g.dtype == torch.float32 else builder.scratch(g.shape, torch.float32) for g in grads]
+    for total in filter(None, sums):
+        builder.call(Tensor.zero_, total)
+
+    def add_launches(backend: Backend, config: KernelConfig) -> None:
+        backend.captured_backward(builder, params, sums, stats, has_stats, config)
+
+    plan = planner.choose(params.forward, "bias_gradient", add_launches)
+    for total, grad in zip(filter(None, sums), filter(None, grads), strict=True):
+        deliver(builder, total, grad)
+    return plan
+
+
 def plan_backward(planner: Planner, params: BwdRefs, into: Destinations) -> PlannedBackward:
     """Plans a backward, and adds all its steps to the planner's builder."""
     builder, plans = planner.builder, []
     stats = backends.helpers.reserve_statistics(builder, params.forward, into.keeps_delta)
     if params.forward.is_empty:
-        for tensor in filter(None, (*(into.grads or ()), into.dsinks, into.dbias, stats.delta)):
+        for tensor in filter(None, (*(into.grads or ()), into.dsinks, into.dbias, *into.dcaptured, stats.delta)):
             builder.call(Tensor.zero_, tensor)
         if into.dsinks is not None and params.dlse is not None:
             builder.call(_sink_gradient_without_keys, into.dsinks, params.outputs.lse, params.dlse)
@@ -149,13 +171,18 @@ def plan_backward(planner: Planner, params: BwdRefs, into: Destinations) -> Plan
             builder.call(Tensor.zero_, into.dbias)
         else:
             plans.append(_plan_bias_gradient(planner, params, into.dbias, stats, into.grads is not None))
+    if any(into.dcaptured):
+        plans.append(_plan_captured_gradients(planner, params, into.dcaptured, stats, bool(plans)))
     return PlannedBackward(plans, stats.delta)
 
 
 def plan_dry_backward(
-    planner: Planner, params: FwdRefs, directions: Collection[str], deterministic: bool
+    planner: Planner, params: FwdRefs, directions: Collection[str], deterministic: bool, learned: Collection[int] = ()
 ) -> list[Plan]:
-    """Plans a dry run of a call's backward on scratch memory, which is enough to choose its rules and compile them."""
+    """Plans a dry run of a call's backward on scratch memory, which is enough to choose its rules and compile them.
+
+    `learned` are the places of the captured tensors that get a gradient.
+    """
     builder, bias = planner.builder, params.scoring.bias
     out = builder.scratch((*params.q.shape[:3], params.v.shape[3]), params.q.dtype)
     outputs = Outputs(out, builder.scratch(params.q.shape[:3], torch.float32))
@@ -163,11 +190,19 @@ def plan_dry_backward(
     dbias = None
     if bias is not None and "bias_gradient" in directions:
         dbias = builder.padded_scratch(bias.shape, bias.dtype)
-    into = Destinations(grads if "backward" in directions else None, dbias=dbias)
+    captured = enumerate(mod.tensors if (mod := params.scoring.score_mod) else ())
+    dcaptured = tuple(builder.scratch(each.shape, each.dtype) if place in learned else None for place, each in captured)
+    into = Destinations(grads if "backward" in directions else None, dbias=dbias, dcaptured=dcaptured)
     return plan_backward(planner, BwdParams(params, outputs, out, deterministic), into).plans
 
 
-def expect_backward(planner: Planner, params: FwdRefs, with_bias: bool = False, deterministic: bool = False) -> None:
+def expect_backward(
+    planner: Planner,
+    params: FwdRefs,
+    with_bias: bool = False,
+    deterministic: bool = False,
+    learned: Collection[int] = (),
+) -> None:
     """Has the backward's kernels compiled along with the forward's, if those must be compiled."""
     directions = ("backward", "bias_gradient") if with_bias else ("backward",)
     where, device = planner.builder.where, planner.builder.device
@@ -175,7 +210,9 @@ def expect_backward(planner: Planner, params: FwdRefs, with_bias: bool = False, 
     def launches() -> list[Launch]:
         later = FirstRulePlanner(PassBuilder((), where, device))
         try:
-            plan_dry_backward(later, params, directions, deterministic or torch.are_deterministic_algorithms_enabled())
+            plan_dry_backward(
+                later, params, directions, deterministic or torch.are_deterministic_algorithms_enabled(), learned
+            )
         except NoPlanError:  # the backward will say so, if it is ever run
             return []
         return later.builder.launches

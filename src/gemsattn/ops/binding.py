@@ -9,7 +9,8 @@ from torch import Tensor
 from ..core.layout import TensorRef
 from ..core.params import Dropout, FwdParams, FwdRefs, Masking, Scoring, Sequences
 from ..runtime.passes import PassBuilder
-from .flat_call import TENSOR_NAMES, FlatCall
+from .flat_call import TENSOR_NAMES, FlatCall, from_parts
+from .flat_mods import MOD, flatten_mods, mod_names, with_mods
 from .prepared import Tensors
 
 _QUERY_ROWS, _KEY_ROWS = ("q", "out", "dout", "dq"), ("k", "v", "dk", "dv")
@@ -59,7 +60,8 @@ class Binding(NamedTuple):
         return None if tensor is None else self.kernel_view(name, tensor)
 
     def flat_call(self, tensors: Tensors, options: Sequence[Any]) -> FlatCall:
-        return FlatCall._make((*(self.view_of(name, tensors) for name in TENSOR_NAMES), *options))
+        names = (*TENSOR_NAMES, *mod_names(sum(name.startswith(MOD) for name in self.slots)))
+        return from_parts([self.view_of(name, tensors) for name in names], options)
 
 
 def binding_of(names: Sequence[str], tensors: Tensors, tokens_first: bool = False) -> Binding:
@@ -96,7 +98,10 @@ def bind(builder: PassBuilder, params: FwdParams, binding: Binding) -> FwdRefs:
         builder.ref(k_slot, params.k),
         builder.ref(slots.get("v", k_slot), params.v),
     )
-    return FwdParams(q, k, v, scoring, masking, dropout, queries, keys, params.empty_lse, params.num_splits)
+    refs = FwdParams(q, k, v, scoring, masking, dropout, queries, keys, params.empty_lse, params.num_splits)
+    if (mods := flatten_mods(params)) is None:
+        return refs
+    return with_mods(refs, mods._replace(tensors=tuple(map(ref, mod_names(len(mods.tensors)), mods.tensors))))
 
 
 def new_result(builder: PassBuilder, binding: Binding, name: str, example: Tensor) -> TensorRef:

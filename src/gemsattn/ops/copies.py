@@ -6,6 +6,7 @@ from .. import backends
 from ..core.layout import TensorRef, as_stored, has_aligned_rows, is_addressable
 from ..core.params import FwdRefs, Sequences
 from ..runtime.passes import PassBuilder
+from .flat_mods import flatten_mods, with_mods
 
 
 def _copied(builder: PassBuilder, tensor: TensorRef) -> TensorRef:
@@ -83,4 +84,6 @@ def with_readable_inputs(builder: PassBuilder, params: FwdRefs) -> FwdRefs:
     if (ids := params.masking.segment_ids) is not None:
         ids = _adjacent(builder, ids[0]), _adjacent(builder, ids[1])
         params = params._replace(masking=params.masking._replace(segment_ids=ids))
+    if (mods := flatten_mods(params)) is not None:
+        params = with_mods(params, mods._replace(tensors=tuple(without_negation(builder, t) for t in mods.tensors)))
     return params

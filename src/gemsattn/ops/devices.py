@@ -36,18 +36,27 @@ def required_device(where: torch.device) -> Device:
     return device
 
 
+def device_reasons(name: str, where: torch.device) -> list[UnsupportedReason]:
+    """Returns the reason why no kernel can run on a device, if there is one."""
+    if torch.compiler.is_compiling():  # a trace cannot ask the driver; the planner refuses when the graph runs
+        return []
+    if not has_triton():
+        return [NO_TRITON]
+    return [unsupported_device(name, where)] if describe(where) is None else []
+
+
 def unsupported_reasons(params: FwdParams, names: Names) -> list[UnsupportedReason]:
     """Returns every reason why our kernels cannot run this forward on its device."""
     found, where = argument_reasons(params, names), params.q.device
-    # A trace cannot ask the driver; there the planner refuses the device when the graph runs.
-    if not torch.compiler.is_compiling():
-        if not has_triton():
-            found.append(NO_TRITON)
-        elif (device := describe(where)) is None:
-            found.append(unsupported_device(names.q, where))
-        elif has_float8_keys(params) and not device.has_float8:
-            unable = "cannot" if device.capability else "is not known to"
-            found.append(
-                UnsupportedReason("fp8", f"{names.k} has dtype {FLOAT8}, which {device.name} {unable} compute with")
-            )
+    if of_device := device_reasons(names.q, where):
+        return found + of_device
+    if (
+        has_float8_keys(params)
+        and not torch.compiler.is_compiling()
+        and not (device := required_device(where)).has_float8
+    ):
+        unable = "cannot" if device.capability else "is not known to"
+        found.append(
+            UnsupportedReason("fp8", f"{names.k} has dtype {FLOAT8}, which {device.name} {unable} compute with")
+        )
     return found

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.layout import TensorRef
-from ..core.params import FwdParams, FwdRefs, NewTokens, output_dtype
+from ..core.params import FwdParams, FwdRefs, NewTokens, learned_places, output_dtype
 from ..core.support import UnsupportedReason
 from ..runtime.compile import find_binaries
 from ..runtime.device import Device
@@ -21,7 +21,7 @@ from ..runtime.tables.schema import Rule
 from .backward import plan_dry_backward
 from .binding import bind, binding_of
 from .devices import required_device
-from .flat_call import TENSOR_NAMES, flatten
+from .flat_call import flatten
 from .forward import plan_forward, with_new_seed
 from .kvcache import NEW_NAMES, bind_new_tokens, plan_append, rotates_per_token
 from .plan import NoPlanError, Plan, Planner
@@ -63,8 +63,9 @@ def compile_pass(
     new: NewTokens | None = None,
 ) -> Compiled | UnsupportedReason:
     """Compiles one pass by the tables in force. A given `rule` is tried alone, and raises if it fails to compile."""
-    tensors = (*flatten(params).tensors, *((None,) * 4 if new is None else (new.k, new.v, new.cos, new.sin)))
-    binding, where = binding_of((*TENSOR_NAMES, *NEW_NAMES), tensors), params.q.device
+    call = flatten(params)
+    tensors = (*call.tensors, *((None,) * 4 if new is None else (new.k, new.v, new.cos, new.sin)))
+    binding, where = binding_of((*call.tensor_names, *NEW_NAMES), tensors), params.q.device
     builder = _DryRunBuilder(tensors, where, device or required_device(where))
     planner = Planner(builder, may_hand_back) if rule is None else _OneRulePlanner(builder, rule)
     refs = with_new_seed(builder, bind(builder, params, binding))
@@ -75,7 +76,9 @@ def compile_pass(
             out = builder.scratch((*refs.q.shape[:3], refs.v.shape[3]), output_dtype(refs.q))
             plan = plan_forward(planner, refs, out, builder.scratch(refs.q.shape[:3], torch.float32))
         else:
-            plan = next(iter(plan_dry_backward(planner, refs, (direction,), deterministic)), None)
+            plan = next(
+                iter(plan_dry_backward(planner, refs, (direction,), deterministic, learned_places(params))), None
+            )
     except NoPlanError as error:
         return error.reason
     launches = builder.launches

@@ -8,21 +8,23 @@ import torch
 from torch import Tensor
 
 from ..core.layout import stored_copy
-from ..core.params import FwdParams, NewTokens, Outputs, needs_gradient
+from ..core.params import FwdParams, NewTokens, Outputs, learned_places, needs_gradient
 from ..core.support import Names, no_backward_reasons
 from ..core.torch_compat import (
     bare_apply,
     hide_from_dynamo,
+    in_forward_ad,
     is_observed,
+    may_have_tangents,
     needs_dispatch,
 )
 from ..runtime.passes import NULL, PreparedPass
 from .autograd import gradients
 from .backward import expect_backward
 from .binding import Binding, bind, binding_of, new_lse, new_result
-from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, TENSOR_NAMES, FlatCall, flatten
+from .flat_call import DEFAULT_NAMES, FlatCall, flatten
 from .forward import empty_output, has_bool_mask, mask_bits, plan_forward, with_new_seed
-from .gradients import prepare_gradients
+from .gradients import ROW_GRADIENTS, prepare_gradients
 from .kvcache import NEW_NAMES, bind_new_tokens, plan_append, rotates_per_token
 from .plan import new_planner
 from .prepared import Tensors, prepared
@@ -52,7 +54,8 @@ class Request(NamedTuple):
     def tensors(self) -> dict[str, Tensor]:
         """Returns the call's tensors that are present, by name."""
         new = () if self.new is None else (self.new.k, self.new.v, self.new.cos, self.new.sin)
-        named = zip((*TENSOR_NAMES, *NEW_NAMES), (*self.flat().tensors, *new), strict=False)
+        flat = self.flat()
+        named = zip((*flat.tensor_names, *NEW_NAMES), (*flat.tensors, *new), strict=False)
         return {name: tensor for name, tensor in named if isinstance(tensor, Tensor)}
 
 
@@ -72,7 +75,9 @@ class _DifferentiableCall:
         self._forward, self._unsaved, self._returns_lse = forward, unsaved, request.returns_lse
         self._out, self._lse, self._saved = binding.slots["out"], binding.slots["lse"], max(binding.slots.values()) + 1
         self._binding = binding.with_slots(dout=self._saved, dlse=self._saved + 1)
-        self._options, self._has_sequences = request.flat().options, request.params.has_sequences
+        flat = request.flat()
+        self._options, self._learned = flat.options, flat.differentiable_names
+        self._has_sequences = request.params.has_sequences
         self._ignores_dlse = request.ignores_dlse
 
     def __call__(self, tensors: Tensors, addresses: list[int]) -> Any:
@@ -91,7 +96,7 @@ class _DifferentiableCall:
 
     def _wanted(self, needs_grad: Sequence[bool]) -> dict[str, int]:
         slots = self._binding.slots
-        return {name: slots[name] for name in DIFFERENTIABLE_NAMES if name in slots and needs_grad[slots[name]]}
+        return {name: slots[name] for name in self._learned if name in slots and needs_grad[slots[name]]}
 
     def _prepare_backward(self, tensors: Tensors, needs_grad: Sequence[bool]) -> tuple[PreparedPass, _Pick]:
         """Returns the pass, and what picks the gradient of each argument of `GemsAttention` from its tensors."""
@@ -109,7 +114,7 @@ class _DifferentiableCall:
         for name, grad in found.items():
             source = tensors[slot := wanted[name]]
             assert source is not None
-            grads[slot] = grad.reshape(source.shape) if name in ("bias", "sinks") else binding.caller_view(name, grad)
+            grads[slot] = binding.caller_view(name, grad) if name in ROW_GRADIENTS else grad.reshape(source.shape)
         return grads
 
     def backward(self, ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
@@ -123,6 +128,7 @@ class _DifferentiableCall:
             or is_observed(dout, dlse)
             or needs_dispatch(dout)
             or needs_dispatch(dlse)
+            or (in_forward_ad() and may_have_tangents(dout, dlse))
             or (self._has_sequences and is_checking())
         ):
             return None, None, *self._gradients_by_ops(tensors, needs_grad[2:])
@@ -158,12 +164,12 @@ def _without_autograd(forward: PreparedPass, out: int, lse: int | None) -> Prepa
     return call
 
 
-def _with_constants_detached(call: PreparedCall, tensors: Tensors, binding: Binding) -> PreparedCall:
+def _with_constants_detached(call: PreparedCall, tensors: Tensors, binding: Binding, request: Request) -> PreparedCall:
     """Detaches the tensors that get no gradient, such as ALiBi's slopes.
 
     Autograd would otherwise walk the graph behind them, and so free it.
     """
-    learned = {binding.slots.get(name) for name in DIFFERENTIABLE_NAMES}
+    learned = {binding.slots.get(name) for name in request.flat().differentiable_names}
     slots = [
         slot for slot, each in enumerate(tensors) if each is not None and each.requires_grad and slot not in learned
     ]
@@ -206,15 +212,15 @@ def prepare_call(tensors: Tensors, binding: Binding, request: Request, may_hand_
         bits = mask_bits(builder, refs, is_result=True)
         saved["mask"], unsaved = bits.slot, binding.slots["mask"]
     if not no_backward_reasons(params, request.names):
-        bias = params.scoring.bias
-        expect_backward(planner, refs, bias is not None and bias.requires_grad, request.deterministic)
+        bias, learned = params.scoring.bias, learned_places(params)
+        expect_backward(planner, refs, bias is not None and bias.requires_grad, request.deterministic, learned)
     plan_forward(planner, refs, out, lse, bits)
     call = _DifferentiableCall(builder.build(), binding.with_slots(**saved), request, tensors, unsaved)
-    return _with_constants_detached(call, tensors, binding)
+    return _with_constants_detached(call, tensors, binding, request)
 
 
 def _prepare_flat(tensors: Tensors, request: Request) -> PreparedCall:
-    return prepare_call(tensors, binding_of(TENSOR_NAMES, tensors), request)
+    return prepare_call(tensors, binding_of(request.flat().tensor_names, tensors), request)
 
 
 def gradient_key(tensors: Tensors) -> tuple[bool, ...] | Literal[False]:

@@ -1,11 +1,13 @@
 """`FwdParams` as the flat list of tensors and numbers that a `torch.library` op takes."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..core.params import FLOAT8, Dropout, FwdParams, Masking, Scoring, Sequences, T
 from ..core.support import Names
+from .flat_mods import FlatMods, flatten_mods, mod_names, with_mods
 
 DEFAULT_NAMES = Names()
 _NO_SEQUENCES = Sequences()
@@ -14,7 +16,8 @@ _NO_SEQUENCES = Sequences()
 class FlatCall(NamedTuple):
     """Holds a call as an op's arguments, whose schema is made from these fields.
 
-    Tensors come first, and among them those with a gradient.
+    Tensors come first, and among them those with a gradient. A call with `mods` goes to ops of its own, which take
+    their fields too: a list of tensors would slow autograd for all calls, and `vmap` cannot loop over such an op.
     """
 
     q: Tensor  # or the stack of q, k and v, `(3, B, H, L, D)`
@@ -52,14 +55,30 @@ class FlatCall(NamedTuple):
     joined_names: str
     false_value: float | None = None
     has_all_keys: bool = True
+    mods: FlatMods | None = None
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """Returns the arguments of an op, which `from_args` reads."""
+        return (*tuple(self)[CALL_ARGS], *(self.mods or ()))
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self[TENSOR_ARGS]  # type: ignore[return-value]
+        tensors: tuple[Any, ...] = tuple(self)[TENSOR_ARGS]
+        return tensors if self.mods is None else (*tensors, *self.mods.tensors)
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        return TENSOR_NAMES if self.mods is None else (*TENSOR_NAMES, *mod_names(len(self.mods.tensors)))
+
+    @property
+    def differentiable_names(self) -> tuple[str, ...]:
+        return DIFFERENTIABLE_NAMES if self.mods is None else (*DIFFERENTIABLE_NAMES, *self.mods.score_names)
 
     @property
     def options(self) -> tuple[Any, ...]:
-        return self[OPTION_ARGS]  # type: ignore[return-value]
+        """Returns all but the tensors. `from_parts` joins the two."""
+        return (*tuple(self)[OPTION_ARGS], self.mods and self.mods._replace(tensors=()))
 
     @property
     def sources(self) -> list[Tensor]:
@@ -75,14 +94,28 @@ _TYPES: dict[Any, str] = {Tensor: "Tensor", T: "Tensor", int: "SymInt", float: "
 _SCHEMA_TYPES = {**_TYPES, **{kind | None: f"{name}?" for kind, name in _TYPES.items()}}
 TENSOR_NAMES = tuple(name for name, kind in FlatCall.__annotations__.items() if kind in (Tensor, Tensor | None))
 # Where the parts of a call stand among an op's positional arguments. An op may take more after the call's.
-TENSOR_ARGS, OPTION_ARGS = slice(len(TENSOR_NAMES)), slice(len(TENSOR_NAMES), len(FlatCall._fields))
-CALL_ARGS, LATER_ARGS = slice(len(FlatCall._fields)), slice(len(FlatCall._fields), None)
+_ARGS = FlatCall._fields.index("mods")
+TENSOR_ARGS, OPTION_ARGS = slice(len(TENSOR_NAMES)), slice(len(TENSOR_NAMES), _ARGS)
+CALL_ARGS, LATER_ARGS = slice(_ARGS), slice(_ARGS, None)
 DIFFERENTIABLE_NAMES = ("q", "k", "v", "bias", "sinks")
 
 
 def schema(struct: type, prefix: str = "") -> str:
     """Spells the fields of a named tuple as an op's arguments."""
-    return ", ".join(f"{_SCHEMA_TYPES[kind]} {prefix}{name}" for name, kind in struct.__annotations__.items())
+    fields = [(name, kind) for name, kind in struct.__annotations__.items() if name != "mods"]
+    return ", ".join(f"{_SCHEMA_TYPES[kind]} {prefix}{name}" for name, kind in fields)
+
+
+def from_args(args: Sequence[Any]) -> FlatCall:
+    mods: list[Any] = [tuple(arg) if isinstance(arg, list) else arg for arg in args[LATER_ARGS]]
+    return FlatCall._make((*args[CALL_ARGS], FlatMods(*mods) if mods else None))
+
+
+def from_parts(tensors: Sequence[Tensor | None], options: Sequence[Any]) -> FlatCall:
+    *others, mods = options
+    return FlatCall._make(
+        (*tensors[TENSOR_ARGS], *others, mods and mods._replace(tensors=tuple(tensors[len(TENSOR_NAMES) :])))
+    )
 
 
 def unstacked(sources: list[Tensor]) -> list[Tensor]:
@@ -137,6 +170,7 @@ def flatten(
         deterministic=deterministic,
         joined_names=",".join(names),
         false_value=masking.false_value,
+        mods=flatten_mods(params),
     )
 
 
@@ -147,7 +181,7 @@ def unflatten(call: FlatCall) -> FwdParams:
         call.key_offsets, call.max_keys, call.used, call.leftpad, call.block_table, call.batch_index, call.appended
     )
     ids = None if call.query_ids is None or call.key_ids is None else (call.query_ids, call.key_ids)
-    return FwdParams(
+    params = FwdParams(
         q,
         k,
         v,
@@ -159,3 +193,4 @@ def unflatten(call: FlatCall) -> FwdParams:
         call.empty_lse,
         call.num_splits,
     )
+    return params if call.mods is None else with_mods(params, call.mods)

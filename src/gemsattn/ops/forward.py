@@ -14,7 +14,7 @@ from ..runtime.passes import PassBuilder, PreparedPass
 from ..runtime.tables.config import KernelConfig
 from .binding import bind, binding_of, new_lse, new_result
 from .copies import deliver, readable, with_readable_inputs, with_readable_sequences, writable
-from .flat_call import TENSOR_NAMES, FlatCall, flatten, unflatten
+from .flat_call import FlatCall, flatten, unflatten
 from .plan import NoPlanError, Plan, Planner, new_planner
 from .prepared import Tensors, prepared
 
@@ -40,6 +40,15 @@ def mask_bits(builder: PassBuilder, params: FwdRefs, is_result: bool = False) ->
     """Adds the launch that packs a bool mask into bits, and returns those."""
     assert params.masking.mask is not None
     return backends.helpers.mask_bits(builder, params.masking.mask, params.longest[1], is_result=is_result)
+
+
+def with_block_classes(builder: PassBuilder, params: FwdRefs) -> FwdRefs:
+    """Adds the launch that classifies the blocks of a `mask_mod`, if the call has one."""
+    if params.masking.mask_mod is None:
+        return params
+    return params._replace(
+        masking=params.masking._replace(block_classes=backends.helpers.block_classes(builder, params))
+    )
 
 
 def _fill_without_keys(empty_lse: float, lse: Tensor, sinks: Tensor | None, offsets: Tensor | None) -> None:
@@ -118,13 +127,14 @@ def plan_forward(
         _plan_empty(builder, params, out, lse)
         return None
     written = writable(builder, out)
-    plan = _plan_kernels(planner, with_readable_inputs(builder, params), written, lse, bits)
+    params = with_block_classes(builder, with_readable_inputs(builder, params))
+    plan = _plan_kernels(planner, params, written, lse, bits)
     deliver(builder, written, out)
     return plan
 
 
 def _prepare(tensors: Tensors, call: FlatCall) -> tuple[PreparedPass, int, int]:
-    params, binding = unflatten(call), binding_of((*TENSOR_NAMES, "out"), tensors)
+    params, binding = unflatten(call), binding_of((*call.tensor_names, "out"), tensors)
     planner = new_planner(tensors, params.q.device)
     builder, refs = planner.builder, bind(planner.builder, params, binding)
     if "out" in binding.slots:

@@ -12,17 +12,23 @@ from ..core.support import no_backward_reasons, refuse
 from ..runtime.passes import PassBuilder, PreparedPass
 from .backward import Destinations, plan_backward
 from .binding import Binding, bind, binding_of
-from .flat_call import TENSOR_NAMES, FlatCall, flatten, unflatten
+from .flat_call import FlatCall, flatten, unflatten
+from .flat_mods import MOD
 from .plan import new_planner
 from .prepared import Tensors, prepared
 
 ROW_GRADIENTS = ("q", "k", "v")
-_NAMES = (*TENSOR_NAMES, "out", "lse", "dout", "dlse", "dq", "dk", "dv")
+_LATER_NAMES = ("out", "lse", "dout", "dlse", "dq", "dk", "dv")
 
 
 class PreparedBackward(NamedTuple):
     backward: PreparedPass
     slots: dict[str, int]  # of the gradients, by the names of their tensors, and of "delta"
+
+
+def needs_row_gradients(wanted: Collection[str]) -> bool:
+    """Says whether the pass for dq, dk and dv must run. A bias and captured tensors have passes of their own."""
+    return any(name != "bias" and not name.startswith(MOD) for name in wanted)
 
 
 def empty_gradient(source: Tensor) -> Tensor:
@@ -70,21 +76,28 @@ def prepare_gradients(tensors: Tensors, binding: Binding, call: FlatCall, wanted
         return None if view is None else builder.ref(binding.slots[name], view)
 
     grads = dsinks = dbias = None
-    if any(name != "bias" for name in wanted):
+    if needs_row_gradients(wanted):
         grads = _row_gradients(builder, binding, call, slots)
     if "sinks" in wanted and call.sinks is not None:
         slots["sinks"] = (dsinks := builder.result(call.sinks.shape, call.sinks.dtype)).slot
     if "bias" in wanted and (bias := tensors[binding.slots["bias"]]) is not None:
         slots["bias"] = (dbias := new_bias_gradient(builder, bias)).slot
+    dcaptured: list[TensorRef | None] = []
+    for name in call.mods.score_names if call.mods else ():
+        tensor = binding.view_of(name, tensors)
+        dcaptured.append(result := builder.result(tensor.shape, tensor.dtype) if name in wanted else None)
+        if result is not None:
+            slots[name] = result.slot
     deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
     outputs, refs = Outputs(ref("out"), ref("lse")), bind(builder, params, binding)
     backward = BwdParams(refs, outputs, ref("dout"), deterministic, call.has_all_keys, ref("dlse"))
-    slots["delta"] = plan_backward(planner, backward, Destinations(grads, dsinks, dbias, "delta" in wanted)).delta.slot
+    into = Destinations(grads, dsinks, dbias, "delta" in wanted, tuple(dcaptured))
+    slots["delta"] = plan_backward(planner, backward, into).delta.slot
     return PreparedBackward(builder.build(), slots)
 
 
 def _prepare(tensors: Tensors, call: FlatCall, wanted: Collection[str]) -> PreparedBackward:
-    return prepare_gradients(tensors, binding_of(_NAMES, tensors), call, wanted)
+    return prepare_gradients(tensors, binding_of((*call.tensor_names, *_LATER_NAMES), tensors), call, wanted)
 
 
 def run_backward(

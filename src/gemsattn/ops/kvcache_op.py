@@ -31,7 +31,7 @@ def append_and_forward(params: FwdParams, names: Names, new: NewTokens, out: Ten
 
 def _append_as_ops(params: FwdParams, call: FlatCall, new: NewTokens) -> Tensor:
     """Appends to both caches, and returns q, rotated if `new` has RoPE."""
-    args = *tuple(call._replace(k=None, v=None))[CALL_ARGS], *new
+    args = *call._replace(k=None, v=None).args, *new
     call_op(append_op, params.v, False, *args)
     rotated_q: Tensor = call_op(append_op, params.k, True, *args)
     return params.q if new.cos is None else rotated_q
@@ -40,7 +40,7 @@ def _append_as_ops(params: FwdParams, call: FlatCall, new: NewTokens) -> Tensor:
 def append_and_forward_as_ops(params: FwdParams, names: Names, new: NewTokens) -> Outputs:
     call = flatten(with_appended(params, new), names=names)
     call = call._replace(q=_append_as_ops(params, call, new))
-    return Outputs(*call_op(forward_op, *tuple(call)[CALL_ARGS]))
+    return Outputs(*call_op(forward_op, *call.args))
 
 
 @hide_from_dynamo

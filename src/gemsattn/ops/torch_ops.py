@@ -1,7 +1,7 @@
 """The passes as `torch.library` ops, for tracers and modes to see. Plain eager calls go around them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,10 @@ from torch import Tensor
 from ..core.layout import empty_with_padded_rows, padded_length
 from ..core.params import FwdParams, Outputs
 from ..core.torch_compat import DEVICE_KEYS, add_flop_formulas, hide_from_dynamo, is_observed
+from ..runtime.counters import handled
 from . import flops
-from .flat_call import FlatCall, flatten, schema, unflatten
+from .flat_call import FlatCall, flatten, from_args, schema, unflatten
+from .flat_mods import MODS_SCHEMA, mod_names
 from .forward import empty_output, run_forward
 from .gradients import ROW_GRADIENTS, empty_gradient, run_backward
 from .validation import validate_flat
@@ -19,7 +21,12 @@ from .validation import validate_flat
 def needs_op(params: FwdParams, *others: Tensor | None) -> bool:
     """Says whether a tracer, mode, transform or subclass needs to see this call as an op."""
     scoring, masking = params.scoring, params.masking
-    if params.key_sequences is None and scoring.descales is None and masking.segment_ids is None:
+    if (
+        params.key_sequences is None
+        and scoring.descales is None
+        and masking.segment_ids is None
+        and not params.has_mods
+    ):
         return is_observed(*params.qkv, masking.mask, scoring.bias, scoring.alibi_slopes, scoring.sinks, *others)
     return torch.compiler.is_compiling() or is_observed(*flatten(params).tensors, *others)
 
@@ -33,13 +40,15 @@ def call_op(op: Any, *args: Any) -> Any:
 
 @hide_from_dynamo
 def _forward(*args: Any) -> tuple[Tensor, ...]:
-    call = FlatCall(*args)
+    call = from_args(args)
     validate_flat(call)
+    if call.names.hook:
+        handled.count += 1
     return tuple(run_forward(call))
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
-    params = unflatten(FlatCall(*args))
+    params = unflatten(from_args(args))
     return empty_output(params.q, params.v), params.q.new_empty(params.q.shape[:3], dtype=torch.float32)
 
 
@@ -51,7 +60,7 @@ def _with_placeholders(grads: list[Tensor]) -> list[Tensor]:
 @hide_from_dynamo
 def _backward(dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *args: Any) -> tuple[Tensor, ...]:
     """Returns the gradients of the call's sources and of its sinks, and `sum(out * dout)`."""
-    call = FlatCall(*args)
+    call = from_args(args)
     validate_flat(call)
     results = run_backward(call, Outputs(out, lse), dout, dlse, (*ROW_GRADIENTS, "sinks", "delta"))
     grads = _with_placeholders([results[name] for name in ROW_GRADIENTS if name in results])
@@ -59,7 +68,7 @@ def _backward(dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *args
 
 
 def _fake_backward(_dout: Tensor, _out: Tensor, lse: Tensor, _dlse: Tensor | None, *args: Any) -> tuple[Tensor, ...]:
-    call, (batch, heads, rows) = FlatCall(*args), lse.shape
+    call, (batch, heads, rows) = from_args(args), lse.shape
     offsets = call.query_offsets
     length = padded_length(rows, None if offsets is None else offsets.shape[0] - 1)
     dsinks = lse.new_empty(0) if call.sinks is None else call.sinks.new_empty(heads)
@@ -68,15 +77,33 @@ def _fake_backward(_dout: Tensor, _out: Tensor, lse: Tensor, _dlse: Tensor | Non
 
 @hide_from_dynamo
 def _bias_gradient(dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *args: Any) -> Tensor:
-    call = FlatCall(*args)
+    call = from_args(args)
     validate_flat(call)
     return run_backward(call, Outputs(out, lse), dout, dlse, ("bias",))["bias"]
 
 
 def _fake_bias_gradient(_dout: Tensor, _out: Tensor, _lse: Tensor, _dlse: Tensor | None, *args: Any) -> Tensor:
-    bias = FlatCall(*args).bias
+    bias = from_args(args).bias
     assert bias is not None
     return empty_with_padded_rows(bias, bias.shape)
+
+
+@hide_from_dynamo
+def _captured_gradients(
+    places: list[int], dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *args: Any
+) -> list[Tensor]:
+    """Returns the gradients of the tensors at these places among those that the `score_mod` captures."""
+    call, names = from_args(args), mod_names(max(places) + 1)
+    validate_flat(call)
+    return [*run_backward(call, Outputs(out, lse), dout, dlse, tuple(names[place] for place in places)).values()]
+
+
+def _fake_captured_gradients(
+    places: list[int], _dout: Tensor, _out: Tensor, _lse: Tensor, _dlse: Tensor | None, *args: Any
+) -> list[Tensor]:
+    mods = from_args(args).mods
+    assert mods is not None
+    return [mods.tensors[place].new_empty(mods.tensors[place].shape) for place in places]
 
 
 library = torch.library.Library("gemsattn", "DEF")
@@ -102,25 +129,49 @@ def define(
     return packet.default
 
 
-_BACKWARD = f"(Tensor dout, Tensor out, Tensor lse, Tensor? dlse, {schema(FlatCall)})"
-forward_op = define(
-    "_forward",
-    f"({schema(FlatCall)}) -> (Tensor, Tensor)",
-    _forward,
-    _fake_forward,
-    lambda *args: flops.forward(unflatten(FlatCall(*args))),
+class PassOps(NamedTuple):
+    forward: Any
+    backward: Any
+    bias_gradient: Any
+
+
+def _forward_flops(*args: Any) -> int:
+    return flops.forward(unflatten(from_args(args)))
+
+
+_RESULTS = "Tensor dout, Tensor out, Tensor lse, Tensor? dlse"
+
+
+def _define_passes(suffix: str, call: str) -> PassOps:
+    forward = define(f"_forward{suffix}", f"({call}) -> (Tensor, Tensor)", _forward, _fake_forward, _forward_flops)
+    backward = define(
+        f"_backward{suffix}",
+        f"({_RESULTS}, {call}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+        _backward,
+        _fake_backward,
+        lambda _dout, _out, _lse, _dlse, *args: flops.backward(unflatten(from_args(args))),
+    )
+    bias_gradient = define(
+        f"_bias_gradient{suffix}",
+        f"({_RESULTS}, {call}) -> Tensor",
+        _bias_gradient,
+        _fake_bias_gradient,
+        lambda _dout, _out, _lse, _dlse, *args: _forward_flops(*args),
+    )
+    return PassOps(forward, backward, bias_gradient)
+
+
+_WITH_MODS = f"{schema(FlatCall)}, {MODS_SCHEMA}"
+plain_ops, mod_ops = _define_passes("", schema(FlatCall)), _define_passes("_with_mods", _WITH_MODS)
+forward_op, backward_op, bias_gradient_op = plain_ops
+captured_gradients_op = define(
+    "_captured_gradients",
+    f"(int[] places, {_RESULTS}, {_WITH_MODS}) -> Tensor[]",
+    _captured_gradients,
+    _fake_captured_gradients,
+    lambda _places, _dout, _out, _lse, _dlse, *args: _forward_flops(*args),
 )
-backward_op = define(
-    "_backward",
-    f"{_BACKWARD} -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _backward,
-    _fake_backward,
-    lambda _dout, _out, _lse, _dlse, *args: flops.backward(unflatten(FlatCall(*args))),
-)
-bias_gradient_op = define(
-    "_bias_gradient",
-    f"{_BACKWARD} -> Tensor",
-    _bias_gradient,
-    _fake_bias_gradient,
-    lambda _dout, _out, _lse, _dlse, *args: flops.forward(unflatten(FlatCall(*args))),
-)
+
+
+def ops_for(call: FlatCall) -> PassOps:
+    return plain_ops if call.mods is None else mod_ops

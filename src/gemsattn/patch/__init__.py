@@ -6,6 +6,7 @@
 - `aten_overrides` takes the fused ATen ops below SDPA, which compiled graphs reach. `schema` and `adapters` translate
   their arguments, `aten_passes` plans them, and `pairing` matches each backward to its forward.
 - `varlen_override` and `varlen_backend` take `varlen_attn`, and `multi_head` the fast path of `nn.MultiheadAttention`.
+- `flex_override` takes `flex_attention`.
 - `recomputation` has a checkpoint repeat a call as it first ran.
 - `fallback` and `stock` leave a call to PyTorch. `counters` is `stats()`, for which `cudnn` counts cuDNN's own op.
 - `explanation` is `explain()`, with `jagged` for jagged tensors.

@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..runtime.counters import Counter, Counters
+from ..runtime.counters import Counters, handled
 from ..runtime.passes import passes_run
+
+__all__ = ["Stats", "fallbacks", "handled", "reset_stats", "stats", "watch_stats"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Stats:
     kernels: dict[str, int]  # passes by backend, as in "hopper backward"; direct calls count here too
 
 
-handled, fallbacks = Counter("handled"), Counters()
+fallbacks = Counters()
 
 
 def stats() -> Stats:

@@ -21,6 +21,7 @@ from .adapters import CPU_OPS, GPU_OPS, sdpa
 from .aten_overrides import backward_kernel, forward_kernel, stock_kernel
 from .cudnn import cudnn_kernel
 from .flash_registry import NAME, Slot, hook_every_implementation
+from .flex_override import hook_flex_attention
 from .multi_head import MULTI_HEAD, multi_head_kernel
 from .recomputation import leave_running_checkpoint_unbound
 from .sdpa_override import SDPA, sdpa_override_kernel, vmap_kernel
@@ -95,6 +96,7 @@ def _hook_once() -> None:
     """Registers the hooks for good: removing one crashes any thread that is inside it."""
     _hook_aten()
     _hook_varlen_attn()
+    hook_flex_attention()
     leave_running_checkpoint_unbound()
 
 
@@ -135,7 +137,9 @@ def _switch(new: State) -> Scope:
 
 
 def enable(*, strict: bool = False) -> Scope:
-    """Runs PyTorch's `scaled_dot_product_attention` and `varlen_attn` on our kernels, in all threads. Works in `with`.
+    """Runs PyTorch's `scaled_dot_product_attention`, `varlen_attn` and `flex_attention` on our kernels, in all threads.
+
+    It also works in `with`.
 
     A call that they cannot run goes to PyTorch and is counted in `stats()`. With `strict` it raises
     `NotImplementedError` instead, and the tables' hand-back rules are ignored.

@@ -14,7 +14,7 @@ from ..core.layout import TensorRef
 from .cuda_launch import CudaKernel
 from .device import Device
 from .failures import is_circumstantial
-from .launch import FlatLaunch, Launch
+from .launch import WIDE, Constant, FlatLaunch, Launch
 from .wgmma import ARCH_WITHOUT_WGMMA, mixes_layouts
 
 NOTICE_SECONDS = 2.0  # a longer wait for the compiler is explained on standard error
@@ -37,26 +37,28 @@ def _signature(value: Any, name: str) -> Any:
     if isinstance(value, tuple):
         return type(value)(*map(_signature, value, value._fields))  # type: ignore[attr-defined]
     if isinstance(value, int):
-        return "i64" if name.endswith("_stride") else "i32"
-    if value is None:
+        return "i64" if name.endswith(("_stride", WIDE)) else "i32"
+    if value is None or isinstance(value, Constant):
         return "constexpr"
     return runtime.triton_compat.type_name(value.dtype if isinstance(value, TensorRef) else value)
 
 
-def _none_paths(value: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    """Yields the path to each `None` among the arguments, which Triton takes as a constant."""
-    if value is None:
-        yield path
+def _constants(value: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Yields the path to each constant among the arguments, and its value. Triton takes `None` as one."""
+    if value is None or isinstance(value, Constant):
+        yield path, value and value.value
     elif isinstance(value, tuple):
         for index, field in enumerate(value):
-            yield from _none_paths(field, (*path, index))
+            yield from _constants(field, (*path, index))
 
 
 def _source(launch: Launch) -> Any:
-    runtime.triton_compat.hash_callees_first(launch.kernel)
     names = launch.kernel.arg_names
     signature = dict.fromkeys(names, "constexpr") | dict(zip(names, map(_signature, launch.args, names), strict=False))
-    constants: dict[tuple[int, ...], Any] = dict.fromkeys(_none_paths(launch.args, ()))
+    # The deepest come first: Triton 3.6 sees a nested tuple's constants only once it sets one of the outer tuple's.
+    constants = dict(sorted(_constants(launch.args, ()), key=lambda item: -len(item[0])))
+    for function in (launch.kernel, *filter(callable, constants.values())):
+        runtime.triton_compat.hash_callees_first(function)
     constants |= {(place,): value for place, value in enumerate(launch.constants, len(launch.args))}
     return runtime.triton_compat.kernel_source(launch.kernel, signature, constants)
 

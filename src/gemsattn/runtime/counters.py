@@ -64,3 +64,6 @@ class Counters:
     def reset(self) -> None:
         for counter in self._by_name.copy().values():
             counter.count = 0
+
+
+handled = Counter("handled")  # the forward calls that came through a hook and ran on our kernels

@@ -50,7 +50,7 @@ def _parameter_kinds(args: Sequence[Any], signature: Sequence[Any]) -> Iterator[
             yield from _parameter_kinds(arg, kind)
         elif isinstance(arg, TensorMap):
             yield from _TENSOR_MAP + "i" * len(arg.block) + "q" * len(arg.block)
-        elif arg is not None:
+        elif kind != "constexpr":
             yield _POINTER if isinstance(arg, TensorRef) else {"i32": "i", "i64": "q", "fp32": "f"}[kind]
 
 

@@ -2,7 +2,7 @@
 
 Triton specialises on values: an integer that is 1 or a multiple of 16, a pointer that happens to be aligned. We
 compile from the types alone, so a binary is valid for every length and address, and a kernel declares what it
-assumes. Integers are 32 bits wide, except in tuple fields named `*_stride`.
+assumes. Integers are 32 bits wide, except in tuple fields named `*_stride` or `*_i64`.
 """
 
 from collections.abc import Hashable, Sequence
@@ -10,6 +10,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..core.layout import TensorRef
+
+WIDE = "_i64"
+
+
+@dataclass(slots=True, eq=False)
+class Constant:
+    """Marks a field of a named tuple as known at compile time. It may be a device function."""
+
+    value: Hashable
 
 
 @dataclass(slots=True, eq=False)
@@ -26,7 +35,7 @@ class TensorMap:
 class Launch(NamedTuple):
     kernel: Any
     programs: int
-    args: tuple[Any, ...]  # numbers, `TensorRef`s, `TensorMap`s, `None`s and named tuples of them
+    args: tuple[Any, ...]  # numbers, `TensorRef`s, `TensorMap`s, `Constant`s, `None`s and named tuples of them
     constants: tuple[Hashable, ...] = ()  # for the kernel's constexpr parameters, which come after all others
     options: tuple[tuple[str, int], ...] = ()  # the compiler's
 
@@ -61,6 +70,8 @@ class FlatLaunch:
                 kind = arg.base.dtype, arg.block, arg.swizzle
                 self.tensor_maps.append(arg)
                 numbers += (*arg.shape, *arg.strides)
+            elif kind is Constant:
+                kind = getattr(arg.value, "fn", arg.value)  # hashing a device function would fix its key too early
             else:  # a subclass of int or float
                 numbers.append(arg)
             types.append(kind)

@@ -39,6 +39,10 @@ def gpu_target(backend: str, arch: int | str, warp_size: int) -> Any:
     return triton.backends.compiler.GPUTarget(backend, arch, warp_size)
 
 
+def constexpr(value: Any) -> Any:
+    return triton.language.constexpr(value)
+
+
 def compile_source(source: Any, target: Any, options: dict[str, Any]) -> Any:
     return triton.compile(source, target, options)
 

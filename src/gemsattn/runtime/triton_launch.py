@@ -11,18 +11,20 @@ from .. import runtime
 from ..core.layout import TensorRef
 from .cuda_launch import Step
 from .device import selected
-from .launch import Launch, TensorMap
+from .launch import Constant, Launch, TensorMap
 
 _Filler = Callable[[Sequence[Any]], Any]  # makes an argument from the tensors of one call
 _one_at_a_time = threading.RLock()
 
 
 def _filler(arg: Any) -> _Filler | None:
-    """Returns a function that makes an argument for a call, or `None` if it names no tensor and so never changes."""
+    """Returns a function that makes an argument for a call, or `None` if Triton takes it as it is."""
     if isinstance(arg, TensorRef):
         return arg.in_memory
     if isinstance(arg, TensorMap):
         return lambda tensors: runtime.triton_compat.tensor_descriptor(arg, arg.base.in_memory(tensors))
+    if isinstance(arg, Constant):
+        return lambda _tensors: runtime.triton_compat.constexpr(arg.value)
     if not isinstance(arg, tuple) or not any(fillers := [_filler(field) for field in arg]):
         return None
     fields = list(zip(arg, fillers, strict=True))

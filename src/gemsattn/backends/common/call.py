@@ -6,6 +6,7 @@ from .band import Band
 from .block_mask import BlockMask
 from .dropout import Dropout
 from .masking import MaskBits
+from .mods import CapturedGradients, ClassGrid, MaskMod, ScoreMod
 from .per_head import Descales, PerHead
 from .score_mod import Alibi
 from .segments import Segments
@@ -26,9 +27,13 @@ class Call(NamedTuple):
     alibi: Alibi | None
     sinks: PerHead | None
     descales: Descales
-    block_mask: BlockMask | None
+    block_mask: BlockMask | None  # this or the next is always `None`, on which `runtime.compile` relies
     reads_whole_mask: int | None  # 1 for a mask or a bias without a block mask, of which every block is read
     segments: Segments | None
     bits: MaskBits | None
     false_value: float | None  # a bias that stands for False
     dropout: Dropout | None
+    score_mod: ScoreMod | None
+    mask_mod: MaskMod | None
+    listed_blocks: ClassGrid | None  # of a `BlockMask`
+    captured_gradients: CapturedGradients | None = None

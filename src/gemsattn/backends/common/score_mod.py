@@ -1,6 +1,7 @@
 """The score transforms that come before any mask. Each returns its result together with its derivative.
 
-A new transform is a function here, a field of `Call`, and a step of `scores.score_mod`: see docs/architecture.md.
+A user's function is in `mods`. A new built-in transform is a function here, a field of `Call`, and a step of
+`scores._built_in_mods`: see docs/architecture.md.
 """
 
 from typing import NamedTuple

@@ -33,7 +33,7 @@ class Scaling(NamedTuple):
     """Holds the softmax scale, in the forms in which the kernels apply it."""
 
     scale: float
-    prescale: float | None  # a scale cannot wait for the exponent if it is not positive, or with a softcap or ALiBi
+    prescale: float | None  # a scale cannot wait for the exponent if it is not positive, or with a score transform
     cap: float | None
     scale_log2: float
     pow2_scale: float | None  # None only in Hopper's fp8 forward, where no `row_max` can be large

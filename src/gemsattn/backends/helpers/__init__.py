@@ -2,6 +2,7 @@
 
 - Kernels, each beside its launch. Those that `ops` adds itself are exported here.
 - `arguments` turns a call's parameters into the `Call` that every attention kernel takes.
+- `mods` makes device functions of a user's `score_mod` and `mask_mod`.
 - `tiles`, `kv_loads`, `statistics` and `scores` are device functions for any kernel in plain Triton.
 """
 
@@ -10,10 +11,14 @@ from .classify_mask import mask_bits, mask_bytes
 from .fill_rows import fill_gradients, fill_output
 from .gradient_splits import gradient_split_count, sum_splits
 from .kvcache import append
+from .mods.classify import block_classes
+from .mods.lists import block_lists
 from .statistics import reserve_statistics
 
 __all__ = [
     "append",
+    "block_classes",
+    "block_lists",
     "copy_aligned",
     "fill_gradients",
     "fill_output",

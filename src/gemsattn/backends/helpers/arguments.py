@@ -21,6 +21,7 @@ from ..common.segments import Segments
 from ..common.seqlen_info import Pages, SeqlenInfo, Sizes
 from ..common.softmax import Scaling
 from ..common.tile_scheduler import PackGQA, TileScheduler
+from .mods.arguments import class_grid, mask_mod_of, score_mod_of
 from .tiles import Rows
 
 _DENSE, _NO_BAND, _NO_DESCALES = SeqlenInfo(), Band(None, None, None), Descales()
@@ -91,9 +92,9 @@ def band(params: FwdRefs) -> Band:
 
 
 @functools.lru_cache(maxsize=64)
-def _scaling(scale: float, cap: float | None, has_alibi: bool, has_bias: bool) -> Scaling:
+def _scaling(scale: float, cap: float | None, is_transformed: bool, has_bias: bool) -> Scaling:
     scale, cap = float(scale), cap and float(cap)
-    is_deferred = is_positive(scale) and cap is None and not has_alibi
+    is_deferred = is_positive(scale) and cap is None and not is_transformed
     prescale, pre_bias_scale = (None, scale) if is_deferred else (scale / (cap or 1.0), 1.0)
     scale_log2 = pre_bias_scale / math.log(2)
     return Scaling(
@@ -151,7 +152,7 @@ def describe_call(
     pack_gqa: PackGQA | None = None,
     caps_len_q: bool = False,
 ) -> Call:
-    scoring, dropout = params.scoring, params.dropout
+    scoring, dropout, blocks = params.scoring, params.dropout, params.masking.block_classes
     has_bias, slopes, bits = scoring.bias is not None, _per_head(scoring.alibi_slopes), params.masking.mask
     return Call(
         sizes(params),
@@ -159,7 +160,7 @@ def describe_call(
         scheduler,
         pack_gqa,
         band(params),
-        _scaling(scoring.scale, scoring.softcap, slopes is not None, has_bias),
+        _scaling(scoring.scale, scoring.softcap, slopes is not None or scoring.score_mod is not None, has_bias),
         slopes and Alibi(slopes, int(not params.masking.top_left)),
         _per_head(scoring.sinks),
         descales(params),
@@ -169,6 +170,9 @@ def describe_call(
         MaskBits(*rows(bits)) if has_bias and bits is not None else None,
         params.masking.false_value if has_bias else None,
         dropout and Dropout(dropout.seed, threshold(dropout.probability), keep_scale(dropout.probability)),
+        score_mod_of(params),
+        mask_mod_of(params),
+        class_grid(blocks) if blocks is not None and params.masking.block_lists is not None else None,
     )
 
 

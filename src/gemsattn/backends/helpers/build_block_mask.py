@@ -1,4 +1,4 @@
-"""Building the block mask for a kernel's tile sizes, from the classes of `classify_mask` and from segment ids."""
+"""Building the block mask for a kernel's tile sizes, from the classes of words or blocks and from segment ids."""
 
 import torch
 import triton
@@ -13,11 +13,13 @@ from ..common.band import Band
 from ..common.block_mask import BlockMask
 from ..common.block_range import key_block_range, query_block_range
 from ..common.masking import WORD
+from ..common.mods import EMPTY_BLOCK, FULL_BLOCK, ClassGrid
 from ..common.segments import Segments, classify_by_segment, key_ids, query_ids
 from ..common.seqlen_info import SeqlenInfo, Sequence, Sizes, mask_size, sequence_at
 from ..common.tile_scheduler import PackGQA
 from .arguments import band, rows, segments, seqlens, sizes
 from .classify_mask import EMPTY, FULL, bias_classes
+from .mods.arguments import class_grid
 from .tiles import Rows, loop_range, padded, select_head
 
 _BLOCKS_AT_ONCE = 32
@@ -52,10 +54,36 @@ def _classify_blocks(
 
 
 @triton.jit
+def _classify_by_grid(
+    grid: ClassGrid,
+    seq: Sequence,
+    first_head: tl.tensor,
+    heads: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    height: tl.tensor,
+    BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Says for each block, which starts at `rows` and `cols`, whether it is not empty, and whether it is not full."""
+    last_row = tl.maximum(tl.minimum(rows + height, seq.len_q) - 1, 0) // grid.height
+    last_column = tl.maximum(tl.minimum(cols + BLOCK_N, seq.len_k) - 1, 0) // grid.width
+    first_row, first_column = tl.minimum(rows // grid.height, last_row), tl.minimum(cols // grid.width, last_column)
+    down, across = tl.max(last_row - first_row) + 1, tl.max(last_column - first_column) + 1
+    visible, partial = rows < 0, rows < 0
+    for step in loop_range(0, heads * down * across):
+        start = grid.base + (seq.batch * grid.batch_stride + (first_head + step // across // down) * grid.head_stride)
+        row = tl.minimum(first_row + step // across % down, last_row)
+        kind = tl.load(start + row * grid.row_stride + tl.minimum(first_column + step % across, last_column))
+        visible, partial = visible | (kind != EMPTY_BLOCK), partial | (kind != FULL_BLOCK)
+    return visible, partial
+
+
+@triton.jit
 def build_block_mask(
     bias_class_rows: Rows,
     mask_class_rows: Rows,
     segments: Segments,
+    grid: ClassGrid,
     block_mask: BlockMask,
     tile_counter: tl.tensor,
     block_mask_heads: tl.tensor,
@@ -112,6 +140,10 @@ def build_block_mask(
             of_queries, of_keys = query_ids(segments, seq, queries), key_ids(segments, seq, keys)
             found = classify_by_segment(of_keys, of_queries) if BY_KEY else classify_by_segment(of_queries, of_keys)
             visible, partial = visible & found[0], partial | found[1]
+        if grid is not None:
+            first_rows = (blocks if BY_KEY else own) * height
+            found = _classify_by_grid(grid, seq, head * merged_heads, merged_heads, first_rows, cols, height, BLOCK_N)
+            visible, partial = visible & found[0], partial | found[1]
         tl.store(start + count + tl.cumsum(visible.to(tl.int32)), 2 * blocks + partial, visible)
         count += tl.sum(visible.to(tl.int32))
     tl.store(start, tl.maximum(count, 1))
@@ -127,7 +159,8 @@ def uses_block_mask(params: FwdRefs, config: KernelConfig) -> bool:
         return False
     masking = params.masking
     has_both = masking.mask is not None and params.scoring.bias is not None
-    return config.survey or has_both or masking.segment_ids is not None or params.has_sequences
+    needs_one = has_both or masking.segment_ids is not None or masking.mask_mod is not None or params.has_sequences
+    return config.survey or needs_one
 
 
 class BlockMaskBuilder:
@@ -153,7 +186,8 @@ class BlockMaskBuilder:
         heads_per_tile, height = pack_gqa or (call_sizes.group if by_key else 1, block_m)
         query_blocks, key_blocks = -(-len_q // height), -(-len_k // block_n)
         tiles, blocks = (key_blocks, query_blocks) if by_key else (query_blocks, key_blocks)
-        given = [classes for classes in self._classes if classes is not None]
+        of_mod = params.masking.block_classes
+        given = [classes for classes in (*self._classes, of_mod.classes if of_mod else None) if classes is not None]
         batch = params.batch if params.has_sequences else max(tensor.shape[0] for tensor in (*given, *ids))
         heads = max((classes.shape[1] for classes in given), default=1)
         merged = heads_per_tile if heads > 1 else 1
@@ -162,6 +196,7 @@ class BlockMaskBuilder:
         sources = (*(None if classes is None else rows(classes) for classes in self._classes), segments(params))
         args = (
             *sources,
+            of_mod and class_grid(of_mod),
             block_mask,
             tile_counter,
             heads // merged,

@@ -41,7 +41,7 @@ class HopperConfig(KernelConfig):
         elif calls.direction == "backward":
             yield from self._backward_refusals(calls)
         else:
-            yield Refusal("family", "the bias gradient is portable only")
+            yield Refusal("family", f"the {calls.direction.replace('_', ' ')} is portable only")
 
     def _forward_refusals(self, calls: CallSet) -> Iterator[Refusal]:
         has_cache = "cache" in calls.features or "paged" in calls.features
@@ -54,6 +54,8 @@ class HopperConfig(KernelConfig):
                 yield Refusal("with", "beyond head dim 128 the Hopper forward takes no cache")
         if self.block_m not in (128, 192):
             yield Refusal("block_m", "the Hopper forward takes a block_m of 128 or 192")
+        if self.block_m == 192 and "score_mod" in calls.features:  # a function of unknown size needs the registers
+            yield Refusal("block_m", "with a score_mod the Hopper forward takes a block_m of 128")
         if self.block_n > (128 if self.block_m == 192 else 256):  # ptxas gives four warpgroups 128 registers a thread
             yield Refusal("block_n", "the Hopper forward takes a block_n of at most 256, or 128 with a block_m of 192")
         if calls.value_dim.least > WIDEST_ACCUMULATOR * self.value_slices:

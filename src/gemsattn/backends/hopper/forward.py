@@ -188,8 +188,10 @@ def _consumer(
     BLOCK_N: gl.constexpr = pipelines.k.buffers.shape[-2]
     DTYPE: gl.constexpr = pipelines.k.buffers.dtype
     BITS: gl.constexpr = DTYPE.primitive_bitwidth
-    # ALiBi raises row_max in every block. A bias scales its blocks differently, and dropout has no registers left.
-    SPECULATIVE: gl.constexpr = call.alibi is None and call.scaling.pre_bias_scale is None and call.dropout is None
+    # ALiBi raises row_max in every block, and so may any function of the key's position. A bias scales its blocks
+    # differently, and dropout has no registers left.
+    MAY_RISE: gl.constexpr = call.alibi is not None or (call.score_mod is not None and call.score_mod.reads_keys)
+    SPECULATIVE: gl.constexpr = not MAY_RISE and call.scaling.pre_bias_scale is None and call.dropout is None
     PING_PONG: gl.constexpr = NUM_WG > 2 or (SPECULATIVE and BITS == 16)
     no_max = gl.full([ROWS], NO_MAX, gl.float32, gl.SliceLayout(1, accumulator_layout(BLOCK_N, BITS)))
     if PING_PONG and WG == NUM_WG - 1:

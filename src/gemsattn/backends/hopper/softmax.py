@@ -2,8 +2,8 @@
 
 Finding a block's maximum is a third of a softmax's time, since all exponentials wait for it, and after a tile's first
 block it seldom has to move `row_max`. So the softmax is speculative: P is first computed under `row_max` as it is, and
-again under the true maximum only by a warp whose P has come out too big. Calls with ALiBi, a bias or dropout use the
-plain online softmax throughout.
+again under the true maximum only by a warp whose P has come out too big. Calls with ALiBi, a bias, dropout or a
+`score_mod` that reads the key's position use the plain online softmax throughout.
 
 A row's largest P is then not 1, and its rounding error would add a third to the error of a peaked row. So each thread
 notes its largest P, which no exponential waits for, and `rounding_correction` divides the error out in the end.
@@ -146,7 +146,7 @@ def _thread_p_max(p: gl.tensor, p_max: gl.tensor) -> gl.tensor:
 def speculative_softmax_block(
     scores: gl.tensor, before: SoftmaxState, acc: gl.tuple, work: WorkTile, call: Call, DTYPE: gl.constexpr
 ) -> tuple[SoftmaxState, gl.tuple]:
-    """Computes P under the old `row_max`, unless it overflows. It takes no call with ALiBi, a bias or dropout."""
+    """Computes P under the old `row_max`, unless it overflows. The module says which calls it takes."""
     scaling, row_max, p_max = call.scaling, before.row_max, before.p_max
     if DTYPE.is_fp8():
         scaling = Scaling(scaling.scale, None, None, _float8_scale_log2(work), None, None)

@@ -12,6 +12,7 @@ from ...runtime.tables.config import KernelConfig
 from ..common.block_mask import BlockEntry
 from ..common.block_range import key_block_range
 from ..common.call import Call
+from ..common.scores import mask_padded_queries
 from ..common.seqlen_info import TileOffset, mask_size, sequence_at
 from ..common.tile_scheduler import tile_coord
 from ..helpers.kv_loads import load_kv
@@ -61,6 +62,7 @@ def _score_gradient(
     entry, block_range = BlockEntry(col // BLOCK_N, True), key_block_range(row, call.band, seq, BLOCK_M, BLOCK_N)
     qk = dot(q, k.T, None, PRECISION)
     scores = block_scores(qk, offset, DenseMask(bias_rows, stats), entry, block_range, call, False)
+    scores = mask_padded_queries(scores, offset, call, False, score_index)
     lse_log2 = load_row_stat(stats.lse_log2, stats, offset, call, BLOCK_M)
     delta = load_row_stat(stats.delta, stats, offset, call, BLOCK_M)
     dp, index = dot(dout, v.T, None, PRECISION), score_index(qk, offset, call)

@@ -1,5 +1,7 @@
 """The launches of the portable kernels."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,7 @@ from ..helpers.arguments import (
 )
 from ..helpers.build_block_mask import BlockMaskBuilder, uses_block_mask
 from ..helpers.fill_rows import fill_output
+from ..helpers.mods.arguments import captured_gradients_of
 from ..helpers.preprocess import add_preprocess
 from ..helpers.statistics import Statistics, reserve_statistics
 from ..helpers.tiles import Rows, rows_per_program
@@ -195,6 +198,26 @@ def bias_backward(
     builder.add(Launch(bias_gradient, programs, args, constants, _options(config, device)))
     if splits > 1:
         builder.call(_sum_splits, total, dbias)
+
+
+def captured_backward(
+    builder: PassBuilder,
+    params: BwdRefs,
+    totals: Sequence[TensorRef | None],
+    stats: Statistics,
+    has_stats: bool,
+    config: PortableConfig,
+) -> None:
+    fwd, device, block_mask = params.forward, builder.device, None
+    if uses_block_mask(fwd, config):
+        block_mask = BlockMaskBuilder(builder, fwd).block_mask(config.block_m, config.block_n, by_key=False)
+    if not has_stats:
+        add_preprocess(builder, params, stats, config)
+    scheduler = query_scheduler(fwd, config.block_m, config, device)
+    call = describe_call(fwd, scheduler, block_mask)._replace(captured_gradients=captured_gradients_of(fwd, totals))
+    constants = _constants(fwd, config.block_m, config.block_n, config, device)
+    args = (*_sources(params), None, stats, call)
+    builder.add(Launch(portable_backward_queries, scheduler.tiles, args, constants, _options(config, device)))
 
 
 def tangent(builder: PassBuilder, params: TangentRefs, into: Outputs[TensorRef], config: PortableConfig) -> None:

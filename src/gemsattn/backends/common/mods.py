@@ -1,0 +1,82 @@
+"""A user's `score_mod` and `mask_mod`, once `helpers.mods` has made device functions of them."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .score_mod import ScoreIndex
+from .seqlen_info import TileOffset
+from .tile_scheduler import PackGQA
+
+# The classes of a block. Its row's lists may also be malformed, which makes its scores NaN.
+EMPTY_BLOCK, PARTIAL_BLOCK, FULL_BLOCK, BAD_BLOCK = (tl.constexpr(number) for number in range(4))
+
+
+class ScoreMod(NamedTuple):
+    # Takes scores, `mod_position`, `args` and a TANH. Returns the new scores and their derivative.
+    function: tl.constexpr
+    args: tl.tuple  # what it has captured
+    reads_keys: tl.constexpr  # whether the result depends on `kv_idx`
+    only_adds: tl.constexpr  # whether the derivative is 1
+
+
+class CapturedGradients(NamedTuple):
+    # Takes the new scores' gradient and then what a `ScoreMod` does. Adds to the buffers in `args`.
+    function: tl.constexpr
+    args: tl.tuple
+
+
+class MaskMod(NamedTuple):
+    # Takes `mod_position` and `args`. Returns which scores are visible, and which met an index out of range.
+    function: tl.constexpr
+    args: tl.tuple
+
+
+class ClassGrid(NamedTuple):
+    """Points to the class of each block of `height` queries and `width` keys."""
+
+    base: tl.tensor
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+    rows: int
+    columns: int
+    height: tl.constexpr
+    width: tl.constexpr
+
+
+@triton.jit
+def mod_position(index: ScoreIndex, BY_KEY: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Returns `b, h, q_idx, kv_idx`, which broadcast to a block. What depends on one of them is computed once."""
+    offset, down, across = index.offset, index.down[:, None], index.across[None, :]
+    head = offset.head
+    if len(head.shape) == 1:
+        head = head[:, None]
+    return offset.seq.batch, head, offset.row + (across if BY_KEY else down), offset.col + (down if BY_KEY else across)
+
+
+@triton.jit
+def _class_of(grid: ClassGrid, position: tl.tuple, offset: TileOffset, pack_gqa: PackGQA) -> tl.tensor:
+    """Loads the class of each score's block: once, if the kernel's block lies within one of the grid's."""
+    batch, head, queries, keys = position
+    if pack_gqa is None and grid.height % queries.numel == 0:
+        queries = offset.row
+    if grid.width % keys.numel == 0:
+        keys = offset.col
+    row, column = tl.minimum(queries // grid.height, grid.rows - 1), tl.minimum(keys // grid.width, grid.columns - 1)
+    return tl.load(grid.base + (batch * grid.batch_stride + head * grid.head_stride + row * grid.row_stride) + column)
+
+
+@triton.jit
+def mask_by_mod(
+    scores: tl.tensor, index: ScoreIndex, mod: MaskMod, listed: ClassGrid, pack_gqa: PackGQA, BY_KEY: tl.constexpr
+) -> tl.tensor:
+    """Applies a `mask_mod`. With a `BlockMask` it decides only in the blocks that are `listed` as partial."""
+    position, hidden = mod_position(index, BY_KEY), -float("inf")
+    visible, is_bad = mod.function(position, mod.args)
+    if listed is not None:
+        kind = _class_of(listed, position, index.offset, pack_gqa)
+        visible, is_bad = (visible & (kind == PARTIAL_BLOCK)) | (kind == FULL_BLOCK), is_bad & (kind == PARTIAL_BLOCK)
+        hidden = tl.where(kind == BAD_BLOCK, float("nan"), hidden)
+    return tl.where(is_bad, float("nan"), tl.where(visible, scores, hidden))

@@ -1,0 +1,7 @@
+"""FlexAttention's `score_mod` and `mask_mod`, as graphs of elementwise ops.
+
+- `tracing` runs a function on `symbols`, and `composites` spells PyTorch's other ops by those of a graph.
+- `under_dynamo` lets `torch.compile` do the same.
+- `graph` reads the result, and gives each node its dtype.
+- `bounds` finds the range of each integer, and `evaluate` computes a graph with PyTorch, for the reference.
+"""

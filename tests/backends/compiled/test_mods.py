@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+from tests.helpers import run_python
+
+pytestmark = pytest.mark.no_gpu
+
+
+def compile_for(gpu, *cases):
+    output = run_python("-m", "tests.backends.compiled.compile_mods", gpu, *cases)
+    binaries = [json.loads(line) for line in output.splitlines()]
+    assert all(binary["bytes"] > 0 and binary["fits"] for binary in binaries)
+    return binaries
+
+
+def test_common_functions_leave_the_hopper_kernels_fast_code():
+    binaries = compile_for("sm90", "documents", "softcap:64", "neighbours", "table")
+    main = [binary for binary in binaries if "hopper" in binary["kernel"]]
+    assert [binary["kernel"] for binary in main] == ["hopper_forward", "hopper_backward"] * 4
+    assert not any(binary["serialised"] or binary["spilled"] > 160 for binary in main)
+
+
+@pytest.mark.parametrize("gpu", ["sm90", "gfx942"])
+def test_every_op_compiles(gpu):
+    kernels = {binary["kernel"] for binary in compile_for(gpu, "every-op:64", "small-blocks:decoding", "lists")}
+    main = {"hopper_forward", "hopper_backward"} if gpu == "sm90" else {"portable_backward_keys"}
+    helpers = {"classify_mask_mod", "classify_listed_blocks", "build_block_mask", "list_blocks"}
+    assert kernels >= {"portable_forward", "portable_backward_queries", *main, *helpers}
+
+
+def test_each_function_has_binaries_of_its_own_on_disk_in_any_order():
+    cases = "alibi:decoding", "softcap:decoding"
+    one, other = (
+        [binary["hash"] for binary in compile_for("sm90", *order) if binary["kernel"] == "portable_forward"]
+        for order in (cases, cases[::-1])
+    )
+    assert one == other[::-1]
+    assert len(set(one)) == 2
