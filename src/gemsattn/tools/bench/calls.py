@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ...core.dropout import seeded
 from ...patch.counters import stats
 from .implementations import IMPLEMENTATIONS, Attention, mask_function
 from .rows import CallRow, Pass
-from .timing import NON_STRICT, OURS, STOCK, Call, Result, gpu_seconds, median_seconds
+from .timing import FLEX, NON_STRICT, OURS, STOCK, Call, Result, gpu_seconds, median_seconds
 
 
 class Inputs(NamedTuple):
@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
 class BoundCall(NamedTuple):
     """Pairs an implementation's attention function with the inputs that it is timed on."""
 
-    attend: Attention
+    attend: Callable[..., Any]  # with a backward, it returns one tensor
     inputs: Inputs
 
 
@@ -114,6 +114,10 @@ def time_passes(
                 calls[name] = call
             except NotImplementedError as error:  # PyTorch has no kernel for the CPU
                 result.notes[name] = first_line(error).partition(". ")[0]
+            except Exception as error:  # Inductor may fail in any way, as on a kernel that exceeds shared memory
+                if name != FLEX:
+                    raise
+                result.notes[name] = f"its {result.timed} pass fails: {first_line(error)}"
         result.seconds = median_seconds(calls, gpu_seconds, device, rounds)
     return results
 

@@ -15,6 +15,9 @@ from .calls import measure_call
 from .cold import ColdRow, measure_cold
 from .deterministic import DeterministicRow, measure_deterministic
 from .first_call import FirstCallRow, measure_first_call
+from .flex import measure_block_mask, measure_flex, measure_flex_host
+from .flex_rows import BlockMaskRow, FlexHostRow, FlexRow
+from .forward_mode import JvpRow, measure_jvp
 from .groups import kind_of
 from .host import HostRow
 from .implementations import OTHER_LIBRARIES
@@ -67,6 +70,14 @@ def _measure(
         return measure_sweep(row, libraries or (), device, rounds)  # some would compile for each row
     if isinstance(row, DeterministicRow):
         return measure_deterministic(row, device, rounds)
+    if isinstance(row, JvpRow):
+        return measure_jvp(row, device, rounds)
+    if isinstance(row, FlexRow):
+        return measure_flex(row, device, rounds)
+    if isinstance(row, FlexHostRow):
+        return [measure_flex_host(row, device)]
+    if isinstance(row, BlockMaskRow):
+        return [measure_block_mask(row, device, rounds)]
     if isinstance(row, FirstCallRow):
         return measure_first_call(row, device)
     if isinstance(row, PackedRow):

@@ -3,13 +3,17 @@
 from typing import NamedTuple
 
 from .deterministic import DeterministicRow
+from .flex_rows import BlockMaskRow, FlexHostRow, FlexRow
+from .forward_mode import JvpRow
 from .host import HostRow
 from .jobs import FRESH, JobRow
 from .rows import CallRow, JaggedRow, LayerRow, PackedRow, ServingRow
 from .selection import Row
 from .sweep import SweepRow
+from .timing import FLEX
 
 WALL_CLOCK = "By the wall clock, over stock PyTorch"
+OUR_WALL_CLOCK = "By the wall clock, over our SDPA"
 GPU_TIME = "By GPU time, over stock PyTorch"
 OTHER_BASELINE = "By GPU time, over another baseline"
 
@@ -25,11 +29,16 @@ GROUPS = {
     "unpadded": Group(WALL_CLOCK, "A packed step, over a padded one"),
     "host": Group(WALL_CLOCK, "Host time of a short call"),
     "hook": Group(WALL_CLOCK, "Host time of a call left to PyTorch"),
+    "block mask": Group(WALL_CLOCK, "Building a block mask"),
+    "flex host": Group(OUR_WALL_CLOCK, "Host time of flex_attention"),
     "forward": Group(GPU_TIME, "Dense forward"),
     "backward": Group(GPU_TIME, "Dense backward and training"),
     "masks": Group(GPU_TIME, "Masks and biases"),
     "packed": Group(GPU_TIME, "Packed sequences"),
     "decoding": Group(GPU_TIME, "Decoding"),
+    "jvp": Group(GPU_TIME, "Forward mode"),
+    "flex": Group(OTHER_BASELINE, "Functions, over FlexAttention"),
+    "table": Group(OTHER_BASELINE, "A learned table, over our causal call"),
     "layers": Group(OTHER_BASELINE, "Sinks and softcap, over FlexAttention"),
     "fp8": Group(OTHER_BASELINE, "fp8, over our bfloat16"),
     "pages": Group(OTHER_BASELINE, "Paged cache, over our simpler calls"),
@@ -66,4 +75,12 @@ def kind_of(row: Row, timed: str) -> str | None:
             return "fp8" if row.float8 else "pages"
         case DeterministicRow():
             return "deterministic"
+        case JvpRow():
+            return "jvp"
+        case FlexRow():
+            return "flex" if row.baseline == FLEX else "table"
+        case FlexHostRow():
+            return "flex host"
+        case BlockMaskRow():
+            return "block mask"
     return None

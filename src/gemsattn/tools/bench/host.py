@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 
 from .calls import make_inputs
+from .implementations import Attention
 from .rows import CallRow
 from .timing import HOST, NO_CUDNN, STOCK, Result, wall_seconds
 
@@ -62,9 +63,10 @@ class HostRow:
 
 
 class Chain:
-    """Holds the tensors of a host row, and runs its calls."""
+    """Holds the tensors of a host row, and runs its calls: those of PyTorch's interface, or of `attend` if given."""
 
-    def __init__(self, row: HostRow, device: torch.device) -> None:
+    def __init__(self, row: HostRow, device: torch.device, attend: Attention | None = None) -> None:
+        self._attend = attend
         self._row, self._device, self._trains = row, device, row.call.passes == ("train",)
         call = replace(row.call, len_k=row.key_lengths()[-1]) if row.fresh_lengths else row.call
         qkv, self._dout, self._mask = make_inputs(call, device)
@@ -76,7 +78,10 @@ class Chain:
 
     def _forward(self, layers: Layers, dropout: float) -> Tensor:
         x, mask, causal = self._qkv[0], self._mask, self._row.call.causal
-        if self._row.varlen:
+        if (attend := self._attend) is not None:
+            for k, v in layers:
+                x = attend(x, k, v)
+        elif self._row.varlen:
             offsets, longest = self._offsets, self._row.call.len_k
             for k, v in layers:
                 x = cast(Tensor, varlen_attn(x, k, v, offsets, offsets, longest, longest, window_size=(-1, 0)))

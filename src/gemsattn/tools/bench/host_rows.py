@@ -10,11 +10,11 @@ from .rows import CallRow, Pass
 from .timing import NO_CUDNN, STOCK
 
 _PASSES: tuple[Pass, ...] = ("forward", "train")
-_PREFILL = CallRow("host-prefill", 2, 12, 12, 512, 512, 64, causal=True, passes=("forward",))
-_DECODE = replace(_PREFILL, name="host-decode", len_q=1, causal=False)
-_TRAIN = replace(_PREFILL, name="host-train", passes=("train",))
+PREFILL = CallRow("host-prefill", 2, 12, 12, 512, 512, 64, causal=True, passes=("forward",))
+_DECODE = replace(PREFILL, name="host-decode", len_q=1, causal=False)
+TRAIN = replace(PREFILL, name="host-train", passes=("train",))
 # With 512 keys these dtypes would wait for the GPU, which would hide what the hook costs.
-_SHORT = replace(_PREFILL, len_q=32, len_k=32)
+_SHORT = replace(PREFILL, len_q=32, len_k=32)
 
 
 def _masked(call: CallRow) -> CallRow:
@@ -32,13 +32,13 @@ HOST_ROWS = (
     HostRow(_masked(_DECODE)),
     # cuDNN would stall for about 50 ms on each new length.
     HostRow(replace(_DECODE, name="host-decode-fresh"), (NO_CUDNN,), fresh_lengths=True, chains=3, rounds=20),
-    HostRow(_PREFILL, (STOCK,)),
-    HostRow(_masked(_PREFILL)),
-    HostRow(_TRAIN, (STOCK,)),
-    HostRow(_masked(_TRAIN)),
-    HostRow(replace(_masked(_TRAIN), name="host-train-dropout", dropout=0.1)),
-    HostRow(replace(_TRAIN, name="host-train-varlen"), (STOCK,), varlen=True),  # which does not ask `sdpa_kernel`
-    *_left_to_pytorch("host-disabled", _PREFILL, disabled=True),
+    HostRow(PREFILL, (STOCK,)),
+    HostRow(_masked(PREFILL)),
+    HostRow(TRAIN, (STOCK,)),
+    HostRow(_masked(TRAIN)),
+    HostRow(replace(_masked(TRAIN), name="host-train-dropout", dropout=0.1)),
+    HostRow(replace(TRAIN, name="host-train-varlen"), (STOCK,), varlen=True),  # which does not ask `sdpa_kernel`
+    *_left_to_pytorch("host-disabled", PREFILL, disabled=True),
     *_left_to_pytorch("host-fallback-math", replace(_SHORT, dtype=torch.float64)),
     *_left_to_pytorch("host-fallback-fused", replace(_SHORT, dtype=torch.float32, dim=256)),
 )

@@ -14,9 +14,9 @@ from ...core import reference
 from .calls import BoundCall, Inputs, last_key_head, make_inputs, output_and_grads, time_passes
 from .implementations import SWITCHES
 from .rows import JaggedRow, LayerRow
-from .timing import OURS, STOCK, Result
+from .timing import FLEX, OURS, STOCK, Result
 
-FLEX, PADDED = "flex", "padded"
+PADDED = "padded"
 
 
 def _as_layer(function: Callable[..., Any], row: LayerRow, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Any:

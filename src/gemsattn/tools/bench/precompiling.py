@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from ...api import flex
+from ...api.mods import trace_mods
 from ...api.sdpa import translate
 from ...core.params import FwdParams
 from ...ops.dry_run import Compiled, compile_pass
@@ -13,6 +16,9 @@ from ...runtime.device import Device
 from ...runtime.workers import in_workers, spare_cores
 from .calls import make_inputs
 from .deterministic import DeterministicRow
+from .flex import bind, flex_inputs
+from .flex_rows import OUR_SDPA, FlexHostRow, FlexRow
+from .forward_mode import JvpRow
 from .rows import CallRow
 from .selection import Row
 from .sweep import SweepRow
@@ -21,27 +27,40 @@ TIMEOUT = 180  # seconds
 _JOBS_PER_WORKER = 5  # for fewer, starting it costs more than it saves
 
 
+def _flex_params(q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Any) -> FwdParams:
+    return flex.translate(q, k, v, trace_mods(q, score_mod, None, block_mask), None, False)[0]
+
+
 class CompileJob(NamedTuple):
-    row: CallRow
+    row: CallRow | FlexRow
     direction: str
     deterministic: bool = False
 
     def params(self) -> FwdParams:
-        row = self.row
-        (q, k, v), _, mask = make_inputs(row, torch.device("meta"))
+        row, meta = self.row, torch.device("meta")
+        if isinstance(row, FlexRow):
+            leaves = (tensor.requires_grad_(self.direction == "backward") for tensor in flex_inputs(row, meta).qkv)
+            return bind(_flex_params, row, meta)(*leaves)
+        (q, k, v), _, mask = make_inputs(row, meta)
         return translate(q, k, v, mask, row.dropout, row.causal, None, True).params
 
 
 def jobs_for(rows: Sequence[Row]) -> list[CompileJob]:
-    """Returns the passes to compile for the rows that are one dense call.
+    """Returns the passes to compile for the rows that are one dense call, with or without functions.
 
     The backwards take longest, and so come first.
     """
-    wrapped = [row.call for row in rows if isinstance(row, SweepRow | DeterministicRow)]
+    flexes = [
+        row.flex if isinstance(row, FlexHostRow) else row for row in rows if isinstance(row, FlexRow | FlexHostRow)
+    ]
+    wrapped = [row.call for row in rows if isinstance(row, SweepRow | DeterministicRow | JvpRow)]
     calls = [row for row in rows if isinstance(row, CallRow)] + wrapped
+    calls += [row.call for row in flexes if row.baseline == OUR_SDPA]
     return [
         *(CompileJob(row.call, "backward", deterministic=True) for row in rows if isinstance(row, DeterministicRow)),
+        *(CompileJob(row, "backward") for row in flexes if row.call.passes != ("forward",)),
         *(CompileJob(call, "backward") for call in calls if call.passes != ("forward",)),
+        *(CompileJob(row, "forward") for row in flexes),
         *(CompileJob(call, "forward") for call in calls),
     ]
 

@@ -13,12 +13,13 @@ from rich.table import Table
 from .first_call import SECOND
 from .implementations import OTHER_LIBRARIES
 from .sweep_summary import summarise, summary_lines
-from .timing import CALLS, COLD, HOST, JOBS, NON_STRICT, OURS, STOCK, Result
+from .timing import BLOCK_MASKS, CALLS, COLD, HOST, JOBS, NON_STRICT, OURS, Result
 
 FORMAT = 1
 _HEADINGS = {
     JOBS: "A step of a whole job, by the wall clock",
     HOST: "Host time of one call, by the wall clock",
+    BLOCK_MASKS: "Building a block mask, by the wall clock",
     CALLS: "Attention calls, by GPU time",
 }
 
@@ -95,9 +96,9 @@ def _speed_table(results: Sequence[Result], title: str) -> Table:
     table.add_section()
     for label, means in group_means(results).items():
         group, timed = label.split()
-        count = sum((result.group, result.timed) == (group, timed) for result in results)
+        baselines = [result.baseline for result in results if (result.group, result.timed) == (group, timed)]
         ratios = [ratio(means.get(name)) for name in names]
-        table.add_row(f"{group} mean of {count}", timed, STOCK, "", "", *[""] * has_rates, *ratios)
+        table.add_row(f"{group} mean of {len(baselines)}", timed, baselines[0], "", "", *[""] * has_rates, *ratios)
     return table
 
 

@@ -7,6 +7,8 @@ from ..environment import UsageError
 from .cold import COLD_ROWS, ColdRow
 from .deterministic import DETERMINISTIC_ROWS, DeterministicRow
 from .first_call import FIRST_CALL_ROWS, FirstCallRow
+from .flex_rows import FLEX_ROWS, BlockMaskRow, FlexHostRow, FlexRow
+from .forward_mode import JVP_ROW, JvpRow
 from .host import HostRow
 from .host_rows import HOST_ROWS
 from .job_rows import JOB_ROWS, LLAMA_ROWS
@@ -16,7 +18,8 @@ from .shapes import AWKWARD_ROWS, DIM_ROWS
 from .sweep import SWEEP, SweepRow, draw_sweep
 from .timing import COLD
 
-Row = JobRow | HostRow | RegularRow | DeterministicRow | FirstCallRow | ColdRow | SweepRow
+_FunctionRow = FlexRow | FlexHostRow | BlockMaskRow
+Row = JobRow | HostRow | RegularRow | DeterministicRow | JvpRow | _FunctionRow | FirstCallRow | ColdRow | SweepRow
 _WALL_CLOCK_ROWS: tuple[Row, ...] = (*JOB_ROWS, *LLAMA_ROWS, *HOST_ROWS)
 FIXED_ROWS: tuple[Row, ...] = (
     *_WALL_CLOCK_ROWS,
@@ -24,6 +27,8 @@ FIXED_ROWS: tuple[Row, ...] = (
     *DIM_ROWS,
     *AWKWARD_ROWS,
     *DETERMINISTIC_ROWS,
+    JVP_ROW,
+    *FLEX_ROWS,
     *FIRST_CALL_ROWS,
 )
 # These compile many kernels, so only a pattern that begins with their first word brings them in.

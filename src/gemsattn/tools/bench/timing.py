@@ -11,7 +11,8 @@ import torch
 OURS, STOCK = "gemsattn", "pytorch"
 NON_STRICT = "enable()"  # ours without `strict`, which may hand a call back
 NO_CUDNN = "no cuDNN"  # stock PyTorch with its other backends alone
-JOBS, HOST, COLD, CALLS = "jobs", "host", "cold", "calls"  # the sections of a report
+FLEX = "flex"  # PyTorch's FlexAttention, compiled
+JOBS, HOST, BLOCK_MASKS, COLD, CALLS = "jobs", "host", "block masks", "cold", "calls"  # the sections of a report
 ROUNDS = 5
 CALLS_PER_ROUND = 4
 # The GPU sleeps while the host queues a round: for 4 ms, or longer if the host needs that.
