@@ -18,7 +18,9 @@ os.environ.pop("GEMSATTN_VENDOR", None)
 # For pytest's workers and all that they start: each core has its worker, and idle BLAS threads spin.
 os.environ["OMP_NUM_THREADS"] = "1"
 
-pytest.register_assert_rewrite("tests.helpers", "tests.api.combinations", "tests.patch.against_math")
+pytest.register_assert_rewrite(
+    "tests.helpers", "tests.api.combinations", "tests.flex.oracles", "tests.patch.against_math"
+)
 
 import gemsattn  # noqa: E402
 from gemsattn.ops import prepared  # noqa: E402

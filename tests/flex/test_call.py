@@ -125,6 +125,13 @@ def test_captured_tensors_of_any_form_get_gradients(backend, dtype):
         assert_agrees(backend, qkv, make_score_mod, learned, masked())
 
 
+def test_what_a_row_shares_cancels_in_its_gradient(backend):
+    def make_score_mod(shifts, slopes):
+        return lambda score, b, h, q_idx, kv_idx: score + shifts[h] + slopes[h] * (kv_idx + 1000) / LENGTH
+
+    assert_agrees(backend, make_qkv(LENGTH, heads=8), make_score_mod, [randn(8, dtype=FLOAT) for _ in range(2)])
+
+
 def test_a_captured_tensor_alone_may_need_a_gradient(portable):
     qkv, (table, gain) = make_qkv(LENGTH, grad=False, dtype=FLOAT), learned_tensors()
     score_mod = learned_bias(table.requires_grad_(), gain)

@@ -18,7 +18,7 @@ from gemsattn.core.layout import TensorRef
 from gemsattn.ops import devices, plan, prepared
 from gemsattn.ops.self_check import results
 from gemsattn.runtime import cuda_driver, cuda_launch
-from gemsattn.runtime.launch import TensorMap
+from gemsattn.runtime.launch import Constant, TensorMap
 from gemsattn.runtime.passes import NULL, PassBuilder
 from gemsattn.tools.compile import Compiler, absent_gpu
 from gemsattn.tools.tune import workload
@@ -97,8 +97,10 @@ def parameters_of(value, name, tensors):
         yield struct.pack(f"{len(words)}Q", *words).ljust(128, b"\0")
         yield from (struct.pack("i", size) for size in value.shape)
         yield from (struct.pack("q", stride) for stride in value.strides)
-    elif value is not None:
-        yield struct.pack("f" if isinstance(value, float) else "q" if name.endswith("_stride") else "i", value)
+    elif value is not None and not isinstance(value, Constant):
+        yield struct.pack(
+            "f" if isinstance(value, float) else "q" if name.endswith(("_stride", "_i64")) else "i", value
+        )
 
 
 DRIVER = Driver()
@@ -166,6 +168,27 @@ def test_the_join_of_split_keys_is_a_dependent_launch(driver):
     gemsattn.scaled_dot_product_attention(*qkv(1, 20_000, batch=1))
     launches = [(launch.name, launch.is_dependent) for launch in driver.launches]
     assert launches == [("portable_forward", False), ("combine_splits", True)]
+
+
+def test_functions_pass_what_they_capture_and_no_constant(driver):
+    bias, wide = torch.empty(12, 7), 2**40
+
+    def mask_mod(b, h, q_idx, kv_idx):
+        return kv_idx % 5 != 0
+
+    def score_mod(score, b, h, q_idx, kv_idx):
+        return score * 0.5 + bias[h, (kv_idx + wide) % 7]
+
+    mask = gemsattn.create_block_mask(mask_mod, None, None, 1, 300, "cpu")
+    gemsattn.flex_attention(*qkv(1, 300), score_mod, mask)
+    first = [
+        "classify_mask_mod",
+        *["list_blocks"] * 4,
+        "classify_listed_blocks",
+        "build_block_mask",
+        "portable_forward",
+    ]
+    assert [launch.name for launch in driver.launches] == first
 
 
 def test_threads_that_launch_at_once_keep_their_own_parameters_and_streams(driver):

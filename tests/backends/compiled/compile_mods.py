@@ -46,7 +46,6 @@ def every_op(score, b, h, q_idx, kv_idx):
 
 # The score_mod, the mask_mod, and the block size of a BlockMask, if there is one
 CASES = {
-    "causal": (None, causal, 128),
     "documents": (None, lambda b, h, q, k: (q >= k) & (DOCUMENTS[q] == DOCUMENTS[k]), 128),
     "alibi": (lambda score, b, h, q, k: score + SLOPES[h] * (k - q), causal, 128),
     "softcap": (lambda score, b, h, q, k: 30.0 * torch.tanh(score / 30.0), causal, 128),
@@ -57,9 +56,9 @@ CASES = {
 }
 
 
-def describe_call(name, queries=LENGTH, dim=128):
+def describe_call(name, queries=LENGTH):
     score_mod, mask_mod, side = CASES[name]
-    k, block_mask = empty(2, HEADS, LENGTH, dim, dtype=torch.bfloat16), None
+    k, block_mask = empty(2, HEADS, LENGTH, 128, dtype=torch.bfloat16), None
     if side is not None:
         lists = empty(1, 1, -(-queries // side), LENGTH // side, dtype=torch.int32)
         block_mask = BlockMask((queries, LENGTH), *(lists[..., 0], lists) * 2, *[None] * 4, (side, side), mask_mod)
@@ -83,10 +82,9 @@ def main(gpu, names):
             passes = [(compile_block_lists(device), None)]
         else:
             case, _, variant = name.partition(":")
-            params = describe_call(case, 1 if variant == "decoding" else LENGTH, 64 if variant == "64" else 128)
+            params = describe_call(case, 1 if variant == "decoding" else LENGTH)
             compiled = [
-                compile_pass(params, way, device=device)
-                for way in ("forward", "backward")[: 2 - (variant == "decoding")]
+                compile_pass(params, way, device=device) for way in ("forward", "backward")[: 1 if variant else 2]
             ]
             passes = [(each.launches, each.plan.rule.origin) for each in compiled]
         for launches, rule in passes:

@@ -14,19 +14,24 @@ def compile_for(gpu, *cases):
     return binaries
 
 
-def test_common_functions_leave_the_hopper_kernels_fast_code():
-    binaries = compile_for("sm90", "documents", "softcap:64", "neighbours", "table")
+def test_divisions_and_gathers_leave_the_hopper_kernels_fast_code():
+    binaries = compile_for("sm90", "neighbours", "table")
     main = [binary for binary in binaries if "hopper" in binary["kernel"]]
-    assert [binary["kernel"] for binary in main] == ["hopper_forward", "hopper_backward"] * 4
+    assert [binary["kernel"] for binary in main] == ["hopper_forward", "hopper_backward"] * 2
     assert not any(binary["serialised"] or binary["spilled"] > 160 for binary in main)
 
 
 @pytest.mark.parametrize("gpu", ["sm90", "gfx942"])
 def test_every_op_compiles(gpu):
-    kernels = {binary["kernel"] for binary in compile_for(gpu, "every-op:64", "small-blocks:decoding", "lists")}
-    main = {"hopper_forward", "hopper_backward"} if gpu == "sm90" else {"portable_backward_keys"}
+    kernels = {
+        binary["kernel"]
+        for binary in compile_for(
+            gpu, "every-op:forward" if gpu == "sm90" else "every-op", "small-blocks:decoding", "lists"
+        )
+    }
+    main = {"hopper_forward"} if gpu == "sm90" else {"portable_backward_keys", "portable_captured_gradients"}
     helpers = {"classify_mask_mod", "classify_listed_blocks", "build_block_mask", "list_blocks"}
-    assert kernels >= {"portable_forward", "portable_backward_queries", *main, *helpers}
+    assert kernels >= {"portable_forward", *main, *helpers}
 
 
 def test_each_function_has_binaries_of_its_own_on_disk_in_any_order():

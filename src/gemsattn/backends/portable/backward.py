@@ -13,7 +13,7 @@ from ..common.call import Call
 from ..common.dropout import apply_keep_scale
 from ..common.gqa_split import gqa_split_of
 from ..common.score_mod import precise_tanh
-from ..common.scores import add_captured_gradients, mask_padded_queries, score_mod_backward
+from ..common.scores import score_mod_backward
 from ..common.seqlen_info import TileOffset
 from ..common.tile_scheduler import Tile, key_tile, query_tile
 from ..helpers.kv_loads import load_kv
@@ -39,7 +39,7 @@ def portable_backward_queries(
     BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Computes dq for one tile of queries. Without `dq_rows` it adds to the gradients of a `score_mod`'s tensors."""
+    """Computes dq for one tile of queries."""
     sizes = call.sizes
     seq, head, tile = query_tile(tl.program_id(0), call.scheduler, sizes, call.seqlens, None, BLOCK_M)
     if call.seqlens.sequences is not None:  # noqa: SIM102
@@ -63,17 +63,11 @@ def portable_backward_queries(
         v = load_kv(v_rows, seq, key_head, offset.col, call, BLOCK_N, DIM_V)
         qk = dot(q, k.T, None, PRECISION)
         scores = block_scores(qk, offset, DenseMask(mask_rows, stats), entry, iterator.block_range, call, False)
-        if dq_rows is None:
-            scores = mask_padded_queries(scores, offset, call, False, score_index)
         dp, index = dot(dout, v.T, None, PRECISION), score_index(qk, offset, call)
         _, ds = softmax_backward(scores, dp, lse_log2, delta, index, entry.partial, call, False)
-        if dq_rows is None:
-            add_captured_gradients(ds, qk, index, call, precise_tanh)
-        else:
-            ds = score_mod_backward(ds, qk, index, call, False, precise_tanh)
-            dq = dot(round_to(ds, k.dtype), k, dq, PRECISION)
-    if dq_rows is not None:
-        store_tile(select_queries(dq_rows, seq, head), row, seq.len_q, dq * call.scaling.scale, DIM)
+        ds = score_mod_backward(ds, qk, index, call, False, precise_tanh)
+        dq = dot(round_to(ds, k.dtype), k, dq, PRECISION)
+    store_tile(select_queries(dq_rows, seq, head), row, seq.len_q, dq * call.scaling.scale, DIM)
 
 
 @triton.jit

@@ -32,6 +32,7 @@ from ..helpers.tiles import Rows, rows_per_program
 from ..interface import TangentRefs
 from .backward import portable_backward_keys, portable_backward_queries
 from .bias_gradient import BiasReduction, bias_gradient, bias_split_count
+from .captured_gradients import portable_captured_gradients
 from .config import AMD_OPTIONS, PortableConfig
 from .forward import PDL_CAPABILITY, SPLIT_TAIL, Output, SplitKv, combine_splits, portable_forward
 from .tangent import InputTangents, portable_tangent
@@ -216,8 +217,8 @@ def captured_backward(
     scheduler = query_scheduler(fwd, config.block_m, config, device)
     call = describe_call(fwd, scheduler, block_mask)._replace(captured_gradients=captured_gradients_of(fwd, totals))
     constants = _constants(fwd, config.block_m, config.block_n, config, device)
-    args = (*_sources(params), None, stats, call)
-    builder.add(Launch(portable_backward_queries, scheduler.tiles, args, constants, _options(config, device)))
+    args = (*_sources(params), rows(params.outputs.out), stats, call)
+    builder.add(Launch(portable_captured_gradients, scheduler.tiles, args, constants, _options(config, device)))
 
 
 def tangent(builder: PassBuilder, params: TangentRefs, into: Outputs[TensorRef], config: PortableConfig) -> None:
