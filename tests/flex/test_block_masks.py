@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import BlockMask
 import gemsattn
 from tests import watching
 from tests.flex.oracles import assert_agrees
-from tests.helpers import DEVICE, assert_counts, compile_whole, make_qkv, size
+from tests.helpers import DEVICE, TESTED_BACKENDS, assert_counts, compile_whole, make_qkv, size, with_rules
 
 LISTS = [f"{kind}{side}_{part}" for side in ("kv", "q") for kind in ("", "full_") for part in ("num_blocks", "indices")]
 DOCUMENTS = torch.arange(2, device=DEVICE)[:, None] + torch.arange(4096, device=DEVICE) // size(45, 700)
@@ -171,3 +171,21 @@ def test_a_block_mask_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match="brings its own mask_mod"):
         gemsattn.attention(q, k, v, block_mask=made(), mask_mod=stock.noop_mask)
     assert_counts("portable")
+
+
+@pytest.mark.parametrize("family", TESTED_BACKENDS)
+def test_a_short_call_with_a_bare_function_may_take_one_launch(family):
+    def by_function(q, k, v, score_mod, block_mask):
+        rows = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        with watching.launched() as launches:
+            out, lse = gemsattn.attention(*rows, mask_mod=block_mask.mask_mod, return_lse=True)
+        assert watching.names(launches) == [f"{family}_forward"]
+        return out.transpose(1, 2), lse
+
+    use = f"family: {family}, block_n: 128, stages: 2, survey: false"
+    rules = (
+        f"{{when: {{pass: {way}}}, use: {{{use}, block_m: {m}}}}}" for way, m in (("forward", 128), ("backward", 64))
+    )
+    mask = stock.create_block_mask(documents, 1, 2, 150, 150, DEVICE)
+    with with_rules(*rules):
+        assert_agrees(family, make_qkv(150, batch=1), block_mask=mask, ours=by_function)

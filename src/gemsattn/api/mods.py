@@ -56,6 +56,7 @@ class TracedMods(NamedTuple):
 
 
 NO_MODS = TracedMods()
+_USUAL_BLOCK_SIZE = 128, 128
 
 
 def block_sides(name: str, size: int | Sequence[int]) -> tuple[int, int]:
@@ -68,15 +69,18 @@ def block_sides(name: str, size: int | Sequence[int]) -> tuple[int, int]:
 
 def _lists_of(block_mask: "BlockMask") -> BlockLists | None:
     """Returns `None` for the single huge block by which PyTorch stands in for an absent mask."""
-    sides = block_sides("block_mask.BLOCK_SIZE", block_mask.BLOCK_SIZE)
-    if sides[0] > MAX_LENGTH and sides[1] > MAX_LENGTH:
-        return None
-    tensors: list[Any] = [block_mask.kv_num_blocks, block_mask.kv_indices]
+    sides = block_mask.BLOCK_SIZE
+    if torch.compiler.is_compiling() or sides != _USUAL_BLOCK_SIZE:  # the checks take a microsecond
+        height, width = block_sides("block_mask.BLOCK_SIZE", sides)
+        if height > MAX_LENGTH and width > MAX_LENGTH:
+            return None
+        sides = min(height, MAX_LENGTH), min(width, MAX_LENGTH)
+    tensors: tuple[Any, ...] = block_mask.kv_num_blocks, block_mask.kv_indices
     if block_mask.full_kv_num_blocks is not None:
-        tensors += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
+        tensors += block_mask.full_kv_num_blocks, block_mask.full_kv_indices
     if (missing := 4 - tensors[1].dim()) > 0:
-        tensors = [tensor[(None,) * missing] for tensor in tensors]
-    return BlockLists((min(sides[0], MAX_LENGTH), min(sides[1], MAX_LENGTH)), tuple(tensors))
+        tensors = tuple([tensor[(None,) * missing] for tensor in tensors])
+    return BlockLists(sides, tensors)
 
 
 def trace_mods(

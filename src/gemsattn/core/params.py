@@ -79,7 +79,7 @@ class BlockLists(NamedTuple, Generic[T]):
 
 
 class BlockClasses(NamedTuple, Generic[T]):
-    """Says of each block whether a `mask_mod` and its `BlockLists` leave it empty, partial or full."""
+    """Says of each block whether a `mask_mod`, or `BlockLists`, leave it empty, partial or full."""
 
     block_size: tuple[int, int]
     classes: T  # int8 (B or 1, H or 1, rows, columns)
@@ -99,7 +99,7 @@ class Masking(NamedTuple, Generic[T]):
     false_value: float | None = None  # a bias that stands for False
     mask_mod: Mod[T] | None = None
     block_lists: BlockLists[T] | None = None  # they come with a `mask_mod`
-    block_classes: BlockClasses[T] | None = None  # what a pass makes of both
+    listed_blocks: BlockClasses[T] | None = None  # what a pass makes of them
 
 
 class Scoring(NamedTuple, Generic[T]):

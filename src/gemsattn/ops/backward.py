@@ -16,7 +16,7 @@ from ..runtime.launch import Launch
 from ..runtime.passes import PassBuilder
 from ..runtime.tables.config import KernelConfig
 from .copies import deliver, readable, with_readable_inputs, without_negation, writable
-from .forward import has_bool_mask, mask_bits, with_block_classes
+from .forward import has_bool_mask, mask_bits, with_listed_blocks
 from .plan import FirstRulePlanner, NoPlanError, Plan, Planner
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class PlannedBackward(NamedTuple):
 
 
 def _with_readable_inputs(builder: PassBuilder, params: BwdRefs) -> BwdRefs:
-    call = with_block_classes(builder, with_readable_inputs(builder, params.forward))
+    call = with_listed_blocks(builder, with_readable_inputs(builder, params.forward))
     if has_bool_mask(call):
         call = call.with_dense_mask(mask_bits(builder, call))
     outputs = Outputs(readable(builder, params.outputs.out), without_negation(builder, params.outputs.lse))

@@ -42,13 +42,12 @@ def mask_bits(builder: PassBuilder, params: FwdRefs, is_result: bool = False) ->
     return backends.helpers.mask_bits(builder, params.masking.mask, params.longest[1], is_result=is_result)
 
 
-def with_block_classes(builder: PassBuilder, params: FwdRefs) -> FwdRefs:
-    """Adds the launch that classifies the blocks of a `mask_mod`, if the call has one."""
-    if params.masking.mask_mod is None:
+def with_listed_blocks(builder: PassBuilder, params: FwdRefs) -> FwdRefs:
+    """Adds the launch that reads the lists of a `BlockMask`, if the call has one."""
+    if (lists := params.masking.block_lists) is None:
         return params
-    return params._replace(
-        masking=params.masking._replace(block_classes=backends.helpers.block_classes(builder, params))
-    )
+    classes = backends.helpers.listed_classes(builder, params, lists)
+    return params._replace(masking=params.masking._replace(listed_blocks=classes))
 
 
 def _fill_without_keys(empty_lse: float, lse: Tensor, sinks: Tensor | None, offsets: Tensor | None) -> None:
@@ -127,7 +126,7 @@ def plan_forward(
         _plan_empty(builder, params, out, lse)
         return None
     written = writable(builder, out)
-    params = with_block_classes(builder, with_readable_inputs(builder, params))
+    params = with_listed_blocks(builder, with_readable_inputs(builder, params))
     plan = _plan_kernels(planner, params, written, lse, bits)
     deliver(builder, written, out)
     return plan

@@ -13,13 +13,13 @@ from ..runtime.tables.config import KernelConfig
 from .binding import bind, binding_of, new_lse, new_result
 from .copies import deliver, readable, readable_bias, with_readable_inputs, without_negation, writable
 from .flat_call import FlatCall, unflatten
-from .forward import empty_output, has_bool_mask, mask_bits, with_block_classes
+from .forward import empty_output, has_bool_mask, mask_bits, with_listed_blocks
 from .plan import Plan, Planner, new_planner
 from .prepared import Tensors, prepared
 
 
 def _with_readable_inputs(builder: PassBuilder, params: TangentRefs) -> TangentRefs:
-    call = with_block_classes(builder, with_readable_inputs(builder, params.forward))
+    call = with_listed_blocks(builder, with_readable_inputs(builder, params.forward))
     if has_bool_mask(call):
         call = call.with_dense_mask(mask_bits(builder, call))
     outputs = Outputs(readable(builder, params.outputs.out), without_negation(builder, params.outputs.lse))

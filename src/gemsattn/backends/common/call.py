@@ -28,7 +28,9 @@ class Call(NamedTuple):
     sinks: PerHead | None
     descales: Descales
     block_mask: BlockMask | None  # this or the next is always `None`, on which `runtime.compile` relies
-    reads_whole_mask: int | None  # 1 for a mask or a bias without a block mask, of which every block is read
+    reads_whole_mask: (
+        int | None
+    )  # 1 for a mask, a bias or a `mask_mod` without a block mask, of which every block is read
     segments: Segments | None
     bits: MaskBits | None
     false_value: float | None  # a bias that stands for False

@@ -11,18 +11,18 @@ from .classify_mask import mask_bits, mask_bytes
 from .fill_rows import fill_gradients, fill_output
 from .gradient_splits import gradient_split_count, sum_splits
 from .kvcache import append
-from .mods.classify import block_classes
+from .mods.classify import listed_classes
 from .mods.lists import block_lists
 from .statistics import reserve_statistics
 
 __all__ = [
     "append",
-    "block_classes",
     "block_lists",
     "copy_aligned",
     "fill_gradients",
     "fill_output",
     "gradient_split_count",
+    "listed_classes",
     "mask_bits",
     "mask_bytes",
     "reserve_statistics",

@@ -152,7 +152,7 @@ def describe_call(
     pack_gqa: PackGQA | None = None,
     caps_len_q: bool = False,
 ) -> Call:
-    scoring, dropout, blocks = params.scoring, params.dropout, params.masking.block_classes
+    scoring, dropout, blocks = params.scoring, params.dropout, params.masking.listed_blocks
     has_bias, slopes, bits = scoring.bias is not None, _per_head(scoring.alibi_slopes), params.masking.mask
     return Call(
         sizes(params),
@@ -165,14 +165,14 @@ def describe_call(
         _per_head(scoring.sinks),
         descales(params),
         block_mask,
-        1 if block_mask is None and (has_bias or bits is not None) else None,
+        1 if block_mask is None and params.has_tensor_mask else None,
         segments(params),
         MaskBits(*rows(bits)) if has_bias and bits is not None else None,
         params.masking.false_value if has_bias else None,
         dropout and Dropout(dropout.seed, threshold(dropout.probability), keep_scale(dropout.probability)),
         score_mod_of(params),
         mask_mod_of(params),
-        class_grid(blocks) if blocks is not None and params.masking.block_lists is not None else None,
+        blocks and class_grid(blocks),
     )
 
 

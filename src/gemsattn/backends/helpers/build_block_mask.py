@@ -20,6 +20,7 @@ from ..common.tile_scheduler import PackGQA
 from .arguments import band, rows, segments, seqlens, sizes
 from .classify_mask import EMPTY, FULL, bias_classes
 from .mods.arguments import class_grid
+from .mods.classify import mod_classes
 from .tiles import Rows, loop_range, padded, select_head
 
 _BLOCKS_AT_ONCE = 32
@@ -154,12 +155,12 @@ def build_block_mask(
 
 
 def uses_block_mask(params: FwdRefs, config: KernelConfig) -> bool:
-    """Says whether a call gets a block mask. A lone mask or bias on a dense batch gets one only if the config asks."""
+    """Says whether a call gets a block mask. On a dense batch, most get one only if the config asks."""
     if not params.has_tensor_mask:
         return False
     masking = params.masking
     has_both = masking.mask is not None and params.scoring.bias is not None
-    needs_one = has_both or masking.segment_ids is not None or masking.mask_mod is not None or params.has_sequences
+    needs_one = has_both or masking.segment_ids is not None or masking.block_lists is not None or params.has_sequences
     return config.survey or needs_one
 
 
@@ -170,6 +171,7 @@ class BlockMaskBuilder:
         self._builder, self._params = builder, params
         bias = params.scoring.bias
         self._classes = None if bias is None else bias_classes(builder, params, bias, few_rows), params.masking.mask
+        self._of_mod = mod_classes(builder, params)
 
     def block_mask(
         self,
@@ -186,7 +188,7 @@ class BlockMaskBuilder:
         heads_per_tile, height = pack_gqa or (call_sizes.group if by_key else 1, block_m)
         query_blocks, key_blocks = -(-len_q // height), -(-len_k // block_n)
         tiles, blocks = (key_blocks, query_blocks) if by_key else (query_blocks, key_blocks)
-        of_mod = params.masking.block_classes
+        of_mod = self._of_mod
         given = [classes for classes in (*self._classes, of_mod.classes if of_mod else None) if classes is not None]
         batch = params.batch if params.has_sequences else max(tensor.shape[0] for tensor in (*given, *ids))
         heads = max((classes.shape[1] for classes in given), default=1)

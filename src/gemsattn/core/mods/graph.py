@@ -72,7 +72,7 @@ def _promoted(operands: Sequence[Node]) -> torch.dtype:
     return dtype
 
 
-def typed_node(text: str, nodes: list[Node], dtypes: Sequence[torch.dtype]) -> Node:
+def typed_node(text: str, nodes: Sequence[Node], dtypes: Sequence[torch.dtype]) -> Node:
     """Reads one node, given those before it and the dtypes of the captured tensors."""
     name, *numbers = text.split()
     op, _, detail = name.partition(":")

@@ -23,12 +23,12 @@ class Trace:
         self.nodes: list[str] = []
         self.tensors: list[Tensor] = []
         self.numbers: list[Any] = []
-        self._typed = list(INPUT_NODES)  # as far as the function has asked for dtypes
+        self._typed = INPUT_NODES  # as far as the function has asked for dtypes
 
     def dtype_of(self, node: int) -> torch.dtype:
         for number in range(len(self._typed), node + 1):
             dtypes = [tensor.dtype for tensor in self.tensors]
-            self._typed.append(typed_node(self.nodes[number - len(INPUTS)], self._typed, dtypes))
+            self._typed = (*self._typed, typed_node(self.nodes[number - len(INPUTS)], self._typed, dtypes))
         return self._typed[node].dtype
 
     def untranslatable(self, what: str) -> Exception:

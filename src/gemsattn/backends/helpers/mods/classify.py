@@ -150,7 +150,8 @@ def _lists(counts: TensorRef, columns: TensorRef) -> Lists:
     )
 
 
-def _classes_by_lists(builder: PassBuilder, params: FwdRefs, lists: BlockLists[TensorRef]) -> BlockClasses[TensorRef]:
+def listed_classes(builder: PassBuilder, params: FwdRefs, lists: BlockLists[TensorRef]) -> BlockClasses[TensorRef]:
+    """Adds the launch that classifies the blocks of a `BlockMask`, and returns the classes."""
     batch, heads = (max(tensor.shape[axis] for tensor in lists.tensors) for axis in range(2))
     blocks = _new_classes(builder, (batch, heads, *params.longest), lists.block_size)
     partial, *full = map(_lists, lists.tensors[::2], lists.tensors[1::2])
@@ -159,14 +160,13 @@ def _classes_by_lists(builder: PassBuilder, params: FwdRefs, lists: BlockLists[T
     return blocks
 
 
-def block_classes(builder: PassBuilder, params: FwdRefs) -> BlockClasses[TensorRef]:
-    """Adds the launch that classifies the blocks of a call's `mask_mod`, and returns the classes."""
-    masking, mod = params.masking, mask_mod_of(params)
-    assert masking.mask_mod is not None
+def mod_classes(builder: PassBuilder, params: FwdRefs) -> BlockClasses[TensorRef] | None:
+    """Returns the classes of a call's `mask_mod`. Without a `BlockMask` it adds the launch that finds them."""
+    masking = params.masking
+    if masking.mask_mod is None or masking.listed_blocks is not None:
+        return masking.listed_blocks
+    nodes, mod = nodes_of(masking.mask_mod), mask_mod_of(params)
     assert mod is not None
-    if masking.block_lists is not None:
-        return _classes_by_lists(builder, params, masking.block_lists)
-    nodes = nodes_of(masking.mask_mod)
     varies = [any(axis in node.operands for node in nodes) for axis in (BATCH, HEAD)]
     sizes = params.batch if varies[0] else 1, params.q.shape[1] if varies[1] else 1, *params.longest
     return classes_by_function(builder, mod, sizes, (DECODING if params.longest[0] <= DECODING else _SIDE, _SIDE))
