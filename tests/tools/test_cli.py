@@ -50,6 +50,12 @@ def test_info_on_hopper():
     assert re.fullmatch(r"rule +causal forward, .*: hopper \(nvidia/sm90.yaml rule \d+\)", lines[-4])
 
 
+def test_info_points_to_the_tuner_on_an_untuned_gpu():
+    lines = info.device_lines("cuda:0", from_target("NVIDIA A100", GPUTarget("cuda", 80, 32), 108, 166912))
+    assert [line.split()[1] for line in lines if line.endswith(", untuned")] == ["causal", "decoding,"]
+    assert re.fullmatch("untuned .*`gemsattn tune`.*", lines[-1])
+
+
 def test_info_names_the_users_files_and_rules(config, monkeypatch, capsys):
     monkeypatch.setenv("GEMSATTN_VENDOR", "acme")
     (config / "acme").mkdir(parents=True)

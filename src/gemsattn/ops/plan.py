@@ -16,6 +16,7 @@ from ..core.params import FwdRefs
 from ..core.support import UnsupportedReason
 from ..runtime import tables
 from ..runtime.compile import CompileError, forget_failures
+from ..runtime.device import Device
 from ..runtime.launch import Launch
 from ..runtime.passes import PassBuilder
 from ..runtime.tables.config import KernelConfig
@@ -27,6 +28,13 @@ from .prepared import Tensors
 
 # They see each pass that is planned, also if it is then handed back. A cached layout is not planned again.
 watchers: list[Callable[[FwdRefs, ConfigKey], None]] = []
+
+UNTUNED = UnsupportedReason(
+    "untuned GPU (run gemsattn tune)",
+    "the shipped tiles were never timed on this GPU, and PyTorch has a fused kernel for this call; "
+    "`gemsattn tune` finds out which is faster",
+)
+_FLASH_PAGE = 256  # PyTorch's FlashAttention-2 takes pages of multiples of this
 
 
 class Plan(NamedTuple):
@@ -45,10 +53,28 @@ class NoPlanError(NotImplementedError):
         self.reason = reason
 
 
+def _flash_attention_takes(params: FwdRefs, device: Device) -> bool:
+    """Says whether PyTorch's FlashAttention-2 runs a packed call. `varlen_attn` has no math path to fall back to."""
+    dim = params.q.shape[3]
+    has_kernel = params.q.dtype.itemsize == params.k.dtype.itemsize == 2 and dim <= 256 and dim % 8 == 0
+    has_layout = params.scoring.alibi_slopes is None and not (params.is_paged and params.k.shape[2] % _FLASH_PAGE)
+    return has_kernel and has_layout and not 0 < device.capability < 80
+
+
+def needs_tuning(rule: Rule, params: FwdRefs, device: Device) -> bool:
+    """Says whether a forward could beat a fused kernel of PyTorch's only by a rule's tiles, which nobody has timed.
+
+    With a mask it wins by the blocks that it skips. A bias counts as one: PyTorch's fused ops get every mask that way.
+    """
+    if not tables.is_guess(rule, device) or rule.config is None or params.has_tensor_mask:
+        return False
+    return not params.has_sequences or _flash_attention_takes(params, device)
+
+
 class Planner:
     """Chooses a rule for each pass, and has its backend add the launches to a builder.
 
-    With `may_hand_back` it obeys the rules that leave a call to PyTorch. Otherwise it skips them.
+    With `may_hand_back` it obeys the rules that leave a call to PyTorch, and leaves it one that `needs_tuning` too.
     """
 
     def __init__(self, builder: PassBuilder, may_hand_back: bool = False) -> None:
@@ -94,6 +120,8 @@ class Planner:
                 if self.may_hand_back:
                     message = f"{rule.origin} hands this call back to PyTorch, which is faster"
                     raise NoPlanError(UnsupportedReason("faster in PyTorch", message))
+            elif self.may_hand_back and needs_tuning(rule, params, device):
+                raise NoPlanError(UNTUNED)
             elif (backend := load_backend(config.family, device)) and backend.accepts(params, config_key.spec, config):
                 mark = builder.mark()
                 add_launches(backend, config)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..api.casting import autocast
 from ..api.sdpa import translate_direct
 from ..core.params import FwdParams
 from ..core.support import UnsupportedReason
@@ -14,6 +15,7 @@ from ..ops.plan import NoPlanError, Plan
 from ..runtime.tables.config import KernelConfig
 from . import fallback, jagged, state
 from .aten_passes import aten_reasons
+from .stock_paths import is_unfused
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,13 @@ def _needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
+def _is_unfused(qkv: tuple[Tensor, ...], params: FwdParams, enable_gqa: bool) -> bool:
+    """Says whether PyTorch would send a call without a mask to its math path."""
+    dropout_p = params.dropout.probability if params.dropout else 0.0
+    is_causal = params.masking.right == 0 and params.masking.top_left
+    return not qkv[0].is_nested and is_unfused((*map(autocast, qkv), None, dropout_p, is_causal), None, enable_gqa)
+
+
 def explain(
     query: Tensor,
     key: Tensor,
@@ -85,7 +94,8 @@ def explain(
         return Explanation(reasons=(fallback.NESTED.message,))
     if not fused_backends_allowed():
         found.append(fallback.MATH_ONLY)
-    plan, found = fallback.decide(params, found, state.current.strict)
+    qkv, strict = (query, key, value), state.current.strict
+    plan, found = fallback.decide(params, found, strict, lambda: _is_unfused(qkv, params, bool(enable_gqa)))
     if plan is None:
         return Explanation(reasons=tuple(reason.message for reason in found))
     backward = _later_choice(params, "backward") if _needs_gradient(query, key, value) else None

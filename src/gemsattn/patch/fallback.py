@@ -1,11 +1,12 @@
 """When the hooks leave a valid call to PyTorch, and what happens then."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..core.params import FwdParams
 from ..core.support import UnsupportedReason
 from ..ops.dry_run import compile_pass
-from ..ops.plan import Plan
+from ..ops.plan import UNTUNED, Plan
 from .counters import fallbacks
 
 MATH_ONLY = UnsupportedReason("sdpa_kernel(MATH)", "sdpa_kernel allows only the math backend")
@@ -35,14 +36,19 @@ class Decision(NamedTuple):
     reasons: list[UnsupportedReason]  # empty if the call is ours
 
 
-def decide(params: FwdParams, found: list[UnsupportedReason], strict: bool) -> Decision:
+def decide(
+    params: FwdParams, found: list[UnsupportedReason], strict: bool, is_unfused: Callable[[], bool] = lambda: False
+) -> Decision:
     """Plans a dry run of a call, unless reasons against it were `found` already.
 
-    An empty call is ours, and needs no plan.
+    An empty call is ours, and needs no plan. `is_unfused` says whether PyTorch would take its math path, which even
+    untuned tiles beat.
     """
     if found:
         return Decision(None, found)
     compiled = compile_pass(params, may_hand_back=not strict)
+    if compiled is UNTUNED and is_unfused():
+        compiled = compile_pass(params)
     return Decision(None, [compiled]) if isinstance(compiled, UnsupportedReason) else Decision(compiled.plan, [])
 
 

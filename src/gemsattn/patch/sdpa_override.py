@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..api.sdpa import MASK_AND_CAUSAL, translate
+from ..api.sdpa import MASK_AND_CAUSAL, SdpaCall, translate
 from ..core import torch_compat
 from ..core.support import UnsupportedReason
 from ..core.torch_compat import (
@@ -26,7 +26,7 @@ from ..ops.attend import attend
 from ..ops.autograd import attend_as_op
 from ..ops.binding import Binding
 from ..ops.eager import PreparedCall, Request, gradient_key, prepare_call
-from ..ops.plan import NoPlanError
+from ..ops.plan import UNTUNED, NoPlanError
 from ..ops.prepared import Tensors, prepared
 from . import fallback, state
 from .counters import handled
@@ -39,6 +39,7 @@ from .stock_paths import (
     attend_anew,
     goes_to_fused_op,
     has_aten_overrides,
+    is_unfused,
     on_copies,
     stock_path_of,
 )
@@ -99,6 +100,13 @@ def _in_forward_mode(args: tuple[Any, ...], scale: float | None, enable_gqa: boo
     return result
 
 
+def _reasons_against(
+    call: SdpaCall, args: tuple[Any, ...], scale: float | None, enable_gqa: bool, strict: bool
+) -> list[UnsupportedReason]:
+    found = call.unsupported_reasons
+    return fallback.decide(call.params, found, strict, lambda: is_unfused(args, scale, enable_gqa)).reasons
+
+
 def _uncounted_reasons(
     args: tuple[Any, ...], scale: float | None, enable_gqa: bool, unknown: Iterable[str], strict: bool
 ) -> list[UnsupportedReason]:
@@ -113,7 +121,7 @@ def _uncounted_reasons(
     if not torch_compat.fused_backends_allowed():
         return [fallback.MATH_ONLY]
     call = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
-    if found := fallback.decide(call.params, call.unsupported_reasons, strict).reasons:
+    if found := _reasons_against(call, args, scale, enable_gqa, strict):
         return found
     if has_aten_overrides(query):
         return [fallback.MATH_UNDER_MODE]
@@ -151,7 +159,7 @@ def _prepare(
     path = stock_path_of(args, scale, enable_gqa)
     if call.leading is not None:
         options = (*args[4:], scale, enable_gqa)
-        found = fallback.decide(call.params, [], strict).reasons
+        found = _reasons_against(call, args, scale, enable_gqa, strict)
         return found or (lambda given, _addresses: attend_anew(attend, given, options, path))
     mask = args[3]
     binding = _UNMASKED if mask is None else _BIASED if mask.is_floating_point() else _MASKED
@@ -162,6 +170,8 @@ def _prepare(
     try:
         run = prepare_call(tensors, binding, request, may_hand_back=not strict)
     except NoPlanError as error:
+        if error.reason is UNTUNED and is_unfused(args, scale, enable_gqa):
+            return _prepare(given[:4], given, keywords, strict=True)
         return [error.reason]
     return on_copies(run, path) if path.copies else run
 
@@ -193,7 +203,7 @@ def sdpa_override_kernel(composite: Any) -> Callable[..., Tensor]:
             return taken
         if may_take and _must_take_in_checkpoint(is_plain, args, scale, enable_gqa):
             batched = translate(*args, scale, enable_gqa)  # type: ignore[call-arg]
-            if not fallback.decide(batched.params, batched.unsupported_reasons, strict).reasons:
+            if not _reasons_against(batched, args, scale, enable_gqa, strict):
                 handled.count += 1  # first: a checkpoint ends its recomputation by an exception
                 path = stock_path_of(args, scale, enable_gqa)
                 return attend_anew(attend_as_op, args[:4], (*args[4:], scale, enable_gqa), path)

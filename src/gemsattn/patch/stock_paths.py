@@ -38,6 +38,13 @@ def goes_to_fused_op(args: tuple[Any, ...], scale: float | None, enable_gqa: boo
     return SDPBackend.MATH not in _backends(args, scale, enable_gqa)
 
 
+def is_unfused(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> bool:
+    """Says whether PyTorch would take its math path. On Intel's GPUs it has a fused kernel that we do not override."""
+    if args[0].is_xpu:
+        return SDPBackend.MATH in torch_compat.pytorchs_backends(*args, scale=scale, enable_gqa=enable_gqa)
+    return not goes_to_fused_op(args, scale, enable_gqa)
+
+
 def any_input_needs_gradient(args: tuple[Any, ...]) -> bool:
     return any(gradient_key(args[:4]) or ())
 

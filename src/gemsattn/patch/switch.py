@@ -142,7 +142,8 @@ def enable(*, strict: bool = False) -> Scope:
     It also works in `with`.
 
     A call that they cannot run goes to PyTorch and is counted in `stats()`. With `strict` it raises
-    `NotImplementedError` instead, and the tables' hand-back rules are ignored.
+    `NotImplementedError` instead, and nothing is handed back for speed: neither by a table's rule, nor on a GPU that
+    `gemsattn tune` has yet to measure.
 
     It reads the user's tile tables if they have changed. A broken one raises `ValueError`, and the switch stays.
     """

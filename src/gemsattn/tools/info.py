@@ -6,6 +6,7 @@ from typing import cast
 
 from ..core.params import FwdRefs
 from ..ops.backends import load_backend
+from ..ops.plan import needs_tuning
 from ..runtime import tables
 from ..runtime.device import Device, describe
 from ..runtime.files import config_folder
@@ -20,6 +21,11 @@ _USUAL_CALLS = {
     "masked forward": replace(_TRAINING, features=("grouped", "mask")),
     "decoding": replace(_TRAINING, queries=1, features=("grouped",)),
 }
+_UNTUNED = ", untuned"
+_ADVICE = (
+    "on shipped tiles, plain enable() takes only calls with a mask or bound for PyTorch's math path; "
+    "`gemsattn tune` lifts that"
+)
 
 
 def _first_rule(case: Case, device: Device) -> str:
@@ -28,14 +34,16 @@ def _first_rule(case: Case, device: Device) -> str:
     Nothing is compiled, so the rule's config may yet turn out not to fit.
     """
     params, config_key = cast(FwdRefs, build(case, META)), case.config_key(device)  # only shapes and dtypes are read
+    is_forward = case.direction == "forward"
     for rule in tables.in_force(device).matching(config_key):
         if rule.config is None:
-            if case.direction == "forward":
+            if is_forward:
                 return f"PyTorch ({rule.origin})"
         elif (backend := load_backend(rule.config.family, device)) and backend.accepts(
             params, config_key.spec, rule.config
         ):
-            return f"{rule.config.family} ({rule.origin})"
+            is_untuned = is_forward and needs_tuning(rule, params, device)
+            return f"{rule.config.family} ({rule.origin})" + _UNTUNED * is_untuned
     return "no rule"
 
 
@@ -56,10 +64,12 @@ def device_lines(label: str, device: Device) -> list[str]:
     ]
     places = ", ".join(f"{place}.yaml" for place in tables.places(device, user_tables.vendor(device)))
     lines.append(f"{'looks for':10}{places}" + " (by GEMSATTN_VENDOR)" * bool(user_tables.setup.vendor))
-    calls = (
+    lines += [
         f"{'rule':10}{name}, bfloat16, dim 128: {_first_rule(case, device)}" for name, case in _USUAL_CALLS.items()
-    )
-    return [*lines, *calls]
+    ]
+    if not tables.is_measured(device) or any(line.endswith(_UNTUNED) for line in lines):
+        lines.append(f"{'untuned':10}{_ADVICE}")
+    return lines
 
 
 def run(_arguments: argparse.Namespace) -> int:

@@ -8,18 +8,20 @@ import json
 import os
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
 from rich.console import Console
 
 import gemsattn
+from gemsattn.runtime import tables
 from gemsattn.tools.bench import cold, report, runners, selection, wall_clock
 from gemsattn.tools.bench.steps import Task
 from gemsattn.tools.bench.timing import COLD, HOST, JOBS, Result
 from gemsattn.tools.cli import main
 from tests import quick_interpreter
-from tests.helpers import DEVICE, ON_GPU, sdpa
+from tests.helpers import DEVICE, ON_GPU, randn, sdpa
 
 SIX = ["job-bert", "job-gpt", "job-vit", "job-generate", "job-lora", "job-compiled"]
 
@@ -98,6 +100,17 @@ class LoggingTask:
             return out
 
         return attention_task(row, device, log)
+
+
+def untuned_task(row, device):
+    """The device passes for an untuned GPU. No other task has three heads, and so this layout."""
+    task = attention_task(row, device)
+
+    def step(batch):
+        with mock.patch.object(tables, "_ships_measured", return_value=False):
+            return task.step(batch)
+
+    return Task(lambda length: {"x": randn(1, 3, length, 16)}, step, step)
 
 
 def stalling_task(row, device):
@@ -248,6 +261,13 @@ def test_a_cold_start_is_what_the_first_steps_take_beyond_steady_ones():
     result = cold.measure_cold(cold.ColdRow(job_of(stalling_task)), DEVICE)
     assert result.notes == {}
     assert 0.5 < result.longest_stall < result.seconds["gemsattn"] - 1.5
+
+
+def test_a_job_that_an_untuned_gpu_hands_back_is_timed_with_a_note(clock):
+    job = job_of(untuned_task)
+    for result in (*clock.measure(job, 1), cold._first_steps(cold.ColdRow(job), DEVICE)):
+        assert (result.wrong, "gemsattn" in result.seconds) == (False, True)
+        assert "gemsattn tune" in result.notes["gemsattn"]
 
 
 def test_a_cold_row_runs_in_a_fresh_process(capsys):

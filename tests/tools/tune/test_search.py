@@ -262,6 +262,23 @@ def test_a_class_that_was_not_finished_is_not_lost_to_a_wider_rule(device):
         assert choice(rules, case, device) == choice(shipped, case, device)
 
 
+def test_on_an_untuned_gpu_a_class_that_was_not_finished_stays_with_pytorch():
+    rules = whole_table(MI300, [64, 128], ["narrow window", "mask"])
+    assert choice(rules, WINDOW, MI300) is None
+    assert choice(rules, replace(WINDOW, features=("mask",)), MI300) is not None
+    assert choice(rules, replace(WINDOW, features=()), MI300) is not None
+
+
+@pytest.mark.parametrize(("device", "is_untuned"), [(MI300, True), (H200, False)], ids=["gfx942", "sm90"])
+def test_untuned_tiles_that_win_become_a_rule(device, is_untuned):
+    search = Search(calls := call_class(lengths=(4096,)), device, BACKENDS)
+    (incumbent,) = search.incumbents()
+    times = [{incumbent: 1, None: 2}]
+    result = Result(search, times, select(calls, search.positions, times, [incumbent]))
+    assert search.winners_in_force(times) == [None if is_untuned else incumbent]
+    assert result.is_change(result.selections[0]) == is_untuned
+
+
 def test_the_old_rule_of_a_class_that_was_not_finished_keeps_its_place():
     first = whole_table(H200, [64, 128])
     second, decoding = whole_table(H200, [64, 128], ["narrow window"], first), replace(WINDOW, queries=1)

@@ -102,6 +102,26 @@ def in_force(device: Device) -> Tables:
     return _override or user_tables().for_device(device)
 
 
+def _ships_measured(device: Device) -> bool:
+    """Says whether the device has a shipped table from a measurement or a simulation. The interpreter needs none.
+
+    What such a table leaves to the default one, it leaves on purpose.
+    """
+    return device.target is None or any(table.measured_on for table in shipped(device).tables)
+
+
+def is_measured(device: Device) -> bool:
+    """Says whether any of the device's tables, shipped or the user's, comes from a measurement or a simulation."""
+    return _ships_measured(device) or any(table.measured_on for table in in_force(device).tables)
+
+
+def is_guess(rule: Rule, device: Device) -> bool:
+    """Says whether a rule is a shipped one, on a device for which none was measured or simulated."""
+    if _ships_measured(device):
+        return False
+    return any(rule in table.rules for table in shipped(device, user_tables().vendor(device)).tables)
+
+
 @contextlib.contextmanager
 def override(tables: Tables) -> Iterator[None]:
     """Uses only `tables`, on every device and in every thread: autograd has threads of its own."""

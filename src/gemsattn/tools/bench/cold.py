@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ... import enable, stats
+from ...ops.plan import UNTUNED
 from ...runtime.workers import CRASHES, Failure, Worker
 from .first_call import compiled_kernels
 from .job_rows import JOB_ROWS
@@ -47,7 +48,7 @@ def _first_steps(row: ColdRow, device: torch.device) -> Result:
 
     result = row.empty_result()
     fallbacks = fallback_note()
-    if not stats().handled:
+    if not stats().handled and UNTUNED.label not in stats().reasons:
         result.mark_wrong(OURS, filter(None, ("no call ran on our kernels", fallbacks)))
         return result
     result.seconds[OURS], result.longest_stall = enabling + sum(stalls), max(stalls[1:], default=0.0)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ... import disable, enable, reset_stats, stand_in, stats
+from ...ops.plan import UNTUNED
 from ...runtime.workers import CRASHES, Failure, Worker, failure_of, finished
 from .timing import NO_CUDNN, OURS
 
@@ -38,6 +39,7 @@ class Workload(Protocol):
 class Prepared(NamedTuple):
     outputs: list[numpy.ndarray[Any, Any]]  # a tensor would travel through shared memory
     passes: int  # of the warm-up that ran on our kernels, through a hook or a stand-in
+    is_untuned: bool = False  # calls were handed back for want of a measured table
 
 
 class Raised(NamedTuple):
@@ -123,7 +125,7 @@ class Runner:
                 workload.warm_up()
         torch.get_device_module(self._device).synchronize()
         _move_threads(self._cores[-_TIMED_CORES:])
-        return Prepared(outputs, sum(stats().kernels.values()))
+        return Prepared(outputs, sum(stats().kernels.values()), UNTUNED.label in stats().reasons)
 
     def seconds(self, name: str, timed: str) -> float:
         assert self._workload is not None

@@ -74,7 +74,7 @@ class Comparison:
         if (ours := prepared.get(OURS)) is None:
             return False
         faults = _disagreements(ours, prepared[STOCK]) if STOCK in prepared else []
-        if row.runs_on_ours and not ours.passes:
+        if row.runs_on_ours and not ours.passes and not ours.is_untuned:
             faults.append("no call ran on our kernels")
         if ours.passes and not row.runs_on_ours:
             self._note(OURS, "the call is meant to go to PyTorch, but ran on our kernels")

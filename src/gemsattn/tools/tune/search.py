@@ -2,17 +2,31 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import cast
 
+from ...core.params import FwdRefs
+from ...ops.plan import needs_tuning
 from ...runtime import tables
 from ...runtime.device import Device
 from ...runtime.tables.config import KernelConfig
+from ...runtime.tables.schema import Rule
 from ...runtime.workers import NOT_TRIED
 from . import space
 from .benchmark import NOISE, SLOW, UNCOMPILED, UNFIT, Measurement, Times
+from .cases import META, Case, build
 from .classes import CallClass
 
 _WORTH_EXPLORING = 1.35  # a backend that starts further behind does not catch up
 _RUNNERS_UP = 2
+_UNTUNED_RULE = Rule("untuned", None, ("forward",), excluded=("mask", "bias"))  # what `needs_tuning` amounts to
+
+
+def _is_untuned(case: Case, device: Device) -> bool:
+    """Says whether plain `enable()` hands a probe back for want of a measured rule."""
+    first = next(tables.in_force(device).matching(case.config_key(device)), None)
+    if first is None or case.direction != "forward":
+        return False
+    return needs_tuning(first, cast(FwdRefs, build(case, META)), device)  # only shapes and dtypes are read
 
 
 class Search:
@@ -24,7 +38,11 @@ class Search:
         self.wider: list[Search] = []  # those whose rules would serve the probes if this class had none
         self.config_keys = [case.config_key(device) for case in calls.probes]
         self.positions: list[int] = [getattr(config_key, calls.axis) for config_key in self.config_keys]
+        self.untuned = [_is_untuned(case, device) for case in calls.probes]
         in_force = [rule for table in tables.in_force(device).tables for rule in table.rules]
+        if any(self.untuned):
+            first_guess = next(place for place, rule in enumerate(in_force) if tables.is_guess(rule, device))
+            in_force.insert(first_guess, _UNTUNED_RULE)
         self.rules_in_force = [rule for rule in in_force if any(map(rule.matches, self.config_keys))]
         # For each probe, what the tables in force would try. `None` hands back.
         self._configs_in_force = [
@@ -60,10 +78,10 @@ class Search:
     def winners_in_force(self, times: Sequence[Times]) -> list[KernelConfig | None]:
         """Returns what runs each probe under plain `enable()` with the tables in force. `None` is PyTorch."""
         found = []
-        for configs, timed in zip(self._configs_in_force, times, strict=True):
+        for configs, timed, is_untuned in zip(self._configs_in_force, times, self.untuned, strict=True):
             may_hand_back = self.calls.direction == "forward" and None in timed
             taken = (config for config in configs if (self._planner_would_take(config) if config else may_hand_back))
-            found.append(next(taken, None))
+            found.append(None if is_untuned and may_hand_back else next(taken, None))
         return found
 
     def _timed(self) -> dict[KernelConfig, tuple[float, ...]]:

@@ -92,7 +92,12 @@ class Result(NamedTuple):
     selections: list[Selection]
 
     def is_change(self, selection: Selection) -> bool:
-        """Says whether a selection differs from the tables in force on any of its probes."""
+        """Says whether a selection differs from the tables in force on any of its probes.
+
+        Tiles that were untuned count as changed even if they win: only a rule of the user's lets `enable()` use them.
+        """
+        if any(self.search.untuned[probe] for probe in selection.probes):
+            return True
         now = list(zip(self.search.winners_in_force(self.times), self.search.incumbents(), strict=True))
         return any(now[probe] != (selection.winner, selection.config) for probe in selection.probes)
 
