@@ -44,7 +44,15 @@ INTEGERS = st.recursive(_POSITIONS, lambda i: _filled(_INTEGER_FORMS, i=i, j=i, 
 _COMPARISONS = _filled(["{i} < {j}", "{i} >= {j}", "{i} != {j}", "{i} % 3 == 0", "{i} <= 5"], i=INTEGERS, j=INTEGERS)
 _LOGIC = ["{p} & {q}", "{p} | {q}", "{p} ^ {q}", "~{p}", "torch.where({p}, {q}, True)"]
 BOOLS = st.recursive(_COMPARISONS, lambda p: _filled(_LOGIC, p=p, q=p), max_leaves=3)
-_LEAVES = ["score", "gain", "slopes[h]", f"table[h, {{i}} % {TABLE}]", "{i} % 5 / 4", "by_key[kv_idx]", "{p}.float()"]
+_LEAVES = [
+    "score",
+    "gain[0]",
+    "slopes[h]",
+    f"table[h, {{i}} % {TABLE}]",
+    "{i} % 5 / 4",
+    "by_key[kv_idx]",
+    "{p}.float()",
+]
 _FLOAT_FORMS = [
     "{x} + {y}",
     "{x} - {y}",
@@ -76,7 +84,7 @@ def check(backend, draw):
     block, key_heads = draw(st.sampled_from([16, 64, 128, (48, 24)])), draw(st.sampled_from([1, 2]))
     names = {"torch": torch, "F": F, "codes": torch.randint(-9, 9, (TABLE,), device=DEVICE, dtype=torch.int32)}
     names["of_keys"] = torch.randint(0, 4, (BATCH, len_k), device=DEVICE)
-    shapes = {"gain": (), "slopes": (HEADS,), "table": (HEADS, TABLE), "by_key": (len_k,)}
+    shapes = {"gain": (1,), "slopes": (HEADS,), "table": (HEADS, TABLE), "by_key": (len_k,)}
     learned = {name: randn(shape, dtype=torch.float32) for name, shape in shapes.items() if name in score}
 
     def make_score_mod(*tensors):

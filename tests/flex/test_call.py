@@ -114,15 +114,7 @@ def test_captured_tensors_of_any_form_get_gradients(backend, dtype):
         return score_mod
 
     learned = [randn(*shape, dtype=dtype) for shape in ((LENGTH, LENGTH), (2, LENGTH), (2,))]
-    qkv = make_qkv(LENGTH, batch=2)
-    if dtype == torch.float64:  # it is computed in float32, as all are
-        grads = []
-        for tensors in (learned, [each.float() for each in learned]):
-            leaves = [each.requires_grad_() for each in tensors]
-            grads.append(torch.autograd.grad(gemsattn.flex_attention(*qkv, make_score_mod(*leaves)).sum(), leaves))
-        torch.testing.assert_close(grads[0], [each.double() for each in grads[1]], rtol=2e-2, atol=2e-2)
-    else:
-        assert_agrees(backend, qkv, make_score_mod, learned, masked())
+    assert_agrees(backend, make_qkv(LENGTH, batch=2), make_score_mod, learned, masked())
 
 
 def test_what_a_row_shares_cancels_in_its_gradient(backend):
@@ -193,6 +185,28 @@ def test_an_index_out_of_range_gives_nan_in_its_row(backend, name, bad_index):
     expected[:, 5] = math.nan
     got = gemsattn.attention(q, k, v, **{name: mods[name]})
     torch.testing.assert_close(got, expected, equal_nan=True, atol=1e-2, rtol=1e-2)
+
+
+def test_an_index_out_of_range_is_harmless_where_another_operand_decides(portable):
+    flags, values = torch.ones(5, device=DEVICE, dtype=torch.bool), torch.zeros(5, device=DEVICE)
+    q, k, v = (tensor.transpose(1, 2) for tensor in make_qkv(LENGTH, grad=False, dtype=FLOAT))
+    for mods, keys in (
+        ({"mask_mod": lambda b, h, i, j: (j < 5) & flags[j]}, 5),
+        ({"mask_mod": lambda b, h, i, j: flags[j] | (j >= 5)}, LENGTH),
+        ({"score_mod": lambda s, b, h, i, j: torch.where(j >= 5, s, s + values[j])}, LENGTH),
+        ({"score_mod": lambda s, b, h, i, j: torch.where(j < 5, s + values[j], s)}, LENGTH),
+    ):
+        torch.testing.assert_close(gemsattn.attention(q, k, v, **mods), gemsattn.attention(q, k[:, :keys], v[:, :keys]))
+    assert gemsattn.attention(q, k, v, mask_mod=lambda b, h, i, j: flags[j] & ~flags[j]).isnan().all()
+
+
+def test_keys_count_from_the_first_also_behind_a_window(backend):
+    q, k, v = (tensor.transpose(1, 2) for tensor in make_qkv(40, 300, batch=1, grad=False))
+    bias, lengths = randn(300, dtype=FLOAT), torch.tensor([300], device=DEVICE).int()
+    attend = functools.partial(gemsattn.attention, q, k, v, causal=True, window=(50, 0))
+    got = attend(seqused_k=lengths, score_mod=lambda score, b, h, q_idx, kv_idx: score + bias[kv_idx])
+    torch.testing.assert_close(got, attend(bias=bias), atol=2e-2, rtol=2e-2)
+    assert_counts(backend, forward=2)
 
 
 def test_second_derivatives(portable):

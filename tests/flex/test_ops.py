@@ -9,9 +9,11 @@ import torch.nn.functional as F
 import gemsattn
 from tests.helpers import DEVICE, assert_counts
 
-# Kinks and ties are among them.
+# Kinks and ties are among them, but not those of `clamp`, whose derivative there differs between versions of PyTorch.
 SCORES = [-7.25, -3.0, -2.5, -1.0, -0.5, -0.01, 0.0, 1e-4, 0.02, 0.1, 0.5, 1.0, 1.5, 2.0, 2.5, 6.0]
 SMALL = torch.tensor([-128, -3, 0, 1, 2, 7, 100, 127] * 2, device=DEVICE, dtype=torch.int8)
+TIMES = 1.7e9 + torch.arange(16, device=DEVICE, dtype=torch.float64)
+TENTHS = (torch.arange(16, device=DEVICE) / 10).bfloat16()
 FLAGS = torch.tensor([True, False] * 8, device=DEVICE)
 
 
@@ -34,7 +36,9 @@ EXPRESSIONS = {
     "powers": lambda x, i, w: x**2 + w**3 + 2**x + (x + 8) ** w + (x / 4) ** 4 + (x + 9) ** -0.5 + x**0 + x.square(),
     "integer powers": lambda x, i, w: 2 ** (i + 8) % 1000 + i**5 % 7 + (-1) ** (i + 8) + i ** (i % 3),
     "extremes": lambda x, i, w: torch.maximum(x, w) + 2 * torch.min(x, w) + 3 * x.max(i) + torch.minimum(i, 2 * i),
-    "clamps": lambda x, i, w: x.clamp(-1, 2) + torch.clamp(x, min=w) + 2 * x.clip(max=w) + i.clamp_min(-2).clamp_max(3),
+    "clamps": lambda x, i, w: (
+        x.clamp(-1.2, 2.2) + torch.clamp(x, min=w + 0.3) + 2 * x.clip(max=w - 0.3) + i.clamp_min(-2).clamp_max(3)
+    ),
     "rounding": lambda x, i, w: (
         x.floor() + 2 * x.ceil() + 3 * x.round() + 4 * x.trunc() + 5 * x.sign() + i.sign() + i.floor()
     ),
@@ -43,7 +47,7 @@ EXPRESSIONS = {
     ),
     "truncation": lambda x, i, w: torch.div(i, 3, rounding_mode="trunc") + torch.div(x, 0.75, rounding_mode="trunc"),
     "float division": lambda x, i, w: (
-        x.detach() // 0.75 + x % 0.75 + x % (w - 4) + torch.fmod(x, w + 4) + (i * 7 / 7).floor()
+        x.detach() // 0.75 + x % 0.75 + x % (w - 4) + torch.fmod(x, w + 4) + (i * (i + 9) / (i + 9)).floor()
     ),
     "bits": lambda x, i, w: (i & 5) + (i | 9) + (i ^ 3) + ~i + (i << 2) + (i >> 1) + (1 << (i + 8)) % 11 + (i >> 70),
     "comparisons": lambda x, i, w: (
@@ -68,6 +72,11 @@ EXPRESSIONS = {
     "tests": lambda x, i, w: (
         1 * (1 / x).isinf() + 2 * (x / x).isnan() + 4 * torch.isfinite(x.log()) + x.detach() * x.clone()
     ),
+    "exact powers": lambda x, i, w: ((i * i) ** 0.5).long() + (i**2.0).long() + (10.0 ** (i % 4)).long() + i**3.0,
+    "float64": lambda x, i, w: (
+        (TIMES[i] - 1.7e9 - 0.1) * x.tanh() + (TIMES[i] >= 1.7e9 + 3) + (w.double() + 4).sqrt() / x.exp().add(1)
+    ),
+    "16-bit numbers": lambda x, i, w: 1 * (TENTHS[i] <= 0.1) + 2 * (TENTHS[i] == 0.3),
     "in place": in_place,
 }
 
@@ -84,7 +93,7 @@ def test_an_op_has_pytorchs_value_and_derivatives(name):
     )
     got = [lse.flatten(), *torch.autograd.grad(lse.sum(), (x, w), materialize_grads=True)]
     assert gemsattn.stats().kernels["portable backward"] == 1
-    value = expression(x, torch.arange(count, device=DEVICE) - 8, w) + 0 * x + 0 * w
+    value = (expression(x, torch.arange(count, device=DEVICE) - 8, w) + 0 * x + 0 * w).float()
     torch.testing.assert_close(got, [value, *torch.autograd.grad(value.sum(), (x, w))], rtol=2e-5, atol=2e-5)
 
 

@@ -46,11 +46,35 @@ def test_a_program_that_imported_it_by_name_runs_on_our_kernels(is_compiled):
         assert_counts("portable", forward=1, backward=1, bias_gradient=1, handled=1)
 
 
+def diagonal_blocks():
+    columns = torch.tensor([[[[0, 1], [1, 0]]]], device=DEVICE).int()
+    return BlockMask.from_kv_blocks(torch.ones_like(columns[..., 0]), columns, BLOCK_SIZE=LENGTH // 2)
+
+
+def test_a_compiled_checkpoint_holds_our_ops():
+    compiled = torch.compile(
+        lambda *args: checkpoint(with_lse, *args, use_reentrant=False), fullgraph=True, backend="aot_eager"
+    )
+    with gemsattn.enable(strict=True):
+        assert_agrees(None, make_qkv(LENGTH), alibi, [randn(2, dtype=torch.float32)], diagonal_blocks(), ours=compiled)
+    assert_counts("portable", forward=2, backward=1, bias_gradient=1, handled=2)
+
+
+def test_a_graph_break_in_a_function_does_not_lose_the_lists():
+    def breaking(score, b, h, q_idx, kv_idx):
+        torch._dynamo.graph_break()
+        return score
+
+    qkv, mask = float_qkv(), diagonal_blocks()
+    with gemsattn.enable(strict=True):
+        got = torch.compile(lambda *qkv: flex_attention(*qkv, breaking, mask), backend="eager")(*qkv)
+    torch.testing.assert_close(got, by_broadcasting(*qkv, None, mask)[0])
+    assert_counts("portable", forward=1, handled=1)
+
+
 def test_lists_count_where_they_do_in_pytorch():
     """Uncompiled, it reads only a block mask's function."""
-    columns = torch.tensor([[[[0, 1], [1, 0]]]], device=DEVICE).int()
-    mask = BlockMask.from_kv_blocks(torch.ones_like(columns[..., 0]), columns, BLOCK_SIZE=LENGTH // 2)
-    qkv = float_qkv()
+    qkv, mask = float_qkv(), diagonal_blocks()
     stock = flex_attention(*qkv, block_mask=mask)
     with gemsattn.enable(strict=True):
         torch.testing.assert_close(flex_attention(*qkv, block_mask=mask), stock)

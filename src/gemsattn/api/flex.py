@@ -13,6 +13,7 @@ from ..core.support import Names, UnsupportedReason, invalid, refuse
 from ..ops.attend import attend
 from ..ops.devices import unsupported_reasons
 from ..ops.eager import Request
+from ..runtime.counters import handled
 from . import checks
 from .casting import autocast
 from .entry import EntryPoint, slots_of
@@ -59,14 +60,18 @@ def _for_each_query(query: Tensor, tensor: Tensor) -> Tensor:
 
 def _attend(qkv: Sequence[Tensor], mods: TracedMods, options: tuple[Any, ...], names: Names) -> Any:
     """Returns the output, or the output and the log-sum-exp, or else a list of the reasons why it cannot."""
-    if (result := _FLEX.attend((*qkv, *mods.tensors), (mods.options, *options))) is not None:
-        return result
-    scale, enable_gqa, returns_lse = options
-    params, found = translate(qkv[0], qkv[1], qkv[2], mods, scale, enable_gqa)
-    if found:
-        return found
-    out, lse = attend(params, names=names)
-    return (out, lse) if returns_lse else out
+    is_compiling = torch.compiler.is_compiling()
+    result = _FLEX.attend((*qkv, *mods.tensors), (mods.options, *options))
+    if result is None:
+        scale, enable_gqa, returns_lse = options
+        params, found = translate(qkv[0], qkv[1], qkv[2], mods, scale, enable_gqa)
+        if found:
+            return found
+        out, lse = attend(params, names=names if is_compiling else NAMES)
+        result = (out, lse) if returns_lse else out
+    if names.hook and not is_compiling:  # in a graph the op counts, each time that it runs
+        handled.count += 1
+    return result
 
 
 def try_flex_attention(

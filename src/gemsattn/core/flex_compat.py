@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
+import torch
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -25,6 +27,16 @@ def run_while_tracing(function: _Function) -> _Function:
 def dynamo_inverts_objects() -> bool:
     """Says whether Dynamo can trace `~` on an object of a user's class, as that of torch 2.11 cannot."""
     return hasattr(resolve_name("torch._dynamo.variables:UserDefinedObjectVariable"), "nb_invert_impl")
+
+
+def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function under Dynamo, and lets it enter a mode even inside a checkpoint or `torch.cond`."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+
+
+def in_compiled_function() -> bool:
+    """Says whether Dynamo is tracing this code, or has left it to Python at a graph break."""
+    return torch.compiler.is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
 def copy_of(function: Any) -> Any:

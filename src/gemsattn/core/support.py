@@ -43,7 +43,7 @@ class Names(NamedTuple):
     batch_index: str = "cache_batch_idx"
     mask: str = "attn_mask"
     bias: str = "attn_mask"
-    hook: str = ""  # that has put the call in a compiled graph, where the op must count it as handled
+    hook: str = ""  # through which the call came, if it is to count as handled
 
 
 NONDETERMINISTIC_MOD = UnsupportedReason(

@@ -104,7 +104,7 @@ def requires_grad_below(tensor: Tensor) -> bool:
 def empty_without_transforms(tensor: Tensor) -> Tensor:
     """Allocates a plain tensor that is laid out as one sample of a wrapped one, and needs a gradient if that does."""
     layout, needs_grad = (tensor.shape, tensor.stride()), requires_grad_below(tensor)
-    with outside_transforms():
+    with outside_transforms(), _C._DisableTorchDispatch():
         return torch.empty_strided(*layout, dtype=tensor.dtype, device=tensor.device, requires_grad=needs_grad)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..api.flex import NAMES, try_flex_attention
 from ..api.mods import trace_mods
-from ..core.flex_compat import copy_of, flex_module, run_while_tracing
+from ..core.flex_compat import copy_of, flex_module, in_compiled_function, run_while_tracing
 from ..core.mods.symbols import UntranslatableError
 from ..core.support import NONDETERMINISTIC_MOD, UnsupportedReason
 from ..core.torch_compat import has_saved_tensor_hooks, is_real_call, is_transformed
@@ -22,7 +22,6 @@ from ..ops.devices import unsupported_device
 from ..ops.plan import NoPlanError
 from ..runtime.device import describe
 from . import fallback, state
-from .counters import handled
 from .recomputation import state_of_first_run
 
 _TRANSFORM = UnsupportedReason(
@@ -31,7 +30,7 @@ _TRANSFORM = UnsupportedReason(
 )
 _SUBCLASS = UnsupportedReason("tensor subclass", "flex_attention on nested tensors or subclasses stays with PyTorch")
 _CHOSEN_BACKEND = UnsupportedReason("kernel_options BACKEND", "kernel_options names one of PyTorch's backends")
-_COMPILED_NAMES = NAMES._replace(hook="flex_attention")
+_NAMES = NAMES._replace(hook="flex_attention")
 _stock: Any = None
 
 
@@ -77,10 +76,11 @@ def _attempt(
         return [_TRANSFORM]
     if kernel_options is not None and kernel_options.get("BACKEND", "AUTO") != "AUTO":
         return [_CHOSEN_BACKEND]
-    is_compiling = torch.compiler.is_dynamo_compiling()
+    if not (scale is None or isinstance(scale, (int, float, torch.SymFloat))):
+        return [UnsupportedReason("scale", "scale is not a Python number")]
     try:
         # Uncompiled, PyTorch reads a block mask's function and not its lists. Programs may rely on that.
-        mods = trace_mods(query, score_mod, None, block_mask, follows_lists=is_compiling)
+        mods = trace_mods(query, score_mod, None, block_mask, follows_lists=in_compiled_function())
     except UntranslatableError as error:
         return [UnsupportedReason("op in score_mod or mask_mod", error.args[0])]
     except Exception:  # whatever stops a function on symbols: a fault of its own shows again in PyTorch
@@ -90,9 +90,8 @@ def _attempt(
     is_learning = torch.are_deterministic_algorithms_enabled() and torch.is_grad_enabled()
     if is_learning and any([tensor.requires_grad for tensor in mods.tensors]):  # noqa: C419
         return [NONDETERMINISTIC_MOD]
-    names = _COMPILED_NAMES if is_compiling else NAMES
     try:
-        return try_flex_attention(query, key, value, mods, scale, enable_gqa, return_lse, return_aux, names)
+        return try_flex_attention(query, key, value, mods, scale, enable_gqa, return_lse, return_aux, _NAMES)
     except NoPlanError as error:
         return [error.reason]
 
@@ -108,8 +107,6 @@ def override(*args: Any) -> Any:
         return _stock(*args[:-1], return_aux=args[-1])
     found = _attempt(*args)
     if type(found) is not list:
-        if not is_compiling:
-            handled.count += 1
         return found
     result = _stock(*args[:-1], return_aux=args[-1])
     if switch.strict:

@@ -41,7 +41,14 @@ def every_op(score, b, h, q_idx, kv_idx):
     floats = x.exp() + x.expm1() + x.log() + x.log1p() + x.sqrt() + x.rsqrt() + x.sin() + x.cos() + x.erf() + x.tanh()
     floats += x.sigmoid() + x.round() + x // 3 + x % 3 + x.fmod(3) + x**x + x.div(3, rounding_mode="trunc") + x.half()
     integers = (i << b) + (i >> b) + i**b + (~i ^ -i) + i.maximum(b) + i.to(torch.int8) + (FLAGS[b, q_idx] > (i < 3))
-    return score.abs().sqrt() + floats + integers + OF_KEYS[DOCUMENTS[kv_idx]] + TABLE[h, 0]
+    return (
+        score.abs().sqrt()
+        + floats
+        + integers
+        + OF_KEYS[DOCUMENTS[kv_idx]]
+        + TABLE[h, 0]
+        + (x.double() / 0.3).sqrt().exp()
+    )
 
 
 # The score_mod, the mask_mod, and the block size of a BlockMask, if there is one

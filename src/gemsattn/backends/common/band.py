@@ -51,12 +51,13 @@ def window_stop(seq: Sequence, band: Band) -> tl.tensor:
 
 
 @triton.jit
-def trim_to_window(seq: Sequence, band: Band, dropout: Dropout, seqlens: SeqlenInfo) -> Sequence:
+def trim_to_window(seq: Sequence, band: Band, dropout: Dropout, score_mod: tl.tuple, seqlens: SeqlenInfo) -> Sequence:
     """Starts the sequence's keys where its window does, which may save a block.
 
-    It does not with dropout or a mask, which count from key 0.
+    It does not with dropout, a `score_mod` or a mask, which count from key 0.
     """
-    if band.bottom_right is not None and band.lowest is not None and dropout is None and seqlens.mask_len_k is None:
+    COUNTS_FROM_0: tl.constexpr = dropout is not None or score_mod is not None or seqlens.mask_len_k is not None
+    if band.bottom_right is not None and band.lowest is not None and not COUNTS_FROM_0:
         unseen = window_start(seq, band)
         seq = Sequence(seq.batch, seq.q_start, seq.len_q, seq.k_batch, seq.k_start + unseen, seq.len_k - unseen)
     return seq

@@ -16,7 +16,10 @@ from .tile_scheduler import PackGQA, TileScheduler
 
 
 class Call(NamedTuple):
-    """Describes one launch to its kernel. An absent feature is `None`, which compiles it out."""
+    """Describes one launch to its kernel. An absent feature is `None`, which compiles it out.
+
+    Triton 3.6 sees the constants of the mods only if some field here is `None`. `block_mask` or `reads_whole_mask` is.
+    """
 
     sizes: Sizes
     seqlens: SeqlenInfo
@@ -27,7 +30,7 @@ class Call(NamedTuple):
     alibi: Alibi | None
     sinks: PerHead | None
     descales: Descales
-    block_mask: BlockMask | None  # this or the next is always `None`, on which `runtime.compile` relies
+    block_mask: BlockMask | None
     reads_whole_mask: (
         int | None
     )  # 1 for a mask, a bias or a `mask_mod` without a block mask, of which every block is read

@@ -114,8 +114,7 @@ def portable_forward(
             return
     CHECKS: tl.constexpr = _checks_lengths(call.seqlens.sequences, call.seqlens.cu_seqlens_q)
     is_malformed = has_bad_lengths(seq.batch, sizes, call.seqlens) if CHECKS else None
-    if call.score_mod is None:  # which counts from key 0
-        seq = trim_to_window(seq, call.band, call.dropout, call.seqlens)
+    seq = trim_to_window(seq, call.band, call.dropout, call.score_mod, call.seqlens)
     height = BLOCK_M if pack_gqa is None else pack_gqa.queries
     row, down = number * height, row_queries(pack_gqa, BLOCK_M)
     queries, valid = row + down, (down < height) & (row + down < seq.len_q)

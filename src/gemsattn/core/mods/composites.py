@@ -1,6 +1,6 @@
 """PyTorch's elementwise ops, by their names, each spelled with the ops of a graph.
 
-Every function takes the trace and then PyTorch's own arguments. At a kink it has PyTorch's derivative too.
+Every function takes the trace and then PyTorch's own arguments. At a kink it has the derivative of torch 2.11.
 """
 
 import math
@@ -70,8 +70,11 @@ def _div(trace: Emitter, input: Any, other: Any, *, rounding_mode: str | None = 
 
 
 def _pow(trace: Emitter, input: Any, exponent: Any) -> Any:
-    """Multiplies out a square or a cube, which is exact and far cheaper."""
-    if type(exponent) is int and exponent in (2, 3):
+    """Spells a root, a square or a cube without a power, as PyTorch does. That is exact, and far cheaper."""
+    if type(exponent) is float and exponent == 0.5:
+        return trace.emit("sqrt", input)
+    if type(exponent) in (int, float) and exponent in (2, 3):
+        input = input * 1.0 if type(exponent) is float else input
         square = trace.emit("mul", input, input)
         return square if exponent == 2 else trace.emit("mul", square, input)
     return trace.emit("pow", input, exponent)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..params import BlockLists, FwdParams, Mod
-from .graph import KEY, NUMBERS, Node, nodes_of
+from .graph import COMPARISONS, KEY, NUMBERS, Node, nodes_of
 
 _SPECIAL: dict[str, Any] = {"trunc_divide": functools.partial(torch.div, rounding_mode="trunc"), "to": torch.clone}
 
@@ -17,11 +17,17 @@ def _load(tensor: Tensor, indices: list[Tensor]) -> Tensor:
     return tensor[tuple(index.clamp(-size, size - 1) for index, size in zip(indices, tensor.shape, strict=True))]
 
 
+def _computed_in(dtype: torch.dtype, floats: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, floats) if dtype.is_floating_point else dtype
+
+
 def _compute(node: Node, operands: list[Tensor], floats: torch.dtype) -> Tensor:
     if node.op == "to" and node.dtype in (torch.float16, torch.bfloat16):  # it rounds, but its gradient is not rounded
         value = operands[0].to(floats)
         return value + (value.to(node.dtype).to(floats) - value).nan_to_num(0.0).detach()
-    common = floats if node.common.is_floating_point else node.common
+    common = _computed_in(node.common, floats)
+    if node.op in COMPARISONS:
+        operands = [operand.to(node.common) if node.common.itemsize == 2 else operand for operand in operands]
     condition = operands[:1] if node.op == "where" else []
     function = _SPECIAL.get(node.op) or getattr(torch, node.op)
     return function(*condition, *[operand.to(common) for operand in operands[len(condition) :]])
@@ -41,10 +47,11 @@ def evaluate(mod: Mod, params: FwdParams, scores: Tensor, visible: Tensor | None
     values = [guarded(scores.to(floats))]
     values += [torch.arange(size, device=where).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(sizes)]
     for node in nodes_of(mod)[KEY + 1 :]:
-        operands, dtype = [values[operand] for operand in node.operands], node.dtype
-        dtype = floats if dtype.is_floating_point else dtype
+        operands, dtype = [values[operand] for operand in node.operands], _computed_in(node.dtype, floats)
         if node.op in NUMBERS:
-            values.append(torch.full((), mod.numbers[node.place], dtype=dtype, device=where))
+            values.append(
+                torch.full((), mod.numbers[node.place], dtype=_computed_in(dtype, torch.float64), device=where)
+            )
         elif node.op == "load":
             values.append(guarded(_load(mod.tensors[node.place].to(dtype), operands)))
         else:

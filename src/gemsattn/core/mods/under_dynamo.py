@@ -7,17 +7,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..flex_compat import dynamo_inverts_objects
+from ..flex_compat import dynamo_inverts_objects, with_side_effects
 from .symbols import Row, Symbol
-
-_QUERIES = ("__get__", "dim", "size", "numel", "is_floating_point")  # which a placeholder answers itself
 
 
 class _SymbolMode(TorchFunctionMode):
     """Finds the symbols in an index, where Dynamo does not look for overrides.
 
     An older Dynamo can apply `~` only to tensors, so there the function gets a tensor in the place of each symbol. That
-    has no elements, so that whatever is computed from it behind this mode's back is refused.
+    tensor is empty: if Dynamo computes with it and bypasses this mode, the trace refuses the result.
     """
 
     def __init__(self) -> None:
@@ -46,14 +44,22 @@ class _SymbolMode(TorchFunctionMode):
         found: list[Symbol] = []
         kwargs = kwargs or {}
         on_symbols = self.unwrap(args, found), {name: self.unwrap(each, found) for name, each in kwargs.items()}
-        if not found or function.__name__ in _QUERIES:
+        if not found:
             return function(*args, **kwargs)
+        if function.__name__ == "__get__":
+            if not isinstance(attribute := function(*args), (torch.dtype, torch.device)):
+                raise found[0].trace.untranslatable("a value's shape")
+            return attribute
         return self.wrap(found[0].trace.apply(function, *on_symbols))
 
 
-def call_under_dynamo(function: Callable[..., Any], symbols: Sequence[Symbol]) -> Any:
+def _call_in_mode(function: Callable[..., Any], symbols: Sequence[Symbol]) -> Any:
     mode = _SymbolMode()
     arguments = [mode.wrap(symbol) for symbol in symbols]
     with mode:
         result = function(*arguments)
     return mode.unwrap(result, [])
+
+
+def call_under_dynamo(function: Callable[..., Any], symbols: Sequence[Symbol]) -> Any:
+    return with_side_effects(_call_in_mode, function, symbols)

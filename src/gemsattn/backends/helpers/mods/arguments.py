@@ -4,6 +4,7 @@ import functools
 import hashlib
 import linecache
 import math
+import struct
 from collections import namedtuple
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from ....core.layout import TensorRef, leading_strides
 from ....core.mods.bounds import Proof, divides_by_number, prove
 from ....core.mods.graph import KEY, Node, nodes_of
 from ....core.params import MAX_LENGTH, BlockClasses, FwdRefs, Mod
-from ....runtime.launch import Constant
+from ....runtime.launch import WIDE, Constant
 from ...common.mods import CapturedGradients, ClassGrid, MaskMod, ScoreMod
 from . import ops
 from .source import field_suffix, gradients_body, mask_mod_body, score_mod_body
@@ -73,6 +74,9 @@ def _args(mod: Mod[TensorRef], sizes: Sequence[int], proof: Proof, grads: Sequen
     fields: dict[str, Any] = {f"last{axis}": max(size - 1, 0) for axis, size in enumerate(sizes)}
     fields |= {f"number{place}{wide}": _as_argument(number) for place, number in enumerate(mod.numbers)}
     nodes = nodes_of(mod)
+    if any(node.common == torch.float64 for node in nodes):  # a kernel's float arguments have 32 bits
+        for place, number in enumerate(mod.numbers):
+            fields[f"double{place}{WIDE}"] = struct.unpack("q", struct.pack("d", number))[0]
     for node in nodes:
         if proof.fits_int32 and divides_by_number(node, nodes):
             place = nodes[node.operands[1]].place

@@ -10,6 +10,17 @@ __all__ = ["precise_tanh", "round_to", "tl", "triton"]
 
 
 @triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Rounds correctly, which `/` does only in float64."""
+    return a / b if a.dtype == tl.float64 else tl.div_rn(a, b)
+
+
+@triton.jit
+def square_root(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt(x) if x.dtype == tl.float64 else tl.sqrt_rn(x)
+
+
+@triton.jit
 def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Has the sign of the divisor. Triton's has that of the dividend."""
     rest = a % b
@@ -44,7 +55,7 @@ def divide_signed(a: tl.tensor, reciprocal: tl.tensor, shift: tl.tensor) -> tl.t
 @triton.jit
 def trunc_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     if a.dtype.is_floating():
-        quotient = tl.div_rn(a, b)
+        quotient = divide(a, b)
         quotient = tl.where(quotient < 0, tl.ceil(quotient), tl.floor(quotient))
     else:
         quotient = a // b
@@ -70,6 +81,12 @@ def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         for bit in tl.static_range(6):
             result, a = tl.where(b >> bit & 1 != 0, result * a, result), a * a
     return result
+
+
+@triton.jit
+def exact_power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Goes through float64, so that a power that float32 can hold, such as `10.0 ** 3`, comes out exactly."""
+    return power(a.to(tl.float64), b.to(tl.float64)).to(a.dtype) if a.dtype == tl.float32 else power(a, b)
 
 
 @triton.jit

@@ -1,8 +1,9 @@
 """Writes a traced function, and its derivatives, as the source of Triton functions.
 
-Node n becomes the variable `vn`, and its adjoint `gn`. Floats are computed in float32. `args` has these fields:
+Node n becomes the variable `vn`, and its adjoint `gn`. 16-bit floats are computed in float32. `args` has these fields:
 
     number0                     each captured number
+    double0                     the bits of each float, if anything is float64
     reciprocal0, shift0         for each that divides integers
     tensor0, size0_1, step0_1   each captured tensor, with the size and the stride of each dimension
     gradient0                   a contiguous float32 buffer for each that gets a gradient
@@ -16,69 +17,8 @@ import torch
 from ....core.mods.bounds import Proof, divides_by_number, follows_from_positions
 from ....core.mods.graph import BITWISE, COMPARISONS, KEY, NUMBERS, SCORE, Node, dtype_name
 from ....runtime.launch import WIDE
+from .formulas import ADJOINTS, FORMULAS, OF_SCORES
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "fmod": "%", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
-_INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_FORMULAS = {
-    **{op: f"{{0}} {sign} {{1}}" for op, sign in _INFIX.items()},
-    **{
-        op: f"tl.{op}({{0}})"
-        for op in ("abs", "floor", "ceil", "exp", "exp2", "log", "log2", "rsqrt", "sin", "cos", "erf")
-    },
-    **{op: f"{op}({{0}}, {{1}})" for op in ("remainder", "floor_divide", "trunc_divide")},
-    **dict.fromkeys(("minimum", "clamp_max"), "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)"),
-    **dict.fromkeys(("maximum", "clamp_min"), "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)"),
-    **dict.fromkeys(("to", "detach"), "{0}"),
-    "neg": "-{0}",
-    "bitwise_not": "~{0}",
-    "bitwise_left_shift": "shift_left({0}, {1})",
-    "bitwise_right_shift": "shift_right({0}, {1})",
-    "true_divide": "tl.div_rn({0}, {1})",
-    "sqrt": "tl.sqrt_rn({0})",
-    "tanh": "precise_tanh({0})",
-    "sigmoid": "1.0 / (1.0 + tl.exp(-{0}))",
-    "log1p": "log1p({0})",
-    "expm1": "expm1({0})",
-    "round": "round_half_even({0})",
-    "pow": "power({0}, {1})",
-    "where": "tl.where({0}, {1}, {2})",
-}
-# What follows from positions may be floored, and must then be exact. A score has been rounded already.
-_OF_SCORES = {"true_divide": "{0} * (1.0 / {1})", "sqrt": "tl.sqrt({0})", "tanh": "TANH({0})"}
-# For each operand its adjoint, given the node's adjoint g and its value y. The ops that are left out have none.
-_ADJOINTS: dict[str, Sequence[str | None]] = {
-    "to": ("{g}",),
-    "add": ("{g}", "{g}"),
-    "sub": ("{g}", "-{g}"),
-    "neg": ("-{g}",),
-    "mul": ("{g} * {1}", "{g} * {0}"),
-    "true_divide": ("{g} * (1.0 / {1})", "-{g} * {y} * (1.0 / {1})"),
-    "remainder": ("{g}", "-{g} * floor_divide({0}, {1})"),
-    "fmod": ("{g}", "-{g} * trunc_divide({0}, {1})"),
-    "pow": (
-        "tl.where({1} == 0, 0.0, {g} * {1} * power({0}, {1} - 1.0))",
-        "tl.where(({0} == 0) & ({1} >= 0), 0.0, {g} * {y} * tl.log({0}))",
-    ),
-    "maximum": ("{g} * share_of_maximum({0}, {1})", "{g} * share_of_maximum({1}, {0})"),
-    "minimum": ("{g} * share_of_maximum({1}, {0})", "{g} * share_of_maximum({0}, {1})"),
-    "clamp_min": ("tl.where({0} >= {1}, {g}, 0.0)", "tl.where({0} < {1}, {g}, 0.0)"),
-    "clamp_max": ("tl.where({0} <= {1}, {g}, 0.0)", "tl.where({0} > {1}, {g}, 0.0)"),
-    "where": (None, "tl.where({0}, {g}, 0.0)", "tl.where({0}, 0.0, {g})"),
-    "abs": ("tl.where({0} == 0, 0.0, tl.where({0} < 0, -{g}, {g}))",),
-    "exp": ("{g} * {y}",),
-    "exp2": ("{g} * {y} * 0.6931471805599453",),
-    "expm1": ("{g} * ({y} + 1.0)",),
-    "log": ("{g} / {0}",),
-    "log2": ("{g} * 1.4426950408889634 / {0}",),
-    "log1p": ("{g} / ({0} + 1.0)",),
-    "sqrt": ("{g} * 0.5 / {y}",),
-    "rsqrt": ("{g} * -0.5 * {y} * {y} * {y}",),
-    "tanh": ("{g} * (1.0 - {y} * {y})",),
-    "sigmoid": ("{g} * {y} * (1.0 - {y})",),
-    "sin": ("{g} * tl.cos({0})",),
-    "cos": ("-{g} * tl.sin({0})",),
-    "erf": ("{g} * 1.1283791670955126 * tl.exp(-{0} * {0})",),
-}
 _SEED = "gradient"
 
 
@@ -89,12 +29,17 @@ def field_suffix(proof: Proof) -> str:
 
 def _type_of(dtype: torch.dtype, is_narrow: bool) -> str:
     if dtype.is_floating_point:
-        return "float32"
+        return "float64" if dtype == torch.float64 else "float32"
     return "int1" if dtype == torch.bool else "int32" if is_narrow and dtype == torch.int64 else dtype_name(dtype)
 
 
 def _converted(value: str, source: str, target: str) -> str:
     return value if source == target else f"(({value}) != 0)" if target == "int1" else f"({value}).to(tl.{target})"
+
+
+def _rounded(value: str, dtype: torch.dtype) -> str:
+    is_short = dtype in (torch.float16, torch.bfloat16)
+    return f"round_to({value}, tl.{dtype_name(dtype)}).to(tl.float32)" if is_short else value
 
 
 class _Body:
@@ -106,8 +51,8 @@ class _Body:
         self._offset_type = "int32" if proof.fits_int32 else "int64"
         self._wide = field_suffix(proof)
         self._operands: dict[int, list[str]] = {}  # promoted; for a load, its indices within the tensor
-        self.lines = ["is_bad = tl.cast(0, tl.int1)"]
-        self.result = f"v{len(nodes) - 1}"
+        self._bad: dict[int, str] = {}  # says where a node's value depends on an index out of range, if it can
+        self.lines: list[str] = []
         for axis in range(4):
             is_index = any(node.op == "load" and node.reads(axis + 1) for node in nodes)
             position = f"clamped(position[{axis}], args.last{axis})" if is_index else f"position[{axis}]"
@@ -118,6 +63,35 @@ class _Body:
             else:
                 value = self._load(number, node) if node.op == "load" else self._formula(number, node)
             self.lines.append(f"v{number} = {value}")
+            self._pass_on_bad(number, node)
+        self.result, self.is_bad = f"v{len(nodes) - 1}", self._bad.get(len(nodes) - 1, "tl.cast(0, tl.int1)")
+
+    def _mark_bad(self, number: int, condition: str) -> None:
+        self.lines.append(
+            f"bad{number} = bad{number} | ({condition})" if number in self._bad else f"bad{number} = {condition}"
+        )
+        self._bad[number] = f"bad{number}"
+
+    def _pass_on_bad(self, number: int, node: Node) -> None:
+        """Marks a node where an operand is bad, unless another operand decides alone, as in `(i < n) & flags[i]`."""
+        for place, operand in enumerate(node.operands):
+            if operand not in self._bad:
+                continue
+            matters = ""
+            if node.op == "where" and place:
+                matters = f" & {'~' * (place == 2)}v{node.operands[0]}"
+            elif node.op in ("bitwise_and", "bitwise_or") and node.dtype == torch.bool:
+                other = node.operands[1 - place]
+                is_open = f"{'~' * (node.op == 'bitwise_or')}v{other}"
+                matters = f" & ({is_open} | {self._bad[other]})" if other in self._bad else f" & {is_open}"
+            self._mark_bad(number, self._bad[operand] + matters)
+
+    def _operand(self, operand: int, target: str, node: Node) -> str:
+        source = self._nodes[operand]
+        if source.op == "float" and target == "float64":
+            return f"tl.cast(args.double{source.place}{WIDE}, tl.int64).to(tl.float64, bitcast=True)"
+        value = _converted(f"v{operand}", self._types[operand], target)
+        return _rounded(value, node.common) if node.op in (*COMPARISONS, "to") else value
 
     def _index(self, number: int, node: Node, axis: int) -> str:
         """Returns an index that lies within the tensor, and notes where it did not."""
@@ -127,7 +101,8 @@ class _Body:
         else:
             self.lines.append(f"{name} = tl.where(v{operand} < 0, v{operand} + {size}, v{operand})")
             self.lines.append(f"is_outside = ({name} < 0) | ({name} >= {size})")
-            self.lines.append(f"is_bad, {name} = is_bad | is_outside, tl.where(is_outside, 0, {name})")
+            self.lines.append(f"{name} = tl.where(is_outside, 0, {name})")
+            self._mark_bad(number, "is_outside")
         return f"{name}.to(tl.{self._offset_type})"
 
     def _load(self, number: int, node: Node) -> str:
@@ -144,14 +119,13 @@ class _Body:
         if common == "int1" and node.op not in (*BITWISE, "where", "to"):  # as a number, True would be -1
             common = "int32"
         targets = ["int1", common, common] if node.op == "where" else [common] * len(node.operands)
-        operands = [_converted(f"v{n}", self._types[n], kind) for n, kind in zip(node.operands, targets, strict=True)]
+        operands = [self._operand(operand, kind, node) for operand, kind in zip(node.operands, targets, strict=True)]
         self._operands[number] = operands
-        if node.op == "to" and node.dtype in (torch.float16, torch.bfloat16):
-            return f"round_to({operands[0]}, tl.{dtype_name(node.dtype)}).to(tl.float32)"
         if common == "int32" and self._proof.fits_int32 and divides_by_number(node, self._nodes):
             return self._division_by_number(number, node, *operands)
-        formula = _OF_SCORES[node.op] if node.op in _OF_SCORES and node.reads(SCORE) else _FORMULAS[node.op]
-        if node.op in ("floor", "ceil", "round") and common != "float32":
+        is_of_score = node.op in OF_SCORES and node.reads(SCORE) and common == "float32"
+        formula = OF_SCORES[node.op] if is_of_score else FORMULAS[node.op]
+        if node.op in ("floor", "ceil", "round") and not node.dtype.is_floating_point:
             formula = "{0}"
         return _converted(formula.format(*operands), "int1" if node.op in COMPARISONS else common, self._types[number])
 
@@ -166,11 +140,11 @@ class _Body:
         """Adds the statements that take the result's adjoint back to the wanted nodes. Returns their variables."""
         leads_there: list[bool] = []
         for number, node in enumerate(self._nodes):
-            is_downstream = node.op in _ADJOINTS and any(leads_there[operand] for operand in node.operands)
+            is_downstream = node.op in ADJOINTS and any(leads_there[operand] for operand in node.operands)
             leads_there.append(node.dtype.is_floating_point and (number in wanted or is_downstream))
         found = {len(self._nodes) - 1: _SEED}
         for number, node in reversed([*enumerate(self._nodes)]):
-            for operand, formula in zip(node.operands, _ADJOINTS.get(node.op, ()), strict=False):
+            for operand, formula in zip(node.operands, ADJOINTS.get(node.op, ()), strict=False):
                 if number in found and formula is not None and leads_there[operand]:
                     term = formula.format(*self._operands[number], g=found[number], y=f"v{number}")
                     total = f"{found[operand]} + ({term})" if operand in found else term
@@ -191,14 +165,14 @@ def score_mod_body(nodes: Sequence[Node], proof: Proof) -> tuple[list[str], bool
     body = _Body(nodes, proof)
     body.lines.append(f"{_SEED} = tl.cast(1.0, tl.float32)")
     derivative = body.adjoints([SCORE]).get(SCORE, "0.0")
-    result = f'tl.broadcast(tl.where(is_bad, float("nan"), {body.result}), v0)[0]'
-    return [*body.lines, f"return {result}, {derivative}"], derivative == _SEED
+    result = f'tl.broadcast(tl.where({body.is_bad}, float("nan"), {body.result}), v0)[0]'
+    return [*body.lines, f"return {result}, tl.cast({derivative}, tl.float32)"], derivative == _SEED
 
 
 def mask_mod_body(nodes: Sequence[Node], proof: Proof) -> list[str]:
     """Returns the statements of a function of `position, args`."""
     body = _Body(nodes, proof)
-    return [*body.lines, f"return {body.result}, is_bad"]
+    return [*body.lines, f"return {body.result}, {body.is_bad}"]
 
 
 def gradients_body(nodes: Sequence[Node], proof: Proof, places: Collection[int]) -> list[str]:
@@ -207,6 +181,6 @@ def gradients_body(nodes: Sequence[Node], proof: Proof, places: Collection[int])
     loads = [number for number, node in enumerate(nodes) if node.op == "load" and node.place in places]
     for number, adjoint in body.adjoints(loads).items():
         # A hidden score has a gradient of 0, but the function may have any derivative there.
-        values = f"tl.where({_SEED} == 0, 0.0, {adjoint})"
+        values = f"tl.where({_SEED} == 0, 0.0, {adjoint}).to(tl.float32)"
         body.lines.append(f"scatter_add(args.gradient{nodes[number].place}, {body.dense_offset(number)}, {values})")
     return body.lines
