@@ -16,7 +16,8 @@ from gemsattn.core.params import Masking
 from gemsattn.ops.plan import UNTUNED, Planner, needs_tuning
 from gemsattn.patch import stock_paths
 from gemsattn.runtime import tables
-from gemsattn.tools.compile import ARCHITECTURES, absent_gpu
+from gemsattn.runtime.device import ARCHITECTURES
+from gemsattn.tools.compile import absent_gpu
 from tests.backends.compiled.compile_for import describe_call
 from tests.helpers import DEVICE, FULL, TOP_LEFT, additive, assert_counts, assert_right, make_qkv, randn, sdpa, size
 from tests.patch.test_varlen import described, head_major, inputs

@@ -7,9 +7,8 @@ import sys
 
 import pytest
 
-from gemsattn.runtime.device import describe
+from gemsattn.runtime.device import ARCHITECTURES, describe
 from gemsattn.tools.cli import main
-from gemsattn.tools.compile import ARCHITECTURES
 from tests.helpers import DEVICE, ROOT
 
 DECODING = {"direction": "forward", "dtype": "float32", "batch": 1, "heads": 1, "key_heads": 1, "queries": 1, "keys": 9}

@@ -64,7 +64,10 @@ def _source(launch: Launch) -> Any:
 
 
 def _compile(launch: Launch, source: Any, device: Device) -> Any:
-    options = {**dict(launch.options), "enable_fp_fusion": True}  # newer Tritons fuse multiplies and adds only if asked
+    # Newer Tritons fuse multiplies and adds only if asked.
+    options: dict[str, Any] = {**dict(launch.options), "enable_fp_fusion": True}
+    if device.is_simulated:  # Hopper lacks some instructions of sm120, whose 16-bit products are those of sm89
+        options["arch"] = device.arch if device.capability < 90 else ARCH_WITHOUT_WGMMA
     compiled = runtime.triton_compat.compile_source(source, device.target, options)
     if device.capability == 90 and not launch.kernel.is_gluon() and mixes_layouts(compiled.asm["ptx"]):
         return runtime.triton_compat.compile_source(source, device.target, {**options, "arch": ARCH_WITHOUT_WGMMA})

@@ -1,6 +1,7 @@
 """What a tensor's device is, read from the device itself at its first use."""
 
 import functools
+import os
 import re
 import warnings
 from contextlib import AbstractContextManager
@@ -14,6 +15,25 @@ from .. import runtime
 _VENDORS = {"cuda": "nvidia", "hip": "amd", "xpu": "intel"}
 _CUDA_BACKENDS = ("cuda", "hip")  # the two that PyTorch calls "cuda"
 _CAUTIOUS_SHARED_MEMORY = 32 * 1024
+# The multiprocessors of a usual model, which change no binary, and the shared memory that one program may use
+ARCHITECTURES = {
+    "sm75": (40, 65536),
+    "sm80": (108, 166912),
+    "sm86": (82, 101376),
+    "sm87": (16, 166912),
+    "sm89": (128, 101376),
+    "sm90": (132, 232448),
+    "sm100": (148, 232448),
+    "sm103": (148, 232448),
+    "sm120": (170, 101376),
+    "sm121": (48, 101376),
+    "gfx90a": (104, 65536),
+    "gfx942": (304, 65536),
+    "gfx950": (256, 163840),
+    "gfx1100": (48, 65536),
+}
+SIMULATED = ("sm80", "sm86", "sm89", "sm120")  # they multiply with `mma.sync`, which Hopper has too
+AS_ARCH = "_GEMSATTN_AS_ARCH"  # the variable that takes `--as-arch` to the worker processes
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +45,7 @@ class Device:
     shared_memory: int  # bytes that one program may use
     target: Any = None  # Triton's GPUTarget; None under the interpreter
     cuda_index: int | None = None  # of an NVIDIA GPU that is there, on which we launch through the driver
+    is_simulated: bool = False  # `target` is then a Hopper GPU's, which stands in for `arch`
 
     @property
     def model(self) -> str:
@@ -43,7 +64,9 @@ class Device:
 
     @property
     def capability(self) -> int:
-        """Returns NVIDIA's compute capability, as in 90, or 0 for other vendors."""
+        """Returns NVIDIA's compute capability, as in 90, or 0 for other vendors. A simulation has its `arch`'s."""
+        if self.is_simulated:
+            return int(self.arch.removeprefix("sm"))
         return self.target.arch if self.vendor == "nvidia" else 0
 
 
@@ -84,6 +107,16 @@ def from_target(name: str, target: Any, multiprocessors: int, shared_memory: int
     return Device(name, vendor, _file_name(arch), multiprocessors, shared_memory, target)
 
 
+def simulated_arch() -> str | None:
+    return os.environ.get(AS_ARCH)
+
+
+def simulated(hopper: Device, arch: str) -> Device:
+    """Returns a Hopper GPU with another's architecture and shared memory. Its name gives it tables of its own."""
+    name, (_, shared_memory) = f"{arch} simulated on {hopper.name}", ARCHITECTURES[arch]
+    return replace(hopper, name=name, arch=arch, shared_memory=shared_memory, is_simulated=True)
+
+
 @functools.cache
 def describe(device: torch.device) -> Device | None:
     """Describes a PyTorch device, or returns `None` where our kernels cannot run."""
@@ -118,7 +151,8 @@ def _ask_pytorch(device: torch.device) -> Device:
     gpu = torch.cuda.get_device_properties(index)
     target = runtime.triton_compat.gpu_target("cuda", 10 * gpu.major + gpu.minor, gpu.warp_size)
     shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return replace(from_target(gpu.name, target, gpu.multi_processor_count, shared_memory), cuda_index=index)
+    real = replace(from_target(gpu.name, target, gpu.multi_processor_count, shared_memory), cuda_index=index)
+    return simulated(real, arch) if (arch := simulated_arch()) else real
 
 
 def _ask_rocm_driver(device: torch.device) -> Device:

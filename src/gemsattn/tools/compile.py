@@ -12,7 +12,7 @@ from .. import runtime
 from ..core.params import FwdParams, NewTokens
 from ..ops.dry_run import Compiled, compile_pass
 from ..runtime import tables
-from ..runtime.device import Device, describe, from_target, interpreting
+from ..runtime.device import ARCHITECTURES, Device, describe, from_target, interpreting
 from ..runtime.tables.key import ConfigKey
 from ..runtime.tables.schema import Rule
 from ..runtime.workers import Failure, heartbeat, in_workers, spare_cores
@@ -21,33 +21,16 @@ from .tune import workload
 from .tune.cases import META, Case, build
 
 TIMEOUT = 300  # seconds for one pass under one rule
-# The multiprocessors of a usual model, which change no binary, and the shared memory that one program may use
-ARCHITECTURES = {
-    "sm75": (40, 65536),
-    "sm80": (108, 166912),
-    "sm86": (82, 101376),
-    "sm87": (16, 166912),
-    "sm89": (128, 101376),
-    "sm90": (132, 232448),
-    "sm100": (148, 232448),
-    "sm103": (148, 232448),
-    "sm120": (170, 101376),
-    "sm121": (48, 101376),
-    "gfx90a": (104, 65536),
-    "gfx942": (304, 65536),
-    "gfx950": (256, 163840),
-    "gfx1100": (48, 65536),
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--workload", type=Path, required=True, metavar="FILE", help="what `gemsattn run --record FILE` saved")
-    add("--arch", type=_architecture, choices=ARCHITECTURES, help="the GPU to compile for (the one in this machine)")
+    add("--arch", type=architecture, choices=ARCHITECTURES, help="the GPU to compile for (the one in this machine)")
     add("--jobs", type=int, metavar="N", help="compiling processes (one for each spare core, up to 16)")
 
 
-def _architecture(spelling: str) -> str:
+def architecture(spelling: str) -> str:
     return spelling.strip().lower().replace("_", "").replace("sm90a", "sm90")
 
 

@@ -55,7 +55,8 @@ def device_lines(label: str, device: Device) -> list[str]:
     ]
     in_force, user_tables = tables.in_force(device).tables, tables.user_tables()
     for table in in_force:
-        measured = f"measured on {table.measured_on}" if table.measured_on else "not measured"
+        source = table.measured_on
+        measured = "not measured" if not source else source if " simulated " in source else f"measured on {source}"
         lines.append(f"{'table':10}{tables.SHIPPED / table.name} ({measured})")  # a user's name is absolute
     lines += [
         f"{'unused':10}{table.name} (for another device)"

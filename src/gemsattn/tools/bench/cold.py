@@ -9,6 +9,7 @@ import torch
 from ... import enable, stats
 from ...ops.plan import UNTUNED
 from ...runtime.workers import CRASHES, Failure, Worker
+from ..simulation import restrict_pytorch
 from .first_call import compiled_kernels
 from .job_rows import JOB_ROWS
 from .jobs import JobRow
@@ -35,6 +36,7 @@ COLD_ROWS = tuple(map(ColdRow, JOB_ROWS))
 
 
 def _first_steps(row: ColdRow, device: torch.device) -> Result:
+    restrict_pytorch()
     torch.manual_seed(0)
     job = row.job.build(device)
     batches = [*job.steady, *job.fresh]

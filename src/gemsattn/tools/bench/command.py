@@ -1,6 +1,7 @@
 """Time gemsattn beside stock PyTorch, and beside FlexAttention, FA3 and FA4 where they apply and import."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ...runtime.device import describe
+from .. import simulation
 from ..environment import UsageError, gpu_or_interpreter, versions
 from .calls import measure_call
 from .cold import ColdRow, measure_cold
@@ -30,7 +32,7 @@ from .rows import CallRow, JaggedRow, LayerRow, PackedRow
 from .selection import Row, select
 from .serving import measure_serving
 from .sweep import SweepRow, measure_sweep
-from .timing import ROUNDS, Result
+from .timing import FLEX, ROUNDS, Result
 from .wall_clock import WallClock
 
 
@@ -55,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", nargs="?", type=Path, const=STDOUT, metavar="FILE", help="write JSON to FILE, or standard output")
     add("--plot", nargs="?", type=Path, const=Path("bench.png"), metavar="FILE", help="draw the speed-ups (bench.png)")
     add("--smoke", action="store_true", help="tiny sizes and one round, with or without a GPU; the times mean nothing")
+    simulation.add_argument(parser)
 
 
 def _measure(
@@ -89,15 +92,35 @@ def _measure(
     return [measure_serving(row, device, rounds)]
 
 
+def _for_simulation(rows: Sequence[Row], rivals: Sequence[str] | None) -> list[Row]:
+    """Leaves out the rows that are timed against FlexAttention. It would keep Hopper's instructions, as rivals do."""
+    if rivals:
+        raise UsageError("--rivals cannot go with --as-arch: those libraries would use Hopper's instructions")
+    unfair = [row for row in rows if isinstance(row, LayerRow) or (isinstance(row, FlexRow) and row.baseline == FLEX)]
+    if unfair:
+        names = ", ".join(row.name for row in unfair)
+        print(f"gemsattn: FlexAttention cannot be simulated, so these rows are left out: {names}", file=sys.stderr)
+    if len(unfair) == len(rows):
+        raise UsageError("no row is left for --as-arch")
+    return [row for row in rows if row not in unfair]
+
+
 def run(arguments: argparse.Namespace) -> int:
     for option in ("jobs", "seed"):  # Python's generator takes a seed's magnitude
         if (number := getattr(arguments, option) or 0) < 0:
             raise UsageError(f"--{option} must be 0 or more, got {number}")
     rows = select(arguments.rows, arguments.seed)
+    if arguments.as_arch:
+        rows = _for_simulation(rows, arguments.rivals)
     if arguments.list:
         print(*(f"{row.name}  {row}" if isinstance(row, SweepRow) else row.name for row in rows), sep="\n")
         return 0
     check_destinations(arguments.json, arguments.plot)
+    with simulation.simulating(arguments.as_arch):
+        return _bench(rows, () if arguments.as_arch else arguments.rivals, arguments)
+
+
+def _bench(rows: Sequence[Row], rivals: Sequence[str] | None, arguments: argparse.Namespace) -> int:
     device = gpu_or_interpreter()
     if arguments.smoke:
         rows = [row.shrunk() for row in rows]
@@ -118,7 +141,7 @@ def run(arguments: argparse.Namespace) -> int:
                 progress.update(task, description=news, refresh=True)
             for done, row in enumerate(rows):
                 progress.update(task, description=row.name, completed=done, refresh=True)
-                results = _measure(row, arguments.rivals, device, rounds, wall_clock)
+                results = _measure(row, rivals, device, rounds, wall_clock)
                 publisher.add(row.name, [replace(result, kind=kind_of(row, result.timed)) for result in results])
     finally:
         wall_clock.close()

@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ... import disable, enable, reset_stats, stand_in, stats
 from ...ops.plan import UNTUNED
 from ...runtime.workers import CRASHES, Failure, Worker, failure_of, finished
+from ..simulation import restrict_pytorch
 from .timing import NO_CUDNN, OURS
 
 TIMEOUT = 300  # seconds
@@ -108,6 +109,7 @@ class Runner:
     def prepare(self, build: Callable[[torch.device], Workload], baselines: Sequence[str], disabled: bool) -> Prepared:
         """Builds the workload, warms it up, and pins the process to the cores on which it is timed."""
         use_unnamed_locks()
+        restrict_pytorch()
         _move_threads(self._cores)
         if self._name == OURS:
             stand_in("flash_attn")  # for any row, since it is too late once an earlier one has imported its model

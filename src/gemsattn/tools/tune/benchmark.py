@@ -21,6 +21,7 @@ from ...runtime.tables.config import KernelConfig
 from ...runtime.tables.schema import PASSES, Rule, Table
 from ...runtime.workers import failure_of, heartbeat
 from ..bench.timing import Call, gpu_seconds, median_seconds
+from ..simulation import restrict_pytorch
 from .cases import META, Case, build
 from .classes import CallClass
 
@@ -81,6 +82,7 @@ def _stock_call(case: Case, params: FwdParams) -> Call | None:
         return None
     if is_causal and (case.right or mask is not None or not (case.top_left or case.queries == case.keys)):
         return None
+    restrict_pytorch()
     q, k, v = (tensor.detach().requires_grad_(case.direction == "backward") for tensor in params.qkv)
     attend = functools.partial(
         torch.nn.functional.scaled_dot_product_attention,

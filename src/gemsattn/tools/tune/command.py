@@ -18,13 +18,14 @@ from ...core.support import MAX_HEAD_DIM
 from ...ops.backends import load_backend
 from ...ops.devices import required_device
 from ...runtime import tables
-from ...runtime.device import Device, describe
+from ...runtime.device import SIMULATED, Device, describe
 from ...runtime.files import cache_folder, config_folder
 from ...runtime.tables.config import BACKENDS
 from ...runtime.tables.reader import canonical_dtype, read_table
 from ...runtime.tables.schema import PASSES, Rule
 from ...runtime.tables.writer import table_text
 from ...runtime.workers import Worker, spare_cores
+from .. import simulation
 from ..environment import UsageError, check_writable, devices_at_hand, versions, writing
 from . import classes, report, update, workload
 from .benchmark import Benchmarker, Compiler
@@ -55,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--jobs", type=int, metavar="N", help="compiling processes (one for each spare core, up to 16)")
     add("--restart", action="store_true", help="forget what an unfinished run has measured")
     add("--check", type=Path, metavar="FILE", help="tune nothing: print a table's rules as they are understood")
+    simulation.add_argument(parser)
 
 
 def _check_numbers(arguments: argparse.Namespace) -> None:
@@ -80,6 +82,11 @@ def _classes(arguments: argparse.Namespace, device: Device, backends: Sequence[s
     raise UsageError(f"{arguments.workload} holds no call" + " that passes the filters" * bool(recorded))
 
 
+def _simulation_in(name: str) -> str | None:
+    """Returns the architecture that a device's name, or a `measured_on`, says was simulated."""
+    return next((arch for arch in SIMULATED if f"{arch} simulated" in name), None)
+
+
 def _destination(arguments: argparse.Namespace, device: Device) -> Path:
     """Returns the table to update, once it is known to be readable and writable: measuring takes minutes."""
     path: Path | None = arguments.output
@@ -87,7 +94,9 @@ def _destination(arguments: argparse.Namespace, device: Device) -> Path:
         path = config_folder() / f"{tables.places(device, tables.user_tables().vendor(device))[0]}.yaml"
         path.parent.mkdir(parents=True, exist_ok=True)
     check_writable(path)
-    update.existing(path)
+    measured_on = update.existing(path).measured_on
+    if measured_on and _simulation_in(measured_on) != _simulation_in(device.name):
+        raise UsageError(f"{path} is from {measured_on}, so the rules of {device.name} need another --output")
     return path
 
 
@@ -197,7 +206,8 @@ def _tune(arguments: argparse.Namespace) -> int:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.check is None:
         try:
-            return _tune(arguments)
+            with simulation.simulating(arguments.as_arch):
+                return _tune(arguments)
         except OSError as error:
             if error.filename is None:
                 raise
