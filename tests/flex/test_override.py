@@ -6,6 +6,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_bloc
 from torch.utils.checkpoint import checkpoint
 
 import gemsattn
+from gemsattn.runtime import tables
 from tests.flex.oracles import assert_agrees, by_broadcasting
 from tests.helpers import DEVICE, assert_counts, make_qkv, randn, size
 
@@ -147,3 +148,14 @@ def test_an_exported_graph_holds_pytorchs_op():
         with gemsattn.enable():
             code = torch.export.export(Model(), (float_qkv()[0],), strict=strict).graph_module.code
         assert ("higher_order.flex_attention" in code, "gemsattn" in code) == (True, False)
+
+
+def test_on_an_untuned_gpu_only_uncompiled_and_strict_calls_are_ours(monkeypatch):
+    monkeypatch.setattr(tables, "is_measured", lambda device: False)
+    qkv, compiled = float_qkv(), torch.compile(flex_attention, fullgraph=True, backend="eager")
+    with gemsattn.enable():
+        torch.testing.assert_close(flex_attention(*qkv), compiled(*qkv))
+    assert_counts("portable", forward=1, handled=1, reasons={"untuned GPU (run gemsattn tune)": 1})
+    with gemsattn.enable(strict=True):
+        compiled(*qkv)
+    assert_counts("portable", forward=1, handled=1)

@@ -18,8 +18,9 @@ from ..core.flex_compat import copy_of, flex_module, in_compiled_function, run_w
 from ..core.mods.symbols import UntranslatableError
 from ..core.support import NONDETERMINISTIC_MOD, UnsupportedReason
 from ..core.torch_compat import has_saved_tensor_hooks, is_real_call, is_transformed
-from ..ops.devices import unsupported_device
-from ..ops.plan import NoPlanError
+from ..ops.devices import required_device, unsupported_device
+from ..ops.plan import UNTUNED, NoPlanError
+from ..runtime import tables
 from ..runtime.device import describe
 from . import fallback, state
 from .recomputation import state_of_first_run
@@ -40,6 +41,11 @@ def _runs_on(device: torch.device) -> bool:
 
 
 @run_while_tracing
+def _is_measured(where: torch.device) -> bool:
+    return tables.is_measured(required_device(where))
+
+
+@run_while_tracing
 def _is_exporting() -> bool:
     """Asks outside of Dynamo, which in torch 2.11 says yes whenever it traces."""
     return torch.compiler.is_exporting()
@@ -56,6 +62,7 @@ def _are_plain(*tensors: Any) -> bool:
 
 
 def _attempt(
+    strict: bool,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -72,6 +79,9 @@ def _attempt(
         return [_SUBCLASS]
     if not _runs_on(query.device):
         return [unsupported_device(NAMES.q, query.device)]
+    is_compiled = in_compiled_function()
+    if is_compiled and not strict and not _is_measured(query.device):  # uncompiled, PyTorch's is not fused
+        return [UNTUNED]
     if is_transformed():
         return [_TRANSFORM]
     if kernel_options is not None and kernel_options.get("BACKEND", "AUTO") != "AUTO":
@@ -80,7 +90,7 @@ def _attempt(
         return [UnsupportedReason("scale", "scale is not a Python number")]
     try:
         # Uncompiled, PyTorch reads a block mask's function and not its lists. Programs may rely on that.
-        mods = trace_mods(query, score_mod, None, block_mask, follows_lists=in_compiled_function())
+        mods = trace_mods(query, score_mod, None, block_mask, follows_lists=is_compiled)
     except UntranslatableError as error:
         return [UnsupportedReason("op in score_mod or mask_mod", error.args[0])]
     except Exception:  # whatever stops a function on symbols: a fault of its own shows again in PyTorch
@@ -105,7 +115,7 @@ def override(*args: Any) -> Any:
         switch = state_of_first_run("flex_attention", switch)
     if not switch.enabled:
         return _stock(*args[:-1], return_aux=args[-1])
-    found = _attempt(*args)
+    found = _attempt(switch.strict, *args)
     if type(found) is not list:
         return found
     result = _stock(*args[:-1], return_aux=args[-1])
