@@ -14,7 +14,8 @@ from tests.helpers import DEVICE, HALF, next_dropout, preferring, randn, size
 from tests.sequences import make_call
 
 LAYOUTS = ("dense", "packed", "cached", "paged", "packed on a cache", "packed on pages")
-LEARNED = ("q", "k", "v", "bias", "sinks", "table")
+LEARNED = ("q", "k", "v", "bias", "sinks")
+_WITH_TABLE = (*LEARNED, "table")
 
 
 def arguments(layout, lens_q, lens_k, **options):
@@ -144,7 +145,7 @@ def _with_leaves(args, learned, dtype=None):
         wide = dtype if name in "qkv" or dtype is None else torch.promote_types(dtype, tensor.dtype)
         return tensor.to(wide or tensor.dtype).requires_grad_(name in learned)
 
-    return args | {name: converted(name) for name in LEARNED if name in args}
+    return args | {name: converted(name) for name in _WITH_TABLE if name in args}
 
 
 def _incoming(results, sources):
@@ -175,7 +176,7 @@ def _expected_kernels(backend, args, learned):
 
 def check_attention(backend, args, backward=True, through_lse=True):
     """Holds the output, the log-sum-exp and all gradients to the promised accuracy. Returns the first two."""
-    learned = [name for name in LEARNED if backward and name in args and args[name].dtype != FLOAT8]
+    learned = [name for name in _WITH_TABLE if backward and name in args and args[name].dtype != FLOAT8]
     dtype = HALF if args["q"].dtype == FLOAT8 else args["q"].dtype
     keep = None
     if probability := args.get("dropout_p"):

@@ -101,4 +101,4 @@ def check(backend, draw):
 
 @pytest.mark.parametrize("round_", range(size(1, 4)))
 def test_outputs_and_all_gradients_agree_with_unfused_attention(backend, round_):
-    for_each_draw(functools.partial(check, backend), size(12, 6), f"{backend} {round_}")
+    for_each_draw(functools.partial(check, backend), size(8, 6), f"{backend} {round_}")

@@ -91,10 +91,12 @@ def test_an_op_has_pytorchs_value_and_derivatives(name):
     _, lse = gemsattn.flex_attention(
         x.view(1, 1, count, 1), one, one, lambda score, b, h, q, k: expression(score, q - 8, w[q]), return_lse=True
     )
-    got = [lse.flatten(), *torch.autograd.grad(lse.sum(), (x, w), materialize_grads=True)]
+    # With a graph, the gradients come from the unfused reference.
+    unfused = torch.autograd.grad(lse.sum(), (x, w), create_graph=True, materialize_grads=True)
+    got = [lse.flatten(), *torch.autograd.grad(lse.sum(), (x, w), materialize_grads=True), *unfused]
     assert gemsattn.stats().kernels["portable backward"] == 1
     value = (expression(x, torch.arange(count, device=DEVICE) - 8, w) + 0 * x + 0 * w).float()
-    torch.testing.assert_close(got, [value, *torch.autograd.grad(value.sum(), (x, w))], rtol=2e-5, atol=2e-5)
+    torch.testing.assert_close(got, [value, *torch.autograd.grad(value.sum(), (x, w)) * 2], rtol=2e-5, atol=2e-5)
 
 
 def _branching(score, b, h, q_idx, kv_idx):

@@ -6,9 +6,10 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_bloc
 from torch.utils.checkpoint import checkpoint
 
 import gemsattn
+from gemsattn.patch import flex_override
 from gemsattn.runtime import tables
 from tests.flex.oracles import assert_agrees, by_broadcasting
-from tests.helpers import DEVICE, assert_counts, make_qkv, randn, size
+from tests.helpers import DEVICE, assert_counts, in_force, make_qkv, randn, size
 
 pytestmark = [pytest.mark.filterwarnings("ignore:flex_attention called without"), pytest.mark.usefixtures("portable")]
 LENGTH = size(32, 256)
@@ -159,3 +160,45 @@ def test_on_an_untuned_gpu_only_uncompiled_and_strict_calls_are_ours(monkeypatch
     with gemsattn.enable(strict=True):
         compiled(*qkv)
     assert_counts("portable", forward=1, handled=1)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("reason", ["tensor subclass", "flex_attention under a transform", "scale", "no kernel"])
+def test_other_reasons_to_stay_with_pytorch(reason):
+    q, k, v = float_qkv()
+    subclassed, scale = q.as_subclass(Subclass), torch.tensor([0.3])
+    calls = {
+        "tensor subclass": lambda: flex_attention(subclassed, k, v),
+        "flex_attention under a transform": torch.autograd.forward_ad.dual_level()(lambda: flex_attention(q, k, v)),
+        "scale": lambda: flex_attention(q, k, v, scale=scale),
+        "no kernel": lambda: flex_attention(q, k, v),
+    }
+    expected = calls[reason]()
+    with gemsattn.enable(), in_force():  # no table gives a kernel
+        assert torch.equal(calls[reason](), expected)
+    assert_counts("portable", reasons={reason: 1})
+
+
+def test_a_deterministic_gradient_of_a_captured_tensor_stays_with_pytorch():
+    qkv, slopes = float_qkv(), randn(2, dtype=torch.float32).requires_grad_()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with gemsattn.enable():
+            got = flex_attention(*qkv, alibi(slopes))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(got, by_broadcasting(*qkv, alibi(slopes), None)[0])
+    assert_counts("portable", reasons={"deterministic gradient of score_mod": 1})
+
+
+def test_an_unknown_version_is_left_alone(monkeypatch):
+    def unknown(query, key, value, new_argument=None):
+        return query
+
+    monkeypatch.setattr(torch.nn.attention.flex_attention, "flex_attention", unknown)
+    with pytest.warns(UserWarning, match="does not know this version of flex_attention"):
+        flex_override.hook_flex_attention()
+    assert unknown(1, 2, 3) == 1

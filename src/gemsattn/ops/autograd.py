@@ -33,6 +33,9 @@ def _differentiable_gradients(
         out, lse = reference.attention(params, torch.float32)
         out = out.to(dout.dtype)
         results, incoming = ([out], [dout]) if dlse is None else ([out, lse], [dout, dlse])
+        # A `score_mod` may ignore all that is wanted, and autograd refuses a result that depends on nothing.
+        zero = next(iter(sources.values())).flatten()[:0].sum()
+        results = [result if result.requires_grad else result + zero for result in results]
         grads = torch.autograd.grad(
             results, list(sources.values()), incoming, create_graph=True, materialize_grads=True
         )

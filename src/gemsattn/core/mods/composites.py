@@ -102,7 +102,8 @@ def _where(trace: Emitter, condition: Any, input: Any, other: Any) -> Any:
 
 def _softplus(trace: Emitter, input: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
     scaled = input * beta
-    return _where(trace, scaled > threshold, input, _clamp(trace, scaled, max=threshold).exp().log1p() / beta)
+    is_large = scaled > threshold
+    return _where(trace, is_large, input, _where(trace, is_large, 0.0, scaled).exp().log1p() / beta)
 
 
 def _logsigmoid(trace: Emitter, input: Any) -> Any:
