@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 import torch
+from hypothesis.internal.conjecture import providers
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
@@ -17,6 +18,9 @@ os.environ.update(GEMSATTN_CONFIG_DIR=f"{_home}/config", GEMSATTN_CACHE_DIR=f"{_
 os.environ.pop("GEMSATTN_VENDOR", None)
 # For pytest's workers and all that they start: each core has its worker, and idle BLAS threads spin.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# Hypothesis would also draw the constants of whatever modules a worker has imported, so a seed would fix nothing.
+providers._get_local_constants = lambda: providers._local_constants
 
 pytest.register_assert_rewrite(
     "tests.helpers", "tests.api.combinations", "tests.flex.oracles", "tests.patch.against_math"

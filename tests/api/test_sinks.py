@@ -67,3 +67,17 @@ def test_without_keys_the_lse_is_the_sink():
     assert lse.tolist() == [[[1] * 3, [-2] * 3]]
     assert torch.autograd.grad(lse.sum(), sinks)[0].tolist() == [3, 3]
     assert torch.autograd.grad(attention(q, k, k, sinks=sinks).sum(), sinks)[0].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("layout", ["dense", "packed"])
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_a_bias_without_keys_gets_what_does_not_cancel_over_a_row(layout, has_sinks):
+    """It is the log-sum-exp's gradient, less the sink's share: so the bias acts as minus the sink does."""
+    args = arguments(layout, [20, 7], [30, 9], heads=2)
+    bias = torch.zeros(2, 2, 20, 1, device=DEVICE, requires_grad=True)
+    sinks = torch.zeros(2, device=DEVICE, requires_grad=True)
+    _, lse = results = attention(**args, bias=bias, sinks=sinks if has_sinks else None, return_lse=True)
+    dout, dlse = torch.randn_like(results[0]), torch.randn_like(lse).masked_fill(lse.isinf(), 0)
+    dbias, dsinks = torch.autograd.grad(results, (bias, sinks), (dout, dlse), materialize_grads=True)
+    of_heads = dlse.transpose(0, -2).flatten(1).sum(1)
+    torch.testing.assert_close(dbias.sum((0, 2, 3)) + dsinks, of_heads, atol=1e-4, rtol=1e-4)

@@ -1,5 +1,6 @@
 """Plans the backward pass of a call that `support` has accepted."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,6 +19,7 @@ from ..runtime.tables.config import KernelConfig
 from .copies import deliver, readable, with_readable_inputs, without_negation, writable
 from .forward import has_bool_mask, mask_bits, with_listed_blocks
 from .plan import FirstRulePlanner, NoPlanError, Plan, Planner
+from .row_bias import row_bias_gradient
 
 if TYPE_CHECKING:
     from ..backends.helpers.statistics import Statistics
@@ -169,6 +171,12 @@ def plan_backward(planner: Planner, params: BwdRefs, into: Destinations) -> Plan
     if into.dbias is not None:
         if into.dbias.shape[3] == 1 and params.ignores_shared_scores:
             builder.call(Tensor.zero_, into.dbias)
+        elif into.dbias.shape[3] == 1 and params.has_all_keys:
+            call, (out, lse) = params.forward, params.outputs
+            gradient = functools.partial(row_bias_gradient, len_q=call.longest[0])
+            builder.call(
+                gradient, into.dbias, out, params.dout, lse, params.dlse, call.scoring.sinks, call.query_offsets
+            )
         else:
             plans.append(_plan_bias_gradient(planner, params, into.dbias, stats, into.grads is not None))
     if any(into.dcaptured):
