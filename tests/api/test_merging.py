@@ -33,7 +33,7 @@ def test_parts_give_the_whole_and_its_gradients(portable):
     incoming = [torch.randn_like(tensor) for tensor in whole]
     got, expected = ((*each, *torch.autograd.grad(each, sources, incoming)) for each in (merged, whole))
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
-    assert_counts(portable, forward=3, backward=3, bias_gradient=3)
+    assert_counts(portable, forward=3, backward=3, bias_gradient=2)  # the bias of a single key needs no kernel
 
 
 @pytest.mark.parametrize("shape", [(1, 5, 2, 4), (5, 2, 4)])
