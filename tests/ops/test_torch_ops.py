@@ -48,7 +48,7 @@ def test_both_passes_pass_opcheck(portable, make):
     call = make()
     assert_keeps_its_contract(torch_ops.forward_op, call.args)
     out, lse = torch_ops.forward_op(*call.args)
-    for op in (torch_ops.backward_op, torch_ops.bias_gradient_op)[: 1 if call.bias is None else 2]:
+    for op in (torch_ops.backward_op, torch_ops.plain_ops.bias_gradient)[: 1 if call.bias is None else 2]:
         assert_keeps_its_contract(
             op, detached((out.clone(), out, lse, None if call.sinks is None else lse.exp(), *call.args))
         )

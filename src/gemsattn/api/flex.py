@@ -50,7 +50,7 @@ def _request(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Requ
 _FLEX = EntryPoint(_request, slots_of("q", "k", "v"), tokens_first=False)
 
 
-def _for_each_query(query: Tensor, tensor: Tensor) -> Tensor:
+def _expanded_to_batch(query: Tensor, tensor: Tensor) -> Tensor:
     """Expands keys or values that the whole batch shares, as a pool of pages is."""
     is_batch = isinstance(query, Tensor) and isinstance(tensor, Tensor) and tensor.dim() == query.dim() == 4
     if is_batch and tensor.shape[0] == 1 and query.shape[0] != 1:
@@ -89,7 +89,7 @@ def try_flex_attention(
     if return_lse and return_aux is not None:
         return [invalid("return_lse and return_aux cannot both be given; pass return_aux=AuxRequest(lse=True)")]
     returns_lse = bool(return_lse if return_aux is None else return_aux.lse)
-    key, value = _for_each_query(query, key), _for_each_query(query, value)
+    key, value = _expanded_to_batch(query, key), _expanded_to_batch(query, value)
     result = _attend((query, key, value), mods, (scale, enable_gqa, returns_lse), names)
     if return_aux is None or type(result) is list:
         return result

@@ -11,7 +11,7 @@ from ..core.mods.graph import with_factor
 from ..core.mods.tracing import trace_mask_mod, trace_score_mod
 from ..core.params import MAX_LENGTH, BlockLists, FwdParams
 from ..core.support import UnsupportedReason, invalid
-from ..ops.flat_mods import FlatMods, joined, with_mods
+from ..ops.flat_mods import FlatMods, new_flat_mods, with_mods
 from . import checks
 
 if TYPE_CHECKING:
@@ -109,5 +109,5 @@ def trace_mods(
             mask_mod = None
     device = q.device if isinstance(q, Tensor) else torch.device("cpu")  # anything else is refused later
     score = None if score_mod is None else trace_score_mod(score_mod, device)
-    mods = joined(score, None if mask_mod is None else trace_mask_mod(mask_mod, device), lists)
+    mods = new_flat_mods(score, None if mask_mod is None else trace_mask_mod(mask_mod, device), lists)
     return TracedMods(mods.tensors, (lengths, mods.numbers, mods.score_graph, mods.mask_graph, mods.block_size))

@@ -1,6 +1,6 @@
 """The gradients of a call through the `torch.library` ops, for whoever needs to see the passes as ops."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ..core.layout import stored_copy
 from ..core.padded_batch import is_cut
 from ..core.params import FwdParams, Outputs
 from ..core.support import Names, no_backward_reasons, refuse
-from ..core.torch_compat import has_saved_tensor_hooks, in_forward_ad, is_observed, may_have_tangents, needs_dispatch
+from ..core.torch_compat import has_saved_tensor_hooks, is_observed, may_have_tangents, needs_dispatch
 from .flat_call import CALL_ARGS, DEFAULT_NAMES, LATER_ARGS, FlatCall, flatten, from_args, from_parts, unflatten
 from .flat_mods import mod_names
 from .gradients import ROW_GRADIENTS, needs_row_gradients, run_backward
@@ -52,7 +52,7 @@ def gradients(
     if (dout is None and dlse is None) or not wanted:
         return {}
     dout = torch.zeros_like(outputs.out) if dout is None else dout
-    if torch.is_grad_enabled() or (in_forward_ad() and may_have_tangents(dout, dlse)):
+    if torch.is_grad_enabled() or may_have_tangents(dout, dlse):
         with torch.enable_grad():
             return _differentiable_gradients(call, outputs, dout, dlse, wanted)
     # A tracer or a mode may be watching only this half.
@@ -70,11 +70,14 @@ def gradients(
     return {name: grads[name] for name in wanted}
 
 
+def saveable(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
+    """Copies the tensors that were made in inference mode, such as a cached mask, which autograd refuses to save."""
+    return [stored_copy(each) if each is not None and each.is_inference() else each for each in tensors]
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    # Autograd refuses to save a tensor that was made in inference mode, such as a cached mask.
     call = from_args(inputs)
-    saved = [stored_copy(each) if each is not None and each.is_inference() else each for each in call.tensors]
-    ctx.save_for_backward(*output, *saved)
+    ctx.save_for_backward(*output, *saveable(call.tensors))
     ctx.options = call.options
     ctx.set_materialize_grads(False)
 
@@ -96,13 +99,18 @@ for _ops in (plain_ops, mod_ops):
     torch.library.register_autograd(_ops.forward, _op_gradients, setup_context=_save)
 
 
-def attend_as_op(
-    params: FwdParams, deterministic: bool = False, names: Names = DEFAULT_NAMES, stack: Tensor | None = None
-) -> Outputs:
-    """Runs a differentiable call through the forward op."""
+def flatten_to_save(params: FwdParams, deterministic: bool, names: Names, stack: Tensor | None = None) -> FlatCall:
+    """Flattens a call that its backward must repeat: with dropout's seed drawn, and a mask that stays as it is."""
     mask = params.masking.mask
     if mask is not None and not torch.compiler.is_compiling() and has_saved_tensor_hooks():
         # Hooks turn off autograd's check that what was saved is unchanged, and the caller may reuse the tensor.
         params = params.with_dense_mask(stored_copy(mask))
-    call = flatten(seeded(params), deterministic, names, stack)
+    return flatten(seeded(params), deterministic, names, stack)
+
+
+def attend_as_op(
+    params: FwdParams, deterministic: bool = False, names: Names = DEFAULT_NAMES, stack: Tensor | None = None
+) -> Outputs:
+    """Runs a differentiable call through the forward op."""
+    call = flatten_to_save(params, deterministic, names, stack)
     return Outputs(*call_op(ops_for(call).forward, *call.args))

@@ -40,11 +40,18 @@ class PlannedBackward(NamedTuple):
     delta: TensorRef
 
 
-def _with_readable_inputs(builder: PassBuilder, params: BwdRefs) -> BwdRefs:
-    call = with_listed_blocks(builder, with_readable_inputs(builder, params.forward))
+def readable_forward(
+    builder: PassBuilder, call: FwdRefs, outputs: Outputs[TensorRef]
+) -> tuple[FwdRefs, Outputs[TensorRef]]:
+    """Returns a forward's call and outputs in the forms that the kernels of its derivatives read."""
+    call = with_listed_blocks(builder, with_readable_inputs(builder, call))
     if has_bool_mask(call):
         call = call.with_dense_mask(mask_bits(builder, call))
-    outputs = Outputs(readable(builder, params.outputs.out), without_negation(builder, params.outputs.lse))
+    return call, Outputs(readable(builder, outputs.out), without_negation(builder, outputs.lse))
+
+
+def _with_readable_inputs(builder: PassBuilder, params: BwdRefs) -> BwdRefs:
+    call, outputs = readable_forward(builder, params.forward, params.outputs)
     dout, dlse = readable(builder, params.dout), params.dlse and without_negation(builder, params.dlse)
     return BwdParams(call, outputs, dout, params.deterministic, params.has_all_keys, dlse)
 

@@ -10,19 +10,17 @@ from ..core.layout import TensorRef
 from ..core.params import Outputs
 from ..runtime.passes import PassBuilder, PreparedPass
 from ..runtime.tables.config import KernelConfig
+from .backward import readable_forward
 from .binding import bind, binding_of, new_lse, new_result
-from .copies import deliver, readable, readable_bias, with_readable_inputs, without_negation, writable
+from .copies import deliver, readable, readable_bias, without_negation, writable
 from .flat_call import FlatCall, unflatten
-from .forward import empty_output, has_bool_mask, mask_bits, with_listed_blocks
+from .forward import empty_output
 from .plan import Plan, Planner, new_planner
 from .prepared import Tensors, prepared
 
 
 def _with_readable_inputs(builder: PassBuilder, params: TangentRefs) -> TangentRefs:
-    call = with_listed_blocks(builder, with_readable_inputs(builder, params.forward))
-    if has_bool_mask(call):
-        call = call.with_dense_mask(mask_bits(builder, call))
-    outputs = Outputs(readable(builder, params.outputs.out), without_negation(builder, params.outputs.lse))
+    call, outputs = readable_forward(builder, params.forward, params.outputs)
     *of_rows, of_bias, of_sinks = params.tangents
     tangents = [each and readable(builder, each) for each in of_rows]
     tangents += (

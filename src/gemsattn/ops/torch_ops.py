@@ -163,7 +163,7 @@ def _define_passes(suffix: str, call: str) -> PassOps:
 
 _WITH_MODS = f"{schema(FlatCall)}, {MODS_SCHEMA}"
 plain_ops, mod_ops = _define_passes("", schema(FlatCall)), _define_passes("_with_mods", _WITH_MODS)
-forward_op, backward_op, bias_gradient_op = plain_ops
+forward_op, backward_op = plain_ops.forward, plain_ops.backward
 captured_gradients_op = define(
     "_captured_gradients",
     f"(int[] places, {_RESULTS}, {_WITH_MODS}) -> Tensor[]",

@@ -12,13 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.dropout import seeded
-from ..core.layout import stored_copy
 from ..core.params import FLOAT8, FwdParams, Outputs
 from ..core.support import Names
 from ..core.torch_compat import (
     apply_at_one_level,
-    has_saved_tensor_hooks,
     hide_from_dynamo,
     in_forward_ad,
     in_nested_jvp,
@@ -26,7 +23,7 @@ from ..core.torch_compat import (
     requires_grad_below,
 )
 from . import flops
-from .autograd import gradients
+from .autograd import flatten_to_save, gradients, saveable
 from .batching import Operands, over_samples
 from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, FlatCall, flatten, from_args, from_parts, schema, unflatten
 from .flat_mods import MOD, MODS_SCHEMA
@@ -45,8 +42,7 @@ _OF_BACKWARD = ("out", "lse", "out", "lse")  # the outputs, and their gradients
 
 def _save(ctx: Any, operands: Operands, tensors: Tensors) -> None:
     if any(ctx.needs_input_grad):
-        # Autograd refuses to save a tensor that was made in inference mode, such as a cached mask.
-        ctx.save_for_backward(*[stored_copy(t) if t is not None and t.is_inference() else t for t in tensors])
+        ctx.save_for_backward(*saveable(tensors))
     ctx.operands = operands
     ctx.set_materialize_grads(False)
 
@@ -259,9 +255,5 @@ def attend_transformed(params: FwdParams, deterministic: bool = False, names: Na
     """Runs a call that has tangents, or is under a transform of `torch.func`."""
     if _needs_gathering(params):
         params = gathered(params)
-    mask = params.masking.mask
-    if mask is not None and not torch.compiler.is_compiling() and has_saved_tensor_hooks():
-        # Hooks turn off autograd's check that what was saved is unchanged, and the caller may reuse the tensor.
-        params = params.with_dense_mask(stored_copy(mask))
-    call = flatten(seeded(params), deterministic, names)
+    call = flatten_to_save(params, deterministic, names)
     return Outputs(*call_op(_ops_for(call).forward, *call.args))

@@ -12,6 +12,7 @@ from ...runtime.device import Device
 from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ...runtime.tables.config import takes
+from ..common.block_mask import BlockMask
 from ..common.per_head import PerHead
 from ..common.tile_scheduler import PackGQA, TileScheduler
 from ..helpers.arguments import (
@@ -201,6 +202,12 @@ def bias_backward(
         builder.call(_sum_splits, total, dbias)
 
 
+def _block_mask_by_query(builder: PassBuilder, params: FwdRefs, config: PortableConfig) -> BlockMask | None:
+    if not uses_block_mask(params, config):
+        return None
+    return BlockMaskBuilder(builder, params).block_mask(config.block_m, config.block_n, by_key=False)
+
+
 def captured_backward(
     builder: PassBuilder,
     params: BwdRefs,
@@ -209,9 +216,8 @@ def captured_backward(
     has_stats: bool,
     config: PortableConfig,
 ) -> None:
-    fwd, device, block_mask = params.forward, builder.device, None
-    if uses_block_mask(fwd, config):
-        block_mask = BlockMaskBuilder(builder, fwd).block_mask(config.block_m, config.block_n, by_key=False)
+    fwd, device = params.forward, builder.device
+    block_mask = _block_mask_by_query(builder, fwd, config)
     if not has_stats:
         add_preprocess(builder, params, stats, config)
     scheduler = query_scheduler(fwd, config.block_m, config, device)
@@ -222,9 +228,8 @@ def captured_backward(
 
 
 def tangent(builder: PassBuilder, params: TangentRefs, into: Outputs[TensorRef], config: PortableConfig) -> None:
-    fwd, device, block_mask = params.forward, builder.device, None
-    if uses_block_mask(fwd, config):
-        block_mask = BlockMaskBuilder(builder, fwd).block_mask(config.block_m, config.block_n, by_key=False)
+    fwd, device = params.forward, builder.device
+    block_mask = _block_mask_by_query(builder, fwd, config)
     # The backward's preprocess gives P, also under a huge bias. The output stands in for `dout`, and delta is unused.
     as_backward = BwdParams(fwd, params.outputs, params.outputs.out)
     stats = reserve_statistics(builder, fwd, keeps_delta=False)
