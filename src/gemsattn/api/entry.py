@@ -69,8 +69,11 @@ class EntryPoint:
     def _attend(self, tensors: Tensors, options: tuple[Any, ...]) -> Any:
         if (q := tensors[0]) is None or in_forward_ad() or has_saved_tensor_hooks():
             return None
-        if any([tensors[slot] is not None for slot in self._lengths]) and is_checking():  # noqa: C419  a list is faster
-            return None
+        for slot in self._lengths:
+            if tensors[slot] is not None:
+                if is_checking():
+                    return None
+                break
         try:
             # Unlike a tuple, this tells 1 from 1.0, takes lists, and refuses a tensor, whose value may change.
             option_bytes = marshal.dumps(options, _WITHOUT_REFERENCES)

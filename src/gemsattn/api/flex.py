@@ -1,7 +1,7 @@
 """PyTorch's `flex_attention`, on `(B, H, L, D)` tensors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -50,26 +50,32 @@ def _request(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Requ
 _FLEX = EntryPoint(_request, slots_of("q", "k", "v"), tokens_first=False)
 
 
-def _expanded_to_batch(query: Tensor, tensor: Tensor) -> Tensor:
+def _expanded_to_batch(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Expands keys or values that the whole batch shares, as a pool of pages is."""
-    is_batch = isinstance(query, Tensor) and isinstance(tensor, Tensor) and tensor.dim() == query.dim() == 4
-    if is_batch and tensor.shape[0] == 1 and query.shape[0] != 1:
-        return tensor.expand(query.shape[0], -1, -1, -1)
-    return tensor
+    if (
+        isinstance(query, Tensor)
+        and not query.is_nested
+        and len(shape := query.shape) == 4
+        and (batch := shape[0]) != 1
+    ):
+        if isinstance(key, Tensor) and len(shape := key.shape) == 4 and shape[0] == 1:
+            key = key.expand(batch, -1, -1, -1)
+        if isinstance(value, Tensor) and len(shape := value.shape) == 4 and shape[0] == 1:
+            value = value.expand(batch, -1, -1, -1)
+    return query, key, value
 
 
-def _attend(qkv: Sequence[Tensor], mods: TracedMods, options: tuple[Any, ...], names: Names) -> Any:
+def _attend(qkv: tuple[Tensor, ...], mods: TracedMods, options: tuple[Any, ...], names: Names) -> Any:
     """Returns the output, or the output and the log-sum-exp, or else a list of the reasons why it cannot."""
-    is_compiling = torch.compiler.is_compiling()
-    result = _FLEX.attend((*qkv, *mods.tensors), (mods.options, *options))
+    result = _FLEX.attend(qkv + mods.tensors, (mods.options, *options))
     if result is None:
         scale, enable_gqa, returns_lse = options
         params, found = translate(qkv[0], qkv[1], qkv[2], mods, scale, enable_gqa)
         if found:
             return found
-        out, lse = attend(params, names=names if is_compiling else NAMES)
+        out, lse = attend(params, names=names if torch.compiler.is_compiling() else NAMES)
         result = (out, lse) if returns_lse else out
-    if names.hook and not is_compiling:  # in a graph the op counts, each time that it runs
+    if names.hook and not torch.compiler.is_compiling():  # in a graph the op counts, each time that it runs
         handled.count += 1
     return result
 
@@ -89,14 +95,14 @@ def try_flex_attention(
     if return_lse and return_aux is not None:
         return [invalid("return_lse and return_aux cannot both be given; pass return_aux=AuxRequest(lse=True)")]
     returns_lse = bool(return_lse if return_aux is None else return_aux.lse)
-    key, value = _expanded_to_batch(query, key), _expanded_to_batch(query, value)
-    result = _attend((query, key, value), mods, (scale, enable_gqa, returns_lse), names)
+    qkv = _expanded_to_batch(query, key, value)
+    result = _attend(qkv, mods, (scale, enable_gqa, returns_lse), names)
     if return_aux is None or type(result) is list:
         return result
     (out, lse), max_scores = result if returns_lse else (result, None), None
     if return_aux.max_scores:  # a forward does not know them, since its softmax may speculate; a second finds them
         with torch.no_grad():
-            qkv = query, key, value[..., :_NARROW]
+            qkv = query, qkv[1], qkv[2][..., :_NARROW]
             max_scores = _attend(qkv, mods.times(_SHARPNESS), (scale, True, True), NAMES)[1].detach() / _SHARPNESS
     return out, flex_module().AuxOutput(lse=lse, max_scores=max_scores)
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from ..core.flex_compat import flex_module
 from ..core.mods.graph import with_factor
 from ..core.mods.tracing import trace_mask_mod, trace_score_mod
-from ..core.params import MAX_LENGTH, BlockLists, FwdParams
+from ..core.params import MAX_LENGTH, FwdParams
 from ..core.support import UnsupportedReason, invalid
-from ..ops.flat_mods import FlatMods, new_flat_mods, with_mods
+from ..ops.flat_mods import FlatMods, with_mods
 from . import checks
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ class TracedMods(NamedTuple):
 
 NO_MODS = TracedMods()
 _USUAL_BLOCK_SIZE = 128, 128
+_NO_FUNCTION, _NO_LISTS = ("", (), ()), ((), ())
 
 
 def block_sides(name: str, size: int | Sequence[int]) -> tuple[int, int]:
@@ -67,8 +68,8 @@ def block_sides(name: str, size: int | Sequence[int]) -> tuple[int, int]:
     return int(height), int(width)  # under `torch.compile` they may be symbols
 
 
-def _lists_of(block_mask: "BlockMask") -> BlockLists | None:
-    """Returns `None` for the single huge block by which PyTorch stands in for an absent mask."""
+def _lists_of(block_mask: "BlockMask") -> tuple[tuple[int, ...], tuple[Tensor, ...]] | None:
+    """Returns the fields of `BlockLists`, or `None` for the single huge block that is PyTorch's absent mask."""
     sides = block_mask.BLOCK_SIZE
     if torch.compiler.is_compiling() or sides != _USUAL_BLOCK_SIZE:  # the checks take a microsecond
         height, width = block_sides("block_mask.BLOCK_SIZE", sides)
@@ -80,7 +81,7 @@ def _lists_of(block_mask: "BlockMask") -> BlockLists | None:
         tensors += block_mask.full_kv_num_blocks, block_mask.full_kv_indices
     if (missing := 4 - tensors[1].dim()) > 0:
         tensors = tuple([tensor[(None,) * missing] for tensor in tensors])
-    return BlockLists(sides, tensors)
+    return sides, tensors
 
 
 def trace_mods(
@@ -108,6 +109,8 @@ def trace_mods(
         if lists is None and mask_mod is flex.noop_mask:
             mask_mod = None
     device = q.device if isinstance(q, Tensor) else torch.device("cpu")  # anything else is refused later
-    score = None if score_mod is None else trace_score_mod(score_mod, device)
-    mods = new_flat_mods(score, None if mask_mod is None else trace_mask_mod(mask_mod, device), lists)
-    return TracedMods(mods.tensors, (lengths, mods.numbers, mods.score_graph, mods.mask_graph, mods.block_size))
+    score_graph, of_score, score_numbers = _NO_FUNCTION if score_mod is None else trace_score_mod(score_mod, device)
+    mask_graph, of_mask, mask_numbers = _NO_FUNCTION if mask_mod is None else trace_mask_mod(mask_mod, device)
+    block_size, listed = lists or _NO_LISTS
+    options = lengths, score_numbers + mask_numbers, score_graph, mask_graph, block_size
+    return TracedMods(of_score + of_mask + listed, options)

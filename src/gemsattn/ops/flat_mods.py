@@ -32,12 +32,8 @@ class FlatMods(NamedTuple):
 def flatten_mods(params: FwdParams[T]) -> FlatMods | None:
     if not params.has_mods:
         return None
-    return new_flat_mods(params.scoring.score_mod, params.masking.mask_mod, params.masking.block_lists)
-
-
-def new_flat_mods(score_mod: Mod[T] | None, mask_mod: Mod[T] | None, lists: BlockLists[T] | None) -> FlatMods:
-    """Lays out a `score_mod`, a `mask_mod` and the lists of a `BlockMask` as the arguments of an op."""
-    score, mask, (block_size, listed) = score_mod or _ABSENT, mask_mod or _ABSENT, lists or ((), ())
+    score, mask = params.scoring.score_mod or _ABSENT, params.masking.mask_mod or _ABSENT
+    block_size, listed = params.masking.block_lists or ((), ())
     tensors = (*score.tensors, *mask.tensors, *listed)
     return FlatMods(tensors, (*score.numbers, *mask.numbers), score.graph, mask.graph, block_size)
 

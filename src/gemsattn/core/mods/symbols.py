@@ -110,11 +110,11 @@ class Trace:
             raise self.untranslatable(f"{name} with these arguments") from None
 
 
-def _trace_among(values: Any) -> Trace | None:
+def trace_among(values: Any) -> Trace | None:
     for value in values:
         if isinstance(value, Symbol):
             return value.trace
-        if isinstance(value, (tuple, list)) and (trace := _trace_among(value)) is not None:
+        if isinstance(value, (tuple, list)) and (trace := trace_among(value)) is not None:
             return trace
     return None
 
@@ -131,7 +131,7 @@ class Symbol:
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        trace = _trace_among(args) or _trace_among(kwargs.values())
+        trace = trace_among(args) or trace_among(kwargs.values())
         assert trace is not None
         return trace.apply(function, args, kwargs)
 
