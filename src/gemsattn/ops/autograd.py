@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import reference
 from ..core.dropout import seeded
 from ..core.layout import stored_copy
-from ..core.padded_batch import is_cut
 from ..core.params import FwdParams, Outputs
 from ..core.support import Names, no_backward_reasons, refuse
 from ..core.torch_compat import has_saved_tensor_hooks, is_observed, may_have_tangents, needs_dispatch
 from .flat_call import CALL_ARGS, DEFAULT_NAMES, LATER_ARGS, FlatCall, flatten, from_args, from_parts, unflatten
 from .flat_mods import mod_names
 from .gradients import ROW_GRADIENTS, needs_row_gradients, run_backward
+from .higher_order import in_float32, malformed_to_nan
 from .torch_ops import call_op, captured_gradients_op, mod_ops, ops_for, plain_ops
 from .validation import validate_flat
 
@@ -27,10 +26,10 @@ def _differentiable_gradients(
     # The views keep the inputs apart when they are one tensor.
     tensors: dict[str, Any] = dict(zip(call.tensor_names, call.tensors, strict=True))
     sources = {name: tensors[name].view_as(tensors[name]) for name in wanted}
-    params = unflatten(from_parts([*(tensors | sources).values()], call.options))
+    params = unflatten(call.with_tensors(sources))
     refuse(no_backward_reasons(params, call.names))
+    out, lse = in_float32(params)
     with torch.autocast(dout.device.type, enabled=False):
-        out, lse = reference.attention(params, torch.float32)
         out = out.to(dout.dtype)
         results, incoming = ([out], [dout]) if dlse is None else ([out, lse], [dout, dlse])
         # A `score_mod` may ignore all that is wanted, and autograd refuses a result that depends on nothing.
@@ -39,9 +38,9 @@ def _differentiable_gradients(
         grads = torch.autograd.grad(
             results, list(sources.values()), incoming, create_graph=True, materialize_grads=True
         )
-    if params.has_sequences:  # unfused attention clamps a malformed sequence, and cuts one that exceeds its maximum
-        is_malformed = outputs.lse.isnan().any() | is_cut(params)
-        grads = tuple(grad + torch.where(is_malformed, torch.nan, 0.0).to(grad.dtype) for grad in grads)
+    if params.has_sequences:
+        nan_or_zero = malformed_to_nan(params, outputs.lse, 0.0)
+        grads = tuple(grad + nan_or_zero.to(grad.dtype) for grad in grads)
     return dict(zip(sources, grads, strict=True))
 
 

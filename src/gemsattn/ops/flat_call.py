@@ -1,6 +1,7 @@
 """`FwdParams` as the flat list of tensors and numbers that a `torch.library` op takes."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -60,11 +61,11 @@ class FlatCall(NamedTuple):
     @property
     def args(self) -> tuple[Any, ...]:
         """Returns the arguments of an op, which `from_args` reads."""
-        return (*tuple(self)[CALL_ARGS], *(self.mods or ()))
+        return (*self[CALL_ARGS], *(self.mods or ()))  # type: ignore[misc]  # mypy takes the slice for an index
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        tensors: tuple[Any, ...] = tuple(self)[TENSOR_ARGS]
+        tensors: Any = self[TENSOR_ARGS]
         return tensors if self.mods is None else (*tensors, *self.mods.tensors)
 
     @property
@@ -78,7 +79,7 @@ class FlatCall(NamedTuple):
     @property
     def options(self) -> tuple[Any, ...]:
         """Returns all but the tensors. `from_parts` joins the two."""
-        return (*tuple(self)[OPTION_ARGS], self.mods and self.mods._replace(tensors=()))
+        return (*self[OPTION_ARGS], self.mods and self.mods._replace(tensors=()))  # type: ignore[misc]
 
     @property
     def sources(self) -> list[Tensor]:
@@ -87,7 +88,17 @@ class FlatCall(NamedTuple):
 
     @property
     def names(self) -> Names:
-        return Names(*self.joined_names.split(","))
+        return _split_names(self.joined_names)
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "FlatCall":
+        """Returns the same call, but with these tensors in place of those of their names."""
+        named = zip(self.tensor_names, self.tensors, strict=True)
+        return from_parts([tensors.get(name, tensor) for name, tensor in named], self.options)
+
+
+@functools.lru_cache(maxsize=256)
+def _split_names(joined: str) -> Names:
+    return Names(*joined.split(","))
 
 
 _TYPES: dict[Any, str] = {Tensor: "Tensor", T: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
@@ -107,8 +118,10 @@ def schema(struct: type, prefix: str = "") -> str:
 
 
 def from_args(args: Sequence[Any]) -> FlatCall:
+    if len(args) == _ARGS:
+        return FlatCall._make((*args, None))
     mods: list[Any] = [tuple(arg) if isinstance(arg, list) else arg for arg in args[LATER_ARGS]]
-    return FlatCall._make((*args[CALL_ARGS], FlatMods(*mods) if mods else None))
+    return FlatCall._make((*args[CALL_ARGS], FlatMods(*mods)))
 
 
 def from_parts(tensors: Sequence[Tensor | None], options: Sequence[Any]) -> FlatCall:

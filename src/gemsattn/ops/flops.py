@@ -62,3 +62,9 @@ def forward(params: FwdParams) -> int:
 def backward(params: FwdParams) -> int:
     """Counts the FLOPs of S, dq and dk, and of dP and dv."""
     return 2 * scores(params) * (3 * params.q.shape[3] + 2 * params.v.shape[3])
+
+
+def tangent(params: FwdParams, has_q: bool, has_k: bool, has_v: bool, has_bias: bool) -> int:
+    """Counts S, and a product for each tangent of q, k and v. One more with V serves all that change the scores."""
+    widths = (1 + has_q + has_k) * params.q.shape[3] + (has_v + (has_q or has_k or has_bias)) * params.v.shape[3]
+    return 2 * scores(params) * widths

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core import reference
 from ..core.padded_batch import is_cut
-from ..core.params import Outputs, output_dtype
+from ..core.params import FwdParams, Outputs, output_dtype
 from ..core.torch_compat import without_saved_tensor_hooks
 from .flat_call import FlatCall, from_parts, unflatten
 from .torch_ops import call_op, ops_for
@@ -24,15 +24,24 @@ class SecondOrder(NamedTuple):
     of_incoming: Outputs  # of `dout` and `dlse`
 
 
-def unfused(call: FlatCall) -> Outputs:
+def in_float32(params: FwdParams) -> Outputs:
     """Computes attention by PyTorch's own ops, which have derivatives of any order."""
-    params = unflatten(call)
     with torch.autocast(params.q.device.type, enabled=False):
-        out, lse = reference.attention(params, torch.float32)
-    if params.has_sequences:  # it has clamped or cut a malformed sequence, which the kernels find
+        return Outputs(*reference.attention(params, torch.float32))
+
+
+def malformed_to_nan(params: FwdParams, lse_of_kernels: Tensor, otherwise: float) -> Tensor:
+    """Returns NaN if a sequence is malformed or too long, which unfused attention silently clamps or cuts."""
+    return torch.where(lse_of_kernels.isnan().any() | is_cut(params), torch.nan, otherwise)
+
+
+def unfused(call: FlatCall) -> Outputs:
+    """Computes what the forward op does, in unfused attention."""
+    out, lse = in_float32(params := unflatten(call))
+    if params.has_sequences:
         constants = from_parts([None if each is None else each.detach() for each in call.tensors], call.options)
         lse_of_kernels = call_op(ops_for(call).forward, *constants.args)[1]
-        factor = torch.where(lse_of_kernels.isnan().any() | is_cut(params), torch.nan, 1.0)
+        factor = malformed_to_nan(params, lse_of_kernels, 1.0)
         out, lse = out * factor, lse * factor
     return Outputs(out.to(output_dtype(params.q)), lse)
 
@@ -42,11 +51,6 @@ def _inputs(call: FlatCall) -> ByName:
     return {
         name: x for name, x in named if name in call.differentiable_names and x is not None and x.is_floating_point()
     }
-
-
-def _with_inputs(call: FlatCall, inputs: ByName) -> FlatCall:
-    named = zip(call.tensor_names, call.tensors, strict=True)
-    return from_parts([inputs.get(name, tensor) for name, tensor in named], call.options)
 
 
 def _incoming(call: FlatCall, dout: Tensor | None, dlse: Tensor | None) -> Outputs:
@@ -60,7 +64,7 @@ def _incoming(call: FlatCall, dout: Tensor | None, dlse: Tensor | None) -> Outpu
 
 @without_saved_tensor_hooks()
 def unfused_gradients(call: FlatCall, dout: Tensor | None, dlse: Tensor | None) -> ByName:
-    pull_back = torch.func.vjp(lambda inputs: unfused(_with_inputs(call, inputs)), _inputs(call))[1]
+    pull_back = torch.func.vjp(lambda inputs: unfused(call.with_tensors(inputs)), _inputs(call))[1]
     gradients: ByName = pull_back(_incoming(call, dout, dlse))[0]
     return gradients
 
@@ -72,7 +76,7 @@ def second_order(
     """Differentiates the gradients along `directions`, of which a missing one is zero."""
     inputs, incoming = _inputs(call), _incoming(call, dout, dlse)
     gradients, pull_back, *_ = torch.func.vjp(
-        lambda x, d: unfused_gradients(_with_inputs(call, x), *d), inputs, incoming
+        lambda x, d: unfused_gradients(call.with_tensors(x), *d), inputs, incoming
     )
     along = {
         name: torch.zeros_like(x) if (given := directions.get(name)) is None else given for name, x in inputs.items()

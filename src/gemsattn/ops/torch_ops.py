@@ -47,7 +47,8 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
     return tuple(run_forward(call))
 
 
-def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
+def fake_forward(*args: Any) -> tuple[Tensor, ...]:
+    """Allocates the output and the log-sum-exp of the call in an op's arguments."""
     params = unflatten(from_args(args))
     return empty_output(params.q, params.v), params.q.new_empty(params.q.shape[:3], dtype=torch.float32)
 
@@ -135,7 +136,8 @@ class PassOps(NamedTuple):
     bias_gradient: Any
 
 
-def _forward_flops(*args: Any) -> int:
+def forward_flops(*args: Any) -> int:
+    """Counts the FLOPs of the forward of the call in an op's arguments."""
     return flops.forward(unflatten(from_args(args)))
 
 
@@ -143,7 +145,7 @@ _RESULTS = "Tensor dout, Tensor out, Tensor lse, Tensor? dlse"
 
 
 def _define_passes(suffix: str, call: str) -> PassOps:
-    forward = define(f"_forward{suffix}", f"({call}) -> (Tensor, Tensor)", _forward, _fake_forward, _forward_flops)
+    forward = define(f"_forward{suffix}", f"({call}) -> (Tensor, Tensor)", _forward, fake_forward, forward_flops)
     backward = define(
         f"_backward{suffix}",
         f"({_RESULTS}, {call}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
@@ -156,7 +158,7 @@ def _define_passes(suffix: str, call: str) -> PassOps:
         f"({_RESULTS}, {call}) -> Tensor",
         _bias_gradient,
         _fake_bias_gradient,
-        lambda _dout, _out, _lse, _dlse, *args: _forward_flops(*args),
+        lambda _dout, _out, _lse, _dlse, *args: forward_flops(*args),
     )
     return PassOps(forward, backward, bias_gradient)
 
@@ -169,7 +171,7 @@ captured_gradients_op = define(
     f"(int[] places, {_RESULTS}, {_WITH_MODS}) -> Tensor[]",
     _captured_gradients,
     _fake_captured_gradients,
-    lambda _places, _dout, _out, _lse, _dlse, *args: _forward_flops(*args),
+    lambda _places, _dout, _out, _lse, _dlse, *args: forward_flops(*args),
 )
 
 

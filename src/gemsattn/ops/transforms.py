@@ -27,12 +27,12 @@ from .autograd import flatten_to_save, gradients, saveable
 from .batching import Operands, over_samples
 from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, FlatCall, flatten, from_args, from_parts, schema, unflatten
 from .flat_mods import MOD, MODS_SCHEMA
-from .forward import empty_output, run_forward
+from .forward import run_forward
 from .gathering import gathered
 from .higher_order import second_order, unfused, unfused_gradients
 from .prepared import Tensors
 from .tangents import run_tangent
-from .torch_ops import call_op, define, library, mod_ops, plain_ops
+from .torch_ops import call_op, define, fake_forward, forward_flops, library, mod_ops, plain_ops
 from .validation import validate_flat
 
 # The tensors that come before the call's
@@ -158,17 +158,10 @@ def _tangent(*args: Any) -> tuple[Tensor, ...]:
     return tuple(run_tangent(call, Outputs(out, lse), tangents))
 
 
-def _empty_outputs(call: FlatCall) -> tuple[Tensor, ...]:
-    q, _, v = unflatten(call).qkv
-    return empty_output(q, v), q.new_empty(q.shape[:3], dtype=torch.float32)
-
-
 def _tangent_flops(*args: Any) -> int:
-    """Counts S, and a product for each tangent of q, k and v. One more with V serves all that change the scores."""
     (_, _, *tangents), call = _tangent_args(args)
-    params, (has_q, has_k, has_v, has_bias, _) = unflatten(call), [each is not None for each in tangents]
-    widths = (1 + has_q + has_k) * params.q.shape[3] + (has_v + (has_q or has_k or has_bias)) * params.v.shape[3]
-    return 2 * flops.scores(params) * widths
+    has_q, has_k, has_v, has_bias, _ = [each is not None for each in tangents]
+    return flops.tangent(unflatten(call), has_q, has_k, has_v, has_bias)
 
 
 @hide_from_dynamo
@@ -214,15 +207,15 @@ def _define_ops(suffix: str, call: str) -> _Ops:
         f"_transformed_forward{suffix}",
         f"({call}) -> (Tensor, Tensor)",
         _forward,
-        lambda *args: _empty_outputs(from_args(args)),
-        lambda *args: flops.forward(unflatten(from_args(args))),
+        fake_forward,
+        forward_flops,
     )
     tangents = ", ".join(f"Tensor? tangent_{name}" for name in DIFFERENTIABLE_NAMES)
     tangent = define(
         f"_tangent{suffix}",
         f"(Tensor out, Tensor lse, {tangents}, {call}) -> (Tensor, Tensor)",
         _tangent,
-        lambda *args: _empty_outputs(_tangent_args(args)[1]),
+        lambda *args: fake_forward(*args[len(_OF_TANGENT) :]),
         _tangent_flops,
     )
     for op, record, names in ((forward, _record_forward, ()), (tangent, _record_tangent, _OF_TANGENT)):

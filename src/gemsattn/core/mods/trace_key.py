@@ -30,7 +30,8 @@ def add_function(function: Any, key: list[Any], objects: list[Any]) -> bool:
 
     Returns false if its result may depend on something that no key can hold, such as an object's attribute.
     """
-    if type(function) is not FunctionType or (reads := reads_of(function.__code__)) is None:
+    reads = reads_of(function.__code__) if type(function) is FunctionType else None
+    if reads is None:
         return False
     key.append(reads)
     for variable, attributes in reads.variables:
@@ -39,7 +40,7 @@ def add_function(function: Any, key: list[Any], objects: list[Any]) -> bool:
                 value = function.__closure__[variable].cell_contents
             else:
                 scope = function.__globals__
-                value = scope[variable] if variable in scope else function.__builtins__[variable]  # type: ignore[attr-defined,index]
+                value = scope[variable] if variable in scope else function.__builtins__[variable]
             for name in attributes:
                 if type(value) is ModuleType:
                     value = value.__dict__[name]
