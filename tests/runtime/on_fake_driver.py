@@ -25,7 +25,7 @@ from gemsattn.tools.tune import workload
 
 GPU = dataclasses.replace(absent_gpu("sm90"), cuda_index=1)
 
-results.trusted.add(results.compilers())  # the self-check needs a real GPU
+results.trusted["hopper"].add(results.compilers(90))  # the self-check needs a real GPU
 
 
 class Driver:

@@ -10,5 +10,5 @@
   `flat_call` and `flat_mods`, whose gradients are in `autograd`, and whose FLOP counts are in `flops`.
 - `gathering` gives pages and fp8 a backward, and `merge` joins attention over disjoint keys.
 - `block_lists` makes the lists of a `BlockMask`, and `row_bias` has the gradient of a bias without a key dimension.
-- `validation` is `GEMSATTN_CHECK=1`, and `self_check` tests the Hopper kernels on an unknown Triton.
+- `validation` is `GEMSATTN_CHECK=1`, and `self_check` tests a GPU's Gluon kernels on an unknown Triton.
 """

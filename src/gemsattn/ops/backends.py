@@ -6,7 +6,7 @@ from ..backends import launches_of
 from ..backends.interface import Backend
 from ..runtime.device import Device
 from ..runtime.tables.config import BACKENDS
-from .self_check.results import is_trusted, passes_hopper_check
+from .self_check.results import Subject, is_trusted, passes_self_check
 
 
 @functools.cache
@@ -16,5 +16,8 @@ def load_backend(name: str, device: Device) -> Backend | None:
     if not config_type.runs_on(device):
         return None
     # Kernels are compiled for an absent GPU without the self-check, which runs at the GPU's first use.
-    needs_check = config_type.needs_hopper_check and device.cuda_index is not None and not is_trusted()
-    return None if needs_check and not passes_hopper_check(device.name) else launches_of(name)
+    if config_type.needs_self_check and device.cuda_index is not None:
+        subject = Subject.of(name, device)
+        if not is_trusted(subject) and not passes_self_check(subject):
+            return None
+    return launches_of(name)

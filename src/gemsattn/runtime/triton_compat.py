@@ -95,10 +95,10 @@ def without_inductors_ptxas() -> Iterator[None]:
         cached_version.cache_clear()
 
 
-def hopper_ptxas_version() -> str:
-    """Returns the version of the ptxas that assembles for sm90, as in "12.8"."""
+def ptxas_version(capability: int) -> str:
+    """Returns the version of the ptxas that assembles for a target, as in "12.8"."""
     with without_inductors_ptxas():
-        return str(resolve_name("triton.backends.nvidia.compiler:get_ptxas")(90).version)
+        return str(resolve_name("triton.backends.nvidia.compiler:get_ptxas")(capability).version)
 
 
 @functools.cache

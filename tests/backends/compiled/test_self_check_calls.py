@@ -11,14 +11,14 @@ pytestmark = pytest.mark.no_gpu
 # The forward's rows, whether it has buffers for its output, and whether there is a backward
 CALLS = [(192, True, True), (128, False, True), (128, True, True), (128, True, False), (128, True, False)]
 CALLS += [(128, True, True), (128, True, True)]
+AMPERE_BACKWARDS = [True, True, True, False, True, True]
 
 
-def plans(backend, index):
-    found = [
-        json.loads(line)
-        for line in run_python("-m", "tests.backends.compiled.compile_self_check", backend, index).splitlines()
-    ]
-    directions = ["forward", "backward"] if CALLS[index][2] else ["forward"]
+def plans(backend, index, arch="sm90"):
+    output = run_python("-m", "tests.backends.compiled.compile_self_check", backend, index, arch)
+    found = [json.loads(line) for line in output.splitlines()]
+    has_backward = CALLS[index][2] if arch == "sm90" else AMPERE_BACKWARDS[index]
+    directions = ["forward", "backward"] if has_backward else ["forward"]
     assert [plan["plan"] for plan in found] == [f"{backend} {direction}" for direction in directions]
     return found
 
@@ -33,6 +33,12 @@ def test_the_hopper_kernels_compile(index):
 @pytest.mark.parametrize("index", range(len(CALLS)))
 def test_the_portable_kernels_compile(index):
     assert plans("portable", index)
+
+
+@pytest.mark.parametrize("backend", ["ampere", "portable"])
+@pytest.mark.parametrize("index", range(len(AMPERE_BACKWARDS)))
+def test_the_calls_of_the_ampere_check_compile(backend, index):
+    assert plans(backend, index, "sm86")
 
 
 @pytest.mark.parametrize("kept", ["None", "[*sys.modules.values()]"])

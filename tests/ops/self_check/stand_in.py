@@ -1,4 +1,4 @@
-"""The self-check under the interpreter. Portable kernels stand in for the Hopper ones, and misbehave on request."""
+"""The self-check under the interpreter. Portable kernels stand in for the Gluon ones, and misbehave on request."""
 
 import dataclasses
 import functools
@@ -16,17 +16,17 @@ import torch
 from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import INTERPRETER
+from gemsattn.runtime.tables.config import BACKENDS
 from gemsattn.runtime.tables.schema import Table
 
 UNKNOWN_TRITON = "3.60.0"
 
 
-@dataclasses.dataclass(frozen=True)
-class Renamed(PortableConfig):
-    family = "hopper"
+def for_both_backends(shipped, backend="hopper"):
+    @dataclasses.dataclass(frozen=True)
+    class Renamed(PortableConfig):
+        family = backend
 
-
-def for_both_backends(shipped):
     rules = [rule for table in shipped.tables for rule in table.rules]
     renamed = [dataclasses.replace(rule, config=Renamed(**vars(rule.config))) for rule in rules]
     return tables.Tables([Table("both", None, (*rules, *renamed))])
@@ -91,7 +91,7 @@ class StandInCheck:
     behaviour: str
     log: Path
 
-    def check(self, *arguments):
+    def check(self, subject, *arguments):
         _record(self.log, os.getpid())
         assert not {"GEMSATTN_VENDOR", "TRITON_INTERPRET", "PYTHONWARNINGS"} & set(os.environ)
         os.environ["TRITON_INTERPRET"] = "1"
@@ -103,11 +103,11 @@ class StandInCheck:
 
         quick_interpreter.install()
         triton.__version__ = UNKNOWN_TRITON
-        both = for_both_backends(tables.shipped(INTERPRETER))
+        both = for_both_backends(tables.shipped(INTERPRETER), subject.backend)
         tables.shipped = lambda _: both
-        object.__setattr__(INTERPRETER, "arch", "sm90")
-        sys.modules["gemsattn.backends.hopper.launch"] = _backend(self.behaviour, self.log)
+        BACKENDS[subject.backend].runs_on = lambda _: True
+        sys.modules[f"gemsattn.backends.{subject.backend}.launch"] = _backend(self.behaviour, self.log)
         steps.use_gpu = lambda _: torch.device("cpu")
         small_calls = functools.partial(check_calls, length=9, heads=2)
-        steps.check_calls = lambda where: itertools.islice(small_calls(where), 1, 2)
-        return steps.check(*arguments)
+        steps.check_calls = lambda *given: itertools.islice(small_calls(*given), 1, 2)
+        return steps.check(subject, *arguments)

@@ -1,4 +1,4 @@
-"""What the self-check compares, on portable kernels that stand in for the Hopper ones."""
+"""What the self-check compares, on portable kernels that stand in for the Hopper ones, and in the emulator."""
 
 import math
 
@@ -15,14 +15,15 @@ from gemsattn.ops.self_check.calls import check_calls
 from gemsattn.ops.self_check.comparison import CheckError, compare_backends, require_agreement
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import INTERPRETER
-from tests.helpers import DEVICE
+from gemsattn.tools.compile import absent_gpu
+from tests.helpers import DEVICE, needs_ampere, only_backend
 from tests.ops.self_check.stand_in import for_both_backends, stand_in, wrongly_scaled
 
 CALLS = range(7)
 
 
-def check_call(index, length=19):
-    return list(check_calls(DEVICE, length, heads=2))[index]
+def check_call(index, length=19, backend="hopper"):
+    return list(check_calls(backend, DEVICE, length, heads=2))[index]
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def steps_against(monkeypatch):
     def compare(backend, index=1):
         steps = []
         monkeypatch.setattr(plan, "load_backend", lambda name, _: backend if name == "hopper" else portable)
-        compare_backends(check_call(index), lambda *step: steps.append(step))
+        compare_backends("hopper", check_call(index), lambda *step: steps.append(step))
         return steps
 
     return compare
@@ -69,6 +70,30 @@ def test_the_portable_kernels_cannot_pass_for_the_hopper_ones(steps_against, mon
     monkeypatch.setattr(comparison, "rules_of", lambda _, shipped: shipped)
     with pytest.raises(CheckError, match=r"the passes that ran were \{'portable forward': 1\}"):
         steps_against(stand_in())
+
+
+@pytest.mark.no_gpu  # test_results.py has the real check
+@needs_ampere
+@pytest.mark.parametrize("index", range(6))
+def test_the_ampere_kernels_agree_in_the_emulator(index):
+    call, steps = check_call(index, 70, "ampere"), []
+    with only_backend("ampere"):
+        compare_backends("ampere", call, lambda *step: steps.append(step))
+    directions = ["forward"] if call.params.is_paged else ["forward", "backward"]
+    assert steps == [(f"the {f} {d} of {call.name}", f == "Ampere") for d in directions for f in ("portable", "Ampere")]
+
+
+def test_the_ampere_kernels_get_only_the_calls_that_they_take():
+    calls = list(check_calls("ampere", torch.device("meta")))
+    assert [call.params.q.shape[3] for call in calls] == [64, 128, 104, 64, 256, 80]
+    assert not any(call.deterministic or call.params.q.dtype == FLOAT8 for call in calls)
+
+
+@pytest.mark.parametrize(("arch", "table"), [("sm80", "sm80"), ("sm120", "sm120"), ("sm100", "sm86")])
+def test_the_ampere_rules_are_the_gpus_own_if_it_has_any(arch, table):
+    (rules,) = comparison.rules_of("ampere", tables.shipped(absent_gpu(arch))).tables
+    assert f"nvidia/{table}.yaml" in rules.rules[0].origin
+    assert {rule.config.family for rule in rules.rules} == {"ampere"}
 
 
 def oracle(params, dtype):

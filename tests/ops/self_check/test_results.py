@@ -1,4 +1,4 @@
-"""The self-check of the Hopper kernels, with real processes."""
+"""The self-check of the Gluon kernels, with real processes."""
 
 import dataclasses
 import multiprocessing
@@ -16,29 +16,38 @@ import triton
 
 from gemsattn.ops.backends import load_backend
 from gemsattn.ops.self_check import results
-from gemsattn.ops.self_check.results import CheckResult, Step
+from gemsattn.ops.self_check.results import CheckResult, Step, Subject
 from gemsattn.runtime import triton_compat
-from gemsattn.runtime.device import INTERPRETER
+from gemsattn.runtime.device import INTERPRETER, describe, simulated
+from gemsattn.tools.compile import absent_gpu
+from gemsattn.tools.simulation import simulating
 from tests.helpers import DEVICE, ON_HOPPER, ROOT, run_python
 from tests.ops.self_check.stand_in import UNKNOWN_TRITON, StandInCheck
 
-SM90 = dataclasses.replace(INTERPRETER, arch="sm90", cuda_index=0)
+
+def gpu(arch):
+    """It has the name that the stand-in for the check finds."""
+    return dataclasses.replace(absent_gpu(arch), name=INTERPRETER.name, cuda_index=0)
+
+
+SM90 = gpu("sm90")
+HOPPER = Subject.of("hopper", SM90)
 
 
 def start_afresh():
     """As a new process would."""
-    for function in (load_backend, results.passes_hopper_check, results._cached_result):
+    for function in (load_backend, results.passes_self_check, results._cached_result):
         function.cache_clear()
 
 
-def backend_in_a_new_process():
+def backend_in_a_new_process(backend="hopper", device=SM90):
     start_afresh()
-    return load_backend("hopper", SM90)
+    return load_backend(backend, device)
 
 
-def refusal():
-    with pytest.warns(UserWarning, match="gemsattn goes on without its Hopper kernels") as caught:
-        assert backend_in_a_new_process() is None
+def refusal(backend="hopper", device=SM90):
+    with pytest.warns(UserWarning, match=f"gemsattn goes on without its {backend.title()} kernels") as caught:
+        assert backend_in_a_new_process(backend, device) is None
     (warning,) = caught
     return str(warning.message)
 
@@ -97,19 +106,58 @@ def checks(tmp_path, monkeypatch):
 
 def test_no_check_on_the_triton_that_the_kernels_have_run_on_or_on_other_gpus(checks, monkeypatch, capsys):
     checks.will_pass_without_trying()
-    assert load_backend("hopper", dataclasses.replace(SM90, arch="sm80")) is None
+    assert load_backend("hopper", gpu("sm80")) is None
+    assert load_backend("ampere", SM90) is None
     monkeypatch.setattr(triton, "__version__", "3.6.0")
-    monkeypatch.setattr(triton_compat, "hopper_ptxas_version", lambda: "12.8")
+    monkeypatch.setattr(triton_compat, "ptxas_version", lambda _: "12.8")
     assert backend_in_a_new_process().__name__ == "gemsattn.backends.hopper.launch"
     assert (checks.pids(), checks.cache.exists(), capsys.readouterr().err) == ([], False, "")
 
 
 def test_a_trusted_triton_with_another_ptxas_is_tried(checks, monkeypatch, capsys):
     monkeypatch.setattr(triton, "__version__", "3.6.0")
-    monkeypatch.setattr(triton_compat, "hopper_ptxas_version", lambda: "99.1")
+    monkeypatch.setattr(triton_compat, "ptxas_version", lambda _: "99.1")
     checks.will_pass_without_trying()
     assert backend_in_a_new_process() is not None
     assert "on Triton 3.6.0 with ptxas 99.1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "version", "is_checked"),
+    [
+        ("hopper", SM90, "3.7.0", False),
+        ("ampere", gpu("sm86"), "3.7.0", True),
+        ("ampere", gpu("sm86"), "3.6.0", False),
+        ("ampere", gpu("sm100"), "3.6.0", True),
+        ("ampere", gpu("sm120"), "3.6.0", True),
+        ("ampere", simulated(SM90, "sm120"), "3.6.0", False),
+    ],
+)
+def test_trust_goes_by_the_backend_and_the_targets_ptxas(checks, monkeypatch, backend, device, version, is_checked):
+    monkeypatch.setattr(triton, "__version__", version)
+    monkeypatch.setattr(triton_compat, "ptxas_version", lambda capability: "12.9" if capability >= 100 else "12.8")
+    checks.will_pass_without_trying()
+    assert backend_in_a_new_process(backend, device).__name__ == f"gemsattn.backends.{backend}.launch"
+    assert len(checks.pids()) == is_checked
+
+
+def test_a_simulation_has_a_result_of_its_own(checks):
+    checks.will_pass_without_trying()
+    assert load_backend("hopper", SM90)
+    for device in (gpu("sm86"), simulated(SM90, "sm86"), simulated(SM90, "sm80")):
+        assert load_backend("ampere", device)
+    assert sorted(file.name.partition("-")[0] for file in checks.results()) == ["ampere"] * 3 + ["hopper"]
+
+
+def test_a_failure_of_the_ampere_kernels_names_them(checks, capsys):
+    checks.will("no import")
+    message = refusal("ampere", gpu("sm86"))
+    (file,) = checks.cache.glob("ampere-self-check-*.json")
+    assert "importing the Ampere kernels: ModuleNotFoundError" in message
+    assert message.endswith(f"Delete {file} to try again.")
+    assert "one-time check of its Ampere kernels" in capsys.readouterr().err
+    assert load_backend("ampere", gpu("sm86")) is None  # a second warning would be an error
+    assert load_backend("portable", gpu("sm86")) is not None
 
 
 def test_a_pass_is_announced_and_remembered(checks, monkeypatch, capsys):
@@ -205,7 +253,7 @@ def test_processes_that_start_together_share_one_check(checks):
 def test_a_lock_that_is_never_released_is_not_awaited_for_ever(checks, monkeypatch):
     monkeypatch.setattr(results, "LOCK_SECONDS", 0.5)
     checks.will_pass_without_trying()
-    with filelock.FileLock(checks.cache / f"hopper-self-check-{results.fingerprint(SM90.name)}.lock"):
+    with filelock.FileLock(checks.cache / f"hopper-self-check-{results.fingerprint(HOPPER)}.lock"):
         assert backend_in_a_new_process() is not None
 
 
@@ -221,20 +269,20 @@ def test_a_failure_that_says_nothing_about_the_kernels_is_not_remembered(checks,
 
 
 @pytest.mark.parametrize("status", [None, -11, 1])
-def test_only_the_steps_of_the_hopper_kernels_count_against_them(status):
-    result = results._blame(Step("the portable forward", tests_hopper=False), status, "")
+def test_only_the_steps_of_the_gluon_kernels_count_against_them(status):
+    result = results._blame(Step("the portable forward", tests_gluon=False), status, "")
     assert result.failure.startswith("the portable forward")
     assert not result.conclusive
 
 
 def test_an_exit_without_a_result_is_no_pass():
-    result = results._blame(Step("a step", tests_hopper=True), 0, "first\nlast\n")
+    result = results._blame(Step("a step", tests_gluon=True), 0, "first\nlast\n")
     assert result == CheckResult("a step: the process ended with exit status 0: last")
 
 
 def test_a_check_of_something_else_says_nothing(checks):
     checks.will("agree")
-    result = results.run_check(0, results.fingerprint("another GPU"))
+    result = results.run_check(HOPPER, 0, results.fingerprint(HOPPER._replace(gpu_name="another GPU")))
     assert "found another GPU, or other versions" in result.failure
     assert not result.conclusive
 
@@ -260,16 +308,16 @@ def test_a_cache_that_cannot_be_written_does_no_harm(checks):
     assert backend_in_a_new_process() is not None
 
 
-def test_the_fingerprint_follows_versions_gpus_and_sources(tmp_path, monkeypatch):
+def test_the_fingerprint_follows_backends_versions_gpus_and_sources(tmp_path, monkeypatch):
     monkeypatch.setattr(results, "_PACKAGE", shutil.copytree(ROOT / "src/gemsattn", tmp_path / "gemsattn"))
-    seen = [results.fingerprint("H100"), results.fingerprint("H200")]
-    assert results.fingerprint("H100") == seen[0]
+    seen = [*map(results.fingerprint, (HOPPER, HOPPER._replace(gpu_name="H200"), HOPPER._replace(backend="ampere")))]
+    assert results.fingerprint(HOPPER) == seen[0]
     for module in (triton, torch):
         monkeypatch.setattr(module, "__version__", "99.0.0")
-        seen.append(results.fingerprint("H100"))
+        seen.append(results.fingerprint(HOPPER))
     for name in ("backends/hopper/forward.py", "backends/common/softmax.py", "ops/plan.py"):
         (tmp_path / "gemsattn" / name).write_text("changed")
-        seen.append(results.fingerprint("H100"))
+        seen.append(results.fingerprint(HOPPER))
     assert len(set(seen)) == len(seen)
 
 
@@ -283,14 +331,15 @@ def test_the_check_gets_a_gpu_of_the_model_that_this_process_uses(monkeypatch, c
         patch.setattr(torch.cuda, "memory_reserved", reserved.__getitem__)
         patch.setattr(torch.cuda, "current_device", lambda: current)
         assert results.gpu_index("H100") == chosen
+        assert results.gpu_index(simulated(dataclasses.replace(SM90, name="H100"), "sm86").name) == chosen
 
 
 @pytest.mark.no_gpu
 def test_the_check_runs_the_package_that_started_it(tmp_path):
     copy = shutil.copytree(ROOT / "src/gemsattn", tmp_path / "vendored/gemsattn")
     (copy / "ops/self_check/steps.py").write_text("raise SystemExit('this is the copy')")
-    code = "import sys; sys.path.insert(0, 'vendored'); from gemsattn.ops.self_check.results import run_check;"
-    code += "del sys.path[0]; print(run_check(0, ''))"
+    code = "import sys; sys.path.insert(0, 'vendored'); from gemsattn.ops.self_check import results;"
+    code += f"del sys.path[0]; print(results.run_check(results.{HOPPER!r}, 0, ''))"
     assert "exit status 1: this is the copy" in run_python("-c", code, cwd=tmp_path)
 
 
@@ -298,10 +347,10 @@ def test_the_check_runs_the_package_that_started_it(tmp_path):
 def test_a_daemonic_program_without_a_main_guard_is_not_run_again(tmp_path):
     (program := tmp_path / "program.py").write_text(
         "import multiprocessing\n"
-        "from gemsattn.ops.self_check.results import run_check\n"
+        "from gemsattn.ops.self_check.results import Subject, run_check\n"
         "print('started', file=open('starts', 'a'), flush=True)\n"
         "multiprocessing.current_process().daemon = True\n"
-        "print(run_check(0, '').failure)\n"
+        f"print(run_check({HOPPER!r}, 0, '').failure)\n"
     )
     assert run_python(program, cwd=tmp_path).startswith("opening the GPU: ")
     assert (tmp_path / "starts").read_text() == "started\n"
@@ -309,13 +358,24 @@ def test_a_daemonic_program_without_a_main_guard_is_not_run_again(tmp_path):
 
 @pytest.mark.no_gpu
 def test_the_real_check_says_nothing_without_a_gpu():
-    result = results.run_check(0, "")
+    result = results.run_check(HOPPER, 0, "")
     assert result.failure.startswith("opening the GPU: ")
     assert not result.conclusive
+
+
+def real_check(backend):
+    subject = Subject.of(backend, describe(DEVICE))
+    return results.run_check(subject, results.gpu_index(subject.gpu_name), results.fingerprint(subject))
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 def test_the_hopper_kernels_pass_the_real_check():
-    name = torch.cuda.get_device_name(DEVICE)
-    assert results.run_check(results.gpu_index(name), results.fingerprint(name)) == CheckResult(None)
+    assert real_check("hopper") == CheckResult(None)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+def test_the_ampere_kernels_pass_the_real_check_in_a_simulation():
+    with simulating("sm86"):
+        assert real_check("ampere") == CheckResult(None)

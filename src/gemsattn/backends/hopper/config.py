@@ -19,7 +19,7 @@ class HopperConfig(KernelConfig):
     """
 
     family = "hopper"
-    needs_hopper_check = True
+    needs_self_check = True
 
     mask_stages: int = setting(STAGE_COUNT, 2)
     out_buffers: bool = setting(values.flag, True)

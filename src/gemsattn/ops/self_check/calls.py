@@ -71,12 +71,16 @@ def _float8(where: torch.device, length: int, heads: int) -> FwdParams:
     return params._replace(scoring=params.scoring._replace(descales=descales))
 
 
-def check_calls(where: torch.device, length: int = LENGTH, heads: int = HEADS) -> Iterator[CheckCall]:
+def check_calls(backend: str, where: torch.device, length: int = LENGTH, heads: int = HEADS) -> Iterator[CheckCall]:
+    """Yields the calls on which a Gluon backend is compared with the portable one."""
+    is_hopper = backend == "hopper"  # the Ampere kernels take no fp8, and have no deterministic backward
     yield CheckCall("a causal call with a mask", _masked(where, length, heads))
     yield CheckCall("a call with a bias and dropout", _biased(where, length, heads))
     yield CheckCall("a packed call with a window, a soft cap and ALiBi", _packed(where, length, heads))
     yield CheckCall("a paged call", _paged(where, length, heads))
-    yield CheckCall("an fp8 call", _float8(where, length, heads))
+    if is_hopper:
+        yield CheckCall("an fp8 call", _float8(where, length, heads))
     wide, trimmed = ((1, heads, length, dim) for dim in (256, 80))
     yield CheckCall("a call with wide heads", _dense(where, torch.bfloat16, wide, wide))
-    yield CheckCall("a deterministic call", _dense(where, torch.float16, trimmed, trimmed), deterministic=True)
+    name = "a deterministic call" if is_hopper else "a call with head dim 80"
+    yield CheckCall(name, _dense(where, torch.float16, trimmed, trimmed), deterministic=is_hopper)

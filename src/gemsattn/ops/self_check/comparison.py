@@ -1,4 +1,4 @@
-"""Runs a call on the portable kernels and on the Hopper kernels, and compares the results."""
+"""Runs a call on the portable kernels and on a Gluon backend's, and compares the results."""
 
 import functools
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from ...core.support import Names, UnsupportedReason, no_backward_reasons
 from ...runtime import tables
 from ...runtime.device import Device
 from ...runtime.passes import passes_run
+from ...runtime.tables.reader import read_table
 from ...runtime.tables.schema import Table
 from ..devices import required_device
 from ..dry_run import Compiled, compile_pass
@@ -23,9 +24,10 @@ from .calls import CheckCall
 ROW_TOLERANCE = 0.03  # bfloat16 rounds by up to 0.004
 FLOAT8_ROW_TOLERANCE = 0.15  # only the Hopper kernel rounds P to fp8, by up to 0.06
 LSE_TOLERANCE = 0.03
+_AMPERE_TABLE = "nvidia/sm86.yaml"  # its tiles fit 99 KB, which every GPU from Ampere on has
 
 _Results = TypeVar("_Results", Outputs, Gradients)
-Announce = Callable[[str, bool], None]  # takes a step's name, and whether it tests the Hopper kernels
+Announce = Callable[[str, bool], None]  # takes a step's name, and whether it tests the Gluon kernels
 
 
 class CheckError(Exception):
@@ -33,7 +35,11 @@ class CheckError(Exception):
 
 
 def rules_of(backend: str, shipped: tables.Tables) -> tables.Tables:
-    rules = [rule for table in shipped.tables for rule in table.rules if rule.config and rule.config.family == backend]
+    """Picks a backend's rules from a device's shipped tables."""
+    sources = [*shipped.tables]
+    if backend == "ampere":  # a user's table may give it calls that the shipped ones do not
+        sources.append(read_table(tables.SHIPPED / _AMPERE_TABLE, _AMPERE_TABLE, is_shipped=True))
+    rules = [rule for table in sources for rule in table.rules if rule.config and rule.config.family == backend]
     return tables.Tables([Table(f"the {backend} rules", None, tuple(rules))])
 
 
@@ -74,15 +80,15 @@ def _run_on(backend: str, direction: str, run: Callable[[], _Results], where: to
     return results
 
 
-def compare_backends(check_call: CheckCall, announce: Announce) -> None:
-    """Runs each pass of a call on both backends, and raises `CheckError` if they disagree."""
+def compare_backends(backend: str, check_call: CheckCall, announce: Announce) -> None:
+    """Runs each pass of a call on this backend and the portable one, and raises `CheckError` if they disagree."""
     name, params, deterministic = check_call
 
     def on_both(direction: str, run: Callable[[], _Results]) -> _Results:
         announce(f"the portable {direction} of {name}", False)
         expected = _run_on("portable", direction, run, params.q.device)
-        announce(f"the Hopper {direction} of {name}", True)
-        require_agreement(_run_on("hopper", direction, run, params.q.device), expected, params.q.dtype == FLOAT8)
+        announce(f"the {backend.title()} {direction} of {name}", True)
+        require_agreement(_run_on(backend, direction, run, params.q.device), expected, params.q.dtype == FLOAT8)
         return expected
 
     outputs = on_both("forward", functools.partial(forward, params))

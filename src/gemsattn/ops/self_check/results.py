@@ -1,4 +1,4 @@
-"""Runs the self-check once for each set of versions and model of GPU, and keeps its result on disk."""
+"""Runs the self-check once for each backend, set of versions and model of GPU, and keeps its result on disk."""
 
 import contextlib
 import functools
@@ -17,6 +17,7 @@ import torch
 
 from ... import runtime
 from ...runtime import tables
+from ...runtime.device import Device
 from ...runtime.failures import last_line
 from ...runtime.files import cache_folder, write_whole
 from ...runtime.workers import EXIT_SECONDS, HANGS, Failure, Worker, finished
@@ -28,31 +29,46 @@ _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  
 _NOT_INHERITED = ("GEMSATTN_VENDOR", "TRITON_INTERPRET", "PYTHONWARNINGS")
 _PACKAGE = Path(__file__).parents[2]
 
-# The versions of Triton, each with its own ptxas, on which the kernel tests have passed on a GPU. Gluon changes between
-# versions and ptxas has miscompiled it, so under any other pair the Hopper kernels must pass the self-check.
-trusted = {("3.6", "12.8"), ("3.7", "12.8"), ("3.8", "12.9"), ("3.9", "13.4")}
+# The versions of Triton, each with its own ptxas, on which a backend's tests have passed on a GPU. Gluon changes
+# between versions and ptxas has miscompiled it, so under any other pair the backend must pass the self-check.
+trusted = {
+    "ampere": {("3.6", "12.8")},
+    "hopper": {("3.6", "12.8"), ("3.7", "12.8"), ("3.8", "12.9"), ("3.9", "13.4")},
+}
+
+
+class Subject(NamedTuple):
+    """Names what is checked: a Gluon backend on a model of GPU."""
+
+    backend: str
+    gpu_name: str  # a simulation has its own, and so its own result
+    capability: int  # of Triton's target, which chooses the ptxas. A simulation's is that of the real GPU
+
+    @classmethod
+    def of(cls, backend: str, device: Device) -> "Subject":
+        return cls(backend, device.name, device.target.arch)
 
 
 class CheckResult(NamedTuple):
     failure: str | None
-    conclusive: bool = True  # otherwise it says nothing about the Hopper kernels
+    conclusive: bool = True  # otherwise it says nothing about the Gluon kernels
 
 
 class Step(NamedTuple):
     name: str
-    tests_hopper: bool  # whether a failure in it counts against the Hopper kernels
+    tests_gluon: bool  # whether a failure in it counts against the Gluon kernels
 
 
 FIRST_STEP = Step("starting Python", False)
 
 
-def compilers() -> tuple[str, str]:
-    """Returns the minor version of Triton, and the version of its ptxas."""
-    return ".".join(runtime.triton_compat.version().split(".")[:2]), runtime.triton_compat.hopper_ptxas_version()
+def compilers(capability: int) -> tuple[str, str]:
+    """Returns the minor version of Triton, and the version of its ptxas for a target."""
+    return ".".join(runtime.triton_compat.version().split(".")[:2]), runtime.triton_compat.ptxas_version(capability)
 
 
-def is_trusted() -> bool:
-    return compilers() in trusted
+def is_trusted(subject: Subject) -> bool:
+    return compilers(subject.capability) in trusted[subject.backend]
 
 
 def _sources() -> list[Path]:
@@ -61,11 +77,11 @@ def _sources() -> list[Path]:
     return [*sorted(code), *sorted(tables.SHIPPED.rglob("*.yaml"))]
 
 
-def fingerprint(gpu_name: str) -> str:
+def fingerprint(subject: Subject) -> str:
     """Returns a hash of all that could change the result."""
     compat = runtime.triton_compat
-    versions = compat.version(), compat.hopper_ptxas_version(), str(torch.__version__)
-    digest = hashlib.sha256(repr((*versions, gpu_name)).encode())
+    versions = compat.version(), compat.ptxas_version(subject.capability), str(torch.__version__)
+    digest = hashlib.sha256(repr((*versions, *subject)).encode())
     for path in _sources():
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
@@ -73,27 +89,28 @@ def fingerprint(gpu_name: str) -> str:
 
 def gpu_index(gpu_name: str) -> int:
     """Picks a GPU of that model that this process uses: the others may be somebody else's."""
-    alike = [index for index in range(torch.cuda.device_count()) if torch.cuda.get_device_name(index) == gpu_name]
+    real_name = gpu_name.rpartition(" simulated on ")[2]
+    alike = [index for index in range(torch.cuda.device_count()) if torch.cuda.get_device_name(index) == real_name]
     return max(alike, key=lambda i: (torch.cuda.memory_reserved(i) > 0, i == torch.cuda.current_device()), default=0)
 
 
 def _blame(step: Step, status: int | None, output: str) -> CheckResult:
     """Puts the end of the worker down to a step. A `status` of `None` is a hang."""
     if status is None:
-        return CheckResult(f"{step.name}: not finished after {STEP_SECONDS:g} s", step.tests_hopper)
+        return CheckResult(f"{step.name}: not finished after {STEP_SECONDS:g} s", step.tests_gluon)
     ending = f"signal {-status}" if status < 0 else f"exit status {status}"
     failure = ": ".join(filter(None, [step.name, f"the process ended with {ending}", last_line(output)]))
-    return CheckResult(failure, step.tests_hopper and -status not in _FROM_OUTSIDE)
+    return CheckResult(failure, step.tests_gluon and -status not in _FROM_OUTSIDE)
 
 
-def run_check(index: int, expected_fingerprint: str) -> CheckResult:
+def run_check(subject: Subject, index: int, expected_fingerprint: str) -> CheckResult:
     """Runs the self-check on one GPU in a worker process, so that a crash or a hang cannot harm this one."""
     env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     try:
         with tempfile.TemporaryFile() as output, contextlib.ExitStack() as stack:
             worker = Worker(_HANDLER, STEP_SECONDS, env, output)
             stack.callback(worker.stop)
-            worker.submit("check", index, expected_fingerprint)
+            worker.submit("check", subject, index, expected_fingerprint)
             while not (ended := finished([worker], 1)):
                 pass
             worker.stop(EXIT_SECONDS)
@@ -116,10 +133,10 @@ def _read_result(path: Path) -> CheckResult | None:
 
 
 @functools.cache
-def _cached_result(gpu_name: str) -> tuple[CheckResult, Path | None]:
+def _cached_result(subject: Subject) -> tuple[CheckResult, Path | None]:
     """Returns the result, from disk or from a new check, and the file that holds it if one does."""
-    key = fingerprint(gpu_name)
-    path = cache_folder() / f"hopper-self-check-{key}.json"
+    key = fingerprint(subject)
+    path = cache_folder() / f"{subject.backend}-self-check-{key}.json"
     if result := _read_result(path):
         return result, path
     with contextlib.ExitStack() as stack:
@@ -127,9 +144,10 @@ def _cached_result(gpu_name: str) -> tuple[CheckResult, Path | None]:
             stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=LOCK_SECONDS))
         if result := _read_result(path):
             return result, path
-        notice = f"gemsattn: running a one-time check of its Hopper kernels on Triton {runtime.triton_compat.version()}"
-        print(f"{notice} with ptxas {runtime.triton_compat.hopper_ptxas_version()}", file=sys.stderr, flush=True)
-        result = run_check(gpu_index(gpu_name), key)
+        version, ptxas = runtime.triton_compat.version(), runtime.triton_compat.ptxas_version(subject.capability)
+        notice = f"gemsattn: running a one-time check of its {subject.backend.title()} kernels"
+        print(f"{notice} on Triton {version} with ptxas {ptxas}", file=sys.stderr, flush=True)
+        result = run_check(subject, gpu_index(subject.gpu_name), key)
         if result.conclusive:
             with contextlib.suppress(OSError):
                 write_whole(path, json.dumps({"failure": result.failure}).encode())
@@ -138,13 +156,13 @@ def _cached_result(gpu_name: str) -> tuple[CheckResult, Path | None]:
 
 
 @functools.cache
-def passes_hopper_check(gpu_name: str) -> bool:
-    """Says whether the Hopper kernels pass the self-check on this model of GPU, and warns if they do not."""
-    result, path = _cached_result(gpu_name)
+def passes_self_check(subject: Subject) -> bool:
+    """Says whether a backend's kernels pass the self-check on a model of GPU, and warns if they do not."""
+    result, path = _cached_result(subject)
     if result.failure is not None:
         outcome = "failed their check" if result.conclusive else "could not be checked"
         retry = f"Delete {path} to try again" if path else "The next process will try again"
         version = runtime.triton_compat.version()
-        message = f"gemsattn goes on without its Hopper kernels, which {outcome} on Triton {version}"
+        message = f"gemsattn goes on without its {subject.backend.title()} kernels, which {outcome} on Triton {version}"
         warnings.warn(f"{message} ({result.failure}). {retry}.", stacklevel=2)
     return result.failure is None

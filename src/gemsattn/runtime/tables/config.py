@@ -65,7 +65,7 @@ class KernelConfig:
     """
 
     family: ClassVar[str]  # the backend's name, in tables and as a folder of `backends`
-    needs_hopper_check: ClassVar[bool] = False  # whether `ops.self_check` must pass first, on an untested Triton
+    needs_self_check: ClassVar[bool] = False  # whether `ops.self_check` must pass first, on an untested Triton
 
     block_m: int = setting(_TILE_HEIGHT)
     block_n: int = setting(TILE_SIDE)
