@@ -7,7 +7,7 @@ HAS_GPU := $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_avail
 PYTEST := $(BIN)/python -m pytest
 PARALLEL := -q -n auto --maxprocesses 12 --dist worksteal
 COMPILE_TESTS := tests/backends/compiled tests/flex/test_switching.py tests/integrations/test_flex_attention.py
-OUR_KERNELS := regex=hopper_|portable_|backward_p|pack_mask|classify_bias|build_block_mask|recompute_large_bias_lse|bias_gradient|combine_splits|append_tokens|fill_output_rows|fill_gradient_rows|transpose_values|zero_counter|align_rows|sum_gradient_splits|classify_mask_mod|classify_listed_blocks|list_blocks
+OUR_KERNELS := regex=hopper_|ampere_|portable_|backward_p|pack_mask|classify_bias|build_block_mask|recompute_large_bias_lse|bias_gradient|combine_splits|append_tokens|fill_output_rows|fill_gradient_rows|transpose_values|zero_counter|align_rows|sum_gradient_splits|classify_mask_mod|classify_listed_blocks|list_blocks
 NEWEST := .venv-newest/bin/python
 NEWEST_KERNELS := append bias caches common decoding dropout float8 malformed masks numerics packed block_mask scoring tangent
 NEWEST_TESTS := tests/patch tests/flex tests/api/test_forward_mode.py tests/api/test_transforms.py \

@@ -24,6 +24,6 @@ def for_each_draw(check, examples, name):
 def dtype_and_dims(backend, widest):
     """Of the keys and of the values, among those that the family takes."""
     halves = [torch.float16, torch.bfloat16]
-    if backend == "hopper":
+    if backend != "portable":
         return st.tuples(st.sampled_from(halves), *[st.sampled_from(range(8, min(widest, 64) + 1, 8))] * 2)
     return st.tuples(st.sampled_from([*halves, torch.float32]), *[st.integers(1, widest)] * 2)

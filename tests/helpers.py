@@ -21,18 +21,26 @@ from gemsattn.runtime import tables
 from gemsattn.runtime.device import describe
 from gemsattn.runtime.tables.reader import parse_table, read_table
 from gemsattn.runtime.tables.schema import Table
+from tests.watching import preparing_anew, with_all_backends
 
 ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 ON_HOPPER = ON_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
-BACKENDS = ("portable", "hopper") if ON_HOPPER else ("portable",)
+FROM_AMPERE = ON_GPU and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0)
+BACKENDS = ("portable", "hopper") if ON_HOPPER else ("portable", "ampere") if FROM_AMPERE else ("portable",)
 EMULATING = not ON_GPU and version("triton").startswith("3.6.")  # the emulator reaches into Triton's interpreter
-TESTED_BACKENDS = ("portable", "hopper") if EMULATING else BACKENDS
+TESTED_BACKENDS = ("portable", "ampere", "hopper") if EMULATING or ON_HOPPER else BACKENDS
 needs_hopper = pytest.mark.skipif("hopper" not in TESTED_BACKENDS, reason="needs a Hopper GPU or the emulator")
+needs_ampere = pytest.mark.skipif("ampere" not in TESTED_BACKENDS, reason="needs mma.sync or the emulator")
 HALF = torch.bfloat16
-# For tests that use float32 where there is no GPU, which the Hopper kernels do not take
-native_backends = pytest.mark.parametrize("backend", BACKENDS, indirect=True)
+# For tests that use float32 where there is no GPU, which the Gluon kernels do not take
+native_backends = pytest.mark.parametrize("backend", TESTED_BACKENDS if ON_GPU else BACKENDS, indirect=True)
+
+# For fp8 and the deterministic backward, which the Ampere kernels leave to the portable ones
+without_ampere = pytest.mark.parametrize(
+    "backend", [name for name in TESTED_BACKENDS if name != "ampere"], indirect=True
+)
 
 FULL = Masking()
 CAUSAL = Masking(right=0)
@@ -64,7 +72,8 @@ def with_config(rule, **changes):
 @functools.cache
 def backend_tables(backend):
     shipped = [rule for table in tables.shipped(describe(DEVICE)).tables for rule in table.rules if rule.config]
-    own = read_table(tables.SHIPPED / "nvidia/sm90.yaml", "nvidia/sm90.yaml").rules if backend == "hopper" else shipped
+    name = {"ampere": "nvidia/sm86.yaml", "hopper": "nvidia/sm90.yaml"}.get(backend)
+    own = shipped if name is None else read_table(tables.SHIPPED / name, name).rules
     # Tests are short, and would otherwise never meet the lists of a bias.
     rules = [with_config(rule, survey=True) for rule in own if rule.config and rule.config.family == backend]
     for_both = [
@@ -78,9 +87,12 @@ def backend_tables(backend):
 
 @contextlib.contextmanager
 def in_force(*given):
-    """Without a GPU, rules for the Hopper kernels bring the emulator with them."""
+    """Rules for Gluon kernels bring the emulator with them, or on Hopper let the Ampere kernels run."""
+    families = {rule.config.family for table in given for rule in table.rules if rule.config}
     with contextlib.ExitStack() as stack:
-        if EMULATING and any(rule.config and rule.config.family == "hopper" for table in given for rule in table.rules):
+        if ON_HOPPER and "ampere" in families:
+            stack.enter_context(preparing_anew(with_all_backends()))
+        if EMULATING and families - {"portable"}:
             from tests.emulator import emulating
 
             stack.enter_context(emulating())
@@ -94,6 +106,11 @@ def only_backend(backend):
 def preferring(backend):
     """The portable kernels take what the family declines."""
     return in_force(*backend_tables(backend).tables, *backend_tables("portable").tables)
+
+
+def use_of(backend, block_m, block_n):
+    """The settings of a rule with these tiles that the backend takes."""
+    return f"family: {backend}, block_m: {block_m}, block_n: {block_n}, stages: {1 if backend == 'ampere' else 2}"
 
 
 def with_rules(*rules):

@@ -3,7 +3,8 @@
 import contextlib
 from unittest import mock
 
-from gemsattn.ops import prepared
+from gemsattn.backends import launches_of
+from gemsattn.ops import plan, prepared
 from gemsattn.ops.binding import bind, binding_of
 from gemsattn.ops.flat_call import TENSOR_NAMES, flatten
 from gemsattn.runtime.device import INTERPRETER
@@ -58,3 +59,8 @@ def with_names(params):
     """The call as a backend sees it."""
     tensors = flatten(params).tensors
     return bind(PassBuilder(tensors, params.q.device, INTERPRETER), params, binding_of(TENSOR_NAMES, tensors))
+
+
+def with_all_backends():
+    """A patch under which the planner takes any backend that a rule names, whatever the device."""
+    return mock.patch.object(plan, "load_backend", lambda name, device: launches_of(name))

@@ -13,6 +13,25 @@ rules:
   - when: {pass: forward, dtype: *narrow, head_dim: [129, 256], queries: [1, 16]}
     use: {family: portable, block_m: 16, block_n: 32, warps: 4, stages: 3, pack_heads: true, split_below: 2}
 
+  # 16-bit calls run on the Ampere kernels. The portable rules serve what those refuse.
+  - when: {pass: forward, dtype: &half [float16, bfloat16], head_dim: [1, 64]}
+    use: {family: ampere, block_m: 128, block_n: 64, warps: 4, stages: 1, section_waves: 2}
+  - when: {pass: forward, dtype: *half, head_dim: [65, 128], without: [mask, bias, dropout, score_mod]}
+    use: {family: ampere, block_m: 128, block_n: 64, warps: 4, stages: 1, section_waves: 2}
+  - when: {pass: forward, dtype: *half, head_dim: [65, 128]}
+    use: {family: ampere, block_m: 128, block_n: 64, warps: 8, stages: 1, section_waves: 2}
+  - when: {pass: forward, dtype: *half, head_dim: [129, 256]}
+    use: {family: ampere, block_m: 64, block_n: 64, warps: 4, stages: 1, section_waves: 2}
+  - when: {pass: backward, dtype: *half, head_dim: [1, 64]}
+    use:
+      {family: ampere, block_m: 32, block_n: 128, warps: 4, stages: 1, section_waves: 2, split_below: 2}
+  - when: {pass: backward, dtype: *half, head_dim: [65, 128]}
+    use:
+      {family: ampere, block_m: 32, block_n: 128, warps: 8, stages: 1, section_waves: 2, split_below: 2}
+  - when: {pass: backward, dtype: *half, head_dim: [129, 256]}
+    use:
+      {family: ampere, block_m: 32, block_n: 32, warps: 8, column_warps: 4, stages: 1, section_waves: 2, split_below: 2}
+
   # Two programs share a multiprocessor at head dim 64.
   - when: {pass: forward, dtype: *narrow, head_dim: [1, 64]}
     use: {family: portable, block_m: 128, block_n: 64, warps: 4, stages: 2, section_waves: 2}
@@ -22,7 +41,7 @@ rules:
     use: {family: portable, block_m: 64, block_n: 32, warps: 4, stages: 2, section_waves: 2}
 
   # dk and dv stay in registers, which leaves room for the scores of only 32 queries.
-  - when: {pass: backward, dtype: &half [float16, bfloat16], head_dim: [1, 64]}
+  - when: {pass: backward, dtype: *half, head_dim: [1, 64]}
     use:
       {family: portable, block_m: 32, block_n: 128, dq_block_m: 128, dq_block_n: 64, warps: 8, stages: 3,
        section_waves: 2, split_below: 2}

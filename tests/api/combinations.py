@@ -163,13 +163,14 @@ def _differentiated(results, sources, incoming):
 
 
 def _expected_kernels(backend, args, learned):
-    """What the Hopper kernels decline goes to the portable ones."""
+    """What the Gluon kernels decline goes to the portable ones."""
     is_float8, has_cache = args["k"].dtype == FLOAT8, "seqused_k" in args and "cu_seqlens_k" not in args
     stays_float8 = is_float8 and not learned and not args.get("dropout_p")
-    forward = "portable" if stays_float8 or ("mask" in args and "bias" in args) else backend
-    declined = has_cache or ("bias" in args and "cu_seqlens_q" in args)
+    is_hopper = backend == "hopper"
+    forward = "portable" if stays_float8 or (is_hopper and "mask" in args and "bias" in args) else backend
+    declined = is_hopper and (has_cache or ("bias" in args and "cu_seqlens_q" in args))
     if args.get("deterministic"):
-        declined = declined or "bias" in args or "cu_seqlens_q" in args
+        declined = declined or not is_hopper or "bias" in args or "cu_seqlens_q" in args
     has_backward = bool(set(learned) - {"bias", "table"})
     return {f"{forward} forward", *[f"{'portable' if declined else forward} backward"] * has_backward}
 

@@ -11,7 +11,18 @@ from gemsattn.api import attention as attention_module
 from gemsattn.core import reference
 from gemsattn.core.params import FLOAT8
 from tests.api.combinations import LAYOUTS, LEARNED, arguments, check_attention, id_shapes, plainly, runs, score_shape
-from tests.helpers import DEVICE, HALF, assert_counts, compile_whole, preferring, randn, size, with_rules
+from tests.helpers import (
+    DEVICE,
+    HALF,
+    assert_counts,
+    compile_whole,
+    preferring,
+    randn,
+    size,
+    use_of,
+    with_rules,
+    without_ampere,
+)
 from tests.sequences import ints
 
 LENS_Q, LENS_K = size((9, 3), (140, 3)), size((20, 7), (300, 77))
@@ -142,7 +153,7 @@ def test_the_longest_lengths_may_be_left_out(backend):
         check_attention(backend, given, backward=False)
     gemsattn.reset_stats()
     # The totals stand in for them, and could lead to another config, which rounds differently.
-    with with_rules(f"{{when: {{pass: forward}}, use: {{family: {backend}, block_m: 128, block_n: 64, stages: 2}}}}"):
+    with with_rules(f"{{when: {{pass: forward}}, use: {{{use_of(backend, 128, 64)}}}}}"):
         torch.testing.assert_close(attention(**fewer, return_lse=True), attention(**args, return_lse=True))
     assert gemsattn.stats().kernels == {f"{backend} forward": 2}
 
@@ -168,6 +179,7 @@ def test_float8_queries_get_gradients_for_a_bias(backend, layout):
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
+@without_ampere
 def test_deterministic_gradients_repeat(backend, has_bias):
     """With a bias, the shipped rules choose the portable kernels' two passes."""
     args = with_features("dense") | {"deterministic": True} | ({} if has_bias else {"bias": None})

@@ -21,6 +21,7 @@ from tests.helpers import (
     next_dropout,
     randn,
     size,
+    without_ampere,
 )
 from tests.sequences import descales, scored, slopes
 
@@ -215,6 +216,7 @@ def test_mha_fwd_passes_on_num_splits(portable, monkeypatch, num_splits):
     assert_counts(portable, forward=1)
 
 
+@without_ampere
 def test_fp8_inputs_give_bfloat16_and_no_gradient(backend):
     qkv = grouped_qkv(dtype=FLOAT8)
     params = describe_call(qkv)

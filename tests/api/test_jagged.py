@@ -49,7 +49,8 @@ def check(tensors, offsets, max_seq_len, function=jagged_dense_flash_attention):
 def test_the_output_and_all_four_gradients(backend, max_seq_len):
     with preferring(backend), fences():
         out, dq, _, _, dbias = check(*make_inputs(), max_seq_len)
-    assert gemsattn.stats().kernels == {f"{backend} forward": 1, "portable backward": 1, "portable bias gradient": 1}
+    backward = "portable" if backend == "hopper" else backend
+    assert gemsattn.stats().kernels == {f"{backend} forward": 1, f"{backward} backward": 1, "portable bias gradient": 1}
     assert not out[1].any()
     assert not dq[min(max_seq_len, LENGTHS[0]) : LENGTHS[0]].any()
     assert not dbias[3, min(max_seq_len, LENGTHS[3]) :].any()

@@ -21,6 +21,7 @@ from tests.helpers import (
     randn,
     size,
     with_rules,
+    without_ampere,
 )
 from tests.sequences import make_call
 from tests.watching import around_launches
@@ -60,18 +61,21 @@ def dense_call(len_q, len_k, dim, masking=FULL, mask=None):
 @pytest.mark.parametrize("band", BANDS)
 @pytest.mark.parametrize("lengths", size([(70, 270)], [(1500, 1500), (333, 1700), (1700, 600)]))
 @pytest.mark.parametrize("dim", size([64], [64, 128]))
+@without_ampere
 def test_bands(backend, dim, lengths, band):
     check_repeats(backend, dense_call(*lengths, dim, BANDS[band]))
 
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("dim", [32, 40, 80, 128, 256])
+@without_ampere
 def test_head_dims(backend, dim):
     check_repeats(backend, dense_call(size(70, 700), size(140, 801), dim, CAUSAL))
 
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("masking", [FULL, CAUSAL])
+@without_ampere
 def test_tiles_that_pass_over_blocks(backend, masking):
     """Some see nothing at all, and some reach further down than the one before them."""
     blocks, length = size(3, 12), size(260, 1500)
@@ -81,10 +85,12 @@ def test_tiles_that_pass_over_blocks(backend, masking):
     check_repeats(backend, dense_call(length, length, 64, masking, visible & (randn(length, length) > -2)))
 
 
+@without_ampere
 def test_dropout(backend):
     check_repeats(backend, with_dropout(dense_call(size(70, 700), size(140, 801), 64, CAUSAL)))
 
 
+@without_ampere
 def test_packed_sequences(backend):
     lengths = size((70, 9), (1500, 9, 700))
     check_repeats(backend, make_call(lengths, lengths, masking=CAUSAL, heads=size(2, 8), dim=128))
@@ -114,6 +120,7 @@ def test_two_passes_on_narrow_heads(dim):
 
 
 @pytest.mark.parametrize("switch", ["argument", "global"])
+@without_ampere
 def test_either_switch_asks_for_it(backend, switch):
     qkv = make_qkv(size(70, 3000), heads=size(2, 8), key_heads=size(1, 2))
     dout = randn(*qkv[0].shape)

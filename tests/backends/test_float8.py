@@ -9,7 +9,19 @@ from gemsattn.core import reference
 from gemsattn.core.params import FLOAT8, Masking
 from gemsattn.ops.forward import forward
 from tests.backends.checks import check_forward
-from tests.helpers import CAUSAL, DEVICE, FULL, HALF, assert_counts, describe_call, in_form, make_qkv, randn, size
+from tests.helpers import (
+    CAUSAL,
+    DEVICE,
+    FULL,
+    HALF,
+    assert_counts,
+    describe_call,
+    in_form,
+    make_qkv,
+    randn,
+    size,
+    without_ampere,
+)
 from tests.sequences import descales, make_call, scored, slopes
 
 LENS_K = size((70, 9), (1500, 9))
@@ -47,26 +59,31 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("masking", [FULL, CAUSAL, Masking(left=size(9, 200), right=0)])
+@without_ampere
 def test_all_float8(backend, masking):
     assert check_forward(backend, all_float8(masking)).out.dtype == torch.bfloat16
 
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("lengths", size([(1, 1), (30, 17)], [(1, 1), (130, 17), (17, 129)]))
+@without_ampere
 def test_ragged_lengths(backend, lengths):
     check_forward(backend, all_float8(lengths=lengths, heads=4))
 
 
 @pytest.mark.parametrize(("dim", "dim_v"), [(48, 64), (112, 80)])
+@without_ampere
 def test_head_dims(backend, dim, dim_v):
     check_forward(backend, all_float8(dim=dim, dim_v=dim_v, batch=size(1, 2)))
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@without_ampere
 def test_any_descales_of_all_float8(backend, change):
     check_forward(backend, with_descales(all_float8(lengths=size((9, 20), LENGTHS)), CHANGES[change]))
 
 
+@without_ampere
 def test_small_weights_do_not_vanish(backend):
     """One key outweighs each other one 2000 times, which is beyond e4m3 unless the weights are scaled up."""
     params = scored(all_float8(FULL, size((3, 300), (200, 2000)), batch=1, heads=1, key_heads=1), scale=1.0)
@@ -79,6 +96,7 @@ def test_small_weights_do_not_vanish(backend):
     assert_counts(backend, forward=1)
 
 
+@without_ampere
 def test_a_maximum_that_keeps_growing(backend):
     """A row_max that lags behind it must not push the weights beyond e4m3."""
     params = all_float8(FULL, size((9, 200), (200, 1000)), batch=1, heads=1, key_heads=1)

@@ -12,13 +12,25 @@ from gemsattn.core.params import Masking
 from gemsattn.core.reference import faults
 from gemsattn.runtime.device import Device
 from tests.backends.checks import both_passes, random_dout, with_dropout
-from tests.helpers import CAUSAL, FULL, TOP_LEFT, describe_call, make_qkv, needs_hopper, randn, size, with_rules
+from tests.helpers import (
+    CAUSAL,
+    FULL,
+    TOP_LEFT,
+    describe_call,
+    make_qkv,
+    needs_ampere,
+    needs_hopper,
+    randn,
+    size,
+    with_rules,
+)
 from tests.sequences import make_call
 from tests.watching import launched
 
 ONE_PASS = "family: hopper, block_m: 64, block_n: 128, stages: 2"
 BACKWARDS = [
     pytest.param("family: portable, block_m: 32, block_n: 64, stages: 1", id="portable"),
+    pytest.param("family: ampere, block_m: 32, block_n: 128, stages: 1", id="ampere", marks=needs_ampere),
     pytest.param(ONE_PASS, id="one pass", marks=needs_hopper),
     pytest.param(f"{ONE_PASS}, first_stores: true", id="first stores", marks=needs_hopper),
     pytest.param("family: hopper, block_m: 64, block_n: 64, stages: 2", id="two passes", marks=needs_hopper),
@@ -33,7 +45,7 @@ def check_backward(use, params, deterministic=False):
     with with_rules(f"{{when: {{pass: backward}}, use: {{{use}}}}}"), launched() as launches:
         outputs, grads, _ = both_passes(params, dout, deterministic)
     assert faults([outputs.out, *grads], params, dout) == []
-    assert gemsattn.stats().kernels[f"{'hopper' if 'hopper' in use else 'portable'} backward"] == 1
+    assert gemsattn.stats().kernels[f"{use.split(',')[0].removeprefix('family: ')} backward"] == 1
     launches = [(launch.kernel.fn, (*launch.args, *launch.constants)) for launch in launches]
     return {kernel.__name__: inspect.signature(kernel).bind(*args).arguments for kernel, args in launches}
 
@@ -97,6 +109,7 @@ def test_queries_that_see_no_key_are_passed_over():
 def test_queries_are_split(use, splits, deterministic, monkeypatch):
     """The last block is short, and the blocks do not divide evenly."""
     monkeypatch.setattr(gradient_splits, "_query_splits", lambda *_: splits)
+    deterministic = deterministic and "ampere" not in use  # that backend has no such backward
     params = with_dropout(dense_call(size(260, 1030), size(130, 300)))
     *_, of_keys = (
         args for args in check_backward(f"{use}, split_below: 99", params, deterministic).values() if "call" in args

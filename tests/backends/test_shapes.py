@@ -27,6 +27,7 @@ from tests.helpers import (
     HALF,
     ON_GPU,
     ON_HOPPER,
+    TESTED_BACKENDS,
     TOP_LEFT,
     assert_counts,
     check_kernels,
@@ -171,8 +172,8 @@ def foreign_rules():
     """One for each distinct use of a config in the other GPUs' tables. Only Hopper is known to fit them all."""
     distinct = {}
     for rule in [*SHIPPED_RULES, *RULES.values()] if ON_HOPPER or not ON_GPU else []:
-        if rule.config.family == "portable":
-            config = dataclasses.replace(rule.config, **dict.fromkeys(AMD_OPTIONS))
+        if rule.config.family in set(TESTED_BACKENDS) - {"hopper"}:
+            config = dataclasses.replace(rule.config, **dict.fromkeys(set(AMD_OPTIONS) & set(vars(rule.config))))
             call = rule.directions, rule.dtypes[0], rule.required, rule.ranges.get("head_dim")
             distinct.setdefault((config, call), rule)
     return [rule for rule in distinct.values() if rule not in SHIPPED_RULES]
@@ -213,7 +214,7 @@ def test_the_configs_of_other_gpus(rule):
 def test_random_calls(backend, seed):
     """Most of these have more tiles than programs, so that every program crosses between tiles."""
     draw = random.Random(seed)
-    longest = size(400 if backend == "hopper" else 90, 1100)
+    longest = size(90 if backend == "portable" else 400, 1100)
     masking = draw.choice([FULL, CAUSAL, TOP_LEFT, Masking(draw.randrange(longest), draw.randrange(longest))])
     key_heads = draw.randint(1, size(2, 8))
     qkv = make_qkv(

@@ -115,11 +115,11 @@ def faults(cases, results):
     ]
 
 
-def soak(rounds, shapes):
+def soak(rounds, shapes, kinds=KINDS):
     """Returns the number of rounds in which both streams started with full queues."""
     draw, streams, hold, overlapped = random.Random(0), [runtime.Stream(), runtime.Stream()], 0, 0
     for number in range(rounds):
-        cases = [draw_case(draw, *KINDS[index % len(KINDS)]) for index in range(shapes)]
+        cases = [draw_case(draw, *kinds[index % len(kinds)]) for index in range(shapes)]
         results, seconds, was_held = run_on_streams(cases, streams, hold, draw)
         assert faults(cases, results) == [], f"in round {number}"
         hold, overlapped = min(1.5 * seconds, LONGEST_HOLD), overlapped + was_held
@@ -127,7 +127,8 @@ def soak(rounds, shapes):
 
 
 def test_two_streams_at_random_shapes(backend):
-    overlapped, calls = soak(ROUNDS, SHAPES_A_ROUND), ROUNDS * SHAPES_A_ROUND * REPEATS
+    kinds = [kind for kind in KINDS if backend != "ampere" or not kind[-1]]  # which has no deterministic backward
+    overlapped, calls = soak(ROUNDS, SHAPES_A_ROUND, kinds), ROUNDS * SHAPES_A_ROUND * REPEATS
     assert_counts(backend, forward=calls, backward=calls)
     assert 2 * calls >= size(0, 10_000)
     assert overlapped >= size(0, ROUNDS // 3)  # not all: compiling and loading a kernel outlast the hold

@@ -1,4 +1,4 @@
-"""What each piece of inline PTX in `backends/hopper/ptx.py` does to whole tiles."""
+"""What each piece of inline PTX in the Gluon kernels does to whole tiles."""
 
 import ctypes
 

@@ -8,6 +8,7 @@ import types
 import warnings
 from unittest import mock
 
+import torch
 import triton.language as tl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime import interpreter
@@ -115,6 +116,7 @@ def _gluon_tensors():
     with (
         mock.patch.object(builder, "cast_impl", rounding_cast),
         mock.patch.object(tl.dtype, "layout", None, create=True),
+        mock.patch.object(tl, "inline_asm_elementwise", inline_asm_elementwise),
     ):
         yield
 
@@ -126,6 +128,8 @@ def _loop(*bounds):
 def _program(body):
     scheduler.start_program()
     body()
+    if scheduler.current().copies or scheduler.current().copy_groups:
+        raise scheduler.ProtocolError("a program ends with copies in flight")
 
 
 class _Function:
@@ -143,7 +147,7 @@ class _Function:
     def __getitem__(self, grid):
         def launch(*args):
             body = functools.partial(self.fn, *self._converted(args, lambda kind: kind is not tl.constexpr, _argument))
-            with _gluon_tensors(), warnings.catch_warnings():
+            with _gluon_tensors(), torch.autocast("cpu", enabled=False), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "All-NaN")  # the forward's last step runs on stale buffers
                 interpreter.GridExecutor(_program, ["body"], grid)(body)
 

@@ -162,7 +162,7 @@ def tma_store_wait(pending):
         current().stores.pop(0)()
 
 
-def async_load(buffer, pointers, inside):
+def async_load(buffer, pointers, inside=True):
     buffer.data[...] = _NAN
     current().copies.append((buffer, tl.load(pointers, inside, 0.0)))
 

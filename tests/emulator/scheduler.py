@@ -38,6 +38,7 @@ class Partition:
     products: list = field(default_factory=list)
     stores: list = field(default_factory=list)
     copies: list = field(default_factory=list)
+    copy_groups: list = field(default_factory=list)
 
 
 class Barrier:

@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import BlockMask
 import gemsattn
 from tests import watching
 from tests.flex.oracles import assert_agrees
-from tests.helpers import DEVICE, TESTED_BACKENDS, assert_counts, compile_whole, make_qkv, size, with_rules
+from tests.helpers import DEVICE, TESTED_BACKENDS, assert_counts, compile_whole, make_qkv, size, use_of, with_rules
 
 LISTS = [f"{kind}{side}_{part}" for side in ("kv", "q") for kind in ("", "full_") for part in ("num_blocks", "indices")]
 DOCUMENTS = torch.arange(2, device=DEVICE)[:, None] + torch.arange(4096, device=DEVICE) // size(45, 700)
@@ -182,9 +182,9 @@ def test_a_short_call_with_a_bare_function_may_take_one_launch(family):
         assert watching.names(launches) == [f"{family}_forward"]
         return out.transpose(1, 2), lse
 
-    use = f"family: {family}, block_n: 128, stages: 2, survey: false"
     rules = (
-        f"{{when: {{pass: {way}}}, use: {{{use}, block_m: {m}}}}}" for way, m in (("forward", 128), ("backward", 64))
+        f"{{when: {{pass: {way}}}, use: {{{use_of(family, m, 128)}, survey: false}}}}"
+        for way, m in (("forward", 128), ("backward", 64))
     )
     mask = stock.create_block_mask(documents, 1, 2, 150, 150, DEVICE)
     with with_rules(*rules):

@@ -15,7 +15,7 @@ from gemsattn.api import flash_args, sdpa
 from gemsattn.core.params import FLOAT8
 from gemsattn.ops import plan, prepared
 from tests import helpers
-from tests.helpers import HALF, assert_counts, assert_right, in_form, make_qkv, randn, size, with_rules
+from tests.helpers import HALF, TESTED_BACKENDS, assert_counts, assert_right, in_form, make_qkv, randn, size, with_rules
 from tests.sequences import ints
 from tests.watching import around_launches
 
@@ -99,7 +99,11 @@ def tensors_of(result, args):
     return [value.float() for value in values if torch.is_tensor(value)]
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [(backend, name) for backend in TESTED_BACKENDS for name in CALLS if (backend, name) != ("ampere", "float8")],
+    indirect=["backend"],
+)
 def test_a_repeated_call_gives_the_same_bits(backend, checked, name):
     function, make_args, kwargs = CALLS[name]
     earlier = function(*make_args(), **kwargs)

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ..runtime.tables.config import register
+from .ampere.config import AmpereConfig
 from .hopper.config import HopperConfig
 from .interface import Backend, SearchSpace
 from .portable.config import PortableConfig
@@ -21,6 +22,7 @@ from .portable.config import PortableConfig
 __all__ = ["helpers", "launches_of", "search_space_of"]
 
 register(PortableConfig)
+register(AmpereConfig)
 register(HopperConfig)
 
 

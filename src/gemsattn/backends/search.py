@@ -58,3 +58,11 @@ def single_steps(config: KernelConfig, choices: Choices) -> Iterator[dict[str, A
     for name, values in choices.items():
         current = getattr(config, name) or getattr(config, name.removeprefix("dq_"))
         yield from ({name: value} for value in _adjacent(current, values))
+
+
+def tile_steps(config: KernelConfig, side: str, warps: Sequence[int]) -> Iterator[dict[str, Any]]:
+    """Yields the changes that double or halve a tile's side and its warps. Alone, a larger tile would spill."""
+    for factor in (2, 0.5):
+        change = {side: int(getattr(config, side) * factor), "warps": int(config.warps * factor)}
+        if change[side] in SIDES and change["warps"] in warps:
+            yield change

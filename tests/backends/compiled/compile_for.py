@@ -14,7 +14,7 @@ from gemsattn.runtime.compile import find_binaries
 from gemsattn.runtime.launch import FlatLaunch
 from gemsattn.tools.compile import ARCHITECTURES, absent_gpu
 from tests.backends.compiled.compile_tangent import compile_tangent
-from tests.backends.compiled.machine_code import ptxas_report
+from tests.backends.compiled.machine_code import ptxas_report, stack_bytes
 
 GPUS = {arch: absent_gpu(arch) for arch in ARCHITECTURES}
 GPUS["small"] = dataclasses.replace(GPUS["sm80"], name="small", multiprocessors=28, shared_memory=40000)
@@ -50,6 +50,8 @@ def report(binary, rule):
     facts |= {"bytes": len(compiled.kernel), "fits": binary.fits}
     facts |= {"wgmma": "wgmma.mma_async" in compiled.asm.get("ptx", "")}
     facts |= {"moves_scores": bool(re.search(r"convert_layout .*xf32, #mma> -> .*#blocked", compiled.asm["ttgir"]))}
+    if "ampere" in compiled.name:
+        facts["spilled"] = stack_bytes(compiled)
     is_for_hopper = "hopper" in compiled.name or (compiled.name == "portable_tangent" and facts["wgmma"])
     print(json.dumps(facts | (ptxas_report(compiled) if is_for_hopper else {})))
 

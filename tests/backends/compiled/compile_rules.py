@@ -13,11 +13,12 @@ from gemsattn.runtime.tables.key import config_key_of
 from gemsattn.runtime.tables.schema import Table
 from tests.backends.compiled.compile_for import GPUS
 from tests.backends.compiled.compile_tangent import compile_tangent
+from tests.backends.compiled.machine_code import stack_bytes
 from tests.backends.shipped import RULES, call_for
 from tests.helpers import without_length_limits
 
 MATRIX_INSTRUCTION = re.compile(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma_|v_wmma_)")
-TILED_KERNEL = re.compile("portable_|hopper_|bias_gradient")
+TILED_KERNEL = re.compile("portable_|ampere_|hopper_|bias_gradient")
 
 
 def largest_call(rule):
@@ -44,6 +45,7 @@ def outcome(rule, direction, device):
         "dtype": key.spec.dtype,
         "runs": bool(tiled),
         "matrix_cores": all(MATRIX_INSTRUCTION.search(b.asm.get("ptx") or b.asm["amdgcn"]) for b in tiled),
+        "spilled": max((stack_bytes(binary) for binary in tiled if "ampere" in binary.name), default=0),
         "options": [{name: getattr(binary.metadata, name, None) for name in AMD_OPTIONS} for binary in tiled],
     }
 

@@ -1,4 +1,4 @@
-"""What a compiled Hopper kernel must not do, and the emulator cannot see."""
+"""What a compiled Gluon kernel must not do, and the emulator cannot see."""
 
 import re
 import subprocess
@@ -74,3 +74,13 @@ def ptxas_report(binary):
             assert any("HGMMA" in instruction for body in loops(sass) for instruction in body)
             assert not overwrites_held_operands(sass)
     return {"spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]), "serialised": "serialized" in log}
+
+
+def stack_bytes(binary):
+    """What a thread keeps in local memory, which is what it has spilled."""
+    assert not synchronises_after_a_vote(binary.asm["llir"])
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(binary.kernel)
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])

@@ -13,6 +13,7 @@ PORTABLE = ["portable_forward", "backward_preprocess", "portable_backward_querie
 PORTABLE += ["sum_gradient_splits"]
 HOPPER = ["zero_counter", "hopper_forward", "backward_preprocess", "hopper_backward", "backward_postprocess"]
 HOPPER += ["sum_gradient_splits"]
+AMPERE = ["ampere_forward", "backward_preprocess", "ampere_backward", "backward_postprocess", "sum_gradient_splits"]
 
 
 def compile_for(gpu, calls):
@@ -25,7 +26,7 @@ def compile_for(gpu, calls):
 @pytest.mark.parametrize("gpu", ["sm80", "sm90", "sm100", "gfx942"])
 def test_portable_kernels_compile(gpu):
     calls = [("float16", 36, 100, 0, -1.0), ("float32", 64, None, None, 0.1)]
-    calls += [("bfloat16", dim, None, 0, 0.1) for dim in ((252,) if gpu == "sm90" else (128, 256))]
+    calls += [("bfloat16", dim, None, 0, 0.1) for dim in {"sm80": (124, 252), "sm90": (252,)}.get(gpu, (128, 256))]
     kernels = [binary["kernel"] for binary in compile_for(gpu, calls)]
     assert [kernel for kernel in kernels if kernel != "combine_splits"] == PORTABLE * len(calls)
 
@@ -40,11 +41,19 @@ def test_hopper_kernels_compile_to_fast_code(dim):
         assert binary["spilled"] <= 160  # scalars that wait between tiles; an accumulator is far more
 
 
+@pytest.mark.parametrize("gpu", ["sm80", "sm86", "sm89", "sm120"])
+def test_ampere_kernels_compile_to_fast_code(gpu):
+    calls = [("bfloat16", 128, None, 0, 0.1), ("float16", 72, 9, 9, -1.0), ("bfloat16", 192, None, None, 0.1)]
+    binaries = compile_for(gpu, calls)
+    assert [binary["kernel"] for binary in binaries] == AMPERE * len(calls)
+    assert all(binary.get("spilled", 0) <= 96 for binary in binaries)
+
+
 @pytest.mark.parametrize("gpu", ["sm80", "sm90", "sm100", "gfx942"])
 def test_masks_biases_and_dropout_compile(gpu):
     calls = [("bfloat16", 128, None, None, 0.1, "mask"), ("bfloat16", 64, None, None, 0.1, "bias", "dropout")]
     binaries = compile_for(gpu, calls)
-    main = HOPPER[1:] if gpu == "sm90" else PORTABLE
+    main = {"sm80": AMPERE, "sm90": HOPPER[1:]}.get(gpu, PORTABLE)
     helpers = [
         "pack_mask",
         "classify_bias",
@@ -71,7 +80,8 @@ def test_segments_and_sinks_compile_with_the_other_features(gpu):
         "align_rows",
     ]
     helpers += ["fill_output_rows", "fill_gradient_rows"]
-    assert {binary["kernel"] for binary in binaries} == {*PORTABLE, *HOPPER[1:] * (gpu == "sm90"), *helpers}
+    main = {"sm80": AMPERE, "sm90": PORTABLE + HOPPER[1:]}.get(gpu, PORTABLE)
+    assert {binary["kernel"] for binary in binaries} == {*main, *helpers}
     assert not any(binary.get("serialised") for binary in binaries)
 
 
@@ -136,7 +146,7 @@ def test_sequences_and_decoding_compile(gpu):
         ("bfloat16", 128, None, 0, 0.1, "decoding", "paged", "appending", *["float8"] * (gpu != "sm80")),
     ]
     binaries = compile_for(gpu, calls)
-    main = HOPPER if gpu == "sm90" else PORTABLE
+    main = {"sm80": AMPERE, "sm90": HOPPER}.get(gpu, PORTABLE)
     helpers = ["portable_forward", "combine_splits", "pack_mask", "build_block_mask", "append_tokens"]
     helpers += ["fill_output_rows", "fill_gradient_rows"]
     assert {binary["kernel"] for binary in binaries} == {*main, *helpers}

@@ -21,7 +21,7 @@ def test_divisions_and_gathers_leave_the_hopper_kernels_fast_code():
     assert not any(binary["serialised"] or binary["spilled"] > 160 for binary in main)
 
 
-@pytest.mark.parametrize("gpu", ["sm90", "gfx942"])
+@pytest.mark.parametrize("gpu", ["sm86", "sm90", "gfx942"])
 def test_every_op_compiles(gpu):
     kernels = {
         binary["kernel"]
@@ -29,7 +29,11 @@ def test_every_op_compiles(gpu):
             gpu, "every-op:forward" if gpu == "sm90" else "every-op", "small-blocks:decoding", "lists"
         )
     }
-    main = {"hopper_forward"} if gpu == "sm90" else {"portable_backward_keys", "portable_captured_gradients"}
+    main = {
+        "sm86": {"ampere_forward", "ampere_backward"},
+        "sm90": {"hopper_forward"},
+        "gfx942": {"portable_backward_keys", "portable_captured_gradients"},
+    }[gpu]
     helpers = {"classify_mask_mod", "classify_listed_blocks", "build_block_mask", "list_blocks"}
     assert kernels >= {"portable_forward", *main, *helpers}
 

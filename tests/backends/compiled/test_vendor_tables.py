@@ -19,6 +19,7 @@ from tests.helpers import run_python
 pytestmark = pytest.mark.no_gpu
 
 CHUNK = 12  # rules for one process to compile
+MOST_SPILLED = 96  # bytes, in an Ampere kernel: a few addresses, and no part of a tile
 ANY_GPU = "sm87"  # for the default table
 BY_GPU = {PurePosixPath(table.name).stem.replace("default", ANY_GPU): table for table in TABLES}
 AMD_DEFAULTS = {"waves_per_eu": 0, "matrix_instr_nonkdim": 0, "kpack": 1}
@@ -78,6 +79,7 @@ def test_every_rule_compiles_and_fits(gpu, origins):
             assert all(options == AMD_DEFAULTS | asked for options in outcome["options"]), outcome
         else:
             assert not asked, outcome
+        assert outcome["spilled"] <= MOST_SPILLED, outcome
         if outcome["dtype"] != "float32" or config.precision == "bf16x6" or gpu == "sm75":
             assert outcome["matrix_cores"] == (gpu != "sm75"), outcome
 

@@ -32,6 +32,10 @@ def rows(tensor: TensorRef) -> Rows:
     return Rows(tensor, *leading_strides(tensor))
 
 
+def mask_rows(params: FwdRefs) -> Rows | None:
+    return None if (mask := params.dense_mask) is None else rows(mask)
+
+
 def value_slices(tensor: TensorRef, config: KernelConfig) -> Sequence[TensorRef]:
     """Cuts a tensor's columns into equal slices, which are as well aligned as dense rows of their own width."""
     if config.value_slices == 1:

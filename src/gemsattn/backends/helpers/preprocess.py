@@ -35,11 +35,11 @@ def backward_preprocess(
     ACCUM_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Fills in the row statistics, and zeroes what the Hopper kernels accumulate into."""
-    seq, head, row, flat_rows = padded_block(stats.padded_len, sizes, seqlens, BLOCK)
+    """Fills in the row statistics, and zeroes what a one-pass backward accumulates into."""
+    seq, head, row, flat_row = padded_block(stats.padded_len, sizes, seqlens, BLOCK)
     out = load_tile(select_queries(out_rows, seq, head), row, seq.len_q, BLOCK, DIM_V)
     dout = load_tile(select_queries(dout_rows, seq, head), row, seq.len_q, BLOCK, DIM_V)
-    queries = row + tl.arange(0, BLOCK)
+    queries, flat_rows = row + tl.arange(0, BLOCK), flat_row + tl.arange(0, BLOCK)
     lse = tl.load(row_pointers(lse_rows, seq, head, queries), queries < seq.len_q, float("inf"))
     # The log-sum-exp's derivative by a score is P, so dlse joins delta. What arrives for an empty row is often NaN.
     dlse = tl.load(row_pointers(dlse_rows, seq, head, queries), (queries < seq.len_q) & (has_dlse != 0), 0.0)

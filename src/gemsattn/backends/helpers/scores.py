@@ -51,7 +51,7 @@ def load_mask_block(
 
 
 @triton.jit
-def _apply_bits(scores: tl.tensor, rows: Rows, index: ScoreIndex, BY_KEY: tl.constexpr) -> tl.tensor:
+def apply_bits(scores: tl.tensor, rows: Rows, index: ScoreIndex, BY_KEY: tl.constexpr) -> tl.tensor:
     """Applies a mask's bits. They are loaded as vectors of words, which need no change of layout as a block would."""
     offset, seq = index.offset, index.offset.seq
     queries = offset.row + (index.across if BY_KEY else index.down)
@@ -71,7 +71,7 @@ def apply_dense(scores: tl.tensor, mask: DenseMask, offset: TileOffset, call: Ca
     """Loads and applies a block of a mask's bits, or of a bias and then of any mask that comes with it."""
     index = score_index(scores, offset, call)
     if mask.source.base.dtype.element_ty == tl.int32:  # type: ignore[union-attr]
-        scores = _apply_bits(scores, mask.source, index, BY_KEY)
+        scores = apply_bits(scores, mask.source, index, BY_KEY)
     else:
         BLOCK_M: tl.constexpr = scores.shape[1 if BY_KEY else 0]
         BLOCK_N: tl.constexpr = scores.shape[0 if BY_KEY else 1]
@@ -82,7 +82,7 @@ def apply_dense(scores: tl.tensor, mask: DenseMask, offset: TileOffset, call: Ca
             score_base = load_row_stat(mask.stats.score_base, mask.stats, offset, call, BLOCK_M)
             scores -= along_queries(score_base, BY_KEY)
         if call.bits is not None:
-            scores = _apply_bits(scores, call.bits, index, BY_KEY)
+            scores = apply_bits(scores, call.bits, index, BY_KEY)
     return scores
 
 

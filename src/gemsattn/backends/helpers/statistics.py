@@ -47,7 +47,7 @@ def load_row_stat(
 def padded_block(
     padded_len: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo, BLOCK: tl.constexpr
 ) -> tuple[Sequence, tl.tensor, tl.tensor, tl.tensor]:
-    """Returns this program's sequence, head and first row, and its rows counted through all heads.
+    """Returns this program's sequence, head and first row, and that row counted through all heads.
 
     Programs run from the end to the start, against the main kernel, to meet what is still in L2.
     """
@@ -57,7 +57,7 @@ def padded_block(
     if seqlens.cu_seqlens_q is not None:
         batch, number = find_slot(row // ROW_PADDING, seqlens.cu_seqlens_q, seqlens.sequences, sizes.len_q, ROW_PADDING)
         row = tl.where(number < 0, sizes.len_q, number * ROW_PADDING + row % ROW_PADDING)
-    return sequence_at(batch, sizes, seqlens), head, row, index.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return sequence_at(batch, sizes, seqlens), head, row, index.to(tl.int64) * BLOCK
 
 
 @triton.jit

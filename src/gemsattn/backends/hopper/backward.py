@@ -19,6 +19,7 @@ from ..common.dropout import apply_keep_scale, drop
 from ..common.scores import dropout_mask, score_mod_backward
 from ..common.seqlen_info import TileOffset
 from ..common.softmax import recompute_p, score_gradient
+from ..helpers.ptx import fast_tanh
 from .backward_producer import (
     QUERIES,
     Pipelines,
@@ -67,7 +68,7 @@ from .pipeline import (
     matrix,
     operand_layout,
 )
-from .ptx import fast_tanh, pair_barrier
+from .ptx import pair_barrier
 from .scores import score_index
 from .tile_queue import make_tile_queue, receive_tile
 from .tma_coordinates import key_coords

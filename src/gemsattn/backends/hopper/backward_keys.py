@@ -10,6 +10,7 @@ from ..common.dropout import apply_keep_scale, drop
 from ..common.scores import dropout_mask, score_mod_backward
 from ..common.seqlen_info import TileOffset
 from ..common.softmax import recompute_p, score_gradient
+from ..helpers.ptx import fast_tanh
 from .backward_producer import (
     QUERIES,
     DqOrder,
@@ -56,7 +57,6 @@ from .pipeline import (
     operand_layout,
     producer_acquire,
 )
-from .ptx import fast_tanh
 from .scores import score_index
 from .tile_queue import make_tile_queue, receive_tile
 from .tma_coordinates import key_coords

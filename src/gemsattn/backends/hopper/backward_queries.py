@@ -10,6 +10,7 @@ from ..common.scores import dropout_mask, score_mod_backward
 from ..common.seqlen_info import TileOffset
 from ..common.softmax import recompute_p, score_gradient
 from ..common.tile_scheduler import padded_row
+from ..helpers.ptx import fast_tanh
 from .forward_producer import plan_tile, produce_queries
 from .gluon_compat import Descriptor, fence_async_shared, gl, gluon, tma_store_wait, warpgroup_mma_wait
 from .head_dim_splits import (
@@ -31,7 +32,6 @@ from .pipeline import (
     make_pipeline_barriers,
     operand_layout,
 )
-from .ptx import fast_tanh
 from .scores import MaskStage, block_scores, score_index
 from .tile_queue import find_tile, make_tile_queue, next_dynamic_tile, receive_tile, send_tile
 from .tma_coordinates import key_coords, query_coords

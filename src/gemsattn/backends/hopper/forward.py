@@ -16,6 +16,7 @@ from ..common.per_head import per_head, score_descale
 from ..common.seqlen_info import flat_head
 from ..common.softmax import NO_MAX, Scaling, finalize_softmax
 from ..common.tile_scheduler import Tile
+from ..helpers.lagging_max import rounding_correction
 from .block_mask import uniform_block_at
 from .forward_producer import Pipelines, Source, plan_tile, producer
 from .gluon_compat import Descriptor, Shared, fence_async_shared, gl, gluon, tma_store_wait, warpgroup_mma_wait
@@ -47,7 +48,6 @@ from .softmax import (
     by_row,
     forward_scores,
     make_softmax_state,
-    rounding_correction,
     softmax_block,
     speculative_softmax_block,
 )
@@ -165,7 +165,7 @@ def _finalize_rows(
     norm, lse = finalize_softmax(softmax.row_max, total, scaling, sink, output.empty_lse)
     norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
     if SPECULATIVE and not FLOAT8:
-        norm *= rounding_correction(softmax, DTYPE)
+        norm *= gl.convert_layout(rounding_correction(softmax.p_max, softmax.row_sum, DTYPE), norm.type.layout)
     queries = row + gl.arange(0, ROWS, lse.type.layout)
     first = flat_head(seq, head, call.sizes, call.seqlens).to(gl.int64) * call.sizes.len_q + seq.q_start
     gl.store(output.lse + first + queries, lse, (queries < seq.len_q) & (output.lse.to(gl.int64) != 0))

@@ -187,7 +187,7 @@ def _one_pass(
     )
     add_preprocess(builder, params, stats, config, None if dq_order.first_stores else dq_accum, counters)
     _add_persistent(builder, hopper_backward, scheduler, args, (dims, config.stages, config.mask_stages, dq_order))
-    add_postprocess(builder, fwd, dq_accum, grads.dq, stats, is_interleaved=width != KV_IN_REGS_DIM.value)
+    add_postprocess(builder, fwd, dq_accum, grads.dq, stats, "rows" if width == KV_IN_REGS_DIM.value else "interleaved")
 
 
 def _two_passes(

@@ -35,12 +35,6 @@ def publish_count(counter: gl.tensor, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def fast_tanh(x: gl.tensor) -> gl.tensor:
-    """Approximates tanh. Its relative error of 2 ** -11 is that of rounding a score to float16."""
-    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
-
-
-@gluon.jit
 def _pairs(tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     return gl.split(tile.reshape([tile.shape[0], tile.shape[1] // 2, 2]))
 
@@ -85,19 +79,6 @@ def compute_here(sums: gl.tensor) -> None:
     TEST: gl.constexpr = "setp.lt.f32 p, $2, 0.0; setp.lt.or.f32 p, $3, 0.0, p;"
     CODE: gl.constexpr = "{ .reg .pred p; NEVER: " + TEST + " @p nanosleep.u32 1; @p bra.uni NEVER; }"
     gl.inline_asm_elementwise(CODE, "=r,=r,f,f", [sums], gl.int32, False, 2)
-
-
-@gluon.jit
-def warp_any(flags: gl.tensor) -> gl.tensor:
-    """Says whether any thread of this warp has one of its two flags set.
-
-    Warps differ in it, so a branch on it must hold no barrier. Gluon has no way from a tile to a scalar but through all
-    four warps, so the two statements share a PTX scope.
-    """
-    TEST: gl.constexpr = "{ .reg .pred ANY; setp.ne.b32 ANY, $2, 0; setp.ne.or.b32 ANY, $3, 0, ANY;"
-    gl.inline_asm_elementwise(TEST, "=r,=r,r,r", [flags.to(gl.int32)], gl.int32, False, 2)
-    VOTE: gl.constexpr = "vote.sync.any.pred ANY, ANY, $1; selp.b32 $0, 1, 0, ANY; }"
-    return gl.inline_asm_elementwise(VOTE, "=r,n", [gl.to_tensor(-1)], gl.int32, False, 1) != 0
 
 
 @gluon.constexpr_function

@@ -13,9 +13,9 @@ from ..common.masking import WORD, apply_bits_or_bias
 from ..common.score_mod import ScoreIndex
 from ..common.scores import apply_masks, score_mod
 from ..common.seqlen_info import TileOffset
+from ..helpers.ptx import fast_tanh
 from .gluon_compat import Shared, fence_async_shared, gl, gluon
 from .pipeline import ROWS, Pipeline, at_stage, consumer_release, consumer_wait
-from .ptx import fast_tanh
 
 
 class MaskStage(NamedTuple):

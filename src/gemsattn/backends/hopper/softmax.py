@@ -5,8 +5,7 @@ block it seldom has to move `row_max`. So the softmax is speculative: P is first
 again under the true maximum only by a warp whose P has come out too big. Calls with ALiBi, a bias, dropout or a
 `score_mod` that reads the key's position use the plain online softmax throughout.
 
-A row's largest P is then not 1, and its rounding error would add a third to the error of a peaked row. So each thread
-notes its largest P, which no exponential waits for, and `rounding_correction` divides the error out in the end.
+`helpers.lagging_max` corrects for the rounding of a largest P that is not 1. No exponential waits for its search.
 """
 
 from typing import NamedTuple
@@ -18,19 +17,15 @@ from ..common.scores import dropout_mask
 from ..common.seqlen_info import TileOffset
 from ..common.softmax import LARGE_ROW_MAX, Scaling, exp2_scores, online_softmax, rescale_factor, updated_row_max
 from ..common.tile_scheduler import Tile
-from ..helpers.tiles import round_to
+from ..helpers.lagging_max import INITIAL_P_MAX, P_LIMIT, by_thread, thread_sums
+from ..helpers.ptx import warp_any
 from .gluon_compat import gl, gluon
 from .pipeline import ROWS, Pipeline
-from .ptx import pack, warp_any, warp_uniform
+from .ptx import pack, warp_uniform
 from .scores import MaskStage, block_scores, score_index
 
 FLOAT8_MAX_OFFSET = gl.constexpr(6.0)  # e4m3 ends at 2 ** -9 below, and at 448 above
 FLOAT8_QK_LIMIT = gl.constexpr(128 * 448.0**2)  # the largest q @ k.T
-P_LIMIT = gl.constexpr(2.0**14)  # float16 ends below 2 ** 16
-# What each of a row's four threads starts from under an exact maximum. The squares add up to that of P = 1.
-INITIAL_P_MAX = gl.constexpr(0.5)
-# A thread's other P are taken to be this share of its largest. From 0.1 to 0.25 the errors hardly differ.
-TYPICAL_P_RATIO = gl.constexpr(0.125)
 
 
 class SoftmaxState(NamedTuple):
@@ -95,15 +90,6 @@ def forward_scores(
 
 
 @gluon.jit
-def _thread_sums(p: gl.tensor) -> gl.tensor:
-    """Returns each thread's share of the row sums.
-
-    It adds along the row first. Summed in pairs, P waits longer in registers, and ptxas spills.
-    """
-    return gl.sum(gl.sum(p.reshape([ROWS, p.shape[1] // 8, 4, 2]), 1), 2)
-
-
-@gluon.jit
 def softmax_block(
     scores: gl.tensor, row_max: gl.tensor, work: WorkTile, entry: BlockEntry, call: Call, DTYPE: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
@@ -112,7 +98,7 @@ def softmax_block(
     if DTYPE.is_fp8():
         scaling = Scaling(scaling.scale, None, None, _float8_scale_log2(work), None, None)
     p, row_max, rescale = online_softmax(scores, row_max, scaling, entry.partial, FLOAT8_MAX_OFFSET)
-    sums = _thread_sums(p)
+    sums = thread_sums(p)
     if call.dropout is not None:
         p = drop(p, dropout_mask(score_index(p, _block_offset(work, entry, p.shape[1]), call), call, False))
     return p, row_max, rescale, sums
@@ -138,7 +124,7 @@ def _thread_p_max(p: gl.tensor, p_max: gl.tensor) -> gl.tensor:
 
     P has no sign, so it compares as integers, of which one instruction takes three. NaN is the largest.
     """
-    bits = p.to(gl.int32, bitcast=True).reshape([ROWS, p.shape[1] // 8, 4, 2])
+    bits = by_thread(p.to(gl.int32, bitcast=True))
     return gl.maximum(gl.max(gl.max(bits, 1), 2), p_max.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
 
 
@@ -151,30 +137,18 @@ def speculative_softmax_block(
     if DTYPE.is_fp8():
         scaling = Scaling(scaling.scale, None, None, _float8_scale_log2(work), None, None)
     p = exp2_scores(scores, row_max, scaling)
-    words, row_sum = pack(p, DTYPE), before.row_sum + _thread_sums(p)
+    words, row_sum = pack(p, DTYPE), before.row_sum + thread_sums(p)
     if DTYPE.is_fp8():
         overflows = _has_saturated(words)
     else:
         p_max = _thread_p_max(p, p_max)
         overflows = ~(p_max <= P_LIMIT)
-    if warp_any(overflows):
+    if warp_any(overflows, 2):
         # The other rows keep their row_max, so that no bit of a row depends on its neighbours.
         rescales = gl.convert_layout(gl.max(overflows.to(gl.int32), 1), row_max.type.layout) != 0
         row_max = gl.where(rescales, updated_row_max(gl.max(scores, 1), row_max, scaling, FLOAT8_MAX_OFFSET), row_max)
         p, rescale = exp2_scores(scores, row_max, scaling), rescale_factor(row_max, before.row_max, scaling)
-        words, row_sum = pack(p, DTYPE), before.row_sum * by_row(rescale, row_sum) + _thread_sums(p)
+        words, row_sum = pack(p, DTYPE), before.row_sum * by_row(rescale, row_sum) + thread_sums(p)
         p_max = gl.where(by_row(rescales, p_max), INITIAL_P_MAX, p_max)
         acc = [split * by_row(rescale, split) for split in acc]
     return SoftmaxState(words, row_max, row_sum, p_max), acc
-
-
-@gluon.jit
-def rounding_correction(softmax: SoftmaxState, DTYPE: gl.constexpr) -> gl.tensor:
-    """Returns the factor for each row that best undoes, by least squares, the rounding of its largest P.
-
-    At any spread of the scores, the RMS error is then within 1.1 of that under an exact maximum.
-    """
-    p_max = softmax.p_max
-    excess = gl.sum(p_max * (round_to(p_max, DTYPE).to(gl.float32) - p_max), 1)
-    squares = gl.sum(p_max * (p_max + TYPICAL_P_RATIO * (softmax.row_sum - p_max)), 1)
-    return gl.convert_layout(1.0 - excess / squares, softmax.row_max.type.layout)

@@ -17,10 +17,10 @@ from ..common.scores import score_mod_backward
 from ..common.seqlen_info import TileOffset
 from ..common.tile_scheduler import Tile, key_tile, query_tile
 from ..helpers.kv_loads import load_kv
+from ..helpers.score_gradient import softmax_backward
 from ..helpers.scores import DenseMask, block_scores, score_index
 from ..helpers.statistics import Statistics, load_row_stat
 from ..helpers.tiles import Rows, dot, load_tile, loop_range, round_to, select_keys, select_queries, store_tile
-from .score_gradient import softmax_backward
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from ..common.scores import mask_padded_queries
 from ..common.seqlen_info import TileOffset, mask_size, sequence_at
 from ..common.tile_scheduler import tile_coord
 from ..helpers.kv_loads import load_kv
+from ..helpers.score_gradient import softmax_backward
 from ..helpers.scores import DenseMask, block_scores, score_index
 from ..helpers.statistics import Statistics, load_row_stat
 from ..helpers.tiles import (
@@ -28,7 +29,6 @@ from ..helpers.tiles import (
     select_head,
     select_queries,
 )
-from .score_gradient import softmax_backward
 
 
 class BiasReduction(NamedTuple):

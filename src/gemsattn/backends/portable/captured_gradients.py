@@ -17,10 +17,10 @@ from ..common.seqlen_info import TileOffset
 from ..common.softmax import recompute_p
 from ..common.tile_scheduler import query_tile
 from ..helpers.kv_loads import load_kv
+from ..helpers.score_gradient import softmax_backward
 from ..helpers.scores import DenseMask, block_scores, score_index
 from ..helpers.statistics import Statistics, load_row_stat
 from ..helpers.tiles import Rows, dot, load_tile, loop_range, select_queries
-from .score_gradient import softmax_backward
 
 
 @triton.jit

@@ -19,6 +19,7 @@ from ..helpers.arguments import (
     describe_call,
     key_scheduler,
     make_scheduler,
+    mask_rows,
     precision,
     query_scheduler,
     rows,
@@ -63,13 +64,9 @@ def _options(config: PortableConfig, device: Device, stages: int | None = None) 
     return *options, *((name, value) for name in AMD_OPTIONS if (value := getattr(config, name)) is not None)
 
 
-def _mask_rows(params: FwdRefs) -> Rows | None:
-    return None if (mask := params.dense_mask) is None else rows(mask)
-
-
 def _sources(params: BwdRefs) -> tuple[Rows | None, ...]:
     fwd = params.forward
-    return *map(rows, (fwd.q, fwd.k, fwd.v, params.dout)), _mask_rows(fwd)
+    return *map(rows, (fwd.q, fwd.k, fwd.v, params.dout)), mask_rows(fwd)
 
 
 def _pack_gqa(params: FwdRefs, block_m: int) -> PackGQA:
@@ -140,7 +137,7 @@ def forward(
     for v, written in zip(value_slices(params.v, config), value_slices(out, config), strict=True):
         dim_v, output = v.shape[3], Output(rows(written), lse, params.empty_lse)
         split_kv = _split_kv(builder, params, splits, dim_v) if may_split else None
-        args = (rows(params.q), rows(params.k), rows(v), _mask_rows(params), output, split_kv, call)
+        args = (rows(params.q), rows(params.k), rows(v), mask_rows(params), output, split_kv, call)
         constants = (dim, dim_v, config.block_m, config.block_n, precision(params, config, device), capability)
         builder.add(Launch(portable_forward, scheduler.tiles * splits, args, constants, _options(config, device)))
         if split_kv is not None:

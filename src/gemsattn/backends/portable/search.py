@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...runtime.device import Device
-from ..search import SIDES, STAGES, Choices, Problem, shared_choices, single_steps
+from ..search import SIDES, STAGES, Choices, Problem, shared_choices, single_steps, tile_steps
 from .config import PortableConfig
 
 _WARPS = (1, 2, 4, 8, 16)
@@ -55,8 +55,4 @@ def _replace_in_backward(config: PortableConfig, **changes: Any) -> PortableConf
 def neighbours(config: PortableConfig, problem: Problem, device: Device) -> Iterator[PortableConfig]:
     step, side = (_replace_in_backward, "block_n") if problem.direction == "backward" else (replace, "block_m")
     yield from (step(config, **change) for change in single_steps(config, _choices(problem, device)))
-    # A tile that grows alone spills its accumulator, which more warps would hold.
-    for factor in (2, 0.5):
-        change = {side: int(getattr(config, side) * factor), "warps": int(config.warps * factor)}
-        if change[side] in SIDES and change["warps"] in _WARPS:
-            yield step(config, **change)
+    yield from (step(config, **change) for change in tile_steps(config, side, _WARPS))

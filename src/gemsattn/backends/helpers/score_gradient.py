@@ -1,4 +1,4 @@
-"""The step that all portable backward kernels share: from a block's scores to their gradient."""
+"""The step from a block's scores to their gradient, for the kernels that hold both S and dP."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from ..common.dropout import drop
 from ..common.score_mod import ScoreIndex
 from ..common.scores import dropout_mask
 from ..common.softmax import recompute_p, score_gradient
-from ..helpers.scores import along_queries
+from .scores import along_queries
 
 
 @triton.jit

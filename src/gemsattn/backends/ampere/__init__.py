@@ -1,0 +1,1 @@
+"""Gluon kernels on `mma.sync`, `ldmatrix` and `cp.async`, for the NVIDIA GPUs that have no wgmma."""
