@@ -169,7 +169,7 @@ class Subclass(torch.Tensor):
 @pytest.mark.parametrize("reason", ["tensor subclass", "flex_attention under a transform", "scale", "no kernel"])
 def test_other_reasons_to_stay_with_pytorch(reason):
     q, k, v = float_qkv()
-    subclassed, scale = q.as_subclass(Subclass), torch.tensor([0.3])
+    subclassed, scale = q.as_subclass(Subclass), torch.tensor([0.3], device=DEVICE)
     calls = {
         "tensor subclass": lambda: flex_attention(subclassed, k, v),
         "flex_attention under a transform": torch.autograd.forward_ad.dual_level()(lambda: flex_attention(q, k, v)),

@@ -18,6 +18,7 @@ import xformers.ops  # noqa: E402
 from diffusers.models import attention_dispatch  # noqa: E402
 from diffusers.models.attention_processor import Attention, XFormersAttnProcessor  # noqa: E402
 
+torch.backends.cudnn.allow_tf32 = False  # Wan has a convolution, and its gradient is compared in float32
 if not ON_GPU:
     # diffusers wraps FlashAttention-3 in an operator that it registers for CUDA alone.
     attention_dispatch._wrapped_flash_attn_3.register_kernel("cpu")(attention_dispatch._wrapped_flash_attn_3._init_fn)

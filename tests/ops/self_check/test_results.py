@@ -126,14 +126,16 @@ def test_a_trusted_triton_with_another_ptxas_is_tried(checks, monkeypatch, capsy
     ("backend", "device", "version", "is_checked"),
     [
         ("hopper", SM90, "3.7.0", False),
-        ("ampere", gpu("sm86"), "3.7.0", True),
-        ("ampere", gpu("sm86"), "3.6.0", False),
+        ("ampere", simulated(SM90, "sm86"), "3.7.0", True),
+        ("ampere", gpu("sm86"), "3.6.0", True),
         ("ampere", gpu("sm100"), "3.6.0", True),
         ("ampere", gpu("sm120"), "3.6.0", True),
         ("ampere", simulated(SM90, "sm120"), "3.6.0", False),
     ],
 )
-def test_trust_goes_by_the_backend_and_the_targets_ptxas(checks, monkeypatch, backend, device, version, is_checked):
+def test_trust_goes_by_the_backend_the_compilers_and_their_target(
+    checks, monkeypatch, backend, device, version, is_checked
+):
     monkeypatch.setattr(triton, "__version__", version)
     monkeypatch.setattr(triton_compat, "ptxas_version", lambda capability: "12.9" if capability >= 100 else "12.8")
     checks.will_pass_without_trying()

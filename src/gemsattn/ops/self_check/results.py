@@ -29,11 +29,11 @@ _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  
 _NOT_INHERITED = ("GEMSATTN_VENDOR", "TRITON_INTERPRET", "PYTHONWARNINGS")
 _PACKAGE = Path(__file__).parents[2]
 
-# The versions of Triton, each with its own ptxas, on which a backend's tests have passed on a GPU. Gluon changes
-# between versions and ptxas has miscompiled it, so under any other pair the backend must pass the self-check.
+# The versions of Triton and ptxas, and their target, with which a backend's tests have passed on a GPU. Gluon changes
+# between versions and ptxas has miscompiled it, so with any others the backend must pass the self-check.
 trusted = {
-    "ampere": {("3.6", "12.8")},
-    "hopper": {("3.6", "12.8"), ("3.7", "12.8"), ("3.8", "12.9"), ("3.9", "13.4")},
+    "ampere": {("3.6", "12.8", 90)},
+    "hopper": {("3.6", "12.8", 90), ("3.7", "12.8", 90), ("3.8", "12.9", 90), ("3.9", "13.4", 90)},
 }
 
 
@@ -62,9 +62,10 @@ class Step(NamedTuple):
 FIRST_STEP = Step("starting Python", False)
 
 
-def compilers(capability: int) -> tuple[str, str]:
-    """Returns the minor version of Triton, and the version of its ptxas for a target."""
-    return ".".join(runtime.triton_compat.version().split(".")[:2]), runtime.triton_compat.ptxas_version(capability)
+def compilers(capability: int) -> tuple[str, str, int]:
+    """Returns the minor version of Triton, the version of its ptxas for a target, and that target."""
+    compat = runtime.triton_compat
+    return ".".join(compat.version().split(".")[:2]), compat.ptxas_version(capability), capability
 
 
 def is_trusted(subject: Subject) -> bool:
