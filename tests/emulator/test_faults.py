@@ -57,3 +57,21 @@ def test_a_broken_step_is_noticed(module, name, fault, message, monkeypatch):
     k[:, :, 200] *= 100  # far beyond the first block's row_max
     with only_backend("hopper"), pytest.raises((InterpreterError, AssertionError), match=message):
         check_kernels("hopper", [q, k, v], CAUSAL)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "message"),
+    [
+        ("forward", "await_copies", "copies in flight"),
+        ("softmax", "warp_any", WRONG),
+        ("backward", "async_load", WRONG),
+    ],
+)
+def test_a_missing_step_of_the_ampere_kernels_is_noticed(module, name, message, monkeypatch):
+    from triton.runtime.errors import InterpreterError
+
+    from tests.emulator import kernels
+
+    monkeypatch.setattr(kernels(module, "ampere"), name, nothing(None))
+    with only_backend("ampere"), pytest.raises((InterpreterError, AssertionError), match=message):
+        check_kernels("ampere", make_qkv(70, grad=False), CAUSAL)

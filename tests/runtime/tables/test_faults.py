@@ -85,7 +85,7 @@ def fault_at(path):
         ("causal", "\n        - mask\n        - casual", 10, "did you mean 'causal'?"),
         ("causal", "causal, mask", 8, "a list needs brackets"),
         ("causal", "", 8, "got nothing"),
-        ("portable", "fast", 10, "family must be one of portable, hopper"),
+        ("portable", "fast", 10, "family must be one of portable, ampere, hopper"),
         ("stages: 2", "stages: 2\n      pack_heads: 2", 14, "pack_heads must be true or false"),
         ("H200", "[H100, H200]", 2, "measured_on must be a device's name"),
         ("  - when", "    when", 4, "rules must be a list"),

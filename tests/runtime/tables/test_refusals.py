@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from gemsattn.backends.ampere.config import AmpereConfig
 from gemsattn.backends.hopper.config import HopperConfig
 from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.runtime.tables.schema import DTYPES, Rule, find_refusal
@@ -22,6 +23,11 @@ def forward(*features, dtypes=DTYPES, head_dim=(0, None), value_dim=(0, None), *
 
 def backward(*features, head_dim=(0, None), **settings):
     return rule_for("backward", replace(BACKWARD, **settings), *features, head_dim=head_dim)
+
+
+def ampere(direction, *features, dtypes=DTYPES, head_dim=(0, None), **settings):
+    config = replace(AmpereConfig(64, 64, 1), **settings)
+    return rule_for(direction, config, *features, dtypes=dtypes, head_dim=head_dim, value_dim=head_dim)
 
 
 @pytest.mark.parametrize(
@@ -57,6 +63,20 @@ def backward(*features, head_dim=(0, None), **settings):
         (backward("deterministic", "packed"), "block_n", "for deterministic packed calls"),
         (backward(head_dim=(257, None), block_n=64), "head_dim", "a head_dim of at most 256"),
         (backward(head_dim=(129, None)), "block_n", "beyond head dim 128 the Hopper backward"),
+        (ampere("forward", dtypes=("float32", "float8")), "dtype", "only float16 and bfloat16"),
+        (ampere("forward", head_dim=(257, None)), "head_dim", "a head_dim of at most 256"),
+        (ampere("forward", "float8_keys"), "with", "no call with float8_keys"),
+        (ampere("backward", "deterministic"), "with", "no call with deterministic"),
+        (ampere("tangent"), "family", "the tangent is portable only"),
+        (ampere("forward", stages=2), "stages", "take 1 stage"),
+        (ampere("forward", warps=16), "warps", "at most 8 warps"),
+        (ampere("forward", block_m=192), "block_m", "must be a power of two, got 192"),
+        (ampere("forward", warps=8), "block_m", "16 queries for each warp"),
+        (ampere("forward", head_dim=(256, 256), block_m=128), "warps", "more warps to hold this tile"),
+        (ampere("backward", warps=2, column_warps=4), "column_warps", "cannot be more"),
+        (ampere("backward", warps=8), "block_n", "16 keys for each warp"),
+        (ampere("backward", block_m=16, column_warps=4), "block_m", "8 for each of its column_warps"),
+        (ampere("backward", head_dim=(256, 256)), "warps", "more warps to hold this tile"),
         (rule_for("forward", PortableConfig(192, 64, 1)), "block_m", "must be a power of two, got 192"),
         (rule_for("forward", PortableConfig(64, 64, 1, pack_heads=True), "dropout"), "pack_heads", "with dropout"),
         (rule_for("backward", PortableConfig(256, 64, 1)), "block_m", "a backward's block_m is at most"),

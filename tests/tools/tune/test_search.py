@@ -11,11 +11,11 @@ from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.ops.backends import load_backend
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import INTERPRETER, from_target
-from gemsattn.runtime.tables.config import BACKENDS
 from gemsattn.runtime.tables.errors import TableError
 from gemsattn.runtime.tables.reader import parse_table
 from gemsattn.runtime.tables.schema import DTYPES, PASSES, Table
 from gemsattn.runtime.tables.writer import table_text, when_text
+from gemsattn.tools.compile import absent_gpu
 from gemsattn.tools.tune import classes, space, update
 from gemsattn.tools.tune.benchmark import SLOW, UNFIT, WRONG, Measurement
 from gemsattn.tools.tune.cases import META, Case, build
@@ -25,8 +25,10 @@ from gemsattn.tools.tune.standard import TEMPLATES
 from tests.helpers import DEVICE
 
 H200 = from_target("NVIDIA H200", GPUTarget("cuda", 90, 32), 132, 232448)
+A100 = from_target("NVIDIA A100", GPUTarget("cuda", 80, 32), 108, 166912)
 T4 = from_target("Tesla T4", GPUTarget("cuda", 75, 32), 40, 65536)
 MI300 = from_target("AMD Instinct MI300X", GPUTarget("hip", "gfx942", 64), 304, 65536)
+BACKENDS = ("portable", "hopper")  # of the H200
 A, B, C = (PortableConfig(64, block_n, 2) for block_n in (32, 64, 128))
 
 
@@ -96,8 +98,8 @@ def steps_between(config, best):
     )
 
 
-def run_search(calls, seconds_of, device=H200):
-    search, params = Search(calls, device, BACKENDS), build(calls.probes[0], META)
+def run_search(calls, seconds_of, device=H200, backends=BACKENDS):
+    search, params = Search(calls, device, backends), build(calls.probes[0], META)
     while config := search.next_candidate():
         fits = load_backend(config.family, device).accepts(params, search.config_keys[0].spec, config)
         search.measurements[config] = (
@@ -123,6 +125,20 @@ def test_the_shipped_hopper_configs_can_be_reached_from_the_default_table(monkey
             found = replace(found, split_below=own[0].split_below)  # there are no groups to split
         assert found == own[0], str(calls)
         assert len(search.measurements) <= 70
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm86"])
+def test_the_shipped_ampere_configs_can_be_reached_from_the_default_table(monkeypatch, arch):
+    monkeypatch.setenv("GEMSATTN_VENDOR", "generic")
+    tables.refresh()
+    for rule in tables.shipped(absent_gpu(arch)).tables[0].rules:
+        if rule.config and (best := rule.config).family == "ampere":
+            dim, grouped = rule.ranges["head_dim"][1], ("causal", "grouped")
+            (calls,) = classes.of_workload(
+                [Case(*rule.directions, "bfloat16", 4, 16, 4, 4096, 4096, dim, dim, grouped)]
+            )
+            search = run_search(calls, lambda c, best=best: 1.2 ** steps_between(c, best), A100, ["portable", "ampere"])
+            assert search.leaders()[0] == best, rule.origin
 
 
 @pytest.mark.parametrize(

@@ -117,8 +117,8 @@ def standard(
     for direction in (direction for direction in PASSES if direction in directions):
         for template in TEMPLATES[direction]:
             for region, timed_dims in _regions(template, direction, dtypes, _dim_ranges(dims)):
-                # Up to head dim 128 the first choices cover every call, unless they are Hopper kernels.
-                if template.is_second_choice and "hopper" not in backends and max(timed_dims) <= 128:
+                # Up to head dim 128 the first choices cover every call, unless they are Gluon kernels.
+                if template.is_second_choice and len(backends) == 1 and max(timed_dims) <= 128:
                     continue
                 earlier = [] if template.is_second_choice else [calls.region for calls in found]
                 keys = {case: case.config_key(device) for case in _probes(template, region, timed_dims, device)}

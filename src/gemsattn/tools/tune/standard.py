@@ -29,9 +29,9 @@ class ClassTemplate:
     excluded: tuple[str, ...] = ()
     dtypes: Sequence[str] = HALF
     widest: int = 512  # the largest head dim that is timed
-    # It serves the calls that an earlier rule's Hopper kernel refuses, or lacks the shared memory for.
+    # It serves the calls that an earlier rule's Gluon kernel refuses, or lacks the shared memory for.
     is_second_choice: bool = False
-    is_portable: bool = False  # the Hopper kernels are not tried
+    is_portable: bool = False  # the Gluon kernels are not tried
 
 
 def _call(batch: int, queries: int, *features: str, keys: int = 0, **fields: Any) -> Case:
