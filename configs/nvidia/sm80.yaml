@@ -18,7 +18,7 @@ rules:
   - when: {pass: forward, dtype: *half, head_dim: [65, 128], without: [mask, bias, dropout, score_mod]}
     use: {family: ampere, block_m: 128, block_n: 64, warps: 4, stages: 1, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [65, 128]}
-    use: {family: ampere, block_m: 128, block_n: 64, warps: 8, stages: 1, section_waves: 2}
+    use: {family: ampere, block_m: 128, block_n: 32, warps: 4, stages: 1, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [129, 256]}
     use: {family: ampere, block_m: 128, block_n: 64, warps: 8, stages: 1, section_waves: 2}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64]}

@@ -19,7 +19,7 @@ rules:
   - when: {pass: forward, dtype: *half, head_dim: [65, 128], without: [mask, bias, dropout, score_mod]}
     use: {family: ampere, block_m: 128, block_n: 64, warps: 4, stages: 1, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [65, 128]}
-    use: {family: ampere, block_m: 128, block_n: 64, warps: 8, stages: 1, section_waves: 2}
+    use: {family: ampere, block_m: 128, block_n: 32, warps: 4, stages: 1, section_waves: 2}
   - when: {pass: forward, dtype: *half, head_dim: [129, 256]}
     use: {family: ampere, block_m: 64, block_n: 64, warps: 4, stages: 1, section_waves: 2}
   - when: {pass: backward, dtype: *half, head_dim: [1, 64]}
@@ -27,10 +27,10 @@ rules:
       {family: ampere, block_m: 32, block_n: 128, warps: 4, stages: 1, section_waves: 2, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [65, 128]}
     use:
-      {family: ampere, block_m: 32, block_n: 128, warps: 8, stages: 1, section_waves: 2, split_below: 2}
+      {family: ampere, block_m: 64, block_n: 64, warps: 4, column_warps: 2, stages: 1, section_waves: 2, split_below: 2}
   - when: {pass: backward, dtype: *half, head_dim: [129, 256]}
     use:
-      {family: ampere, block_m: 32, block_n: 32, warps: 8, column_warps: 4, stages: 1, section_waves: 2, split_below: 2}
+      {family: ampere, block_m: 32, block_n: 32, warps: 4, column_warps: 2, stages: 1, section_waves: 2, split_below: 2}
 
   # Two programs share a multiprocessor at head dim 64.
   - when: {pass: forward, dtype: *narrow, head_dim: [1, 64]}

@@ -40,7 +40,9 @@ def draw_call(draw, backend, keys, dense_queries, elaborate):
         params = scored(params, softcap=draw(st.sampled_from([0.5, 20.0])))
     if has_feature():
         params = scored(params, alibi_slopes=slopes(batch, key_heads * group) / 8)
-    if keys == "packed" and has_feature():
+    # If every softmax is one-hot, unfused gradients are exact, which under dropout no fused ones are.
+    has_two_keys = any(len_q and len_k > 1 for len_q, len_k in zip(lens_q, lens_k, strict=True)) and masking.left != 0
+    if keys == "packed" and has_two_keys and has_feature():
         params = with_dropout(params)
     return params._replace(num_splits=draw(st.integers(0, 4)) if backend == "portable" else 0)
 

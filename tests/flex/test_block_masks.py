@@ -8,7 +8,17 @@ from torch.nn.attention.flex_attention import BlockMask
 import gemsattn
 from tests import watching
 from tests.flex.oracles import assert_agrees
-from tests.helpers import DEVICE, TESTED_BACKENDS, assert_counts, compile_whole, make_qkv, size, use_of, with_rules
+from tests.helpers import (
+    DEVICE,
+    TESTED_BACKENDS,
+    assert_counts,
+    assert_right,
+    compile_whole,
+    make_qkv,
+    size,
+    use_of,
+    with_rules,
+)
 
 LISTS = [f"{kind}{side}_{part}" for side in ("kv", "q") for kind in ("", "full_") for part in ("num_blocks", "indices")]
 DOCUMENTS = torch.arange(2, device=DEVICE)[:, None] + torch.arange(4096, device=DEVICE) // size(45, 700)
@@ -117,7 +127,7 @@ def test_lists_may_be_narrow_and_lack_dimensions_and_a_function(backend):
 
 def test_hidden_blocks_are_never_read(backend):
     q, k, v = make_qkv(20, 384, grad=False)
-    expected = gemsattn.scaled_dot_product_attention(q, k[:, :, 128:256], v[:, :, 128:256])
+    visible = [q, k[:, :, 128:256], v[:, :, 128:256]]
     for tensor in (k, v):
         tensor[:, :, :128] = tensor[:, :, 256:] = math.nan
 
@@ -125,10 +135,10 @@ def test_hidden_blocks_are_never_read(backend):
         return kv_idx // 128 == 1
 
     mask = stock.create_block_mask(middle, None, None, 20, 384, DEVICE)
-    torch.testing.assert_close(gemsattn.flex_attention(q, k, v, block_mask=mask), expected)
+    assert_right(gemsattn.flex_attention(q, k, v, block_mask=mask), visible)
     by_function = gemsattn.attention(*(tensor.transpose(1, 2) for tensor in (q, k, v)), mask_mod=middle)
-    torch.testing.assert_close(by_function.transpose(1, 2), expected)
-    assert_counts(backend, forward=3)
+    assert_right(by_function.transpose(1, 2), visible)
+    assert_counts(backend, forward=2)
 
 
 @pytest.mark.memcheck

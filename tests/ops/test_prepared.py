@@ -25,6 +25,7 @@ LENGTH = size(20, 300)
 @pytest.fixture
 def checked(monkeypatch):
     """The calls that went the long way."""
+    helpers.sdpa(*qkv())  # PyTorch's first call on a GPU orders its backends anew, and that order is in our key
     calls = []
     for module in (sdpa, flash_args, attention_module):
         monkeypatch.setattr(

@@ -1,5 +1,6 @@
 """All that a kernel knows of a call, apart from its tensors."""
 
+from collections import namedtuple
 from typing import NamedTuple
 
 from .band import Band
@@ -18,7 +19,8 @@ from .tile_scheduler import PackGQA, TileScheduler
 class Call(NamedTuple):
     """Describes one launch to its kernel. An absent feature is `None`, which compiles it out.
 
-    Triton 3.6 sees the constants of the mods only if some field here is `None`. `block_mask` or `reads_whole_mask` is.
+    Triton 3.6 keeps the constants of the mods only if a later field is `None`. So a launch with `captured_gradients`
+    passes a `CallWithGradients`.
     """
 
     sizes: Sizes
@@ -42,3 +44,6 @@ class Call(NamedTuple):
     mask_mod: MaskMod | None
     listed_blocks: ClassGrid | None  # of a `BlockMask`
     captured_gradients: CapturedGradients | None = None
+
+
+CallWithGradients = namedtuple("CallWithGradients", (*Call._fields, "end"), defaults=[None])  # type: ignore[misc]
