@@ -1,5 +1,6 @@
-# Blackwell with 99 KB of shared memory (RTX 50, RTX PRO). Unmeasured: the tiles come from the shared memory and the
-# register spills of Triton 3.6's binaries, starting from FlexAttention's choices. docs/tuning.md gives the format.
+# Blackwell with 99 KB of shared memory (RTX 50, RTX PRO). Unmeasured on these GPUs. The Ampere kernels' tiles were the
+# fastest of a few in a simulation on an H200. The portable ones come from the shared memory and the register spills of
+# Triton 3.6's binaries. docs/tuning.md gives the format.
 format: 1
 measured_on: null
 rules:

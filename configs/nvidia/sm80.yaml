@@ -1,5 +1,6 @@
-# Ampere with 163 KB of shared memory (A100, A30). Unmeasured: the tiles come from the shared memory and the register
-# spills of Triton 3.6's binaries, starting from FlexAttention's choices. docs/tuning.md gives the format.
+# Ampere with 163 KB of shared memory (A100, A30). Unmeasured on these GPUs. The Ampere kernels' tiles were the fastest
+# of a few in a simulation on an H200. The portable ones come from the shared memory and the register spills of Triton
+# 3.6's binaries. docs/tuning.md gives the format.
 format: 1
 measured_on: null
 rules:

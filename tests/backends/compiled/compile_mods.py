@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from gemsattn import backends
 from gemsattn.api.mods import trace_mods
 from gemsattn.core.layout import TensorRef
-from gemsattn.core.params import FwdParams, Mod, Scoring
+from gemsattn.core.params import FwdParams, Masking, Mod, Scoring
 from gemsattn.ops.dry_run import compile_pass
 from gemsattn.runtime.compile import find_binaries
 from gemsattn.runtime.launch import FlatLaunch
@@ -61,6 +61,7 @@ CASES = {
     "small-blocks": (None, causal, 32),
     "every-op": (every_op, lambda b, h, q, k: FLAGS[b, DOCUMENTS[k]], None),
 }
+CASES["table-in-segments"] = CASES["table"]
 
 
 def describe_call(name, queries=LENGTH):
@@ -70,7 +71,8 @@ def describe_call(name, queries=LENGTH):
         lists = empty(1, 1, -(-queries // side), LENGTH // side, dtype=torch.int32)
         block_mask = BlockMask((queries, LENGTH), *(lists[..., 0], lists) * 2, *[None] * 4, (side, side), mask_mod)
     mods = trace_mods(k, score_mod, None if block_mask else mask_mod, block_mask)
-    return mods.added_to(FwdParams(k[:, :, :queries], k, k, Scoring(0.1)))
+    masking = Masking(segment_ids=(DOCUMENTS[None],) * 2 if name == "table-in-segments" else None)
+    return mods.added_to(FwdParams(k[:, :, :queries], k, k, Scoring(0.1), masking))
 
 
 def compile_block_lists(device):

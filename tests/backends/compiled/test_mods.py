@@ -38,6 +38,10 @@ def test_every_op_compiles(gpu):
     assert kernels >= {"portable_forward", *main, *helpers}
 
 
+def test_a_learned_table_compiles_beside_segment_ids_and_a_block_mask():
+    assert "portable_captured_gradients" in {binary["kernel"] for binary in compile_for("sm80", "table-in-segments")}
+
+
 def test_each_function_has_binaries_of_its_own_on_disk_in_any_order():
     cases = "alibi:decoding", "softcap:decoding"
     one, other = (
