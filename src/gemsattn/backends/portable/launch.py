@@ -221,7 +221,7 @@ def captured_backward(
     scheduler = query_scheduler(fwd, config.block_m, config, device)
     call = describe_call(fwd, scheduler, block_mask)._replace(captured_gradients=captured_gradients_of(fwd, totals))
     constants = _constants(fwd, config.block_m, config.block_n, config, device)
-    args = (*_sources(params), rows(params.outputs.out), stats, CallWithGradients(*call))
+    args = (*_sources(params), rows(params.outputs.out), stats, CallWithGradients(*call))  # type: ignore[call-arg]
     builder.add(Launch(portable_captured_gradients, scheduler.tiles, args, constants, _options(config, device)))
 
 
