@@ -10,8 +10,8 @@ rounding error. Neighbouring float32 scores that large are already more than a f
 lost.
 
 P is rounded to the values' dtype. Its largest element, which may be most of a row, must lose nothing by that, so
-`online_softmax` follows the maximum exactly and makes it 1. The speculative softmax of `hopper.softmax` lets `row_max`
-lag, and corrects for the rounding instead.
+`online_softmax` follows the maximum exactly and makes it 1. The Gluon forwards mostly let `row_max` lag, and correct
+for the rounding instead: see `helpers.lagging_max`.
 
 A bias may be as low as float32 goes, where the product itself would overflow. With one, `row_max` is in base e. The
 partial blocks, which read the bias, are `biased` and have been scaled already; the others save that multiplication.
