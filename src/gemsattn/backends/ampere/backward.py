@@ -79,13 +79,14 @@ def _copy_queries(
 @gluon.jit
 def _add_to_dq(dq_accum: gl.tensor, dq: gl.tuple, WIDTH: gl.constexpr, ROW_WARPS: gl.constexpr) -> None:
     """Adds a block to the accumulator. With the bits that come from the thread set apart, one pointer serves all."""
-    OWN_ROW: gl.constexpr = 16 * ROW_WARPS - 9
-    OWN_COLUMN: gl.constexpr = 8 * gl.num_warps() // ROW_WARPS - 2
+    # A lane gives bits 0 to 2 of the row and bits 1 and 2 of the column, and a warp which 16 x 8 tile it starts at.
+    THREAD_ROW: gl.constexpr = 0b111 + 16 * (ROW_WARPS - 1)
+    THREAD_COL: gl.constexpr = 0b110 + 8 * (gl.num_warps() // ROW_WARPS - 1)
     down, across = rows_and_columns(dq[0])
     down, across = down[:, None], across[None, :]
-    pointers = dq_accum + fragment_offsets(down & OWN_ROW, across & OWN_COLUMN, WIDTH)
+    pointers = dq_accum + fragment_offsets(down & THREAD_ROW, across & THREAD_COL, WIDTH)
     for number in gl.static_range(len(dq)):
-        offsets = fragment_offsets(down & ~OWN_ROW, (across & ~OWN_COLUMN) + number * dq[0].shape[1], WIDTH)
+        offsets = fragment_offsets(down & ~THREAD_ROW, (across & ~THREAD_COL) + number * dq[0].shape[1], WIDTH)
         gl.atomic_add(pointers + offsets, dq[number], sem="relaxed")
 
 
@@ -111,7 +112,7 @@ def ampere_backward(
     """Computes dk and dv for one tile of keys, over the queries of its GQA split, and adds its share of dq."""
     LAYOUT: gl.constexpr = accumulator_layout(gl.num_warps() // COLUMN_WARPS, COLUMN_WARPS)
     BY_QUERY: gl.constexpr = gl.SliceLayout(0, LAYOUT)
-    DQ_WARPS: gl.constexpr = _dq_row_warps(BLOCK_M, DIM, gl.num_warps())
+    DQ_ROW_WARPS: gl.constexpr = _dq_row_warps(BLOCK_M, DIM, gl.num_warps())
     DTYPE: gl.constexpr = q_rows.base.dtype.element_ty
     seq, gradient_head, number = key_tile(gl.program_id(0), call.scheduler, call.sizes, call.seqlens, BLOCK_N)
     if call.seqlens.sequences is not None:  # noqa: SIM102
@@ -160,10 +161,10 @@ def ampere_backward(
 
         upcoming, length = TileOffset(seq, head, following.block * BLOCK_M, col), gl.where(remaining > 0, seq.len_q, 0)
         _copy_queries(block, q_rows, dout_rows, stats, upcoming, length, call, DIM, DIM_V)
-        dq = zero_slices(k, BLOCK_M, accumulator_layout(DQ_WARPS, gl.num_warps() // DQ_WARPS))
+        dq = zero_slices(k, BLOCK_M, accumulator_layout(DQ_ROW_WARPS, gl.num_warps() // DQ_ROW_WARPS))
         dq = add_from_shared(dq, ds_buffer.permute([1, 0]), k)
         flat_row = padded_row(seq, offset.head, offset.row, stats.padded_len, call.sizes, call.seqlens)
-        _add_to_dq(dq_accum + flat_row * ACCUM_WIDTH, dq, ACCUM_WIDTH, DQ_WARPS)
+        _add_to_dq(dq_accum + flat_row * ACCUM_WIDTH, dq, ACCUM_WIDTH, DQ_ROW_WARPS)
         entry = following
     await_copies()
 

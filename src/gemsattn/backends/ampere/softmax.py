@@ -29,16 +29,19 @@ def initial_state(BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, LAYOUT: gl.const
 
 @gluon.jit
 def _for_threads(of_rows: gl.tensor, state: SoftmaxState) -> gl.tensor:
+    """Broadcasts a value for each row to that row's four threads."""
     return gl.convert_layout(of_rows, gl.SliceLayout(1, state.sums.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit
 def _for_rows(reduced: gl.tensor, state: SoftmaxState) -> gl.tensor:
+    """Gives what was reduced over a row's four threads the layout of `row_max`."""
     return gl.convert_layout(reduced, state.row_max.type.layout, assert_trivial=True)
 
 
 @gluon.jit
 def _p_max_log2(score_max: gl.tensor, state: SoftmaxState, call: Call) -> gl.tensor:
+    """Returns log2 of the P that each thread's largest score has under `row_max`."""
     scale_log2 = row_scale_log2(state.row_max, call.scaling)
     return score_max * _for_threads(scale_log2, state) - _for_threads(state.row_max, state)
 

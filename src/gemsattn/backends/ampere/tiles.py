@@ -15,6 +15,7 @@ VECTOR = gl.constexpr(8)  # elements in the 16 bytes that a thread copies at onc
 
 @gluon.constexpr_function
 def slice_width(dim: int) -> int:
+    """Returns 64 if that divides the head dim once it is rounded up to 32, and otherwise 32."""
     return 32 if -(-dim // 32) % 2 else 64
 
 

@@ -1,6 +1,5 @@
 """All that a kernel knows of a call, apart from its tensors."""
 
-from collections import namedtuple
 from typing import NamedTuple
 
 from .band import Band
@@ -17,11 +16,7 @@ from .tile_scheduler import PackGQA, TileScheduler
 
 
 class Call(NamedTuple):
-    """Describes one launch to its kernel. An absent feature is `None`, which compiles it out.
-
-    Triton 3.6 keeps the constants of the mods only if a later field is `None`. So a launch with `captured_gradients`
-    passes a `CallWithGradients`.
-    """
+    """Describes one launch to its kernel. An absent feature is `None`, which compiles it out."""
 
     sizes: Sizes
     seqlens: SeqlenInfo
@@ -44,6 +39,4 @@ class Call(NamedTuple):
     mask_mod: MaskMod | None
     listed_blocks: ClassGrid | None  # of a `BlockMask`
     captured_gradients: CapturedGradients | None = None
-
-
-CallWithGradients = namedtuple("CallWithGradients", (*Call._fields, "end"), defaults=[None])  # type: ignore[misc]
+    end: None = None  # Triton 3.6 keeps the constants in a nested tuple only if a later field is `None`

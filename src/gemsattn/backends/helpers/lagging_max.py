@@ -12,8 +12,6 @@ from .tiles import round_to
 
 P_LIMIT_LOG2 = tl.constexpr(14.0)  # float16 ends below 2 ** 16
 P_LIMIT = tl.constexpr(2.0**P_LIMIT_LOG2.value)
-# What each of a row's four threads starts from under an exact maximum. The squares add up to that of P = 1.
-INITIAL_P_MAX = tl.constexpr(0.5)
 # A thread's other P are taken to be this share of its largest. From 0.1 to 0.25 the errors hardly differ.
 TYPICAL_P_RATIO = tl.constexpr(0.125)
 

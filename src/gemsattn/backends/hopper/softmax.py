@@ -17,7 +17,7 @@ from ..common.scores import dropout_mask
 from ..common.seqlen_info import TileOffset
 from ..common.softmax import LARGE_ROW_MAX, Scaling, exp2_scores, online_softmax, rescale_factor, updated_row_max
 from ..common.tile_scheduler import Tile
-from ..helpers.lagging_max import INITIAL_P_MAX, P_LIMIT, by_thread, thread_sums
+from ..helpers.lagging_max import P_LIMIT, by_thread, thread_sums
 from ..helpers.ptx import warp_any
 from .gluon_compat import gl, gluon
 from .pipeline import ROWS, Pipeline
@@ -26,6 +26,8 @@ from .scores import MaskStage, block_scores, score_index
 
 FLOAT8_MAX_OFFSET = gl.constexpr(6.0)  # e4m3 ends at 2 ** -9 below, and at 448 above
 FLOAT8_QK_LIMIT = gl.constexpr(128 * 448.0**2)  # the largest q @ k.T
+# What each of a row's four threads starts from under an exact maximum. The squares add up to that of P = 1.
+INITIAL_P_MAX = gl.constexpr(0.5)
 
 
 class SoftmaxState(NamedTuple):

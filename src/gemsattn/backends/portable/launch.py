@@ -13,7 +13,6 @@ from ...runtime.launch import Launch
 from ...runtime.passes import PassBuilder
 from ...runtime.tables.config import takes
 from ..common.block_mask import BlockMask
-from ..common.call import CallWithGradients
 from ..common.per_head import PerHead
 from ..common.tile_scheduler import PackGQA, TileScheduler
 from ..helpers.arguments import (
@@ -221,7 +220,7 @@ def captured_backward(
     scheduler = query_scheduler(fwd, config.block_m, config, device)
     call = describe_call(fwd, scheduler, block_mask)._replace(captured_gradients=captured_gradients_of(fwd, totals))
     constants = _constants(fwd, config.block_m, config.block_n, config, device)
-    args = (*_sources(params), rows(params.outputs.out), stats, CallWithGradients(*call))  # type: ignore[call-arg]
+    args = (*_sources(params), rows(params.outputs.out), stats, call)
     builder.add(Launch(portable_captured_gradients, scheduler.tiles, args, constants, _options(config, device)))
 
 

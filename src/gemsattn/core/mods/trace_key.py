@@ -25,7 +25,7 @@ _PURE_FUNCTIONS = {
 }
 
 
-def add_function(function: Any, key: list[Any], objects: list[Any]) -> bool:
+def extend_key(function: Any, key: list[Any], objects: list[Any]) -> bool:
     """Extends a key by a function, and `objects` by the tensors and functions that it captures.
 
     Returns false if its result may depend on something that no key can hold, such as an object's attribute.
@@ -81,4 +81,4 @@ def _add_value(value: Any, key: list[Any], objects: list[Any]) -> bool:
     objects.append(value)
     if (own := value.__dict__) and not OP_ATTRIBUTES.isdisjoint(own):
         return False
-    return kind is not FunctionType or add_function(value, key, objects)
+    return kind is not FunctionType or extend_key(value, key, objects)

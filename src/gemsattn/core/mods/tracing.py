@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode, has_torch_function_unary
 from ..params import Mod
 from ..torch_compat import hide_from_dynamo
 from .symbols import Trace, Value, trace_among
-from .trace_key import add_function
+from .trace_key import extend_key
 from .under_dynamo import call_under_dynamo
 
 _INPUTS_AND_CAST = {"score_mod": (range(5), "to:float32"), "mask_mod": (range(1, 5), "to:bool")}
@@ -57,7 +57,7 @@ def _traced_and_cached(
         mod = _traced(name, function, device)
         is_watched = has_torch_function_unary(None)  # the caller may have switched all modes off
     parts: list[Any] = [name, device]
-    is_unchanged = add_function(function, parts, []) and tuple(parts) == key  # another thread may have set a variable
+    is_unchanged = extend_key(function, parts, []) and tuple(parts) == key  # another thread may have set a variable
     if not (is_watched and is_unchanged):
         return mod
     places = {id(each): place for place, each in enumerate(objects)}
@@ -73,7 +73,7 @@ def _cached(name: str, function: Callable[..., Any], device: torch.device) -> Mo
     parts: list[Any] = [name, device]
     objects: list[Any] = []
     # A mode of the caller's may give an op another meaning.
-    if has_torch_function_unary(None) or not add_function(function, parts, objects):
+    if has_torch_function_unary(None) or not extend_key(function, parts, objects):
         return _traced(name, function, device)
     try:
         mod = _traces[key := tuple(parts)]
