@@ -134,6 +134,9 @@ class FwdParams(NamedTuple, Generic[T]):
     key_sequences: Sequences[T] | None = None
     empty_lse: float = math.inf  # the log-sum-exp reported for a row that sees no key
     num_splits: int = 0  # for split-KV, in the forward; 0 leaves it to the tables
+    # The planner sets these two for a forward.
+    is_latent: bool = False  # v is a view of k's first columns, as in multi-head latent attention
+    is_invariant: bool = False  # a row's bits must not depend on the other rows, nor on where its keys lie
 
     @property
     def qkv(self) -> tuple[T, T, T]:

@@ -8,7 +8,7 @@ from .params import FLOAT8, FwdParams, T
 
 FEATURES = (
     *("causal", "window", "grouped", "mask", "bias", "dropout", "softcap", "alibi", "score_mod"),
-    *("packed", "cache", "paged", "float8_keys", "split", "deterministic", "nonpositive_scale"),
+    *("packed", "cache", "paged", "float8_keys", "latent", "split", "deterministic", "nonpositive_scale"),
 )
 _DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32", FLOAT8: "float8"}
 
@@ -45,6 +45,7 @@ def spec_of(params: FwdParams[T], direction: str, deterministic: bool) -> Spec:
         has_sequences and params.has_cache,
         has_sequences and params.is_paged,
         params.k.dtype == FLOAT8,
+        params.is_latent,
         params.num_splits > 1 and direction != "backward",
         deterministic,
         not is_positive(scoring.scale),

@@ -39,6 +39,10 @@ class _DryRunBuilder(PassBuilder):
         assert view is not None
         return TensorRef(slot, 0, view.shape, view.stride(), view.dtype)
 
+    def _address(self, tensor: Tensor) -> int:
+        """Identifies the tensor's first element by the tensor that it views, and its offset there."""
+        return id(tensor if tensor._base is None else tensor._base) + int(tensor.storage_offset())
+
 
 class _OneRulePlanner(Planner):
     def __init__(self, builder: PassBuilder, rule: Rule) -> None:

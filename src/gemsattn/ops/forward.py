@@ -7,8 +7,9 @@ from torch import Tensor
 
 from .. import backends
 from ..backends.interface import Backend
+from ..core import invariance
 from ..core.dropout import draw_seed_into
-from ..core.layout import TensorRef, empty_like_rows
+from ..core.layout import TensorRef, empty_like_rows, leading_strides
 from ..core.params import DECODING, Dropout, FwdParams, FwdRefs, Outputs, output_dtype
 from ..runtime.passes import PassBuilder, PreparedPass
 from ..runtime.tables.config import KernelConfig
@@ -85,6 +86,11 @@ def _with_queries(params: FwdRefs, **fields: int) -> FwdRefs:
     return params._replace(query_sequences=params.query_sequences._replace(**fields))  # type: ignore[arg-type]
 
 
+def _is_latent(builder: PassBuilder, k: TensorRef, v: TensorRef) -> bool:
+    """Says whether v is a view of k's first columns."""
+    return v.shape[3] < k.shape[3] and leading_strides(k) == leading_strides(v) and builder.start_together(k, v)
+
+
 def _plan_kernels(
     planner: Planner, params: FwdRefs, out: TensorRef, lse: TensorRef | None, bits: TensorRef | None
 ) -> Plan:
@@ -127,6 +133,7 @@ def plan_forward(
         return None
     written = writable(builder, out)
     params = with_listed_blocks(builder, with_readable_inputs(builder, params))
+    params = params._replace(is_latent=_is_latent(builder, params.k, params.v), is_invariant=invariance.is_on)
     plan = _plan_kernels(planner, params, written, lse, bits)
     deliver(builder, written, out)
     return plan

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from ..core import invariance
 from ..core.layout import VECTOR, ends_in_padding
 from ..core.torch_compat import layout_guard
 from ..runtime import tables
@@ -55,20 +56,22 @@ def prepared(
 
     `options` must cover all that `prepare` reads besides the tensors' layouts. What it returns must keep no tensor.
     """
-    sizes: list[Any] = [prepare, tables.version, options]
-    addresses, distinct, last = [], [], None
+    sizes: list[Any] = [prepare, tables.version, invariance.is_on, options]
+    addresses, distinct, last, last_address = [], [], None, -1
     try:
         for tensor in tensors:
             if tensor is None:
                 sizes.append(None)
                 addresses.append(0)
                 continue
-            addresses.append(tensor.data_ptr())
+            addresses.append(address := tensor.data_ptr())
             if tensor is last:
                 sizes.append(-1)
             else:
-                sizes.append(tensor.numel())
+                # Two neighbours at one address have another key: see `PassBuilder.start_together`.
+                sizes.append(tensor.numel() if address != last_address else -2 - tensor.numel())
                 distinct.append(last := tensor)
+                last_address = address
         is_aligned, recent = math.gcd(VECTOR, *addresses) == VECTOR, _recent.get(key := tuple(sizes))
         if recent is not None and is_aligned and recent[0](*distinct):
             return recent[1], addresses

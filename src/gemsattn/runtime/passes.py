@@ -127,6 +127,16 @@ class PassBuilder:
         is_padded = bool(shape and shape[-1] % VECTOR) and not offset and ends_in_padding(base)
         return TensorRef(slot, offset, shape, view.stride(), view.dtype, misalignment, view.is_neg(), is_padded)
 
+    def start_together(self, first: TensorRef, second: TensorRef) -> bool:
+        """Says whether two views have one address in every call. A prepared pass's key tells that of adjacent slots."""
+        if first.offset != second.offset or first.slot < 0 or second.slot - first.slot not in (0, 1):
+            return False
+        one, other = self._tensors[first.slot], self._tensors[second.slot]
+        return one is not None and other is not None and self._address(one) == self._address(other)
+
+    def _address(self, tensor: Tensor) -> int:
+        return tensor.data_ptr()
+
     def result(self, shape: Sequence[int], dtype: torch.dtype) -> TensorRef:
         """Has each call allocate a contiguous tensor that outlives the pass."""
         strides = dense_strides(shape)

@@ -1,0 +1,3 @@
+"""The process-wide switch of `gemsattn.batch_invariant`. Every prepared call is keyed by it."""
+
+is_on = False
