@@ -20,12 +20,13 @@ from .api.sdpa import scaled_dot_product_attention
 from .integrations.stand_ins import stand_in
 from .patch.counters import reset_stats, stats
 from .patch.explanation import explain
-from .patch.switch import disable, enable, is_enabled
+from .patch.switch import batch_invariant, disable, enable, is_enabled
 
 __version__ = "0.1.0"
 
 __all__ = [
     "attention",
+    "batch_invariant",
     "bert_padding",
     "create_block_mask",
     "disable",

@@ -55,10 +55,10 @@ def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> 
         if this_thread.in_stock:
             enabled = strict = False
         elif (bound := this_thread.first_run_state) is not None:
-            enabled, strict = bound
+            enabled, strict, _ = bound
         else:
             switch = state_for(args[0], dropout_p) if dropout_p else state.current
-            enabled, strict = state_of_first_run(op, switch) if has_saved_tensor_hooks() else switch
+            enabled, strict, _ = state_of_first_run(op, switch) if has_saved_tensor_hooks() else switch
         slopes, used = (kwargs.get("alibi_slopes"), kwargs.get("seqused_k")) if kwargs else (None, None)
         if enabled:
             this_thread.aten_calls += 1

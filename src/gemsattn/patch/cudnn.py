@@ -19,7 +19,7 @@ _DIRECT = UnsupportedReason(
 def cudnn_kernel(stock: Any) -> Callable[..., Any]:
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        enabled, strict = state.current
+        enabled, strict, _ = state.current
         results = stock.call_boxed(keyset, *args, **kwargs)
         if enabled and not this_thread.in_stock and is_real_call(args[0]):
             fallback.report([_DIRECT], strict)

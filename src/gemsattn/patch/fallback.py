@@ -7,6 +7,7 @@ from ..core.params import FwdParams
 from ..core.support import UnsupportedReason
 from ..ops.dry_run import compile_pass
 from ..ops.plan import UNTUNED, Plan
+from . import state
 from .counters import fallbacks
 
 MATH_ONLY = UnsupportedReason("sdpa_kernel(MATH)", "sdpa_kernel allows only the math backend")
@@ -59,5 +60,6 @@ def report(found: list[UnsupportedReason], strict: bool) -> None:
     """
     if strict:
         messages = "; ".join(reason.message for reason in found)
-        raise NotImplementedError(f"gemsattn is strict, and this call falls back to PyTorch: {messages}")
+        cause = "gemsattn.batch_invariant is on" if state.current.invariant else "gemsattn is strict"
+        raise NotImplementedError(f"{cause}, and this call falls back to PyTorch: {messages}")
     fallbacks.of(found[0].label).count += 1

@@ -79,7 +79,7 @@ def multi_head_kernel(stock: Any) -> Callable[..., Any]:
 
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any) -> Any:
-        enabled, strict = state.current
+        enabled, strict, _ = state.current
         if not enabled:
             return pass_on(keyset, *args)
         call = _Arguments(*args)

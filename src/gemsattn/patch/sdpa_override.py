@@ -181,7 +181,7 @@ def vmap_kernel(stock: Any) -> Callable[..., Tensor]:
 
     @torch_compat.hide_from_dynamo
     def kernel(keyset: Any, *given: Any, **keywords: Any) -> Tensor:
-        out, (enabled, strict) = None, state.current
+        out, (enabled, strict, _) = None, state.current
         if enabled and fused_backends_allowed():
             args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
             out = None if unknown else _in_forward_mode(args, scale, enable_gqa, strict)
@@ -225,7 +225,7 @@ def sdpa_override_kernel(composite: Any) -> Callable[..., Tensor]:
         """Has a checkpoint's recomputation follow the state under which the call first ran."""
         is_bound = has_saved_tensor_hooks() and torch_compat.is_real_call(given[0])
         first = state_of_first_run(SDPA, switch) if is_bound else None
-        enabled, strict = first or switch
+        enabled, strict, _ = first or switch
         before, this_thread.first_run_state = this_thread.first_run_state, first
         try:
             return run_unprepared(keyset, given, keywords, strict) if enabled else pass_on(keyset, *given, **keywords)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 class State(NamedTuple):
     enabled: bool = False
     strict: bool = False
+    invariant: bool = False  # `batch_invariant` is on, which also makes the hooks strict
 
 
 current = State()

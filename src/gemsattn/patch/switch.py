@@ -1,15 +1,17 @@
-"""`enable()` and `disable()`, and the one-time registration behind them."""
+"""`enable()`, `disable()` and `batch_invariant()`, and the one-time registration behind them."""
 
 import functools
+import itertools
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import register_flash_attention_impl
 
+from ..core import invariance
 from ..core.torch_compat import allow_later_overrides, cudnn_op, current_kernel, forget_dispatch, varlen_op
 from ..ops import prepared
 from ..ops.devices import NO_TRITON, has_triton
@@ -31,7 +33,7 @@ from .varlen_override import varlen_kernel
 
 _lock = threading.Lock()
 _libraries: list[torch.library.Library] = []
-_scopes: "weakref.WeakKeyDictionary[Scope, None]" = weakref.WeakKeyDictionary()  # oldest first, until their blocks end
+_numbers = itertools.count(1)
 
 
 def _backend_keys() -> tuple[str, ...]:
@@ -100,40 +102,76 @@ def _hook_once() -> None:
     leave_running_checkpoint_unbound()
 
 
+class _Request(NamedTuple):
+    on: bool = False
+    strict: bool = False
+    number: int = 0  # in the order of the calls
+
+
+class _Setting:
+    """Holds what the latest call asked for: of `enable()` and `disable()`, or of `batch_invariant()`."""
+
+    def __init__(self) -> None:
+        self.request = _Request()
+        self.scopes: weakref.WeakKeyDictionary[Scope, None] = weakref.WeakKeyDictionary()  # open ones, oldest first
+
+
+_hooks, _invariance = _Setting(), _Setting()
+
+
+def _publish() -> None:
+    """Sets the switches that calls read. Of `batch_invariant()` and `disable()`, the later one decides on the hooks."""
+    hooks, invariant = _hooks.request, _invariance.request
+    enabled = hooks.on or (invariant.on and invariant.number > hooks.number)
+    invariance.is_on = invariant.on
+    state.current = State(True, hooks.strict or invariant.on, invariant.on) if enabled else State()
+
+
 class Scope:
     """Restores, at the end of a `with` block, the state from before the call that returned it.
 
     Blocks in several threads may overlap without nesting. The last one to end restores the state from before the first.
     """
 
-    def __init__(self, before: State) -> None:
-        self._before, self._thread, self._is_entered = before, threading.get_ident(), False
-        _scopes[self] = None
+    def __init__(self, setting: _Setting) -> None:
+        self._setting, self._before = setting, setting.request
+        self._thread, self._is_entered = threading.get_ident(), False
+        setting.scopes[self] = None
 
     def __enter__(self) -> None:
         self._is_entered = True
 
     def __exit__(self, *_: object) -> None:
         with _lock:
-            scopes = list(_scopes)
+            scopes = list(self._setting.scopes)
             later = scopes[scopes.index(self) + 1 :] if self in scopes else []
-            _scopes.pop(self, None)
+            self._setting.scopes.pop(self, None)
             # Another thread may be between its call and its block.
             if heir := next((each for each in later if each._is_entered or each._thread != self._thread), None):
                 heir._before = self._before
             else:
-                state.current = self._before
+                self._setting.request = self._before
+                _publish()
 
     def __repr__(self) -> str:
-        return f"<gemsattn is {'enabled' if is_enabled() else 'disabled'}>"
+        suffix = " and batch-invariant" if _invariance.request.on else ""
+        return f"<gemsattn is {'enabled' if is_enabled() else 'disabled'}{suffix}>"
 
 
-def _switch(new: State) -> Scope:
+def _switch(setting: _Setting, on: bool, strict: bool = False) -> Scope:
+    if on:
+        if not has_triton():
+            raise NO_TRITON.error(NO_TRITON.message)
+        tables.refresh()
+        if forget_failures():
+            prepared.forget()
     with _lock:
-        if new.enabled:
+        if on:
             _hook_once()
-        before, state.current = state.current, new
-        return Scope(before)
+        scope = Scope(setting)
+        setting.request = _Request(on, strict, next(_numbers))
+        _publish()
+        return scope
 
 
 def enable(*, strict: bool = False) -> Scope:
@@ -147,17 +185,24 @@ def enable(*, strict: bool = False) -> Scope:
 
     It reads the user's tile tables if they have changed. A broken one raises `ValueError`, and the switch stays.
     """
-    if not has_triton():
-        raise NO_TRITON.error(NO_TRITON.message)
-    tables.refresh()
-    if forget_failures():
-        prepared.forget()
-    return _switch(State(enabled=True, strict=bool(strict)))
+    return _switch(_hooks, True, bool(strict))
 
 
 def disable() -> Scope:
     """Leaves every new call to PyTorch. A backward still follows its forward. Also works in `with`."""
-    return _switch(State())
+    return _switch(_hooks, False)
+
+
+def batch_invariant(on: bool = True) -> Scope:
+    """Gives a token's output and log-sum-exp the same bits in any batch, in all threads. It also works in `with`.
+
+    They then depend neither on the packing, the paging or the chunking of a prompt, nor on whether the call is a
+    training forward, a prefill or a decoding step. A call that cannot keep this promise raises `NotImplementedError`.
+
+    PyTorch's kernels make no such promise, so its attention functions run as under `enable(strict=True)`, until this is
+    switched off or `disable()` is called.
+    """
+    return _switch(_invariance, bool(on))
 
 
 def is_enabled() -> bool:

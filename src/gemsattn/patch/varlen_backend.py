@@ -61,7 +61,7 @@ def _forward_kernel(op: Any, stock: Any, run_on_flash: _Kernel) -> _Kernel:
 
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        enabled, strict = state.current
+        enabled, strict, _ = state.current
         if not enabled:
             return stock.call_boxed(keyset, *args, **kwargs)
         given = _by_name(defaults, args, kwargs)

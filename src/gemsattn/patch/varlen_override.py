@@ -48,7 +48,7 @@ def varlen_kernel(op: Any, stock: Any) -> Callable[..., Any]:
 
     @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        enabled, strict = state.current
+        enabled, strict, _ = state.current
         if enabled and _has_only_packed_tensors(args, kwargs) and is_plain_fused_call(keyset) and not is_checking():
             tensors = args[:5]
             key = args[5:_WINDOW], tuple(args[_WINDOW] or ()), args[_WINDOW + 1 :], strict, gradient_key(tensors)
