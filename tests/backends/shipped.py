@@ -3,6 +3,7 @@
 import torch
 
 from gemsattn.core.params import FLOAT8
+from gemsattn.core.support import MAX_VALUE_DIM
 from gemsattn.runtime.tables import SHIPPED
 from gemsattn.runtime.tables.reader import read_table
 from tests.backends.checks import with_dropout
@@ -25,7 +26,7 @@ def call_for(rule):
         "heads": heads,
         "key_heads": heads if "grouped" in rule.excluded else heads // 2,
         "dim": dim,
-        "dim_v": min(dim, rule.ranges.get("value_dim", (1, None))[1] or dim),
+        "dim_v": min(dim, rule.ranges.get("value_dim", (1, None))[1] or MAX_VALUE_DIM),
         "dtype": dtype,
     }
     shape["key_dtype"] = FLOAT8 if "float8_keys" in rule.required else dtype

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.params import MAX_LENGTH, FwdParams, NewTokens, Sequences
 from ..core.support import Names
-from ..core.torch_compat import in_forward_ad, is_observed
+from ..core.torch_compat import has_own_memory, in_forward_ad, is_observed
 from ..ops.eager import Request
 from ..ops.kvcache import rotates_per_token
 from ..ops.kvcache_op import append_alone
@@ -85,7 +85,28 @@ def _check_common_length(length: int, params: FwdParams, names: Names, new: NewT
         raise ValueError(f"{names.used} is {length}, which leads beyond the {new.cos.shape[0]} rows of rotary_cos")
 
 
-def _check_caches(names: Names, k_cache: Tensor, v_cache: Tensor, is_paged: bool) -> None:
+def _is_first_columns(v: Tensor, k: Tensor) -> bool:
+    """Says whether v is a view of k's first columns. A trace has no addresses, and writes k after v."""
+    if torch.compiler.is_compiling() or not (k.dim() == v.dim() > 0 and v.shape[-1] < k.shape[-1]):
+        return False
+    if not (has_own_memory(k) and has_own_memory(v)) or k.data_ptr() != v.data_ptr() or k.shape[:-1] != v.shape[:-1]:
+        return False
+    return all(size == 1 or one == other for size, one, other in zip(k.shape, k.stride(), v.stride(), strict=True))
+
+
+def _check_latent_append(names: Names, k: Tensor, v: Tensor | None, cos: Tensor | None) -> None:
+    """Raises unless writing k alone leaves v in a latent cache."""
+    shared = f"{names.v} is a view of the first columns of {names.k}"
+    if cos is not None:
+        raise ValueError(f"rotary_cos would rotate the values too, since {shared}; rotate q and k before the call")
+    checks.dense_if_given(k=k, v=v)
+    if v is None or not _is_first_columns(v, k):
+        raise ValueError(f"{shared}, so v must be the same view of k")
+
+
+def _check_caches(
+    names: Names, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor | None, cos: Tensor | None, is_paged: bool
+) -> None:
     """Raises if an append would overwrite what it writes.
 
     Paged caches may be views of one pool that lie some pages apart, as in transformers. The table then keeps the keys
@@ -93,6 +114,9 @@ def _check_caches(names: Names, k_cache: Tensor, v_cache: Tensor, is_paged: bool
     """
     caches = {names.k: k_cache, names.v: v_cache}
     checks.dense(**caches)
+    if _is_first_columns(v_cache, k_cache) and k_cache.numel():
+        _check_latent_append(names, k, v, cos)
+        del caches[names.v]
     try:
         checks.writable(**caches)
     except ValueError:
@@ -135,14 +159,14 @@ def _attend(
     out: Tensor | None = None,
 ) -> Any:
     """Runs a call from either entry point. `tensors` are those of `_SLOTS`, up to the lengths."""
-    q, k_cache, v_cache, new_k, *_ = tensors
+    q, k_cache, v_cache, new_k, new_v, cos, *_ = tensors
     common_length = None
     if lengths is not None and not isinstance(lengths, Tensor):
         checks.dense(q=q)
         common_length = checks.integer(names.used, lengths)
         lengths = q.new_full(q.shape[:1], min(max(common_length, 0), MAX_LENGTH), dtype=torch.int32)
     if new_k is not None:
-        _check_caches(names, k_cache, v_cache, is_paged=tensors[_TABLE] is not None)
+        _check_caches(names, k_cache, v_cache, new_k, new_v, cos, is_paged=tensors[_TABLE] is not None)
     results = entry.attend((*tensors, lengths), (options, common_length)) if out is None else None
     if results is None:
         with torch.no_grad():
@@ -189,6 +213,9 @@ def flash_attn_with_kvcache(
     `cache_seqlens[b] + i`. So is query i if the call is causal or has a window; otherwise all are at the first.
     Unless `cache_seqlens` is one integer, they need a position for each key that a sequence has room for.
 
+    If `v_cache` is a view of the first columns of `k_cache`, as in multi-head latent attention, v must be the same view
+    of k. Only k is then written, and there is no RoPE, which would rotate the values.
+
     `num_splits` divides the keys among that many programs: 1 turns that off, and 0 leaves it to the tables.
     Returns `out`, or `(out, softmax_lse)`. Neither has a gradient.
     """
@@ -226,7 +253,7 @@ def append_to_kvcache(
     if in_forward_ad():  # a tangent would be dropped without a word
         raise NotImplementedError("appending to a cache has no forward-mode derivative (jvp, jacfwd, dual tensors)")
     checks.dense(k=k, v=v)
-    _check_caches(NAMES, k_cache, v_cache, is_paged=block_table is not None)
+    _check_caches(NAMES, k_cache, v_cache, k, v, rotary_cos, is_paged=block_table is not None)
     tokens, places = (k, v, rotary_cos, rotary_sin), (None, block_table, cache_batch_idx)
     tensors = q, k_cache, v_cache, *tokens, *places, None, None, k_descale, v_descale, cache_seqlens
     options = None, rotates_each_query, (-1, -1), 0.0, 0, checks.flag("rotary_interleaved", rotary_interleaved), False

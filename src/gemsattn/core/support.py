@@ -14,7 +14,8 @@ from .mods import graph
 from .params import FLOAT8, MAX_LENGTH, BlockLists, FwdParams, Mod, Sequences, output_dtype
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-MAX_HEAD_DIM = 512
+MAX_HEAD_DIM = 576  # of q and k: multi-head latent attention has 512 latent dims and 64 for RoPE
+MAX_VALUE_DIM = 512
 DESCALES = ("q_descale", "k_descale", "v_descale")
 
 
@@ -86,9 +87,9 @@ def _shape_reasons(q: Tensor, k: Tensor, v: Tensor, names: Names, dense_keys: bo
         yield invalid(f"{names.k} has length {len_k}, but {names.v} has length {len_v}")
     if dim != k_dim:
         yield invalid(f"{names.q} has head dim {dim}, but {names.k} has head dim {k_dim}")
-    for name, size in ((names.q, dim), (names.v, v_dim)):
-        if not 1 <= size <= MAX_HEAD_DIM:
-            yield UnsupportedReason("head dim", f"{name} has head dim {size}; accepted are 1 to {MAX_HEAD_DIM}")
+    for name, size, most in ((names.q, dim, MAX_HEAD_DIM), (names.v, v_dim, MAX_VALUE_DIM)):
+        if not 1 <= size <= most:
+            yield UnsupportedReason("head dim", f"{name} has head dim {size}; accepted are 1 to {most}")
     for name, size in ((names.q, len_q), (names.k, len_k)):
         if size > MAX_LENGTH:
             yield UnsupportedReason("length", f"{name} has length {size}; accepted are up to {MAX_LENGTH}")

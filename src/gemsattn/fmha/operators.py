@@ -13,7 +13,7 @@ from .translation import Call, as_call, backward_params, forward_params
 class AttentionOpBase:
     NAME: ClassVar[str]
     SUPPORTED_DTYPES = frozenset(support.DTYPES)
-    SUPPORTED_MAX_K = support.MAX_HEAD_DIM
+    SUPPORTED_MAX_K = support.MAX_VALUE_DIM  # xformers holds both head dims to it
     SUPPORTED_ATTN_BIAS_TYPES = (type(None), Tensor, *CLASSES.values())
     VARLEN_LSE_PACKED = True
 

@@ -35,7 +35,7 @@ def describe_call(dtype, dim, left, right, scale, *extras):
     if "paged" in extras:
         keys = Sequences(used=numbers, leftpad=numbers, block_table=numbers[:, None], batch_index=numbers)
     dropout = Dropout(0.1) if "dropout" in extras else None
-    v = k[..., : dim // 2] if "narrow values" in extras else k
+    v = k[..., : dim // 2] if "narrow values" in extras else k[..., :512] if "latent" in extras else k
     masking = Masking(left, right, segment_ids=(numbers[None],) * 2 if "segments" in extras else None)
     params = FwdParams(q, k, v, scoring, masking, dropout, queries, keys)
     for kind, kind_dtype in (("mask", torch.bool), ("bias", None)):

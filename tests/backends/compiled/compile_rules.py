@@ -6,7 +6,7 @@ import re
 import sys
 
 from gemsattn.backends.portable.config import AMD_OPTIONS
-from gemsattn.core.support import MAX_HEAD_DIM
+from gemsattn.core.support import MAX_VALUE_DIM
 from gemsattn.ops.dry_run import Compiled, compile_pass
 from gemsattn.runtime import tables
 from gemsattn.runtime.tables.key import config_key_of
@@ -23,7 +23,7 @@ TILED_KERNEL = re.compile("portable_|ampere_|hopper_|bias_gradient")
 
 def largest_call(rule):
     """With the widest heads and elements that the rule takes. Lengths change no binary."""
-    dim = rule.ranges.get("head_dim", (1, None))[1] or MAX_HEAD_DIM
+    dim = rule.ranges.get("head_dim", (1, None))[1] or MAX_VALUE_DIM
     dtypes = ("float32",) if "float32" in rule.dtypes else rule.dtypes
     return call_for(dataclasses.replace(rule, dtypes=dtypes, ranges={**rule.ranges, "head_dim": (dim, dim)}))
 

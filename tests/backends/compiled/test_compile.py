@@ -31,6 +31,11 @@ def test_portable_kernels_compile(gpu):
     assert [kernel for kernel in kernels if kernel != "combine_splits"] == PORTABLE * len(calls)
 
 
+def test_head_dim_576_fits_99_kib_of_shared_memory():
+    kernels = [binary["kernel"] for binary in compile_for("sm86", [("bfloat16", 576, None, 0, 0.1, "latent")])]
+    assert [kernel for kernel in kernels if kernel != "combine_splits"] == PORTABLE
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 def test_hopper_kernels_compile_to_fast_code(dim):
     calls = [("bfloat16", dim, None, None, 0.1), ("bfloat16", dim, None, 0, 0.1), ("float16", dim - 24, 9, 9, -1.0)]

@@ -291,7 +291,7 @@ def test_a_budget_that_is_too_short_changes_nothing(config, capsys):
         ("--minutes 0", "--minutes must be a number above 0"),
         ("--minutes nan", "--minutes must be"),
         ("--jobs 0", "--jobs must be 1 or more"),
-        ("--head-dim 513", "--head-dim must be from 1 to 512"),
+        ("--head-dim 577", "--head-dim must be from 1 to 576"),
         ("--dtype fp8 --pass backward", "no class of call has these"),
         ("--workload gone.json", "cannot read gone.json: No such file"),
         ("--workload calls.json --head-dim 64", "holds no call that passes the filters"),

@@ -203,7 +203,7 @@ def with_call(**changes):
         (with_call(key_heads=3), 'imply the features ["grouped", "bias"]'),
         (with_call(features=[]), "a bias gradient needs"),
         (with_call(features=["bias", "deterministic"]), "only a backward has"),
-        (with_call(head_dim=600), "accepted are 1 to 512"),
+        (with_call(head_dim=600), "accepted are 1 to 576"),
         (with_call(heads=2**31, keys=2**31, queries=2**31), "call 2: "),
     ],
     ids=lambda value: value[:20],

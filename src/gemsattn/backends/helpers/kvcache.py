@@ -120,7 +120,8 @@ def append_tokens(
 ) -> None:
     """Writes the new tokens, and with RoPE the queries.
 
-    A program takes HEADS heads of one token: of the keys and values, or else of the queries.
+    A program takes HEADS heads of one token: of the keys and values, or else of the queries. A latent cache has no
+    `v_cache`: its values are written as part of its keys.
     """
     key_heads = sizes.heads // sizes.group
     key_chunks = tl.cdiv(key_heads, HEADS)
@@ -132,13 +133,15 @@ def append_tokens(
     if chunk < key_chunks:
         entry, row, exists = _slot(batch, used + token, sizes, seqlens)
         valid = exists & (used >= 0) & (token < seqlens.appended) & (chunk * HEADS + lanes < key_heads)
-        heads, v_cols = tl.minimum(chunk * HEADS + lanes, key_heads - 1), tl.arange(0, padded(DIM_V))[None, :]
+        heads = tl.minimum(chunk * HEADS + lanes, key_heads - 1)
         k = _load_rotated(new_k, batch, heads, token, cols, valid & (cols < DIM), used + token, rotary)
-        v = _load_rotated(new_v, batch, heads, token, v_cols, valid & (v_cols < DIM_V), used, None)
         k = _in_cache_units(k, new_k, descales.k, batch, heads)
-        v = _in_cache_units(v, new_v, descales.v, batch, heads)
+        if v_cache is not None:
+            v_cols = tl.arange(0, padded(DIM_V))[None, :]
+            v = _load_rotated(new_v, batch, heads, token, v_cols, valid & (v_cols < DIM_V), used, None)
+            v = _in_cache_units(v, new_v, descales.v, batch, heads)
+            _store(_pointers(v_cache, entry, heads, row, v_cols), v, valid & (v_cols < DIM_V))
         _store(_pointers(k_cache, entry, heads, row, cols), k, valid & (cols < DIM))
-        _store(_pointers(v_cache, entry, heads, row, v_cols), v, valid & (v_cols < DIM_V))
     elif rotary is not None:
         q_heads = (chunk - key_chunks) * HEADS + lanes
         inside = (token < sizes.len_q) & (q_heads < sizes.heads) & (cols < DIM)
@@ -161,6 +164,7 @@ def append(
         positions, half = new.cos.shape
         rotary = Rotary(_strided(new.cos), _strided(new.sin), positions, half, int(new.interleaved), int(q_per_token))
         tokens, chunks = max(tokens, len_q), chunks + -(-heads // chunk)
-    tensors = map(_strided, (new.k, new.v, params.k, params.v, params.q, rotated_q))
+    caches = _strided(params.k), None if params.is_latent else _strided(params.v)
+    tensors = _strided(new.k), _strided(new.v), *caches, _strided(params.q), _strided(rotated_q)
     args = (*tensors, rotary, descales(params), tokens, sizes(params), seqlens(params))
     builder.add(Launch(append_tokens, batch * tokens * chunks, args, (dim, dim_v, chunk)))
