@@ -7,6 +7,8 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import gemsattn
+from gemsattn.ops import prepared
+from tests.api.entry_points import watch_forward
 from tests.helpers import DEVICE, HALF, assert_counts
 
 pytestmark = pytest.mark.usefixtures("portable")
@@ -25,7 +27,7 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-def reference(q, k, v, softmax_scale=0.25, causal=False, window_size=(-1, -1), attention_chunk=0, softcap=0):
+def reference(q, k, v, softmax_scale=0.25, causal=False, window_size=(-1, -1), attention_chunk=0, softcap=0, qv=None):
     """One sequence `(L, H, D)`, in float64."""
     q, k, v = (tensor.double().transpose(0, 1) for tensor in (q, k, v))
     keys = torch.arange(k.shape[1], device=DEVICE)
@@ -34,7 +36,7 @@ def reference(q, k, v, softmax_scale=0.25, causal=False, window_size=(-1, -1), a
     visible = (keys >= diagonal - left) & (keys <= diagonal + (0 if causal else right))
     if attention_chunk:
         visible &= keys // attention_chunk == diagonal // attention_chunk
-    scores = q @ k.mT * softmax_scale
+    scores = (q @ k.mT + (0 if qv is None else qv.double().transpose(0, 1) @ v.mT)) * softmax_scale
     scores = (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(~visible, -math.inf)
     out = torch.where(visible, scores.softmax(-1), 0) @ v
     return out.transpose(0, 1).float(), scores.logsumexp(-1).float()
@@ -241,7 +243,8 @@ def test_combine(fa3):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"qv": ints([0])}, "does not take qv"),
+        ({"qv": ints([0])}, "qv has dtype torch.int32"),
+        ({"qv": torch.zeros(1, 2, 1, 8, device=DEVICE)}, r"qv has shape \(1, 2, 1, 8\)"),
         ({"attention_chunk": -1}, "attention_chunk must be positive"),
         ({"softmax_scale": "1"}, "scale must be a number"),
         ({"cache_seqlens": None}, "need cache_seqlens"),
@@ -268,7 +271,59 @@ def test_an_append_drops_no_tangent(fa3):
         fa3.flash_attn_with_kvcache(q, *caches, forward_ad.make_dual(q, q), q, cache_seqlens=0, attention_chunk=2)
 
 
-def test_qv_is_refused(fa3):
-    q = randn(1, 2, 1)
-    with pytest.raises(NotImplementedError, match="qv"):
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_qv(fa3, is_packed):
+    q, qv, rows = inputs = randn(3, 2), randn(3, 2), randn(5, 2)
+    v, k = rows.split(1, 1)  # side by side, where one view of both would lose the gradient of k
+    options = {"causal": True, "return_attn_probs": True}
+    if is_packed:
+        got = fa3.flash_attn_varlen_func(q, k, v, ints([0, 3]), ints([0, 5]), 3, 5, qv=qv, **options)
+    else:
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            got = [each[0] for each in fa3.flash_attn_func(q[None], k[None], v[None], qv=qv[None], **options)]
+    assert_right(got, reference(q, k, v, 32**-0.5, causal=True, qv=qv), inputs)
+
+
+@pytest.mark.parametrize("layout", ["side by side", "apart", "traced"])
+def test_qv_on_pages_with_an_append(fa3, monkeypatch, layout):
+    from flash_attn.layers.rotary import apply_rotary_emb_torch
+
+    prepared.forget()
+    seen = watch_forward(monkeypatch)
+    q, qv, k, v, pool = (x.detach() for x in (randn(1, 2, 2), randn(1, 2, 2), *randn(2, 1, 2, 1), randn(8, 2, 2)))
+    values, keys = pool[[5, 1]].flatten(0, 1)[:1].split(1, 1)
+    v_cache, k_cache = (half.clone() if layout == "apart" else half for half in pool.split(1, 2))
+    angles, places = randn(6).detach()[:, :4], {"cache_seqlens": ints([1]), "page_table": ints([[5, 1, 99]])}
+    cos, sin = angles.cos(), angles.sin()
+
+    def step(pool):
+        caches = (k_cache, v_cache) if layout == "apart" else pool.split(1, 2)[::-1]
+        return fa3.flash_attn_with_kvcache(q, *caches, k, v, qv, cos, sin, **places, causal=True)
+
+    out = (torch.compile(step, fullgraph=True, backend="aot_eager") if layout == "traced" else step)(pool)
+    new_q, new_k = (apply_rotary_emb_torch(x[0], cos[1:3], sin[1:3], True) for x in (q, k))
+    keys, values = torch.cat((keys, new_k)), torch.cat((values, v[0]))
+    assert_close(out[0], reference(new_q, keys, values, 32**-0.5, causal=True, qv=qv[0])[0])
+    assert_close([cache[[5, 1]].flatten(0, 1)[:3] for cache in (k_cache, v_cache)], [keys, values])
+    (call,) = seen
+    assert call.is_latent
+    assert (call.k.data_ptr() == pool.data_ptr()) if layout == "side by side" else (len(call.k) == 3)
+
+
+def test_qv_on_copied_caches(fa3):
+    q, qv, k, v = randn(1, 1, 2), randn(1, 1, 2), randn(3, 4, 1), randn(3, 4, 1)
+    for entry, index in [(0, None), (2, ints([2]))]:
+        out = fa3.flash_attn_with_kvcache(q, k, v, qv=qv, cache_seqlens=3, cache_batch_idx=index)
+        assert_close(out[0], reference(q[0], k[entry, :3], v[entry, :3], 32**-0.5, qv=qv[0])[0])
+    assert fa3.flash_attn_with_kvcache(q, k, v, qv=qv, cache_seqlens=3, cache_batch_idx=ints([3])).isnan().all()
+    assert_counts("portable", forward=3)
+
+
+@pytest.mark.parametrize(
+    ("dim", "dtype", "message"),
+    [(16, torch.float8_e4m3fn, "qv does not go with fp8"), (296, HALF, "together they may")],
+)
+def test_what_qv_does_not_go_with(fa3, dim, dtype, message):
+    q = torch.zeros(1, 1, 1, dim, device=DEVICE).to(dtype)
+    with pytest.raises(NotImplementedError, match=message):
         fa3.flash_attn_func(q, q, q, qv=q)

@@ -11,6 +11,7 @@ from ....core.params import FLOAT8
 from ....core.support import refuse, wrong_rank
 from ..positions import sequences_and_positions
 from ..rotary import apply_rotary
+from .latent import as_latent, check_qv, lie_side_by_side, pages_in_use
 from .translation import attend, check_call, window_of
 
 
@@ -151,6 +152,7 @@ def attend_to_cache(
     v_cache: Tensor,
     new: Appended,
     *,
+    qv: Tensor | None,
     cache_seqlens: Tensor | int | None,
     cache_batch_idx: Tensor | None,
     page_table: Tensor | None,
@@ -162,6 +164,8 @@ def attend_to_cache(
     of_queries, table = call["cu_seqlens_q"], page_table
     checks.dense(q=q, k_cache=k_cache)
     checks.dense_if_given(cu_seqlens_q=of_queries, cache_batch_idx=cache_batch_idx, page_table=table, **new._asdict())
+    if qv is not None:
+        check_qv(q, k_cache, v_cache, qv)
     if cache_batch_idx is not None:  # without a table, each entry of the cache is one page
         table = cache_batch_idx[:, None] if table is None else table.index_select(0, cache_batch_idx)
     room = k_cache.shape[1] * (1 if table is None else table.shape[1])
@@ -171,8 +175,15 @@ def attend_to_cache(
     if new.k is not None and cache_seqlens is None:
         raise ValueError("k and v need cache_seqlens, which says where to append them")
     call.update(block_table=table, seqused_k=_lengths(cache_seqlens, q, batch, room))
-    if any(tensor is not None for tensor in new):
-        check_call(q, k_cache, v_cache, **call)  # before the cache is written
+    appends = any(tensor is not None for tensor in new)
+    copies = qv is not None and not lie_side_by_side(v_cache, k_cache)
+    if appends or copies:
+        check_call(q, k_cache, v_cache, **call)  # before the cache is written or gathered
+    if appends:
         interleaved = checks.flag("rotary_interleaved", rotary_interleaved)
         q, call["seqused_k"] = _append(q, k_cache, v_cache, new, interleaved, call)
+    if copies:
+        k_cache, v_cache, call["block_table"] = pages_in_use(k_cache, v_cache, table, batch)
+    if qv is not None:
+        q, k_cache, v_cache = as_latent(q, k_cache, v_cache, qv)
     return attend(q, k_cache, v_cache, return_lse=return_lse, **call)

@@ -14,6 +14,7 @@ from ....api import checks, kvcache
 from ....api.merging import merge_attentions
 from ..stacked import qkv_indices
 from .cache import Appended, attend_to_cache
+from .latent import as_latent, check_qv
 from .translation import attend, attend_used_queries
 
 __all__ = [
@@ -25,11 +26,6 @@ __all__ = [
 ]
 
 Result = Tensor | tuple[Tensor, Tensor]
-
-
-def _refuse_qv(qv: Tensor | None) -> None:
-    if qv is not None:
-        raise NotImplementedError("gemsattn's stand-in for FlashAttention-3 does not take qv")
 
 
 def flash_attn_func(
@@ -54,9 +50,12 @@ def flash_attn_func(
     """Computes differentiable attention on q `(B, Lq, H, D)` and k, v `(B, Lk, Hk, D)`, as in flash-attn 2.
 
     With an `attention_chunk`, query i sees only the keys j for which `j // chunk == (i + Lk - Lq) // chunk`.
+    `qv` `(B, Lq, H, Dv)` adds `qv @ v.T` to the scores, and makes the default scale `1 / sqrt(D + Dv)`.
     Returns `out`, or with `return_attn_probs` `(out, softmax_lse)`, which is -inf for a query that sees no key.
     """
-    _refuse_qv(qv)
+    if qv is not None:
+        check_qv(q, k, v, qv)
+        q, k, v = as_latent(q, k, v, qv)
     return attend(
         q,
         k,
@@ -137,7 +136,9 @@ def flash_attn_varlen_func(
 
     Only the first `seqused_q[b]` queries and `seqused_k[b]` keys of sequence b count, also for its diagonal.
     """
-    _refuse_qv(qv)
+    if qv is not None:
+        check_qv(q, k, v, qv)
+        q, k, v = as_latent(q, k, v, qv)
     arguments: dict[str, Any] = {
         "k": k,
         "v": v,
@@ -195,9 +196,9 @@ def flash_attn_with_kvcache(
     """Runs flash-attn 2's function of this name, whose `block_table` is `page_table` here. There is no gradient.
 
     It also takes `attention_chunk`, packed queries with `cu_seqlens_q`, and packed new tokens with `cu_seqlens_k_new`.
-    RoPE starts at position `rotary_seqlens[b]`, if that is given, in place of `cache_seqlens[b]`.
+    RoPE starts at position `rotary_seqlens[b]`, if that is given, in place of `cache_seqlens[b]`. It leaves `qv` as it
+    is. With `qv` the caches are copied, unless each row of `k_cache` directly follows that of `v_cache` in memory.
     """
-    _refuse_qv(qv)
     shared: dict[str, Any] = {
         "cache_seqlens": cache_seqlens,
         "cache_batch_idx": cache_batch_idx,
@@ -209,12 +210,13 @@ def flash_attn_with_kvcache(
         "softcap": softcap,
         "rotary_interleaved": rotary_interleaved,
     }
-    if attention_chunk or cu_seqlens_q is not None or cu_seqlens_k_new is not None or rotary_seqlens is not None:
+    if attention_chunk or any(each is not None for each in (qv, cu_seqlens_q, cu_seqlens_k_new, rotary_seqlens)):
         return attend_to_cache(
             q,
             k_cache,
             v_cache,
             Appended(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens),
+            qv=qv,
             leftpad_k=cache_leftpad,
             page_table=page_table,
             cu_seqlens_q=cu_seqlens_q,
