@@ -13,10 +13,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import gemsattn
 from gemsattn.core import reference, torch_compat
 from gemsattn.core.params import Masking
+from gemsattn.ops import dry_run
+from gemsattn.ops.dry_run import compile_pass
 from gemsattn.ops.plan import UNTUNED, Planner, needs_tuning
 from gemsattn.patch import stock_paths
 from gemsattn.runtime import tables
 from gemsattn.runtime.device import ARCHITECTURES
+from gemsattn.runtime.passes import PassBuilder
 from gemsattn.tools.compile import absent_gpu
 from tests.backends.compiled.compile_for import describe_call
 from tests.helpers import DEVICE, FULL, TOP_LEFT, additive, assert_counts, assert_right, make_qkv, randn, sdpa, size
@@ -190,6 +193,45 @@ def test_only_hopper_is_measured_and_there_the_default_table_counts_too(arch):
         assert needs_tuning(rule, describe_call("float16", 64, None, 0, 0.1), device) == is_guess
         packed = describe_call("float16", 64, None, 0, 0.1, "packed")
         assert needs_tuning(rule, packed, device) == (is_guess and arch != "sm75")
+
+
+@pytest.fixture
+def is_left_untuned(monkeypatch):
+    """Plans a call, without compiling it, for an sm86 whose shipped table is from a simulation."""
+    device = absent_gpu("sm86")
+    own, default = tables.shipped(device).tables
+    rules = tuple(rule for rule in own.rules if rule.config)
+    shipped = tables.Tables([own._replace(measured_on="sm86 simulated on NVIDIA H200", rules=rules), default])
+    monkeypatch.setattr(tables, "shipped", lambda *_: shipped)
+    assert not tables.is_measured(device)  # compiled FlexAttention asks, and no simulation times that
+
+    def is_left_untuned(dtype, dim, *extras):
+        params = describe_call(dtype, dim, None, 0, 0.1, *extras)
+        return compile_pass(params, device=device, may_hand_back=True) is UNTUNED
+
+    monkeypatch.setattr(PassBuilder, "compile", lambda *_: True)
+    monkeypatch.setattr(dry_run, "find_binaries", lambda *_: [])
+    return is_left_untuned
+
+
+@pytest.mark.no_gpu
+def test_a_simulation_lifts_it_only_for_what_it_has_timed(is_left_untuned):
+    assert not any(is_left_untuned(dtype, dim) for dtype in ("float16", "bfloat16") for dim in (64, 96, 256))
+    assert is_left_untuned("float32", 64)
+    assert is_left_untuned("bfloat16", 512)
+    assert is_left_untuned("bfloat16", 60)  # the Ampere kernels refuse it
+    assert is_left_untuned("bfloat16", 128, "decoding")
+    assert is_left_untuned("bfloat16", 128, "packed")
+    assert not is_left_untuned("float32", 64, "mask")
+
+
+@pytest.mark.no_gpu
+def test_a_simulation_does_not_lift_it_before_a_deterministic_backward(is_left_untuned):
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert is_left_untuned("bfloat16", 128)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_a_table_from_the_tuner_makes_a_device_measured(config):

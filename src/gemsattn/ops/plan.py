@@ -65,10 +65,13 @@ def needs_tuning(rule: Rule, params: FwdRefs, device: Device) -> bool:
     """Says whether a forward could beat a fused kernel of PyTorch's only by a rule's tiles, which nobody has timed.
 
     With a mask it wins by the blocks that it skips. A bias counts as one: PyTorch's fused ops get every mask that way.
+    A simulation has timed neither packed calls nor the deterministic backward, which runs on the portable kernels.
     """
     if not tables.is_guess(rule, device) or rule.config is None or params.has_tensor_mask:
         return False
-    return not params.has_sequences or _flash_attention_takes(params, device)
+    if params.has_sequences:
+        return _flash_attention_takes(params, device)
+    return not tables.is_simulated(rule, device) or torch.are_deterministic_algorithms_enabled()
 
 
 class Planner:

@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from gemsattn.backends.portable.config import PortableConfig
 from gemsattn.ops.backends import load_backend
 from gemsattn.runtime import tables
-from gemsattn.runtime.device import INTERPRETER, from_target
+from gemsattn.runtime.device import INTERPRETER, from_target, simulated
 from gemsattn.runtime.tables.errors import TableError
 from gemsattn.runtime.tables.reader import parse_table
 from gemsattn.runtime.tables.schema import DTYPES, PASSES, Table
@@ -20,7 +20,7 @@ from gemsattn.tools.tune import classes, space, update
 from gemsattn.tools.tune.benchmark import SLOW, UNFIT, WRONG, Measurement
 from gemsattn.tools.tune.cases import META, Case, build
 from gemsattn.tools.tune.search import Search, searches_of
-from gemsattn.tools.tune.selection import Result, in_order, select
+from gemsattn.tools.tune.selection import Result, in_order, results_of, select
 from gemsattn.tools.tune.standard import TEMPLATES
 from tests.helpers import DEVICE
 
@@ -295,6 +295,19 @@ def test_untuned_tiles_that_win_become_a_rule(device, is_untuned):
     assert result.is_change(result.selections[0]) == is_untuned
 
 
+def test_simulated_tiles_that_win_become_a_rule(monkeypatch):
+    own, default = tables.shipped(A100).tables
+    shipped = tables.Tables([own._replace(measured_on="sm80 simulated on NVIDIA H200"), default])
+    monkeypatch.setattr(tables, "shipped", lambda *_: shipped)
+    with tables.override(shipped):
+        search = Search(calls := call_class(lengths=(4096,)), A100, ["portable", "ampere"])
+    (incumbent,) = search.incumbents()
+    times = [{incumbent: 1, None: 2}]
+    result = Result(search, times, select(calls, search.positions, times, [incumbent]))
+    assert search.untuned == [False]
+    assert result.is_change(result.selections[0])
+
+
 def test_the_old_rule_of_a_class_that_was_not_finished_keeps_its_place():
     first = whole_table(H200, [64, 128])
     second, decoding = whole_table(H200, [64, 128], ["narrow window"], first), replace(WINDOW, queries=1)
@@ -321,9 +334,60 @@ def test_groups_are_timed_where_their_tiles_just_overflow_the_gpu(device):
 
 
 def test_a_forward_is_handed_back_where_pytorch_clearly_wins():
-    assert rules_for([{A: 1, None: 0.97}] * 3) == [((1024, 32767), A)]
+    assert rules_for([{A: 1, None: 0.971}] * 3) == [((1024, 32767), A)]
+    assert rules_for([{A: 1, None: 0.969}] * 3) == [((1024, 32767), t) for t in (None, A)]
     times = [{A: 1, B: 2, None: 1.5}, {A: 1, B: 2, None: 1.5}, {A: 1, B: 2, None: 0.8}]
     assert rules_for(times) == [((1024, 8191), A), ((8192, 32767), None), ((8192, 32767), A)]
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "hands_back"),
+    [
+        (1.07, {A: 3, None: 2.7}, True),
+        (1.07, {A: 3, None: 2.85}, False),
+        (1.07, {A: 3, B: 2.7, None: 2.7}, False),
+        (0.94, {A: 3, None: 4}, True),
+        (1.07, {A: 3}, False),
+        (1.07, "the time ran out", False),
+    ],
+)
+def test_a_forward_is_judged_alone_and_with_its_backward(forward, backward, hands_back):
+    first, second = searches_of([call_class(), call_class("backward")], H200, BACKENDS)
+    finals = {first: [{A: 1, None: forward}] * 3, second: backward if isinstance(backward, str) else [backward] * 3}
+    found = results_of(finals)
+    assert list(found) == [first, second]
+    assert [selection.hands_back for selection in found[first].selections] == [hands_back]
+
+
+def test_a_forward_is_not_judged_by_the_backward_of_another_call():
+    first, second = searches_of([call_class(), call_class("backward", ())], H200, BACKENDS)
+    found = results_of({first: [{A: 1, None: 1}] * 3, second: [{A: 3, None: 1}] * 3})
+    assert [selection.hands_back for selection in found[first].selections] == [False]
+
+
+def simulated_searches(arch):
+    device = simulated(H200, arch)
+    return searches_of(classes.standard(PASSES, DTYPES, EVERY_DIM, device, ["ampere"]), device, ["ampere"])
+
+
+def test_a_simulation_has_few_classes_and_times_both_passes_of_its_unmasked_calls():
+    found = [search.calls for search in simulated_searches("sm86")]
+    assert len(found) == 16
+    assert {dtype for calls in found for dtype in calls.region.dtypes} == {"float16", "bfloat16"}
+    probes = {case for calls in found for case in calls.probes}
+    assert not any(case.is_decoding for case in probes)
+    unmasked = [calls for calls in found if calls.direction == "forward" and calls.name in ("plain", "dropout")]
+    assert len(unmasked) == 6
+    assert {replace(case, direction="backward") for calls in unmasked for case in calls.probes} <= probes
+
+
+@pytest.mark.parametrize(("arch", "waves"), [("sm80", 2), ("sm86", 1)])
+def test_a_simulation_keeps_the_sections_of_its_table(arch, waves):
+    for search in simulated_searches(arch):
+        while config := search.next_candidate():
+            search.measurements[config] = Measurement(seconds=(1 / config.section_waves,) * len(search.config_keys))
+        assert len(search.measurements) > 5
+        assert {(config.family, config.section_waves) for config in search.measurements} == {("ampere", waves)}
 
 
 def test_a_backward_is_never_handed_back_and_decoding_only_if_far_behind():

@@ -18,7 +18,7 @@ def starts(problem: Problem) -> list[AmpereConfig]:
     if problem.direction == "forward":
         tiles = [[(128, 64, 4)], [(128, 64, 4), (128, 64, 8)], [(128, 64, 8), (64, 64, 4)]][octave]
         return [AmpereConfig(queries, keys, 1, warps, section_waves=2) for queries, keys, warps in tiles]
-    shapes = [[(32, 128, 4, 1)], [(64, 128, 8, 2), (32, 128, 8, 1)], [(64, 64, 8, 4), (32, 32, 8, 4)]][octave]
+    shapes = [[(32, 128, 4, 1)], [(64, 128, 8, 2), (64, 64, 4, 2)], [(64, 64, 8, 4), (32, 32, 4, 2)]][octave]
     return [
         AmpereConfig(queries, keys, 1, warps, section_waves=2, split_below=2, column_warps=column_warps)
         for queries, keys, warps, column_warps in shapes

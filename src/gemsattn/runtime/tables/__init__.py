@@ -103,23 +103,30 @@ def in_force(device: Device) -> Tables:
 
 
 def _ships_measured(device: Device) -> bool:
-    """Says whether the device has a shipped table from a measurement or a simulation. The interpreter needs none.
+    """Says whether the device has a shipped table that was measured, not just simulated. The interpreter needs none.
 
     What such a table leaves to the default one, it leaves on purpose.
     """
-    return device.target is None or any(table.measured_on for table in shipped(device).tables)
+    return device.target is None or any(table.is_measured for table in shipped(device).tables)
 
 
 def is_measured(device: Device) -> bool:
-    """Says whether any of the device's tables, shipped or the user's, comes from a measurement or a simulation."""
-    return _ships_measured(device) or any(table.measured_on for table in in_force(device).tables)
+    """Says whether any of the device's tables, shipped or the user's, was measured, not just simulated."""
+    return _ships_measured(device) or any(table.is_measured for table in in_force(device).tables)
 
 
 def is_guess(rule: Rule, device: Device) -> bool:
-    """Says whether a rule is a shipped one, on a device for which none was measured or simulated."""
+    """Says whether a rule is a shipped one, on a device for which none was measured."""
     if _ships_measured(device):
         return False
     return any(rule in table.rules for table in shipped(device, user_tables().vendor(device)).tables)
+
+
+def is_simulated(rule: Rule, device: Device) -> bool:
+    """Says whether a shipped rule was timed in a simulation, which tunes only the Ampere kernels."""
+    if rule.config is None or rule.config.family != "ampere":
+        return False
+    return any(table.is_simulated and rule in table.rules for table in shipped(device).tables)
 
 
 @contextlib.contextmanager

@@ -73,6 +73,14 @@ class Table(NamedTuple):
     measured_on: str | None
     rules: tuple[Rule, ...]
 
+    @property
+    def is_simulated(self) -> bool:
+        return " simulated " in (self.measured_on or "")
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.measured_on) and not self.is_simulated
+
 
 def _contradictions(rule: Rule) -> Iterator[Refusal]:
     if not rule.directions:

@@ -10,7 +10,7 @@ from ...core.spec import FEATURES
 from ...runtime.device import Device
 from ...runtime.tables.schema import PASSES, Rule
 from .cases import Case
-from .standard import OCTAVES, TEMPLATES, ClassTemplate, DimRange
+from .standard import OCTAVES, SIMULATED_TEMPLATES, TEMPLATES, ClassTemplate, DimRange
 
 _GROUP = 4
 _MOST_PROBES = 4
@@ -112,10 +112,14 @@ def _regions(
 def standard(
     directions: Collection[str], dtypes: Collection[str], dims: Sequence[int], device: Device, backends: Sequence[str]
 ) -> list[CallClass]:
-    """Returns the classes that cover every call of these passes, dtypes and head dims, in the order of their rules."""
+    """Returns the classes that cover every call of these passes, dtypes and head dims, in the order of their rules.
+
+    A simulated device has only a few wide ones, for the calls of the Ampere kernels.
+    """
     found: list[CallClass] = []
+    templates = SIMULATED_TEMPLATES if device.is_simulated else TEMPLATES
     for direction in (direction for direction in PASSES if direction in directions):
-        for template in TEMPLATES[direction]:
+        for template in templates.get(direction, ()):
             for region, timed_dims in _regions(template, direction, dtypes, _dim_ranges(dims)):
                 # Up to head dim 128 the first choices cover every call, unless they are Gluon kernels.
                 if template.is_second_choice and len(backends) == 1 and max(timed_dims) <= 128:

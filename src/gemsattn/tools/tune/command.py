@@ -33,7 +33,7 @@ from .classes import CallClass
 from .journal import Journal, digest
 from .schedule import COMPILE_TIMEOUT, RUN_TIMEOUT, Schedule
 from .search import Search, searches_of
-from .selection import Result, in_order, select
+from .selection import Result, in_order, results_of
 from .standard import HALF
 
 USUAL_DIMS = (64, 128)
@@ -67,6 +67,12 @@ def _check_numbers(arguments: argparse.Namespace) -> None:
     for dim in arguments.head_dim or ():
         if not 1 <= dim <= MAX_HEAD_DIM:
             raise UsageError(f"--head-dim must be from 1 to {MAX_HEAD_DIM}, got {dim}")
+
+
+def _backends(arguments: argparse.Namespace, device: Device) -> list[str]:
+    """Lists the backends to try. A simulation's usual classes are those of the Ampere kernels."""
+    wanted = ["ampere"] if device.is_simulated and arguments.workload is None else BACKENDS
+    return [backend for backend in wanted if load_backend(backend, device)]
 
 
 def _classes(arguments: argparse.Namespace, device: Device, backends: Sequence[str]) -> list[CallClass]:
@@ -127,12 +133,7 @@ def _measure(
         schedule = Schedule(searches, journal, compilers, benchmarker, show)
         is_complete = schedule.search_until(began + budget)
         finals = schedule.finals(began + budget)
-    return {
-        search: times
-        if isinstance(times, str)
-        else Result(search, times, select(search.calls, search.positions, times, search.incumbents()))
-        for search, times in finals.items()
-    }, is_complete
+    return results_of(finals), is_complete
 
 
 def _conclude(found: Mapping[Search, Result | str]) -> tuple[list[Result], list[Rule]]:
@@ -167,7 +168,7 @@ def _tune(arguments: argparse.Namespace) -> int:
     where = devices_at_hand()[0]
     if (device := describe(where)) is None:
         raise UsageError("tune needs a GPU that Triton drives; with TRITON_INTERPRET=1 it can be tried without one")
-    backends = [backend for backend in BACKENDS if load_backend(backend, device)]
+    backends = _backends(arguments, device)
     wanted, path = _classes(arguments, device, backends), _destination(arguments, device)
     with tables.override(_to_beat(arguments.output, device)):
         searches = searches_of(wanted, device, backends)

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import cast
 
 from ...core.params import FwdRefs
@@ -9,6 +10,7 @@ from ...ops.plan import needs_tuning
 from ...runtime import tables
 from ...runtime.device import Device
 from ...runtime.tables.config import KernelConfig
+from ...runtime.tables.key import ConfigKey
 from ...runtime.tables.schema import Rule
 from ...runtime.workers import NOT_TRIED
 from . import space
@@ -27,6 +29,11 @@ def _is_untuned(case: Case, device: Device) -> bool:
     if first is None or case.direction != "forward":
         return False
     return needs_tuning(first, cast(FwdRefs, build(case, META)), device)  # only shapes and dtypes are read
+
+
+def _is_simulated(config_key: ConfigKey, device: Device) -> bool:
+    first = next((rule for rule in tables.in_force(device).matching(config_key) if rule.config), None)
+    return first is not None and tables.is_simulated(first, device)
 
 
 class Search:
@@ -53,7 +60,12 @@ class Search:
             ]
             for config_key in self.config_keys
         ]
+        # For each probe, whether its tiles were timed only in a simulation.
+        self.simulated = [_is_simulated(config_key, device) for config_key in self.config_keys]
         self._starts = space.starts(calls, backends, device)
+        if device.is_simulated and (first := next(filter(None, self._configs_in_force[0]), None)):
+            # The sections in force suit the L2 of the GPU that is simulated, and others would win on Hopper's.
+            self._starts = [replace(start, section_waves=first.section_waves) for start in self._starts]
         self._neighbours: dict[KernelConfig, list[KernelConfig]] = {}
         self.measurements: dict[KernelConfig, Measurement] = {}
         self.pending: set[KernelConfig] = set()

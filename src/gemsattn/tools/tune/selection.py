@@ -10,12 +10,13 @@ from typing import NamedTuple
 from ...runtime.tables.config import KernelConfig
 from ...runtime.tables.schema import Rule
 from .benchmark import NOISE, Times
+from .cases import Case
 from .classes import CallClass
 from .search import Search
 from .update import within
 
-# A forward that is handed back takes its backward along, which may well be faster with us.
-HAND_BACK_MARGIN = 1.05
+# Up to 3% behind PyTorch is a tie: a time moves by that much from run to run.
+HAND_BACK_MARGIN = 1 / 0.97
 # Decoding meets a new length at each step, for which cuDNN stalls. A repeated probe does not show that.
 DECODING_MARGIN = 1.5
 _COST_OF_A_RULE = math.log(1.02)  # on each probe of its class; cheaper rules fit the probes' accidents
@@ -39,21 +40,32 @@ class Selection(NamedTuple):
         return None if self.hands_back else self.config
 
 
+class Backward(NamedTuple):
+    """Holds the seconds of a probe's backward."""
+
+    ours: float
+    stock: float
+
+
+def _speedup(times: Times, config: KernelConfig, backward: Backward | None) -> float:
+    """Returns a forward's speed-up over PyTorch, or that of both passes if it is less: the backward goes with it."""
+    ours, stock = times[config], times.get(None, math.inf)
+    return stock / ours if backward is None else min(stock / ours, (stock + backward.stock) / (ours + backward.ours))
+
+
 def _select(
     region: Rule,
     probes: list[int],
     times: Sequence[Times],
     incumbents: Collection[KernelConfig | None],
-    margin: float | None,
+    margin: float,
+    backwards: Sequence[Backward | None],
 ) -> Selection:
-    def cost(candidate: KernelConfig | None, handicap: float) -> float:
-        return sum(math.log(times[probe].get(candidate, math.inf) * handicap) for probe in probes)
-
-    costs = {config: cost(config, 1) for config in times[0] if config is not None}
+    costs = {config: sum(math.log(times[probe][config]) for probe in probes) for config in filter(None, times[0])}
     tied = [config for config in costs if costs[config] <= min(costs.values()) + len(probes) * math.log(NOISE)]
     # The search met the earlier ones first, so they have the fewest settings that noise has moved.
     best = next((config for config in sorted(tied, key=costs.__getitem__) if config in incumbents), tied[0])
-    stock = math.inf if margin is None else cost(None, margin)
+    stock = costs[best] + sum(math.log(_speedup(times[probe], best, backwards[probe]) * margin) for probe in probes)
     return Selection(region, probes, best, stock < costs[best], min(stock, costs[best]) + len(times) * _COST_OF_A_RULE)
 
 
@@ -67,10 +79,19 @@ def _partitions(calls: CallClass, positions: Sequence[int]) -> Iterator[list[tup
 
 
 def select(
-    calls: CallClass, positions: Sequence[int], times: Sequence[Times], incumbents: Collection[KernelConfig | None]
+    calls: CallClass,
+    positions: Sequence[int],
+    times: Sequence[Times],
+    incumbents: Collection[KernelConfig | None],
+    backwards: Mapping[Case, Backward] | None = None,
 ) -> list[Selection]:
-    """Returns the cheapest selections that cover a class. `positions` are its probes' lengths along its axis."""
-    margin = DECODING_MARGIN if calls.probes[0].is_decoding else HAND_BACK_MARGIN
+    """Returns the cheapest selections that cover a class.
+
+    `positions` are its probes' lengths along its axis. `backwards` holds, for a forward, the backward of the same call.
+    """
+    forward_margin = DECODING_MARGIN if calls.probes[0].is_decoding else HAND_BACK_MARGIN
+    margin = forward_margin if calls.direction == "forward" else math.inf
+    own_backwards = [*map((backwards or {}).get, calls.probes)]
 
     def select_within(low: int, high: int | None) -> Selection:
         probes = [i for i, position in enumerate(positions) if low <= position and (high is None or position <= high)]
@@ -78,7 +99,7 @@ def select(
         region = (
             calls.region if is_whole else replace(calls.region, ranges={**calls.region.ranges, calls.axis: (low, high)})
         )
-        return _select(region, probes, times, incumbents, margin if calls.direction == "forward" else None)
+        return _select(region, probes, times, incumbents, margin, own_backwards)
 
     options = ([select_within(*span) for span in spans] for spans in _partitions(calls, positions))
     return min(options, key=lambda selections: sum(each.cost for each in selections))
@@ -94,9 +115,10 @@ class Result(NamedTuple):
     def is_change(self, selection: Selection) -> bool:
         """Says whether a selection differs from the tables in force on any of its probes.
 
-        Tiles that were untuned count as changed even if they win: only a rule of the user's lets `enable()` use them.
+        Tiles that were untuned or only simulated count as changed even if they win: only a rule of the user's lets
+        `enable()` use them for every call.
         """
-        if any(self.search.untuned[probe] for probe in selection.probes):
+        if any(self.search.untuned[probe] or self.search.simulated[probe] for probe in selection.probes):
             return True
         now = list(zip(self.search.winners_in_force(self.times), self.search.incumbents(), strict=True))
         return any(now[probe] != (selection.winner, selection.config) for probe in selection.probes)
@@ -119,6 +141,24 @@ class Result(NamedTuple):
         if loss > _COST_OF_A_RULE:
             return self
         return self._replace(selections=[selection._replace(config=config, is_covered=True)])
+
+
+def results_of(finals: Mapping[Search, list[Times] | str]) -> dict[Search, Result | str]:
+    """Returns the result of each final, or why it has none. The backwards go first, since the forwards need theirs."""
+    backwards: dict[Case, Backward] = {}
+
+    def result_of(search: Search) -> Result | str:
+        if isinstance(times := finals[search], str):
+            return times
+        selections = select(search.calls, search.positions, times, search.incumbents(), backwards)
+        for probe, config in ((probe, each.config) for each in selections for probe in each.probes):
+            if search.calls.direction == "backward" and None in times[probe]:
+                forward = replace(search.calls.probes[probe], direction="forward")
+                backwards.setdefault(forward, Backward(times[probe][config], times[probe][None]))
+        return Result(search, times, selections)
+
+    found = {search: result_of(search) for search in sorted(finals, key=lambda s: s.calls.direction != "backward")}
+    return {search: found[search] for search in finals}
 
 
 def in_order(found: Mapping[Search, Result | str]) -> tuple[list[Result], list[Rule]]:

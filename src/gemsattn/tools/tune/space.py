@@ -33,4 +33,6 @@ def starts(calls: CallClass, backends: Sequence[str], device: Device) -> list[Ke
 
 
 def neighbours(config: KernelConfig, calls: CallClass, device: Device) -> Iterator[KernelConfig]:
-    return search_space_of(config.family).neighbours(config, _problem(calls, device), device)
+    """Yields the configs one step away. A simulation leaves the sections alone, since it has another GPU's L2."""
+    steps = search_space_of(config.family).neighbours(config, _problem(calls, device), device)
+    return (step for step in steps if not device.is_simulated or step.section_waves == config.section_waves)

@@ -345,3 +345,30 @@ TEMPLATES = {
         ClassTemplate("any", _JOINED, _BIASED[:1], dtypes=_FLOAT32),
     ),
 }
+
+_UP_TO_256 = OCTAVES[:3]
+_PREFILL = {"queries": (DECODING + 1, None)}
+_NO_ROOM = ("mask", "bias", "dropout", "score_mod")  # each takes registers, which the largest tiles need
+_DROPOUT = (_call(8, 2048, "dropout"), _call(4, 4096, "causal", "dropout"))
+
+# A simulation keeps Hopper's memory and multiprocessors, so narrower classes would be fitted to those. The two passes
+# share their calls, so that a forward can be judged together with its backward.
+SIMULATED_TEMPLATES = {
+    "forward": (
+        # PyTorch splits the keys of these, which the Ampere forward cannot.
+        ClassTemplate(
+            "few tiles on many keys",
+            ((1, 256),),
+            _FEW_TILES[1:],
+            {**_PREFILL, "band": (1025, None), "fill": (0, 75)},
+            excluded=(*_NO_ROOM, "packed", "cache"),
+        ),
+        ClassTemplate("plain", _UP_TO_256, _DENSE, _PREFILL, excluded=_NO_ROOM),
+        ClassTemplate("dropout", _UP_TO_256, _DROPOUT, _PREFILL, ("dropout",), ("mask", "bias")),
+        ClassTemplate("any", _UP_TO_256, (_MASKED[1], _BIASED[1]), _PREFILL),
+    ),
+    "backward": (
+        ClassTemplate("dropout", _UP_TO_256, _DROPOUT, {}, ("dropout",), ("mask", "bias")),
+        ClassTemplate("any", _UP_TO_256, (*_DENSE, _MASKED[1])),
+    ),
+}
