@@ -33,6 +33,9 @@ def result(kind, baseline="pytorch", **seconds):
         ("gemma2", "train", "layers"),
         ("decode-64-fp8", "forward", "fp8"),
         ("mixed-paged", "forward", "pages"),
+        ("decode-skewed-mask", "forward", "skewed"),
+        ("decode-skewed-graph", "forward", "pages"),
+        ("decode-mla-16", "forward", "latent"),
         ("deterministic-64-4k", "backward", "deterministic"),
     ],
 )

@@ -39,11 +39,11 @@ def names(*patterns):
 
 def test_row_filters(capsys):
     assert names("fp32") == ["fp32"]
-    assert names("decode") == ["decode-1", "decode-64", "decode-static", "decode-64-paged", "decode-64-fp8"]
+    assert names("decode-mla") == ["decode-mla-16", "decode-mla-128", "decode-mla-128-q2"]
     assert names("dit", "[gl]*-train") == ["llama-train", "gpt2-train", "dit"]
     assert len(names("grid-64")) == 6
     assert main(["bench", "--list"]) == 0
-    assert len(capsys.readouterr().out.split()) == len({row.name for row in selection.FIXED_ROWS}) == 125
+    assert len(capsys.readouterr().out.split()) == len({row.name for row in selection.FIXED_ROWS}) == 132
 
 
 def test_table_json_and_plot(tmp_path, capsys):
@@ -113,7 +113,6 @@ def test_packed_lengths_are_seeded_and_fill_the_batch():
 @pytest.mark.parametrize(
     ("name", "baseline"),
     [
-        ("decode-64-paged", "our dense"),
         ("prefill-paged", "our dense"),
         ("mixed-paged", "our two calls"),
         ("decode-64-fp8", "our bfloat16"),

@@ -129,7 +129,7 @@ def measure_call(row: CallRow, libraries: Sequence[str], device: torch.device, r
     inputs = make_inputs(row, device)
     results = [Result(row.name, timed, row.group, row.flops(timed)) for timed in row.passes]
     calls: list[dict[str, Call]] = [{} for _ in row.passes]
-    for name in (STOCK, OURS, *libraries):
+    for name in (STOCK, OURS, *(library for library in libraries if library in IMPLEMENTATIONS)):
         try:
             implementation = IMPLEMENTATIONS[name](row, inputs.mask)
             if implementation is None:

@@ -1,4 +1,4 @@
-"""Time gemsattn beside stock PyTorch, and beside FlexAttention, FA3 and FA4 where they apply and import."""
+"""Time gemsattn beside stock PyTorch, and beside FlexAttention, FA3, FA4, FlashInfer and FlashMLA where they apply."""
 
 import argparse
 import sys
@@ -15,6 +15,8 @@ from .. import simulation
 from ..environment import UsageError, gpu_or_interpreter, versions
 from .calls import measure_call
 from .cold import ColdRow, measure_cold
+from .decoding import measure_decoding
+from .decoding_rows import DecodingRow
 from .deterministic import DeterministicRow, measure_deterministic
 from .first_call import FirstCallRow, measure_first_call
 from .flex import measure_block_mask, measure_flex, measure_flex_host
@@ -69,6 +71,8 @@ def _measure(
         return [measure_cold(row, device)]
     if isinstance(row, CallRow):
         return measure_call(row, OTHER_LIBRARIES if libraries is None else libraries, device, rounds)
+    if isinstance(row, DecodingRow):
+        return [measure_decoding(row, OTHER_LIBRARIES if libraries is None else libraries, device, rounds)]
     if isinstance(row, SweepRow):
         return measure_sweep(row, libraries or (), device, rounds)  # some would compile for each row
     if isinstance(row, DeterministicRow):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from .decoding_rows import DecodingRow
 from .deterministic import DeterministicRow
 from .flex_rows import BlockMaskRow, FlexHostRow, FlexRow
 from .forward_mode import JvpRow
@@ -42,6 +43,8 @@ GROUPS = {
     "layers": Group(OTHER_BASELINE, "Sinks and softcap, over FlexAttention"),
     "fp8": Group(OTHER_BASELINE, "fp8, over our bfloat16"),
     "pages": Group(OTHER_BASELINE, "Paged cache, over our simpler calls"),
+    "skewed": Group(OTHER_BASELINE, "Skewed lengths, over even ones"),
+    "latent": Group(OTHER_BASELINE, "Latent attention, over FlashMLA"),
     "deterministic": Group(OTHER_BASELINE, "Deterministic, over our default"),
 }
 
@@ -73,6 +76,10 @@ def kind_of(row: Row, timed: str) -> str | None:
             return "layers"
         case ServingRow():
             return "fp8" if row.float8 else "pages"
+        case DecodingRow(is_latent=True):
+            return "latent"
+        case DecodingRow():
+            return "skewed" if row.skewed and row.form in ("cache", "mask") else "pages"
         case DeterministicRow():
             return "deterministic"
         case JvpRow():

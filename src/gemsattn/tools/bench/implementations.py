@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ...patch.switch import Scope, disable, enable
 from .rows import CallRow, unpadded_lengths
-from .timing import NON_STRICT, OURS, STOCK
+from .timing import FLASHINFER, FLASHMLA, NON_STRICT, OURS, STOCK
 
 Attention = Callable[..., Tensor]  # of q, k, v and whatever else gets a gradient
-OTHER_LIBRARIES = ("flex", "fa3", "fa4")
+OTHER_LIBRARIES = ("flex", "fa3", "fa4", FLASHINFER, FLASHMLA)
 SWITCHES: dict[str, Callable[[], Scope]] = {STOCK: disable, OURS: functools.partial(enable, strict=True)}
 
 

@@ -12,7 +12,7 @@ from .groups import GROUPS, kind_of
 from .selection import all_rows
 from .timing import OURS, Result
 
-_LIBRARIES = {"flex": "FlexAttention", "fa3": "FlashAttention-3", "fa4": "FlashAttention-4"}
+_LIBRARIES = {"flex": "FlexAttention", "fa3": "FlashAttention-3", "fa4": "FlashAttention-4", "flashinfer": "FlashInfer"}
 _FASTER, _SLOWER, _THEIRS, _INK, _FAINT = "#2f7fc1", "#e8833a", "#b5b5b5", "#1a1a1a", "#666666"
 _TICKS = (0.01, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100)
 _FINE_TICKS = (0.5, 0.65, 0.8, 1, 1.2, 1.5, 2)

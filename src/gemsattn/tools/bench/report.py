@@ -130,7 +130,7 @@ def _cold_table(results: Sequence[Result]) -> Table:
 
 def print_table(results: Sequence[Result], title: str, console: Console) -> None:
     # A narrow terminal wraps the lines; it must not cut the figures.
-    console.width = max(console.width, 240 if any(result.call for result in results) else 120)
+    console.width = max(console.width, 240 if any(result.call for result in results) else 150)
     console.print(title, markup=False, highlight=False, soft_wrap=True)
     for heading, members in by_section(results).items():
         console.print(_speed_table(members, heading))

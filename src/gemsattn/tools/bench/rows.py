@@ -156,7 +156,7 @@ _MASK_ROWS = (
     CallRow("mask-packed", 2, 32, 32, 8192, 8192, 128, pattern=partial(patterns.equal_documents, 1000)),
     CallRow("mask-bert", 64, 12, 12, 512, 512, 64, pattern=patterns.right_padded),
 )
-_DECODE_64 = CallRow("decode-64", 64, 32, 8, 1, 4096, 128, passes=("forward",))
+DECODE_64 = CallRow("decode-64", 64, 32, 8, 1, 4096, 128, passes=("forward",))
 _GPT_OSS = CallRow("gpt-oss", 1, 64, 8, 8192, 8192, 64, causal=True)
 ROWS: tuple[RegularRow, ...] = (
     *(grid_row(dim, n, causal) for dim in (64, 128, 256) for causal in (False, True) for n in (1024, 4096, 16384)),
@@ -175,15 +175,14 @@ ROWS: tuple[RegularRow, ...] = (
     CallRow("fp32-gqa", 2, 32, 8, 2048, 2048, 128, causal=True, dtype=torch.float32),
     CallRow("vae", 2, 1, 1, 16384, 16384, 512),
     CallRow("decode-1", 1, 32, 8, 1, 32768, 128, passes=("forward",)),
-    _DECODE_64,
+    DECODE_64,
     CallRow("decode-static", 16, 32, 32, 1, 8192, 128, pattern=patterns.right_padded, passes=("forward",)),
     CallRow("vit", 128, 12, 12, 197, 197, 64),
     CallRow("unet-cross", 8, 8, 8, 4096, 77, 40, dtype=torch.float16),
     CallRow("gemma", 2, 16, 8, 4096, 4096, 256, causal=True),
     CallRow("mla", 2, 32, 32, 4096, 4096, 192, dim_v=128, causal=True),
     PackedRow("packed-train", 32768, 50, 4000, 32, 8, 128),
-    ServingRow(replace(_DECODE_64, name="decode-64-paged"), page_size=16),
-    ServingRow(replace(_DECODE_64, name="decode-64-fp8"), float8="cache"),
+    ServingRow(replace(DECODE_64, name="decode-64-fp8"), float8="cache"),
     ServingRow(CallRow("prefill-paged", 1, 32, 8, 2048, 16384, 128, causal=True), page_size=16),
     ServingRow(CallRow("mixed-paged", 1, 32, 8, 2048, 4096, 128, causal=True), page_size=16, decodes=63),
     ServingRow(CallRow("fp8-8k", 2, 16, 16, 8192, 8192, 128), float8="all"),

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 from ..environment import UsageError
 from .cold import COLD_ROWS, ColdRow
+from .decoding_rows import DECODING_ROWS, DecodingRow
 from .deterministic import DETERMINISTIC_ROWS, DeterministicRow
 from .first_call import FIRST_CALL_ROWS, FirstCallRow
 from .flex_rows import FLEX_ROWS, BlockMaskRow, FlexHostRow, FlexRow
@@ -19,11 +20,13 @@ from .sweep import SWEEP, SweepRow, draw_sweep
 from .timing import COLD
 
 _FunctionRow = FlexRow | FlexHostRow | BlockMaskRow
-Row = JobRow | HostRow | RegularRow | DeterministicRow | JvpRow | _FunctionRow | FirstCallRow | ColdRow | SweepRow
+_GpuRow = RegularRow | DecodingRow | DeterministicRow | JvpRow
+Row = JobRow | HostRow | _GpuRow | _FunctionRow | FirstCallRow | ColdRow | SweepRow
 _WALL_CLOCK_ROWS: tuple[Row, ...] = (*JOB_ROWS, *LLAMA_ROWS, *HOST_ROWS)
 FIXED_ROWS: tuple[Row, ...] = (
     *_WALL_CLOCK_ROWS,
     *ROWS,
+    *DECODING_ROWS,
     *DIM_ROWS,
     *AWKWARD_ROWS,
     *DETERMINISTIC_ROWS,

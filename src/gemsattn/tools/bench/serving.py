@@ -112,15 +112,17 @@ def serving_calls(row: ServingRow, batches: Sequence[Batch]) -> dict[str, Servin
     return {DENSE: _dense(row.call, batches[0]), OURS: _on_pages(row.call, batches, *pages)}
 
 
+def batch_faults(out: Tensor, batch: Batch, row: CallRow) -> list[str]:
+    """Returns the errors of the last key head in the last sequence."""
+    q, k, v, out = (last_key_head(each[-1:].transpose(1, 2), row) for each in (batch.q, batch.k, batch.v, out))
+    descales = tuple(None if descale is None else descale[-1:, -1:] for descale in batch.descales)
+    masking = Masking(right=0 if row.causal else None)
+    return reference.faults([out], FwdParams(q, k, v, Scoring(row.dim**-0.5, descales), masking))
+
+
 def _faults(call: ServingCall, row: CallRow) -> list[str]:
-    """Returns the errors of the last key head in the last sequence of each batch."""
-    found = []
-    for out, batch in zip(call.attend(), call.batches, strict=True):
-        q, k, v, out = (last_key_head(each[-1:].transpose(1, 2), row) for each in (batch.q, batch.k, batch.v, out))
-        descales = tuple(None if descale is None else descale[-1:, -1:] for descale in batch.descales)
-        masking = Masking(right=0 if row.causal else None)
-        found += reference.faults([out], FwdParams(q, k, v, Scoring(row.dim**-0.5, descales), masking))
-    return found
+    pairs = zip(call.attend(), call.batches, strict=True)
+    return [fault for out, batch in pairs for fault in batch_faults(out, batch, row)]
 
 
 def measure_serving(row: ServingRow, device: torch.device, rounds: int) -> Result:

@@ -12,6 +12,7 @@ OURS, STOCK = "gemsattn", "pytorch"
 NON_STRICT = "enable()"  # ours without `strict`, which may hand a call back
 NO_CUDNN = "no cuDNN"  # stock PyTorch with its other backends alone
 FLEX = "flex"  # PyTorch's FlexAttention, compiled
+FLASHINFER, FLASHMLA = "flashinfer", "flashmla"
 JOBS, HOST, BLOCK_MASKS, COLD, CALLS = "jobs", "host", "block masks", "cold", "calls"  # the sections of a report
 ROUNDS = 5
 CALLS_PER_ROUND = 4
