@@ -50,7 +50,7 @@ def test_jobs_ask_for_the_kernels_that_their_row_runs(name, monkeypatch):
 
 def test_a_deterministic_row_needs_both_backwards_and_a_first_call_must_find_nothing():
     jobs = precompiling.jobs_for(selection.select(["deterministic-64-4k", "first-call", "host"]))
-    assert [job[1:] for job in jobs] == [("backward", True), ("backward", False), ("forward", False)]
+    assert [job[1:3] for job in jobs] == [("backward", True), ("backward", False), ("forward", False)]
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_row_filters(capsys):
     assert names("dit", "[gl]*-train") == ["llama-train", "gpt2-train", "dit"]
     assert len(names("grid-64")) == 6
     assert main(["bench", "--list"]) == 0
-    assert len(capsys.readouterr().out.split()) == len({row.name for row in selection.FIXED_ROWS}) == 132
+    assert len(capsys.readouterr().out.split()) == len({row.name for row in selection.FIXED_ROWS}) == 135
 
 
 def test_table_json_and_plot(tmp_path, capsys):

@@ -25,6 +25,7 @@ from .forward_mode import JvpRow, measure_jvp
 from .groups import kind_of
 from .host import HostRow
 from .implementations import OTHER_LIBRARIES
+from .invariant import InvariantRow, measure_invariant
 from .jobs import JobRow
 from .layers import measure_jagged, measure_layer
 from .packed import measure_packed
@@ -77,6 +78,8 @@ def _measure(
         return measure_sweep(row, libraries or (), device, rounds)  # some would compile for each row
     if isinstance(row, DeterministicRow):
         return measure_deterministic(row, device, rounds)
+    if isinstance(row, InvariantRow):
+        return [measure_invariant(row, device, rounds)]
     if isinstance(row, JvpRow):
         return measure_jvp(row, device, rounds)
     if isinstance(row, FlexRow):

@@ -7,6 +7,7 @@ from .deterministic import DeterministicRow
 from .flex_rows import BlockMaskRow, FlexHostRow, FlexRow
 from .forward_mode import JvpRow
 from .host import HostRow
+from .invariant import InvariantRow
 from .jobs import FRESH, JobRow
 from .rows import CallRow, JaggedRow, LayerRow, PackedRow, ServingRow
 from .selection import Row
@@ -46,6 +47,7 @@ GROUPS = {
     "skewed": Group(OTHER_BASELINE, "Skewed lengths, over even ones"),
     "latent": Group(OTHER_BASELINE, "Latent attention, over FlashMLA"),
     "deterministic": Group(OTHER_BASELINE, "Deterministic, over our default"),
+    "invariant": Group(OTHER_BASELINE, "Batch-invariant, over our default"),
 }
 
 
@@ -82,6 +84,8 @@ def kind_of(row: Row, timed: str) -> str | None:
             return "skewed" if row.skewed and row.form in ("cache", "mask") else "pages"
         case DeterministicRow():
             return "deterministic"
+        case InvariantRow():
+            return "invariant"
         case JvpRow():
             return "jvp"
         case FlexRow():

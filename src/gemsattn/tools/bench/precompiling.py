@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ... import batch_invariant
 from ...api import flex
 from ...api.mods import trace_mods
 from ...api.sdpa import translate
@@ -19,6 +20,7 @@ from .deterministic import DeterministicRow
 from .flex import bind, flex_inputs
 from .flex_rows import OUR_SDPA, FlexHostRow, FlexRow
 from .forward_mode import JvpRow
+from .invariant import InvariantRow
 from .rows import CallRow
 from .selection import Row
 from .sweep import SweepRow
@@ -35,6 +37,7 @@ class CompileJob(NamedTuple):
     row: CallRow | FlexRow
     direction: str
     deterministic: bool = False
+    is_invariant: bool = False
 
     def params(self) -> FwdParams:
         row, meta = self.row, torch.device("meta")
@@ -53,7 +56,7 @@ def jobs_for(rows: Sequence[Row]) -> list[CompileJob]:
     flexes = [
         row.flex if isinstance(row, FlexHostRow) else row for row in rows if isinstance(row, FlexRow | FlexHostRow)
     ]
-    wrapped = [row.call for row in rows if isinstance(row, SweepRow | DeterministicRow | JvpRow)]
+    wrapped = [row.call for row in rows if isinstance(row, SweepRow | DeterministicRow | InvariantRow | JvpRow)]
     calls = [row for row in rows if isinstance(row, CallRow)] + wrapped
     calls += [row.call for row in flexes if row.baseline == OUR_SDPA]
     return [
@@ -62,6 +65,7 @@ def jobs_for(rows: Sequence[Row]) -> list[CompileJob]:
         *(CompileJob(call, "backward") for call in calls if call.passes != ("forward",)),
         *(CompileJob(row, "forward") for row in flexes),
         *(CompileJob(call, "forward") for call in calls),
+        *(CompileJob(row.call, "forward", is_invariant=True) for row in rows if isinstance(row, InvariantRow)),
     ]
 
 
@@ -71,7 +75,9 @@ class Compiler:
 
     def compile(self, job: CompileJob) -> bool:
         """Compiles the pass, and says whether a kernel takes the call."""
-        return isinstance(compile_pass(job.params(), job.direction, job.deterministic, device=self.device), Compiled)
+        with batch_invariant(job.is_invariant):
+            outcome = compile_pass(job.params(), job.direction, job.deterministic, device=self.device)
+        return isinstance(outcome, Compiled)
 
 
 def worker_count(jobs: int, asked: int | None) -> int:

@@ -12,6 +12,7 @@ from .flex_rows import FLEX_ROWS, BlockMaskRow, FlexHostRow, FlexRow
 from .forward_mode import JVP_ROW, JvpRow
 from .host import HostRow
 from .host_rows import HOST_ROWS
+from .invariant import INVARIANT_ROWS, InvariantRow
 from .job_rows import JOB_ROWS, LLAMA_ROWS
 from .jobs import JobRow
 from .rows import ROWS, RegularRow
@@ -20,7 +21,7 @@ from .sweep import SWEEP, SweepRow, draw_sweep
 from .timing import COLD
 
 _FunctionRow = FlexRow | FlexHostRow | BlockMaskRow
-_GpuRow = RegularRow | DecodingRow | DeterministicRow | JvpRow
+_GpuRow = RegularRow | DecodingRow | DeterministicRow | InvariantRow | JvpRow
 Row = JobRow | HostRow | _GpuRow | _FunctionRow | FirstCallRow | ColdRow | SweepRow
 _WALL_CLOCK_ROWS: tuple[Row, ...] = (*JOB_ROWS, *LLAMA_ROWS, *HOST_ROWS)
 FIXED_ROWS: tuple[Row, ...] = (
@@ -30,6 +31,7 @@ FIXED_ROWS: tuple[Row, ...] = (
     *DIM_ROWS,
     *AWKWARD_ROWS,
     *DETERMINISTIC_ROWS,
+    *INVARIANT_ROWS,
     JVP_ROW,
     *FLEX_ROWS,
     *FIRST_CALL_ROWS,
