@@ -12,7 +12,7 @@ from ..core.torch_compat import is_observed
 from ..ops.attend import attend
 from ..ops.devices import unsupported_reasons
 from ..ops.eager import Request
-from ..ops.gathering import gathered, needs_gathering
+from ..ops.gathering import gathered, gathered_for_forward, needs_gathering
 from ..ops.validation import validate
 from . import checks
 from .attention_args import Window, band, one_sink, segment_ids, with_matrices
@@ -212,6 +212,6 @@ def attention(
     if needs_gathering(params):
         if not is_observed(q, k, v, block_table):
             validate(params, NAMES)  # the page numbers are gone afterwards
-        params = gathered(params)
+        params = gathered_for_forward(params)
     out, lse = attend(params, request.deterministic, NAMES)
     return (rows_first(out, params), without_batch(lse, params)) if request.returns_lse else rows_first(out, params)

@@ -203,6 +203,11 @@ def is_ring_attention(query: Tensor) -> bool:
     return dispatcher is not None and _FLASH in dispatcher._custom_op_handlers and query.device_mesh.size() > 1  # type: ignore[attr-defined]
 
 
+def is_dynamo_running() -> bool:
+    """Says whether `torch.compile` is compiling in this thread. Unlike the public test, it also does so inside ops."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 

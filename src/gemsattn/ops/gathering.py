@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..core import invariance
 from ..core.params import FLOAT8, FwdParams, Sequences, needs_gradient, output_dtype
 
 
@@ -53,6 +54,13 @@ def _without_descales(params: FwdParams) -> FwdParams:
     sides = zip(params.qkv, descales, offsets, strict=True)
     q, k, v = [_dequantised(*side, output_dtype(params.q)) for side in sides]
     return params._replace(q=q, k=k, v=v, scoring=params.scoring._replace(descales=None))
+
+
+def gathered_for_forward(params: FwdParams) -> FwdParams:
+    """Calls `gathered` for a forward. Gathering pages changes no bit of the result, but dequantising does."""
+    if params.k.dtype == FLOAT8 and invariance.is_on:
+        invariance.refuse("fp8 keys would be rounded to 16 bits for the derivatives; call under torch.no_grad()")
+    return gathered(params)
 
 
 def gathered(params: FwdParams) -> FwdParams:

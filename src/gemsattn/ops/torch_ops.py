@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..core import invariance
+from ..core.checkpoints import of_first_run
 from ..core.layout import empty_with_padded_rows, padded_length
 from ..core.params import FwdParams, Outputs
 from ..core.torch_compat import DEVICE_KEYS, add_flop_formulas, hide_from_dynamo, is_observed
@@ -44,7 +46,8 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
     validate_flat(call)
     if call.names.hook:
         handled.count += 1
-    return tuple(run_forward(call))
+    is_invariant = of_first_run("gemsattn", invariance.is_on, invariance.is_on)
+    return tuple(invariance.pinned(is_invariant, run_forward)(call))
 
 
 def fake_forward(*args: Any) -> tuple[Tensor, ...]:

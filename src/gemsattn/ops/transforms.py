@@ -28,7 +28,7 @@ from .batching import Operands, over_samples
 from .flat_call import DEFAULT_NAMES, DIFFERENTIABLE_NAMES, FlatCall, flatten, from_args, from_parts, schema, unflatten
 from .flat_mods import MOD, MODS_SCHEMA
 from .forward import run_forward
-from .gathering import gathered
+from .gathering import gathered_for_forward
 from .higher_order import second_order, unfused, unfused_gradients
 from .prepared import Tensors
 from .tangents import run_tangent
@@ -247,6 +247,6 @@ def _needs_gathering(params: FwdParams) -> bool:
 def attend_transformed(params: FwdParams, deterministic: bool = False, names: Names = DEFAULT_NAMES) -> Outputs:
     """Runs a call that has tangents, or is under a transform of `torch.func`."""
     if _needs_gathering(params):
-        params = gathered(params)
+        params = gathered_for_forward(params)
     call = flatten_to_save(params, deterministic, names)
     return Outputs(*call_op(_ops_for(call).forward, *call.args))

@@ -1,6 +1,7 @@
 """`enable()`: the overrides that bring PyTorch's own attention calls to our kernels.
 
-- `switch` registers them all, `state` says whether they are on, and `flash_registry` shares ops with FA3 and FA4.
+- `switch` registers them all, for `enable()` or `batch_invariant()`, and `state` says whether they are on.
+- `flash_registry` shares ops with FA3 and FA4.
 - `sdpa_override` takes plain eager SDPA calls, and `stock_paths` keeps what PyTorch's own path would have promised.
 - `forward_mode` runs the SDPA calls that have tangents.
 - `aten_overrides` takes the fused ATen ops below SDPA, which compiled graphs reach. `schema` and `adapters` translate

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..core import invariance
 from ..core.support import UnsupportedReason
 from ..core.torch_compat import has_saved_tensor_hooks, hide_from_dynamo
 from ..ops.binding import binding_of
@@ -53,17 +54,18 @@ def forward_kernel(op: Any, adapter: Callable[..., ForwardCall], stock: Any) -> 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         dropout_p = args[dropout_place] if len(args) > dropout_place else 0.0
         if this_thread.in_stock:
-            enabled = strict = False
+            enabled = strict = invariant = False
         elif (bound := this_thread.first_run_state) is not None:
-            enabled, strict, _ = bound
+            enabled, strict, invariant = bound
         else:
             switch = state_for(args[0], dropout_p) if dropout_p else state.current
-            enabled, strict, _ = state_of_first_run(op, switch) if has_saved_tensor_hooks() else switch
+            enabled, strict, invariant = state_of_first_run(op, switch) if has_saved_tensor_hooks() else switch
         slopes, used = (kwargs.get("alibi_slopes"), kwargs.get("seqused_k")) if kwargs else (None, None)
         if enabled:
             this_thread.aten_calls += 1
             tensors, options = schema.split(args, kwargs)
-            found, addresses = prepared(prepare, tensors, (options, strict), args, kwargs, strict)
+            find = prepared if invariant is invariance.is_on else invariance.pinned(invariant, prepared)
+            found, addresses = find(prepare, tensors, (options, strict), args, kwargs, strict)
             if not isinstance(found, list):
                 if found.has_sequences and is_checking():
                     validate(adapter(*args, **kwargs).params, NAMES)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core import invariance
 from ..core.dropout import draw_seed_into
 from ..core.layout import TensorRef
 from ..core.params import BwdParams, Dropout, FwdRefs, Gradients, Outputs
@@ -125,7 +126,8 @@ def prepare_backward(tensors: Tensors, binding: Binding, call: BackwardCall) -> 
     else:
         out = builder.scratch(given.outputs.out.shape, params.q.dtype)
         outputs = Outputs(out, builder.scratch(params.q.shape[:3], torch.float32))
-        plan_forward(planner, params, outputs.out, outputs.lse)
+        # Only the gradients see these results, and the forward may have had what `batch_invariant` refuses.
+        invariance.pinned(False, plan_forward)(planner, params, outputs.out, outputs.lse)
 
     results: list[_Slot | None] = []
     grads: list[TensorRef] = []

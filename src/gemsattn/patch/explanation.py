@@ -1,12 +1,13 @@
 """`explain()`: what would run, and why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from ..api.casting import autocast
 from ..api.sdpa import translate_direct
+from ..core import invariance
 from ..core.params import FwdParams
 from ..core.support import UnsupportedReason
 from ..core.torch_compat import fused_backends_allowed
@@ -34,6 +35,7 @@ class Explanation:
     backward: Choice | None = None  # only if the call needs a gradient
     bias_gradient: Choice | None = None  # only if the mask needs one
     reasons: tuple[str, ...] = ()
+    batch_invariant: bool = field(default_factory=lambda: invariance.is_on)  # a call with reasons then raises
 
     @property
     def handled(self) -> bool:
@@ -41,7 +43,12 @@ class Explanation:
 
     def __str__(self) -> str:
         if self.reasons:
-            return "\n".join(["PyTorch would run this call:", *(f"- {reason}" for reason in self.reasons)])
+            fate = (
+                "Under batch_invariant this call would raise:"
+                if self.batch_invariant
+                else "PyTorch would run this call:"
+            )
+            return "\n".join([fate, *(f"- {reason}" for reason in self.reasons)])
         choices = (self.forward, self.backward, self.bias_gradient)
         return "\n".join(str(choice) for choice in choices if choice) or "empty: no kernel runs"
 
@@ -94,7 +101,7 @@ def explain(
         return Explanation(reasons=(fallback.NESTED.message,))
     if not fused_backends_allowed():
         found.append(fallback.MATH_ONLY)
-    qkv, strict = (query, key, value), state.current.strict
+    qkv, strict = (query, key, value), state.current.strict or invariance.is_on
     plan, found = fallback.decide(params, found, strict, lambda: _is_unfused(qkv, params, bool(enable_gqa)))
     if plan is None:
         return Explanation(reasons=tuple(reason.message for reason in found))

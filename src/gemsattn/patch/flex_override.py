@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..api.flex import NAMES, try_flex_attention
 from ..api.mods import trace_mods
+from ..core import invariance
 from ..core.flex_compat import copy_of, flex_module, in_compiled_function, run_while_tracing
 from ..core.mods.symbols import UntranslatableError
 from ..core.support import NONDETERMINISTIC_MOD, UnsupportedReason
@@ -109,13 +110,15 @@ def _attempt(
 def override(*args: Any) -> Any:
     """Takes all the arguments of `flex_attention` by position."""
     switch, is_compiling = state.current, torch.compiler.is_dynamo_compiling()
+    attempt = _attempt
     if _is_exporting() or not (is_compiling or is_real_call()):
         switch = state.State()  # such a graph may be saved, and run without gemsattn
     elif not is_compiling and has_saved_tensor_hooks():
         switch = state_of_first_run("flex_attention", switch)
+        attempt = invariance.pinned(switch.invariant, _attempt)
     if not switch.enabled:
         return _stock(*args[:-1], return_aux=args[-1])
-    found = _attempt(switch.strict, *args)
+    found = attempt(switch.strict, *args)
     if type(found) is not list:
         return found
     result = _stock(*args[:-1], return_aux=args[-1])

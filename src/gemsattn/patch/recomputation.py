@@ -6,46 +6,26 @@ the generator, whose position therefore says which call is being repeated.
 """
 
 import threading
-import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from ..core import torch_compat
+from ..core.checkpoints import of_first_run
 from ..runtime.device import describe
 from . import state
 
 _REMEMBERED = 2**14
+_BEFORE_HOOKS = state.State()
 _lock = threading.Lock()
 # For each position, the states under which it was reached, and whether that call has been recomputed since.
 _calls: dict[Hashable, dict[state.State, bool]] = {}
-# By frame, and then by op.
-_first_runs: weakref.WeakKeyDictionary[object, dict[Hashable, list[state.State]]] = weakref.WeakKeyDictionary()
-_recomputations: weakref.WeakKeyDictionary[object, dict[Hashable, Iterator[state.State]]] = weakref.WeakKeyDictionary()
-_unbound: weakref.WeakSet[object] = weakref.WeakSet()
-
-
-def leave_running_checkpoint_unbound() -> None:
-    """Exempts a checkpoint inside which the hooks are registered. Its earlier calls were not noted, so none can be."""
-    if (run := torch_compat.checkpoint_run()) is not None:
-        _unbound.add(run[0])
 
 
 def state_of_first_run(op: Hashable, current: state.State) -> state.State:
-    """Notes the state of a call in a non-reentrant checkpoint, and returns it when that call is recomputed.
-
-    Each op has its own list, since a selective checkpoint does not repeat them all.
-    """
-    if (run := torch_compat.checkpoint_run()) is None or run[0] in _unbound:
-        return current
-    frame, recomputation = run
-    states = _first_runs.setdefault(frame, {}).setdefault(op, [])
-    if recomputation is None:
-        states.append(current)
-        return current
-    # A call that was not noted ran before there were hooks.
-    return next(_recomputations.setdefault(recomputation, {}).setdefault(op, iter(states)), state.State())
+    """Notes the state of a call in a non-reentrant checkpoint, and returns it when that call is recomputed."""
+    return of_first_run(op, current, _BEFORE_HOOKS)
 
 
 def _position(device: torch.device) -> Hashable:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ..api.sdpa import MASK_AND_CAUSAL, SdpaCall, translate
-from ..core import torch_compat
+from ..core import invariance, torch_compat
+from ..core.layout import VECTOR
 from ..core.support import UnsupportedReason
 from ..core.torch_compat import (
     backend_switches,
@@ -51,6 +52,7 @@ _RING_DROPOUT = (
     "dropout_p must be 0 in ring attention: PyTorch keeps only the last block's seed, "
     "so the gradients would be wrong, on its own kernels as on gemsattn's"
 )
+_RING = "ring attention merges a result for each device's keys, so a token's bits depend on how they are sharded"
 _UNMASKED = Binding({"q": 0, "k": 1, "v": 2})
 _MASKED, _BIASED = _UNMASKED.with_slots(mask=3), _UNMASKED.with_slots(bias=3)
 
@@ -63,7 +65,8 @@ def _must_take_in_checkpoint(is_plain: bool, args: tuple[Any, ...], scale: float
     """Says whether a call in a checkpoint is bound for the math path, or is in float16 with a bool mask.
 
     No ATen override would see the first, nor the second's mask as it is meant. The answer is the same in both
-    passes, even if one of them runs under a mode.
+    passes, even if one of them runs under a mode. Under `batch_invariant` it is yes for every call, since PyTorch
+    would make a bias of a bool mask, and pad a head dim.
     """
     if not has_saved_tensor_hooks():
         return False
@@ -72,7 +75,23 @@ def _must_take_in_checkpoint(is_plain: bool, args: tuple[Any, ...], scale: float
     )
     # For cuDNN, PyTorch spells False as float16's `finfo.min`, which an ATen override takes for a finite fill.
     loses_false = args[3] is not None and args[3].dtype == torch.bool and args[0].dtype == torch.float16
-    return is_dense_and_real and (loses_false or not goes_to_fused_op(args, scale, enable_gqa))
+    return is_dense_and_real and (loses_false or invariance.is_on or not goes_to_fused_op(args, scale, enable_gqa))
+
+
+def _check_traced_call(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> None:
+    """Raises under `batch_invariant` if `torch.compile` would decompose a call into something that breaks the promise.
+
+    Dynamo answers by breaking the graph, so that the call runs eagerly and we take it as it is.
+    """
+    query, mask = args[0], args[3]
+    if not torch_compat.is_dynamo_running() or torch.compiler.is_exporting() or _is_nested(args):
+        return
+    if mask is not None and mask.dtype == torch.bool:
+        invariance.refuse("a compiled graph would turn the bool attn_mask into a bias")
+    if not goes_to_fused_op(args, scale, enable_gqa):
+        invariance.refuse("a compiled graph would run this call on PyTorch's math path")
+    if query.shape[-1] * query.itemsize % VECTOR and query.is_cuda:
+        invariance.refuse("a compiled graph would pad the head dim")
 
 
 def _math(args: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Tensor:
@@ -199,6 +218,10 @@ def sdpa_override_kernel(composite: Any) -> Callable[..., Tensor]:
         args, scale, enable_gqa, unknown = _arguments(*given, **keywords)
         query, dropout_p = args[0], args[4]
         is_plain, may_take = has_plain_keys(keyset), not unknown and fused_backends_allowed()
+        if invariance.is_on and not torch_compat.is_real_call(*args[:4]):
+            if torch_compat.is_ring_attention(query):
+                invariance.refuse(_RING)
+            _check_traced_call(args, scale, enable_gqa)
         if may_take and (taken := _in_forward_mode(args, scale, enable_gqa, strict)) is not None:
             return taken
         if may_take and _must_take_in_checkpoint(is_plain, args, scale, enable_gqa):
@@ -225,17 +248,23 @@ def sdpa_override_kernel(composite: Any) -> Callable[..., Tensor]:
         """Has a checkpoint's recomputation follow the state under which the call first ran."""
         is_bound = has_saved_tensor_hooks() and torch_compat.is_real_call(given[0])
         first = state_of_first_run(SDPA, switch) if is_bound else None
-        enabled, strict, _ = first or switch
+        enabled, strict, invariant = first or switch
         before, this_thread.first_run_state = this_thread.first_run_state, first
         try:
-            return run_unprepared(keyset, given, keywords, strict) if enabled else pass_on(keyset, *given, **keywords)
+            if not enabled:
+                return pass_on(keyset, *given, **keywords)
+            return invariance.pinned(invariant, run_unprepared)(keyset, given, keywords, strict)
         finally:
             this_thread.first_run_state = before
 
     @torch_compat.hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
         # The dispatcher drops trailing defaults, so a call without dropout or `is_causal` has four arguments at most.
-        switch = state_for(args[0], args[4]) if len(args) > 4 and args[4] else state.current
+        switch = state.current
+        if len(args) > 4 and args[4]:
+            switch = state_for(args[0], args[4])
+            if switch.enabled and switch.invariant is not invariance.is_on:
+                return invariance.pinned(switch.invariant, kernel)(keyset, *args, **kwargs)
         if not switch.enabled and not has_saved_tensor_hooks():
             return pass_on(keyset, *args, **kwargs)
         if not is_plain_fused_call(keyset):

@@ -12,6 +12,7 @@ import torch
 from torch.nn.attention import register_flash_attention_impl
 
 from ..core import invariance
+from ..core.checkpoints import leave_running_checkpoint_unbound
 from ..core.torch_compat import allow_later_overrides, cudnn_op, current_kernel, forget_dispatch, varlen_op
 from ..ops import prepared
 from ..ops.devices import NO_TRITON, has_triton
@@ -25,7 +26,6 @@ from .cudnn import cudnn_kernel
 from .flash_registry import NAME, Slot, hook_every_implementation
 from .flex_override import hook_flex_attention
 from .multi_head import MULTI_HEAD, multi_head_kernel
-from .recomputation import leave_running_checkpoint_unbound
 from .sdpa_override import SDPA, sdpa_override_kernel, vmap_kernel
 from .state import State
 from .varlen_backend import hook_backend_choice
@@ -123,7 +123,7 @@ def _publish() -> None:
     """Sets the switches that calls read. Of `batch_invariant()` and `disable()`, the later one decides on the hooks."""
     hooks, invariant = _hooks.request, _invariance.request
     enabled = hooks.on or (invariant.on and invariant.number > hooks.number)
-    invariance.is_on = invariant.on
+    invariance.switch(invariant.on)
     state.current = State(True, hooks.strict or invariant.on, invariant.on) if enabled else State()
 
 

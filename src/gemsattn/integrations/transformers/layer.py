@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ...api.attention import attention
+from ...core import invariance
+from .alignment import SHIFTED_DOCUMENTS, refuse_where
 from .documents import Prompt, find_documents
 from .families import config_of, family_of, is_built_in, may_be_cross_attention, reads_text
 from .lazy_mask import LazyMask
@@ -55,19 +57,24 @@ def attend_in_layer(
     is_packed = has_boundaries and reads_text(module)
     position_ids = None if has_boundaries else keywords.get("position_ids")
 
-    bias = position_bias
+    bias, boundaries = position_bias, keywords if is_packed else None
     if attention_mask is None:
         arguments.update(_band_of_layer(module, keywords))
         if position_ids is not None and 1 < len_q == len_k and _counts_own_tokens(module):
             documents = find_documents(position_ids, Prompt(len_q), query.shape[0], query.device)
             if documents is not None:
                 arguments["q_segment_ids"] = arguments["kv_segment_ids"] = documents
+                if invariance.is_on:
+                    refuse_where(documents != 0, SHIFTED_DOCUMENTS)
     elif isinstance(attention_mask, LazyMask) and attention_mask.fits(len_q, len_k):
         is_prompt = attention_mask.prompt is not None and attention_mask.shape[2:] == (len_q, len_k)
         if position_ids is not None and is_prompt and _counts_own_tokens(module):
             attention_mask = attention_mask.separated_at(position_ids)
-        # The boundaries of a packed batch need the segment ids for themselves.
-        arguments.update(attention_mask.arguments(beside_bias=bias is not None and not is_packed))
+        if attention_mask.is_invariant and bias is None and not is_packed:
+            masking, boundaries = attention_mask.aligned()
+        else:  # the boundaries of a packed batch need the segment ids for themselves
+            masking = attention_mask.arguments(beside_bias=bias is not None and not is_packed)
+        arguments.update(masking)
     else:
         dense = _dense(attention_mask)
         if dense.dtype == torch.bool:
@@ -83,7 +90,7 @@ def attend_in_layer(
     has_keywords = is_packed or (attention_mask is None and "q_segment_ids" in arguments)
     _report_to_batch(module, attention_mask, has_keywords, len_q, len_k)
 
-    out = attend_packed(q, k, v, arguments, keywords) if is_packed else attention(q, k, v, **arguments)
+    out = attention(q, k, v, **arguments) if boundaries is None else attend_packed(q, k, v, arguments, boundaries)
     return out.contiguous(), None  # models view it
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .alignment import Aligned, aligned
 from .documents import Prompt, find_documents
 from .model_call import packed_batch_in_use
 from .visibility import Visibility
@@ -35,10 +36,16 @@ class LazyMask:
         device: torch.device,
         prompt: Prompt | None = None,
         whole: "LazyMask | None" = None,
+        *,
+        is_invariant: bool = False,
     ) -> None:
-        """Describes a mask. If it is a slice, `whole` is the mask whose last rows it holds."""
+        """Describes a mask. If it is a slice, `whole` is the mask whose last rows it holds.
+
+        `is_invariant` is what `batch_invariant` said when the mask was made, which a recomputed layer must follow too.
+        """
         self.visibility, self.shape, self.dtype, self.device = visibility, shape, dtype, device
-        self.prompt, self.whole = prompt, whole
+        self.prompt, self.whole, self.is_invariant = prompt, whole, is_invariant
+        self._aligned: Aligned | None = None
         self.materialized: Tensor | None = None
         self._separated: tuple[object, LazyMask | None] = None, None
         self._arguments = visibility.arguments()
@@ -67,6 +74,13 @@ class LazyMask:
             self._arguments_beside_bias = arguments
         return arguments
 
+    def aligned(self) -> Aligned:
+        """Returns the mask in the form that `batch_invariant` needs. All layers share it."""
+        found = self._aligned or aligned(self.visibility, self.shape)
+        if not torch.compiler.is_compiling():
+            self._aligned = found
+        return found
+
     def separated_at(self, position_ids: object) -> "LazyMask":
         """Returns the mask that also separates documents where the position ids restart. All layers share it."""
         if self.prompt is None or self.visibility.q_segment_ids is not None:
@@ -77,7 +91,7 @@ class LazyMask:
             documents, separated = find_documents(position_ids, self.prompt, batch, self.device), None
             if documents is not None:
                 visibility = self.visibility.within(documents, len_q, len_k)
-                separated = LazyMask(visibility, self.shape, self.dtype, self.device)
+                separated = LazyMask(visibility, self.shape, self.dtype, self.device, is_invariant=self.is_invariant)
             if not torch.compiler.is_compiling():
                 self._separated = position_ids, separated
         return self if separated is None else separated
@@ -113,7 +127,8 @@ class LazyMask:
         if target.device == self.device and target.dtype == self.dtype:
             return self
         prompt = None if self.prompt is None else self.prompt.to(target.device)
-        return LazyMask(self.visibility.to(target.device), self.shape, target.dtype, target.device, prompt)
+        visibility = self.visibility.to(target.device)
+        return LazyMask(visibility, self.shape, target.dtype, target.device, prompt, is_invariant=self.is_invariant)
 
     def __getitem__(self, index: Any) -> "LazyMask | Tensor":
         """Stays lazy where the index keeps all keys and the last queries, or all of them."""
@@ -124,7 +139,8 @@ class LazyMask:
             return self
         batch, heads, len_q, len_k = self.shape
         visibility = self.visibility.from_query(first, self.shape, self.device)
-        return LazyMask(visibility, (batch, heads, len_q - first, len_k), self.dtype, self.device, self.prompt, self)
+        shape = batch, heads, len_q - first, len_k
+        return LazyMask(visibility, shape, self.dtype, self.device, self.prompt, self, is_invariant=self.is_invariant)
 
     def __getattr__(self, name: str) -> Any:
         # Libraries probe their arguments with hasattr, which must not cost a matrix.

@@ -7,12 +7,20 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from ...core import invariance
+from .alignment import refuse_where
 from .documents import Prompt, number_chunks
 from .lazy_mask import LazyMask
 from .model_call import packed_batch_in_use
 from .model_source import needs_tensor_mask
 from .patterns import Pattern, recognise
 from .visibility import Visibility
+
+_DROPPED_KEYS = (
+    "the cache has dropped the keys behind a sliding window, which shifts the positions of the others. "
+    "Give the model a DynamicCache() without a config, which keeps them all"
+)
+_SHIFTED_BY_PADDING = "this model's mask is a matrix, in which left padding shifts the positions; pad on the right"
 
 
 def make_mask(
@@ -37,12 +45,17 @@ def make_mask(
     if isinstance(attention_mask, LazyMask):  # generate() has made it beforehand
         return attention_mask
 
+    is_invariant = invariance.is_on
+    if is_invariant and kv_offset != 0:
+        invariance.refuse(_DROPPED_KEYS)
     device = torch.device(device)
     shape = batch_size, 1, q_length, kv_length
     # use_vmap marks a function of the model's or the user's, whose tables need not be what transformers' own are.
     pattern = None if use_vmap else recognise(mask_function)
     visibility = None if pattern is None else _describe(pattern, shape, q_offset, kv_offset, attention_mask, device)
     if visibility is None:
+        if is_invariant and attention_mask is not None and attention_mask.ndim == 2:
+            refuse_where(attention_mask[:, :1] == 0, _SHIFTED_BY_PADDING)
         dense = sdpa_mask(
             batch_size=batch_size,
             q_length=q_length,
@@ -67,7 +80,8 @@ def make_mask(
                 visibility = _with_chunks_restarting(visibility, number_chunks(documents, prompt.real, chunk), prompt)
             visibility = visibility.within(documents, q_length, kv_length)
         prompt = None  # so that the layers do not look for documents again
-    mask = LazyMask(visibility, shape, dtype if dtype.is_floating_point else torch.float32, device, prompt)
+    dtype = dtype if dtype.is_floating_point else torch.float32
+    mask = LazyMask(visibility, shape, dtype, device, prompt, is_invariant=is_invariant)
     return mask.tensor() if needs_tensor_mask(config) else mask
 
 

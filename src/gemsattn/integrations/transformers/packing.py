@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ...api.attention import attention
+from ...core import invariance
+from .alignment import SHIFTED_DOCUMENTS
 from .documents import number_by_boundaries
 
 
@@ -23,6 +25,8 @@ def attend_packed(q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any], ke
     arguments = {name: value for name, value in arguments.items() if name not in ("q_segment_ids", "kv_segment_ids")}
 
     if "mask" in arguments or "bias" in arguments or "seqused_k" in arguments:  # these go by the rows of the batch
+        if invariance.is_on:
+            invariance.refuse(SHIFTED_DOCUMENTS)
         mask = arguments.get("mask")
         q_ids, kv_ids = _segments(starts_q, q, mask), _segments(starts_k, k, mask)
         return attention(q, k, v, q_segment_ids=q_ids, kv_segment_ids=kv_ids, **arguments)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...api.attention import attention
+from ...core import invariance
 
 CACHED_KEYS = "gemsattn_cached_keys"
 
@@ -23,6 +24,10 @@ class CachedKeys(NamedTuple):
     @torch.compiler.disable  # the pages are views of one tensor of bytes
     def attend(self, q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any]) -> Tensor:
         """Attends on `(1, total, H, D)`."""
+        if self.window is not None and invariance.is_on:
+            invariance.refuse(
+                "continuous batching keeps a sliding layer's keys in a ring, which shifts their positions"
+            )
         k, v = (k[0], v[0]) if self.pages is None else self.pages
         window = None if self.window is None else (self.window - 1, 0)
         out: Tensor = attention(q[0], k, v, causal=True, window=window, **self.layout, **arguments)
