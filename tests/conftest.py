@@ -85,6 +85,23 @@ def only_deterministic_backwards():
 
 
 @pytest.fixture
+def exact_products(monkeypatch):
+    """The interpreter's BLAS rounds a row by its place in the tile, as no GPU does. Summing in float64 hides that."""
+    if ON_GPU:
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    create_dot = InterpreterBuilder.create_dot
+
+    def in_float64(builder, a, b, acc, *options):
+        wide = TensorHandle(acc.data.astype("float64"), tl.float64)
+        return TensorHandle(create_dot(builder, a, b, wide, *options).data.astype(acc.data.dtype), acc.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", in_float64)
+
+
+@pytest.fixture
 def config(tmp_path, monkeypatch):
     """The user's folder of tables, which does not exist yet. Their cache is fresh too."""
     monkeypatch.setenv("GEMSATTN_CONFIG_DIR", str(tmp_path / "config"))

@@ -202,7 +202,7 @@ class Product:
         self.shape, self.result = acc.shape, None
 
     def finish(self):
-        product = self.a() @ self.b()
+        product = self.a().double() @ self.b().double()  # in float32, BLAS would round a row by its place in the tile
         if self.use_acc:
             product += _operand(_finished(self.acc))()
         self.result = from_bits(rounded(product, tl.float32), tl.float32)
