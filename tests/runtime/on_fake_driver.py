@@ -184,7 +184,6 @@ def test_functions_pass_what_they_capture_and_no_constant(driver):
     first = [
         "classify_mask_mod",
         *["list_blocks"] * 4,
-        "classify_listed_blocks",
         "build_block_mask",
         "portable_forward",
     ]

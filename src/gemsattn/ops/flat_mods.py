@@ -1,6 +1,5 @@
 """A call's `score_mod`, `mask_mod` and `BlockMask` as arguments of a `torch.library` op."""
 
-import functools
 from typing import Any, NamedTuple
 
 from ..core.mods.graph import captured_counts
@@ -11,9 +10,8 @@ MODS_SCHEMA = "Tensor[] mod_tensors, Scalar[] mod_numbers, str score_graph, str 
 _ABSENT: Mod[Any] = Mod("")
 
 
-@functools.cache
 def mod_names(count: int) -> tuple[str, ...]:
-    return tuple(f"{MOD}{place}" for place in range(count))
+    return tuple([f"{MOD}{place}" for place in range(count)])
 
 
 class FlatMods(NamedTuple):

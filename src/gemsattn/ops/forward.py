@@ -43,11 +43,11 @@ def mask_bits(builder: PassBuilder, params: FwdRefs, is_result: bool = False) ->
     return backends.helpers.mask_bits(builder, params.masking.mask, params.longest[1], is_result=is_result)
 
 
-def with_listed_blocks(builder: PassBuilder, params: FwdRefs) -> FwdRefs:
+def with_listed_blocks(builder: PassBuilder, params: FwdRefs, is_forward: bool = False) -> FwdRefs:
     """Adds the launch that reads the lists of a `BlockMask`, if the call has one."""
     if (lists := params.masking.block_lists) is None:
         return params
-    classes = backends.helpers.listed_classes(builder, params, lists)
+    classes = backends.helpers.listed_classes(builder, params, lists, is_forward)
     return params._replace(masking=params.masking._replace(listed_blocks=classes))
 
 
@@ -132,7 +132,7 @@ def plan_forward(
         _plan_empty(builder, params, out, lse)
         return None
     written = writable(builder, out)
-    params = with_listed_blocks(builder, with_readable_inputs(builder, params))
+    params = with_listed_blocks(builder, with_readable_inputs(builder, params), is_forward=True)
     params = params._replace(is_latent=_is_latent(builder, params.k, params.v), is_invariant=invariance.is_on)
     plan = _plan_kernels(planner, params, written, lse, bits)
     deliver(builder, written, out)

@@ -43,6 +43,18 @@ def constexpr(value: Any) -> Any:
     return triton.language.constexpr(value)
 
 
+def nvidia_test() -> Any:
+    """Returns a builtin that tells a device function whether a tensor is plain Triton's, not Gluon's, on NVIDIA.
+
+    `tl.target_info` would ask the driver, which `gemsattn compile` may lack.
+    """
+
+    def is_plain_triton_on_nvidia(tensor: Any, _semantic: Any = None) -> Any:
+        return constexpr(_semantic.builder.options.backend_name == "cuda" and not hasattr(tensor.type, "layout"))
+
+    return triton.language.core.builtin(is_plain_triton_on_nvidia)
+
+
 def compile_source(source: Any, target: Any, options: dict[str, Any]) -> Any:
     return triton.compile(source, target, options)
 

@@ -9,7 +9,7 @@ from .score_mod import ScoreIndex
 from .seqlen_info import TileOffset
 from .tile_scheduler import PackGQA
 
-# The classes of a block. Its row's lists may also be malformed, which makes its scores NaN.
+# The classes of a block, of which a later one overrides an earlier. Malformed lists make a row's scores NaN.
 EMPTY_BLOCK, PARTIAL_BLOCK, FULL_BLOCK, BAD_BLOCK = (tl.constexpr(number) for number in range(4))
 
 
@@ -28,7 +28,8 @@ class CapturedGradients(NamedTuple):
 
 
 class MaskMod(NamedTuple):
-    # Takes `mod_position` and `args`. Returns which scores are visible, and which met an index out of range.
+    # Takes `mod_position` and `args`. Returns two conditions that a visible score meets, of which only the second loads
+    # anything, and then which scores met an index out of range.
     function: tl.constexpr
     args: tl.tuple
 
@@ -69,14 +70,29 @@ def _class_of(grid: ClassGrid, position: tl.tuple, offset: TileOffset, pack_gqa:
 
 
 @triton.jit
+def _apply_function(scores: tl.tensor, position: tl.tuple, mod: MaskMod) -> tl.tensor:
+    by_position, by_memory, is_bad = mod.function(position, mod.args)
+    # What needs no load comes first. Otherwise ptxas compares while it waits, and then spills the predicates.
+    scores = tl.where(by_position, scores, -float("inf"))
+    return tl.where(is_bad, float("nan"), tl.where(by_memory, scores, -float("inf")))
+
+
+@triton.jit
 def mask_by_mod(
     scores: tl.tensor, index: ScoreIndex, mod: MaskMod, listed: ClassGrid, pack_gqa: PackGQA, BY_KEY: tl.constexpr
 ) -> tl.tensor:
     """Applies a `mask_mod`. With a `BlockMask` it decides only in the blocks that are `listed` as partial."""
-    position, hidden = mod_position(index, BY_KEY), -float("inf")
-    visible, is_bad = mod.function(position, mod.args)
-    if listed is not None:
+    position = mod_position(index, BY_KEY)
+    if listed is None:
+        scores = _apply_function(scores, position, mod)
+    else:
         kind = _class_of(listed, position, index.offset, pack_gqa)
-        visible, is_bad = (visible & (kind == PARTIAL_BLOCK)) | (kind == FULL_BLOCK), is_bad & (kind == PARTIAL_BLOCK)
-        hidden = tl.where(kind == BAD_BLOCK, float("nan"), hidden)
-    return tl.where(is_bad, float("nan"), tl.where(visible, scores, hidden))
+        hidden = tl.where(kind == BAD_BLOCK, float("nan"), -float("inf"))
+        if len(kind.shape) != 0:
+            others = tl.where(kind == FULL_BLOCK, scores, hidden)
+            scores = tl.where(kind == PARTIAL_BLOCK, _apply_function(scores, position, mod), others)
+        elif kind == PARTIAL_BLOCK:  # a branch saves two selections for each score
+            scores = _apply_function(scores, position, mod)
+        else:
+            scores = tl.where(kind == FULL_BLOCK, scores, hidden)
+    return scores

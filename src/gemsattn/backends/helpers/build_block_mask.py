@@ -20,7 +20,7 @@ from ..common.tile_scheduler import PackGQA
 from .arguments import band, rows, segments, seqlens, sizes
 from .classify_mask import EMPTY, FULL, bias_classes
 from .mods.arguments import class_grid
-from .mods.classify import mod_classes
+from .mods.classify import ListedBlocks, classify_short_lists, describe_lists, mod_classes
 from .tiles import Rows, loop_range, padded, select_head
 
 _BLOCKS_AT_ONCE = 32
@@ -85,6 +85,7 @@ def build_block_mask(
     mask_class_rows: Rows,
     segments: Segments,
     grid: ClassGrid,
+    lists: ListedBlocks,
     block_mask: BlockMask,
     tile_counter: tl.tensor,
     block_mask_heads: tl.tensor,
@@ -104,6 +105,8 @@ def build_block_mask(
     tiles = tl.cdiv(mask_len_k, BLOCK_N) if BY_KEY else tl.cdiv(mask_len_q, height)
     batch, head = tl.program_id(0) // tiles // block_mask_heads, tl.program_id(0) // tiles % block_mask_heads
     seq, tile = sequence_at(batch, sizes, seqlens), tl.program_id(0) % tiles
+    if lists is not None:
+        classify_short_lists(lists, grid, batch, head * merged_heads, merged_heads, tile * height, height)
     if BY_KEY:
         block_range = query_block_range(tile * BLOCK_N, band, seq, BLOCK_M, BLOCK_N)
     else:
@@ -188,7 +191,7 @@ class BlockMaskBuilder:
         heads_per_tile, height = pack_gqa or (call_sizes.group if by_key else 1, block_m)
         query_blocks, key_blocks = -(-len_q // height), -(-len_k // block_n)
         tiles, blocks = (key_blocks, query_blocks) if by_key else (query_blocks, key_blocks)
-        of_mod = self._of_mod
+        of_mod, lists = self._of_mod, None if by_key else params.masking.block_lists
         given = [classes for classes in (*self._classes, of_mod.classes if of_mod else None) if classes is not None]
         batch = params.batch if params.has_sequences else max(tensor.shape[0] for tensor in (*given, *ids))
         heads = max((classes.shape[1] for classes in given), default=1)
@@ -199,6 +202,7 @@ class BlockMaskBuilder:
         args = (
             *sources,
             of_mod and class_grid(of_mod),
+            lists and of_mod and describe_lists(lists, of_mod),
             block_mask,
             tile_counter,
             heads // merged,

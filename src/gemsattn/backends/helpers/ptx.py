@@ -10,6 +10,20 @@ def fast_tanh(x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 
+@triton.jit
+def load_each(pointers: tl.tensor) -> tl.tensor:
+    """Loads elements of 16 bits or more, which no kernel writes, in whatever layout the pointers have."""
+    BITS: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth
+    addresses = pointers.to(tl.int64)
+    if BITS == 16:
+        words = tl.inline_asm_elementwise("ld.global.nc.b16 $0, [$1];", "=h,l", [addresses], tl.int16, True, 1)
+    elif BITS == 32:
+        words = tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [addresses], tl.int32, True, 1)
+    else:
+        words = tl.inline_asm_elementwise("ld.global.nc.b64 $0, [$1];", "=l,l", [addresses], tl.int64, True, 1)
+    return words.to(pointers.dtype.element_ty, bitcast=True)
+
+
 @triton.constexpr_function
 def _any_code(flags: int) -> str:
     others = "".join(f" setp.ne.or.b32 ANY, ${flags + number}, 0, ANY;" for number in range(1, flags))

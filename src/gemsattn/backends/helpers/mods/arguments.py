@@ -84,7 +84,8 @@ def _args(mod: Mod[TensorRef], sizes: Sequence[int], proof: Proof, grads: Sequen
     for place, tensor in enumerate(mod.tensors):
         fields[f"tensor{place}"] = tensor.as_dtype(torch.uint8) if tensor.dtype == torch.bool else tensor
         for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.strides, strict=True)):
-            fields |= {f"size{place}_{axis}{wide}": size, f"step{place}_{axis}{wide}": stride * (size > 1)}
+            step = stride * tensor.dtype.itemsize * (size > 1)
+            fields |= {f"size{place}_{axis}{wide}": size, f"step{place}_{axis}{wide}": step}
     fields |= {f"gradient{place}": grad for place, grad in enumerate(grads) if grad is not None}
     return _args_type(tuple(fields))(*fields.values())
 
@@ -94,7 +95,7 @@ def _proof(mod: Mod[TensorRef], sizes: Sequence[int], are_exact: bool) -> Proof:
     fits_int32, is_in_range = prove(nodes_of(mod), mod.numbers, [tensor.shape for tensor in mod.tensors], sizes)
     for tensor in mod.tensors:
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))
-        fits_int32 &= max(last, math.prod(tensor.shape)) < 2**31
+        fits_int32 &= max(last * tensor.dtype.itemsize, math.prod(tensor.shape)) < 2**31
     return Proof(fits_int32, is_in_range and are_exact)
 
 

@@ -1,6 +1,7 @@
 """The first pre-pass over a `mask_mod`, which classifies its blocks. `build_block_mask` goes on from there.
 
-With a `BlockMask` the classes are read from its lists. Without one, the function is evaluated for every score.
+With a `BlockMask` the classes are read from its lists. Without one, the function is evaluated for every score. In a
+forward with short lists `build_block_mask` reads them itself, which saves a launch.
 """
 
 import math
@@ -23,6 +24,7 @@ from .arguments import class_grid, mask_mod_of
 _SIDE = 64  # of what a program evaluates at once, and the fewest queries or keys that most kernels' blocks have
 _BLOCKS_PER_PROGRAM = tl.constexpr(8)
 _CHUNK = tl.constexpr(256)
+_SHORT = tl.constexpr(64)  # columns and entries, up to which comparing each with each takes less time than a launch
 
 
 class Lists(NamedTuple):
@@ -38,6 +40,14 @@ class Lists(NamedTuple):
     row_stride: int
     entry_stride: int
     capacity: int
+
+
+class ListedBlocks(NamedTuple):
+    """Points to all the lists of a `BlockMask`."""
+
+    partial: Lists
+    full: Lists | None
+    are_short: int  # 1 or 0
 
 
 @triton.jit
@@ -69,9 +79,10 @@ def classify_mask_mod(
             queries = tl.minimum(top + down * ROWS + tl.arange(0, ROWS), bottom - 1)
             for across in loop_range(0, tl.cdiv(right - left, COLUMNS)):
                 keys = tl.minimum(left + across * COLUMNS + tl.arange(0, COLUMNS), right - 1)
-                visible, is_bad = mod.function((batch, head, queries[:, None], keys[None, :]), mod.args)
+                position = batch, head, queries[:, None], keys[None, :]
+                by_position, by_memory, is_bad = mod.function(position, mod.args)
                 # Two counts in one word, for one reduction across threads. A bad index must reach the attention kernel.
-                flags |= tl.where(is_bad, 2**16 + 1, tl.where(visible, 1, 2**16))
+                flags |= tl.where(is_bad, 2**16 + 1, tl.where(by_position & by_memory, 1, 2**16))
         counts = tl.sum(flags)
         is_full = (counts < 2**16) & (bottom - top == grid.height) & (right - left == grid.width)
         tl.store(
@@ -87,6 +98,17 @@ def _fill_row(classes: tl.tensor, columns: tl.tensor, KIND: tl.constexpr) -> Non
 
 
 @triton.jit
+def _list_at(lists: Lists, batch: tl.tensor, head: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns a pointer to a row's list, its length, and whether that had to be clamped."""
+    count = tl.load(
+        lists.counts
+        + (batch * lists.count_batch_stride + head * lists.count_head_stride + row * lists.count_row_stride)
+    )
+    start = lists.columns + (batch * lists.batch_stride + head * lists.head_stride + row * lists.row_stride)
+    return start, tl.minimum(count, lists.capacity).to(tl.int32), (count < 0) | (count > lists.capacity)
+
+
+@triton.jit
 def _mark_listed(
     classes: tl.tensor,
     columns: tl.tensor,
@@ -98,12 +120,7 @@ def _mark_listed(
 ) -> tl.tensor:
     """Gives a row's listed blocks this class, and says whether the list is malformed. No key lies beyond `columns`."""
     tl.debug_barrier()  # other threads have written these classes before
-    count = tl.load(
-        lists.counts
-        + (batch * lists.count_batch_stride + head * lists.count_head_stride + row * lists.count_row_stride)
-    )
-    is_bad, count = (count < 0) | (count > lists.capacity), tl.minimum(count, lists.capacity).to(tl.int32)
-    start = lists.columns + (batch * lists.batch_stride + head * lists.head_stride + row * lists.row_stride)
+    start, count, is_bad = _list_at(lists, batch, head, row)
     for chunk in loop_range(0, tl.cdiv(count, _CHUNK)):
         entries = tl.arange(0, _CHUNK) + chunk * _CHUNK
         listed = tl.load(start + entries * lists.entry_stride, entries < count, 0)
@@ -122,6 +139,41 @@ def classify_listed_blocks(partial: Lists, full: Lists, grid: ClassGrid, heads: 
         is_bad |= _mark_listed(classes, grid.columns, full, batch, head, row, FULL_BLOCK)
     tl.debug_barrier()
     _fill_row(classes, tl.where(is_bad, grid.columns, 0), BAD_BLOCK)
+
+
+@triton.jit
+def _short_list_classes(
+    lists: Lists, batch: tl.tensor, head: tl.tensor, row: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    """Returns KIND for each column that a row's list holds, and `BAD_BLOCK` for all if the list is malformed."""
+    start, count, is_bad = _list_at(lists, batch, head, row)
+    entries = tl.arange(0, _SHORT)[None, :]
+    listed = tl.load(start + entries * lists.entry_stride, entries < lists.capacity, 0)  # without waiting for the count
+    found = tl.where(listed < 0, BAD_BLOCK, tl.where(listed == tl.arange(0, _SHORT)[:, None], KIND, EMPTY_BLOCK))
+    return tl.where(is_bad, BAD_BLOCK, tl.max(tl.where(entries < count, found, EMPTY_BLOCK), 1))
+
+
+@triton.jit
+def classify_short_lists(
+    lists: ListedBlocks,
+    grid: ClassGrid,
+    batch: tl.tensor,
+    first_head: tl.tensor,
+    heads: tl.tensor,
+    first_query: tl.tensor,
+    queries: tl.tensor,
+) -> None:
+    """Classifies the rows of blocks that a tile meets. Other programs may do so too, so each class is written once."""
+    first, columns = first_query // grid.height, tl.arange(0, _SHORT)
+    rows = tl.minimum((first_query + queries - 1) // grid.height + 1, grid.rows) - first
+    for step in loop_range(0, heads * rows * lists.are_short):
+        head, row = first_head + step // rows, first + step % rows
+        classes = _short_list_classes(lists.partial, batch, head, row, PARTIAL_BLOCK)
+        if lists.full is not None:
+            classes = tl.maximum(classes, _short_list_classes(lists.full, batch, head, row, FULL_BLOCK))
+        start = grid.base + (batch * grid.batch_stride + head * grid.head_stride + row * grid.row_stride)
+        tl.store(start + columns, classes, columns < grid.columns)
+    tl.debug_barrier()
 
 
 def _new_classes(builder: PassBuilder, sizes: Sequence[int], block_size: tuple[int, int]) -> BlockClasses[TensorRef]:
@@ -150,13 +202,22 @@ def _lists(counts: TensorRef, columns: TensorRef) -> Lists:
     )
 
 
-def listed_classes(builder: PassBuilder, params: FwdRefs, lists: BlockLists[TensorRef]) -> BlockClasses[TensorRef]:
+def describe_lists(lists: BlockLists[TensorRef], blocks: BlockClasses[TensorRef]) -> ListedBlocks:
+    partial, *full = map(_lists, lists.tensors[::2], lists.tensors[1::2])
+    longest = max(blocks.classes.shape[3], *[each.capacity for each in (partial, *full)])
+    return ListedBlocks(partial, full[0] if full else None, int(longest <= _SHORT.value))
+
+
+def listed_classes(
+    builder: PassBuilder, params: FwdRefs, lists: BlockLists[TensorRef], is_forward: bool
+) -> BlockClasses[TensorRef]:
     """Adds the launch that classifies the blocks of a `BlockMask`, and returns the classes."""
     batch, heads = (max(tensor.shape[axis] for tensor in lists.tensors) for axis in range(2))
     blocks = _new_classes(builder, (batch, heads, *params.longest), lists.block_size)
-    partial, *full = map(_lists, lists.tensors[::2], lists.tensors[1::2])
-    args = (partial, full[0] if full else None, class_grid(blocks), heads)
-    builder.add(Launch(classify_listed_blocks, math.prod(blocks.classes.shape[:3]), args, (), (("num_warps", 2),)))
+    partial, full, are_short = describe_lists(lists, blocks)
+    programs = 0 if is_forward and are_short else math.prod(blocks.classes.shape[:3])
+    args = (partial, full, class_grid(blocks), heads)
+    builder.add(Launch(classify_listed_blocks, programs, args, (), (("num_warps", 2),)))
     return blocks
 
 

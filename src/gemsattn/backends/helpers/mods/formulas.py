@@ -30,6 +30,13 @@ FORMULAS = {
 }
 # What follows from positions may be floored, and must then be exact. A float32 score has been rounded already.
 OF_SCORES = {"true_divide": "{0} * (1.0 / {1})", "sqrt": "tl.sqrt({0})", "tanh": "TANH({0})", "pow": "power({0}, {1})"}
+# The comparisons of `abs({0})` with `{1}`, for int32 above its least value.
+BOUNDS_OF_ABS = {
+    "le": "is_within({0}, {1})",
+    "gt": "~is_within({0}, {1})",
+    "lt": "is_within({0}, tl.maximum({1}, 0) - 1)",
+    "ge": "~is_within({0}, tl.maximum({1}, 0) - 1)",
+}
 # For each operand its adjoint, given the node's adjoint g and its value y. The ops that are left out have none.
 ADJOINTS: dict[str, Sequence[str | None]] = {
     "to": ("{g}",),

@@ -3,10 +3,14 @@
 import triton
 import triton.language as tl
 
+from ....runtime import triton_compat
 from ...common.score_mod import precise_tanh
-from ..tiles import round_to
+from ..ptx import load_each
+from ..tiles import INTERPRETED, round_to
 
 __all__ = ["precise_tanh", "round_to", "tl", "triton"]
+
+is_plain_triton_on_nvidia = triton_compat.nvidia_test()
 
 
 @triton.jit
@@ -123,6 +127,36 @@ def share_of_maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def clamped(position: tl.tensor, last: tl.tensor) -> tl.tensor:
     """Keeps a position within the call, which a block at an edge leaves. Unsigned, one instruction does both ends."""
     return tl.minimum(tl.cast(position, tl.uint32), tl.cast(last, tl.uint32))
+
+
+@triton.jit
+def is_within(x: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    """Returns `abs(x) <= bound` by one unsigned comparison."""
+    width = tl.where(bound < 0, 0, 2 * bound + 1)
+    return (x + bound).to(tl.uint32) < width.to(tl.uint32)
+
+
+@triton.jit
+def widened(x: tl.tensor) -> tl.tensor:
+    """Makes an int64 of an index or a stride, which has no sign to extend."""
+    x = tl.cast(x, tl.uint32) if x.dtype == tl.int32 else x
+    return x.to(tl.int64)
+
+
+@triton.jit
+def gather(base: tl.tensor, byte_offsets: tl.tensor) -> tl.tensor:
+    """Loads from a captured tensor.
+
+    Triton would coalesce a load for each score, and then take the block through shared memory to the scores' layout.
+    """
+    pointers = (base.to(tl.pointer_type(tl.int8)) + byte_offsets).to(base.dtype)
+    DTYPE: tl.constexpr = pointers.dtype.element_ty
+    IS_BLOCK: tl.constexpr = len(pointers.shape) == 2 and pointers.shape[0] > 1 and pointers.shape[1] > 1
+    if not INTERPRETED and IS_BLOCK and DTYPE.primitive_bitwidth > 8 and is_plain_triton_on_nvidia(pointers):
+        values = load_each(pointers)
+    else:
+        values = tl.load(pointers)
+    return values
 
 
 @triton.jit

@@ -5,7 +5,7 @@ Node n becomes the variable `vn`, and its adjoint `gn`. 16-bit floats are comput
     number0                     each captured number
     double0                     the bits of each float, if anything is float64
     reciprocal0, shift0         for each that divides integers
-    tensor0, size0_1, step0_1   each captured tensor, with the size and the stride of each dimension
+    tensor0, size0_1, step0_1   each captured tensor, with the size of each dimension and its stride in bytes
     gradient0                   a contiguous float32 buffer for each that gets a gradient
     last0 to last3              the last b, h, q_idx and kv_idx
 """
@@ -15,9 +15,9 @@ from collections.abc import Collection, Sequence
 import torch
 
 from ....core.mods.bounds import Proof, divides_by_number, follows_from_positions
-from ....core.mods.graph import BITWISE, COMPARISONS, KEY, NUMBERS, SCORE, Node, dtype_name
+from ....core.mods.graph import BITWISE, COMPARISONS, KEY, NUMBERS, QUERY, SCORE, Node, dtype_name
 from ....runtime.launch import WIDE
-from .formulas import ADJOINTS, FORMULAS, OF_SCORES
+from .formulas import ADJOINTS, BOUNDS_OF_ABS, FORMULAS, OF_SCORES
 
 _SEED = "gradient"
 
@@ -109,9 +109,11 @@ class _Body:
         indices = self._operands[number] = [self._index(number, node, axis) for axis in range(len(node.operands))]
         # The terms that vary least come first, so that few sums are formed for each score.
         axes = sorted(range(len(indices)), key=lambda axis: self._nodes[node.operands[axis]].inputs)
-        offset = " + ".join(f"{indices[axis]} * args.step{node.place}_{axis}{self._wide}" for axis in axes) or "0"
+        # A wide multiply-add makes an address in one step. One for each score would take too many registers.
+        term = "{} * {}" if node.reads(QUERY) and node.reads(KEY) else "widened({}) * widened({})"
+        offset = " + ".join(term.format(indices[axis], f"args.step{node.place}_{axis}{self._wide}") for axis in axes)
         stored = "uint8" if node.dtype == torch.bool else dtype_name(node.dtype)
-        return _converted(f"tl.load(args.tensor{node.place} + ({offset}))", stored, self._types[number])
+        return _converted(f"gather(args.tensor{node.place}, {offset or 0})", stored, self._types[number])
 
     def _formula(self, number: int, node: Node) -> str:
         is_narrow = self._proof.fits_int32 and all(self._known[operand] for operand in node.operands)
@@ -123,11 +125,21 @@ class _Body:
         self._operands[number] = operands
         if common == "int32" and self._proof.fits_int32 and divides_by_number(node, self._nodes):
             return self._division_by_number(number, node, *operands)
+        if common == "int32" and self._bounds_a_distance(node):
+            template = BOUNDS_OF_ABS[node.op]
+            return template.format(self._operands[node.operands[0]][0], operands[1])
         is_of_score = node.op in OF_SCORES and node.reads(SCORE) and common == "float32"
         formula = OF_SCORES[node.op] if is_of_score else FORMULAS[node.op]
         if node.op in ("floor", "ceil", "round") and not node.dtype.is_floating_point:
             formula = "{0}"
         return _converted(formula.format(*operands), "int1" if node.op in COMPARISONS else common, self._types[number])
+
+    def _bounds_a_distance(self, node: Node) -> bool:
+        """Says whether a node compares the `abs` of an int64 with a number, as windows and neighbourhoods do."""
+        if node.op not in BOUNDS_OF_ABS:
+            return False
+        left, right = (self._nodes[operand] for operand in node.operands)
+        return left.op == "abs" and left.dtype == torch.int64 and right.op == "int"
 
     def _division_by_number(self, number: int, node: Node, dividend: str, divisor: str) -> str:
         place = self._nodes[node.operands[1]].place
@@ -169,10 +181,26 @@ def score_mod_body(nodes: Sequence[Node], proof: Proof) -> tuple[list[str], bool
     return [*body.lines, f"return {result}, tl.cast({derivative}, tl.float32)"], derivative == _SEED
 
 
+def _terms(nodes: Sequence[Node], number: int) -> list[int]:
+    """Lists the nodes of which a bool node is the conjunction."""
+    node = nodes[number]
+    if node.op in ("to", "bitwise_and") and all(nodes[operand].dtype == torch.bool for operand in node.operands):
+        return [term for operand in node.operands for term in _terms(nodes, operand)]
+    return [number]
+
+
 def mask_mod_body(nodes: Sequence[Node], proof: Proof) -> list[str]:
     """Returns the statements of a function of `position, args`."""
     body = _Body(nodes, proof)
-    return [*body.lines, f"return {body.result}, {body.is_bad}"]
+    loads: list[bool] = []
+    for node in nodes:
+        loads.append(node.op == "load" or any(loads[operand] for operand in node.operands))
+    terms = _terms(nodes, len(nodes) - 1)
+    by_position, by_memory = (
+        " & ".join(f"v{term}" for term in terms if loads[term] == wanted) or "tl.cast(1, tl.int1)"
+        for wanted in (False, True)
+    )
+    return [*body.lines, f"return {by_position}, {by_memory}, {body.is_bad}"]
 
 
 def gradients_body(nodes: Sequence[Node], proof: Proof, places: Collection[int]) -> list[str]:
