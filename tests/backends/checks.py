@@ -24,7 +24,7 @@ FEW_QUERIES = 16
 class _Fences(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.buffers = []
+        self.buffers, self.tensors = [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
@@ -33,6 +33,7 @@ class _Fences(TorchDispatchMode):
         length = result.untyped_storage().nbytes() + 2 * FENCE_BYTES
         self.buffers.append(torch.full((length,), POISON, dtype=torch.uint8, device=result.device))
         start = FENCE_BYTES // result.element_size()
+        self.tensors.append(result)
         return result.set_(self.buffers[-1].untyped_storage(), start, result.shape, result.stride())
 
 

@@ -50,6 +50,7 @@ _MEANINGS = {
     "st.release": _publish_count,
     "bar.sync": lambda index, threads: pair_barrier(plain(index), waits=True),
     "bar.arrive": lambda index, threads: pair_barrier(plain(index), waits=False),
+    "launch_dependents": lambda unused: None,
     "shfl.sync.idx": lambda value: value,
     "tanh.approx": lambda tile: from_bits(rounded(_floats(tile).tanh(), tl.float32), tl.float32),
     "satfinite.e4m3x2": lambda *tiles: _words(tiles, tl.float8e4nv, 448.0),

@@ -109,7 +109,7 @@ def sparse_lists(batch, heads, len_q, len_k, block):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize(
-    ("block", "len_q"), [((64, 64), 150), ((128, 256), 260), ((16, 8), 40), ((24, 40), 70), ((128, 32), 3)]
+    ("block", "len_q"), [((64, 64), 150), ((128, 256), 260), ((16, size(2, 8)), 40), ((24, 40), 70), ((128, 32), 3)]
 )
 def test_lists_are_followed_at_their_own_block_size(backend, block, len_q):
     """Unlisted blocks are hidden, and full ones visible, whatever the function says."""
@@ -142,13 +142,17 @@ def test_hidden_blocks_are_never_read(backend):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize(("count", "column"), [(3, 0), (-1, 0), (1, -1), (2**31 - 1, 0)])
-def test_a_malformed_list_gives_nan_in_its_rows_alone(backend, count, column):
+@pytest.mark.parametrize(
+    ("count", "column", "spare"), [(3, 0, 0), (-1, 0, 0), (1, -1, 0), (2**31 - 1, 0, 0), (66, 0, 63), (1, -1, 63)]
+)
+def test_a_malformed_list_gives_nan_in_its_rows_alone(backend, count, column, spare):
+    """With `spare` entries the lists are long enough for a launch of their own."""
     counts, columns = (
         torch.tensor([[[1, count]]], device=DEVICE),
         torch.tensor([[[[0, 0], [column, 1]]]], device=DEVICE),
     )
-    mask = BlockMask.from_kv_blocks(counts.int(), columns.int(), BLOCK_SIZE=16, compute_q_blocks=False)
+    columns = torch.nn.functional.pad(columns.int(), (0, spare))
+    mask = BlockMask.from_kv_blocks(counts.int(), columns, BLOCK_SIZE=16, seq_lengths=(32, 32), compute_q_blocks=False)
     q, k, v = make_qkv(32, grad=False)
     with watching.separate_scratch():
         out = gemsattn.flex_attention(q, k, v, block_mask=mask)

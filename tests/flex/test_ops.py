@@ -27,6 +27,9 @@ def in_place(x, i, w):
 
 # Each takes the score, an integer from -8 to 7, and a float that is learned.
 EXPRESSIONS = {
+    "bounds of a distance": lambda x, i, w: (
+        x * (1 + sum((i.abs() <= n) + 2 * (i.abs() < n) + 4 * (abs(i) > n) + 8 * (abs(i) >= n) for n in (-2, 0, 3))) + w
+    ),
     "arithmetic": lambda x, i, w: (x + w) * (x - i) / (w * w + 1) - (-x) + 3 / (x + 10) + (2 - x) + x.add(w, alpha=2),
     "exponentials": lambda x, i, w: x.exp() * 0.01 + torch.exp2(x * w) + torch.special.expm1(x / 4) + torch.erf(x),
     "logarithms": lambda x, i, w: (x + 8).log() + torch.log2(w + 4) + torch.log10(x + 9) + torch.log1p(x / 8),

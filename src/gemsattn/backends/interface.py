@@ -32,6 +32,12 @@ class Backend(Protocol):
     def reads_bool_mask(self, params: FwdRefs, config: Any) -> bool:
         """Says whether the forward takes a bool mask as bytes. Otherwise it gets bits, as every backward does."""
 
+    def invariant_configs(self, params: FwdRefs, spec: Spec, config: Any) -> Sequence[KernelConfig]:
+        """Returns the configs to try for a batch-invariant forward, which all give a row the bits of `config`.
+
+        Whether it offers any may depend only on the config, the dtypes and the head dims.
+        """
+
     def forward(
         self, builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, config: Any
     ) -> None:

@@ -86,7 +86,7 @@ def _with_queries(params: FwdRefs, **fields: int) -> FwdRefs:
     return params._replace(query_sequences=params.query_sequences._replace(**fields))  # type: ignore[arg-type]
 
 
-def _is_latent(builder: PassBuilder, k: TensorRef, v: TensorRef) -> bool:
+def is_latent(builder: PassBuilder, k: TensorRef, v: TensorRef) -> bool:
     """Says whether v is a view of k's first columns."""
     return v.shape[3] < k.shape[3] and leading_strides(k) == leading_strides(v) and builder.start_together(k, v)
 
@@ -133,7 +133,7 @@ def plan_forward(
         return None
     written = writable(builder, out)
     params = with_listed_blocks(builder, with_readable_inputs(builder, params), is_forward=True)
-    params = params._replace(is_latent=_is_latent(builder, params.k, params.v), is_invariant=invariance.is_on)
+    params = params._replace(is_latent=is_latent(builder, params.k, params.v), is_invariant=invariance.is_on)
     plan = _plan_kernels(planner, params, written, lse, bits)
     deliver(builder, written, out)
     return plan

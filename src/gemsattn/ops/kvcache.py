@@ -12,7 +12,7 @@ from .binding import Binding, bind, binding_of, new_result
 from .copies import with_readable_sequences
 from .devices import required_device
 from .flat_call import TENSOR_NAMES, flatten
-from .forward import _is_latent
+from .forward import is_latent
 from .prepared import Tensors, prepared
 
 NEW_NAMES = ("new_k", "new_v", "cos", "sin")
@@ -47,8 +47,8 @@ def plan_append(
         return params
     params = with_readable_sequences(builder, params)
     rotated_q = params.q if new.cos is None else rotated_q or builder.scratch(params.q.shape, params.q.dtype)
-    is_latent = _is_latent(builder, params.k, params.v)
-    backends.helpers.append(builder, params._replace(is_latent=is_latent), new, rotated_q, q_per_token)
+    cache = params._replace(is_latent=is_latent(builder, params.k, params.v))
+    backends.helpers.append(builder, cache, new, rotated_q, q_per_token)
     builder.count_as("cache append")
     return params._replace(q=rotated_q)
 

@@ -7,6 +7,7 @@ Nothing is searched or timed. The configs stand in tables of rules: ours are the
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ UNTUNED = UnsupportedReason(
     "the shipped tiles were never timed on this GPU, and PyTorch has a fused kernel for this call; "
     "`gemsattn tune` finds out which is faster",
 )
+_USUAL_SIZES = 4096, 4096, 16, 4096, 4096, 1600  # of a `ConfigKey`: 4,096 tokens, and 16 tiles for each multiprocessor
 _FLASH_PAGE = 256  # PyTorch's FlashAttention-2 takes pages of multiples of this
 
 
@@ -74,6 +76,15 @@ def needs_tuning(rule: Rule, params: FwdRefs, device: Device) -> bool:
     return not tables.is_simulated(rule, device) or torch.are_deterministic_algorithms_enabled()
 
 
+def _against_invariance(params: FwdRefs) -> str | None:
+    """Returns the reason why a forward cannot be batch-invariant, if there is one."""
+    if params.scoring.bias is not None:
+        return "a bias or an additive mask is rounded by what else its block holds; pass a bool mask or a score_mod"
+    if params.dropout is not None:
+        return "dropout draws by a token's place in the batch"
+    return f"num_splits={params.num_splits} would divide the keys by their number" if params.num_splits > 1 else None
+
+
 class Planner:
     """Chooses a rule for each pass, and has its backend add the launches to a builder.
 
@@ -91,6 +102,20 @@ class Planner:
         for watch in watchers:
             watch(params, config_key)
         return tables.in_force(self.builder.device).matching(config_key)
+
+    def _invariant_rules(self, params: FwdRefs, config_key: ConfigKey) -> Iterable[Rule]:
+        """Returns variants of one rule for all calls of these dtypes and head dims: that of a long, causal one."""
+        if (reason := _against_invariance(params)) is not None:
+            message = f"gemsattn.batch_invariant is on, and {reason}"
+            raise NoPlanError(UnsupportedReason("not batch-invariant", message))
+        spec, device = config_key.spec, self.builder.device
+        usual = spec._replace(features=("causal", *{"float8_keys"}.intersection(spec.features)))
+        for rule in tables.in_force(device).matching(ConfigKey(usual, *_USUAL_SIZES)):
+            if rule.config is not None and (backend := load_backend(rule.config.family, device)):
+                configs = backend.invariant_configs(params, spec, rule.config)
+                if configs:
+                    return [replace(rule, config=config) for config in configs]
+        return []
 
     def fits(self, rule: Rule) -> bool:
         """Compiles the launches that were added under a rule, and says whether they fit the device."""
@@ -116,14 +141,15 @@ class Planner:
         builder, device = self.builder, self.builder.device
         config_key = config_key_of(params, direction, deterministic, device)
         self._failure = None
-        for rule in self.rules(params, config_key):
+        rules = self.rules(params, config_key)
+        for rule in self._invariant_rules(params, config_key) if params.is_invariant else rules:
             if (config := rule.config) is None:
                 if self.may_hand_back and self._failure is not None:
                     raise NoPlanError(UnsupportedReason("no kernel", self._failure))
                 if self.may_hand_back:
                     message = f"{rule.origin} hands this call back to PyTorch, which is faster"
                     raise NoPlanError(UnsupportedReason("faster in PyTorch", message))
-            elif self.may_hand_back and needs_tuning(rule, params, device):
+            elif self.may_hand_back and not params.is_invariant and needs_tuning(rule, params, device):
                 raise NoPlanError(UNTUNED)
             elif (backend := load_backend(config.family, device)) and backend.accepts(params, config_key.spec, config):
                 mark = builder.mark()

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.no_gpu
 
 # The forward's rows, whether it has buffers for its output, and whether there is a backward
 CALLS = [(192, True, True), (128, False, True), (128, True, True), (128, True, False), (128, True, False)]
-CALLS += [(128, True, True), (128, True, True)]
+CALLS += [(128, True, True), (128, True, True), (64, True, False)]
 AMPERE_BACKWARDS = [True, True, True, False, True, True]
 
 

@@ -32,7 +32,7 @@ BACKENDS = ("portable", "hopper")  # of the H200
 A, B, C = (PortableConfig(64, block_n, 2) for block_n in (32, 64, 128))
 
 
-EVERY_DIM = (64, 128, 256, 512)
+EVERY_DIM = (64, 128, 256, 512, 576)
 
 
 def standard(direction="forward", name="any", device=H200):

@@ -44,7 +44,7 @@ def ampere_forward(
     if call.seqlens.cu_seqlens_q is not None:  # noqa: SIM102
         if number < 0:
             return
-    seq = trim_to_window(seq, call.band, call.dropout, call.score_mod, call.seqlens)
+    seq = trim_to_window(seq, call.band, call.trims_window)
     row, key_head = number * BLOCK_M, head // call.sizes.group
     q, k, v = make_tile(q_rows, BLOCK_M, DIM), make_tile(k_rows, BLOCK_N, DIM), make_tile(v_rows, BLOCK_N, DIM_V)
     copy_rows(q, select_queries(q_rows, seq, head), row, seq.len_q, DIM)

@@ -34,6 +34,11 @@ def reads_bool_mask(params: FwdRefs, config: AmpereConfig) -> bool:
     return False
 
 
+def invariant_configs(params: FwdRefs, spec: Spec, config: AmpereConfig) -> list[AmpereConfig]:
+    """Offers none: without PackGQA, decoding would read the keys once for each head."""
+    return []
+
+
 def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, config: AmpereConfig) -> None:
     scheduler, block_mask = query_scheduler(params, config.block_m, config, builder.device), None
     lse = lse or builder.unwanted(params.q.shape[:3], torch.float32)

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .dropout import Dropout
-from .seqlen_info import SeqlenInfo, Sequence
+from .seqlen_info import Sequence
 
 
 class Band(NamedTuple):
@@ -51,13 +50,9 @@ def window_stop(seq: Sequence, band: Band) -> tl.tensor:
 
 
 @triton.jit
-def trim_to_window(seq: Sequence, band: Band, dropout: Dropout, score_mod: tl.tuple, seqlens: SeqlenInfo) -> Sequence:
-    """Starts the sequence's keys where its window does, which may save a block.
-
-    It does not with dropout, a `score_mod` or a mask, which count from key 0.
-    """
-    COUNTS_FROM_0: tl.constexpr = dropout is not None or score_mod is not None or seqlens.mask_len_k is not None
-    if band.bottom_right is not None and band.lowest is not None and not COUNTS_FROM_0:
+def trim_to_window(seq: Sequence, band: Band, trims_window: tl.tensor) -> Sequence:
+    """Starts the sequence's keys where its window does, which may save a block."""
+    if trims_window is not None:
         unseen = window_start(seq, band)
         seq = Sequence(seq.batch, seq.q_start, seq.len_q, seq.k_batch, seq.k_start + unseen, seq.len_k - unseen)
     return seq

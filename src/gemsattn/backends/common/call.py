@@ -23,6 +23,7 @@ class Call(NamedTuple):
     scheduler: TileScheduler
     pack_gqa: PackGQA | None
     band: Band
+    trims_window: int | None  # 1 if the keys start where the window does
     scaling: Scaling
     alibi: Alibi | None
     sinks: PerHead | None

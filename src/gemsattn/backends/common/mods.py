@@ -17,7 +17,6 @@ class ScoreMod(NamedTuple):
     # Takes scores, `mod_position`, `args` and a TANH. Returns the new scores and their derivative.
     function: tl.constexpr
     args: tl.tuple  # what it has captured
-    reads_keys: tl.constexpr  # whether the result depends on `kv_idx`
     only_adds: tl.constexpr  # whether the derivative is 1
 
 

@@ -79,7 +79,7 @@ def row_scale_log2(row_max: tl.tensor, scaling: Scaling) -> tl.tensor:
 @triton.jit
 def exp2_scores(scores: tl.tensor, row_max: tl.tensor, scaling: Scaling) -> tl.tensor:
     """Returns a block's P under a given `row_max`, in a call without a bias."""
-    return tl.exp2(scores * row_scale_log2(row_max, scaling)[:, None] - row_max[:, None])
+    return tl.exp2(tl.fma(scores, row_scale_log2(row_max, scaling)[:, None], -row_max[:, None]))
 
 
 @triton.jit
@@ -99,7 +99,7 @@ def online_softmax(
         large_max = tl.where(scaled < new_row_max, float("inf"), block_max * scale_log2)
         max_log2 = tl.where(is_large, large_max, new_row_max * LOG2_E)
     rescale = rescale_factor(new_row_max, row_max, scaling)
-    return tl.exp2(scores * scale_log2[:, None] - max_log2[:, None]), new_row_max, rescale
+    return tl.exp2(tl.fma(scores, scale_log2[:, None], -max_log2[:, None])), new_row_max, rescale
 
 
 @triton.jit

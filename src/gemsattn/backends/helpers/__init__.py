@@ -2,6 +2,7 @@
 
 - Kernels, each beside its launch. Those that `ops` adds itself are exported here.
 - `arguments` turns a call's parameters into the `Call` that every attention kernel takes.
+- `split_plan` plans PackGQA and split-KV, for the forwards that decode.
 - `mods` makes device functions of a user's `score_mod` and `mask_mod`.
 - `tiles`, `kv_loads`, `statistics`, `scores` and `score_gradient` are device functions for any kernel in plain Triton.
 - `ptx`, `lagging_max` and `gluon_releases` serve the backends in Gluon.

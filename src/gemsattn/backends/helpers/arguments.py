@@ -95,6 +95,12 @@ def band(params: FwdRefs) -> Band:
     )
 
 
+def _trims_window(params: FwdRefs) -> bool:
+    """Says whether a forward may drop the keys behind a window. Some calls count keys or blocks from 0."""
+    counts_from_0 = params.dropout is not None or params.has_mods or params.has_tensor_mask or params.is_invariant
+    return params.has_sequences and params.masking.left is not None and not counts_from_0
+
+
 @functools.lru_cache(maxsize=64)
 def _scaling(scale: float, cap: float | None, is_transformed: bool, has_bias: bool) -> Scaling:
     scale, cap = float(scale), cap and float(cap)
@@ -164,6 +170,7 @@ def describe_call(
         scheduler,
         pack_gqa,
         band(params),
+        1 if _trims_window(params) else None,
         _scaling(scoring.scale, scoring.softcap, slopes is not None or scoring.score_mod is not None, has_bias),
         slopes and Alibi(slopes, int(not params.masking.top_left)),
         _per_head(scoring.sinks),
@@ -178,6 +185,11 @@ def describe_call(
         mask_mod_of(params),
         blocks and class_grid(blocks),
     )
+
+
+def invariant_options(params: FwdRefs) -> tuple[tuple[str, int], ...]:
+    """Returns the compiler's options for a batch-invariant call. Two binaries might fuse different multiply-adds."""
+    return (("enable_fp_fusion", False),) if params.is_invariant else ()
 
 
 def precision(params: FwdRefs, config: KernelConfig, device: Device) -> str:

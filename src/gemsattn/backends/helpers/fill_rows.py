@@ -16,7 +16,7 @@ from ...runtime.passes import PassBuilder
 from ..common.band import Band
 from ..common.seqlen_info import SeqlenInfo, Sizes, load_clamped, sequence_at
 from . import arguments
-from .malformed import has_bad_lengths, has_bad_offsets, has_bad_pages
+from .malformed import PAGES_AT_ONCE, has_bad_lengths, has_bad_offsets, has_bad_pages
 from .tiles import Rows, loop_range, padded, select_head, store_tile
 
 ROWS_AT_ONCE, SEQUENCES_AT_ONCE = tl.constexpr(16), tl.constexpr(512)
@@ -98,7 +98,8 @@ def fill_output_rows(
     for i in loop_range(0, tl.cdiv(num_to_check - program, programs)):
         batch = i * programs + program
         seq = sequence_at(batch, sizes, seqlens)
-        if has_bad_lengths(batch, sizes, seqlens) | has_bad_pages(seq, seqlens.pages, band):
+        has_bad_page = has_bad_pages(seq, seqlens.pages, band, tl.arange(0, PAGES_AT_ONCE), None)
+        if has_bad_lengths(batch, sizes, seqlens) | has_bad_page:
             out_batch, start, stop = batch, batch * 0, batch * 0 + out.height
             if out.cu_seqlens is not None:
                 out_batch, start = batch * 0, load_clamped(out.cu_seqlens + batch, 0, out.height)

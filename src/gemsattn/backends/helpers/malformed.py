@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..common.band import Band, window_start, window_stop
 from ..common.seqlen_info import Pages, SeqlenInfo, Sequence, Sizes, page_divmod, sequence_at
-from .tiles import loop_range
+from ..common.split_kv import Split
 
 PAGES_AT_ONCE = tl.constexpr(512)
 
@@ -54,18 +54,22 @@ def has_bad_lengths(batch: tl.tensor, sizes: Sizes, seqlens: SeqlenInfo) -> tl.t
 
 
 @triton.jit
-def has_bad_pages(seq: Sequence, pages: Pages, band: Band) -> tl.tensor:
-    """Says whether a key of the sequence lies outside the pool. The pages outside its band may have been freed."""
+def has_bad_pages(seq: Sequence, pages: Pages, band: Band, lanes: tl.tensor, split: Split) -> tl.tensor:
+    """Says whether a key of the sequence lies outside the pool. The pages outside its band may have been freed.
+
+    `lanes` counts from 0, and sets how many pages are read at once. The splits of a sequence take turns.
+    """
     is_bad = seq.batch < 0
     if pages is not None:
         start, stop = seq.k_start + window_start(seq, band), seq.k_start + window_stop(seq, band)
         first, last = page_divmod(start, pages)[0], page_divmod(tl.maximum(stop - 1, 0), pages)[0]
         count = tl.where(start < stop, last - first + 1, 0)
         table = pages.table + seq.k_batch.to(tl.int64) * pages.table_stride + first
-        outside = tl.zeros([PAGES_AT_ONCE], tl.int32)
-        for chunk in loop_range(0, tl.cdiv(count, PAGES_AT_ONCE)):
-            columns = chunk * PAGES_AT_ONCE + tl.arange(0, PAGES_AT_ONCE)
+        chunk, outside = count * 0 if split is None else split.number, lanes * 0
+        while chunk < (count + lanes.shape[0] - 1) // lanes.shape[0]:
+            columns = chunk * lanes.shape[0] + lanes
             numbers = tl.load(table + columns, columns < count, 0)
             outside |= ((numbers < 0) | (numbers >= pages.num_pages)).to(tl.int32)
+            chunk += 1 if split is None else split.count
         is_bad = tl.max(outside, 0) != 0
     return is_bad

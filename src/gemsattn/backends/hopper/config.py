@@ -15,7 +15,8 @@ _WITH_FLOAT8 = ("float8_keys", "causal", "window", "grouped")
 class HopperConfig(KernelConfig):
     """Configures the Hopper kernels.
 
-    A warpgroup owns 64 rows. A backward's `block_n` chooses its kernels: 128 keys for one pass, 64 for two.
+    A warpgroup owns 64 rows. A forward's `block_m` chooses its kernel: 64 rows for decoding, more for the persistent
+    one. So does a backward's `block_n`: 128 keys for one pass, 64 for two.
     """
 
     family = "hopper"
@@ -34,7 +35,9 @@ class HopperConfig(KernelConfig):
             yield Refusal("dtype", "the Hopper kernels take no float32")
         if calls.value_dim.most <= 64 < calls.least_dim and calls.head_dim.most <= 128:
             yield Refusal("value_dim", "at head dims from 65 to 128 the Hopper kernels take a value_dim above 64")
-        if calls.direction == "forward":
+        if calls.direction == "forward" and self.block_m == 64:
+            yield from self._decoding_refusals(calls)
+        elif calls.direction == "forward":
             yield from self._forward_refusals(calls)
             if "float8_keys" in calls.features or tuple(calls.dtypes) == ("float8",):
                 yield from self._float8_refusals(calls)
@@ -42,6 +45,19 @@ class HopperConfig(KernelConfig):
             yield from self._backward_refusals(calls)
         else:
             yield Refusal("family", f"the {calls.direction.replace('_', ' ')} is portable only")
+
+    def _decoding_refusals(self, calls: CallSet) -> Iterator[Refusal]:
+        if not self.pack_heads:
+            yield Refusal("block_m", "without pack_heads the Hopper forward takes a block_m of 128 or 192")
+        if self.block_n not in ((32, 64, 128) if calls.value_dim.least <= 128 else (32, 64)):
+            yield Refusal("block_n", "Hopper's decoding takes a block_n of 32 or 64, or 128 up to a value_dim of 128")
+        if self.value_slices > 1:
+            yield Refusal("value_slices", "Hopper's decoding does not slice the values")
+        if tuple(calls.dtypes) == ("float8",):
+            yield Refusal("dtype", "Hopper's decoding takes no fp8")
+        for feature in ("mask", "bias", "dropout", "float8_keys"):
+            if feature in calls.features:
+                yield Refusal("with", f"Hopper's decoding takes no call with {feature}")
 
     def _forward_refusals(self, calls: CallSet) -> Iterator[Refusal]:
         has_cache = "cache" in calls.features or "paged" in calls.features

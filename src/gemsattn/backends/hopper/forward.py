@@ -12,11 +12,10 @@ from ..common.block_mask import BlockEntry, BlockIterator
 from ..common.block_range import BlockRange, key_block_range
 from ..common.call import Call
 from ..common.dropout import apply_keep_scale
-from ..common.per_head import per_head, score_descale
+from ..common.per_head import score_descale
 from ..common.seqlen_info import flat_head
-from ..common.softmax import NO_MAX, Scaling, finalize_softmax
+from ..common.softmax import NO_MAX
 from ..common.tile_scheduler import Tile
-from ..helpers.lagging_max import rounding_correction
 from .block_mask import uniform_block_at
 from .forward_producer import Pipelines, Source, plan_tile, producer
 from .gluon_compat import Descriptor, Shared, fence_async_shared, gl, gluon, tma_store_wait, warpgroup_mma_wait
@@ -46,6 +45,7 @@ from .softmax import (
     SoftmaxState,
     WorkTile,
     by_row,
+    finalize_rows,
     forward_scores,
     make_softmax_state,
     softmax_block,
@@ -153,19 +153,12 @@ def _softmax_under_gemm(
 
 
 @gluon.jit
-def _finalize_rows(
+def _store_lse(
     softmax: SoftmaxState, work: WorkTile, output: Output, call: Call, DTYPE: gl.constexpr, SPECULATIVE: gl.constexpr
 ) -> gl.tensor:
     """Writes a tile's log-sum-exp, and returns the factor that turns each row's sum of values into its output."""
-    FLOAT8: gl.constexpr = DTYPE.is_fp8()
     seq, head, row = work.tile.seq, work.tile.head, work.row
-    total = gl.convert_layout(gl.sum(softmax.row_sum, 1), softmax.row_max.type.layout)
-    scaling = Scaling(call.scaling.scale, None, None, work.scale_log2, None, None) if FLOAT8 else call.scaling
-    sink = None if call.sinks is None else per_head(call.sinks, seq.batch, head)
-    norm, lse = finalize_softmax(softmax.row_max, total, scaling, sink, output.empty_lse)
-    norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
-    if SPECULATIVE and not FLOAT8:
-        norm *= gl.convert_layout(rounding_correction(softmax.p_max, softmax.row_sum, DTYPE), norm.type.layout)
+    norm, lse = finalize_rows(softmax, work, output.empty_lse, call, DTYPE, SPECULATIVE)
     queries = row + gl.arange(0, ROWS, lse.type.layout)
     first = flat_head(seq, head, call.sizes, call.seqlens).to(gl.int64) * call.sizes.len_q + seq.q_start
     gl.store(output.lse + first + queries, lse, (queries < seq.len_q) & (output.lse.to(gl.int64) != 0))
@@ -182,16 +175,18 @@ def _store_output(
 
 @gluon.jit
 def _consumer(
-    pipelines: Pipelines, output: Output, call: Call, DIMS: gl.constexpr, WG: gl.constexpr, NUM_WG: gl.constexpr
+    pipelines: Pipelines,
+    output: Output,
+    call: Call,
+    DIMS: gl.constexpr,
+    WG: gl.constexpr,
+    NUM_WG: gl.constexpr,
+    SPECULATIVE: gl.constexpr,
 ) -> None:
     """Runs one warpgroup's mainloop and epilogue over all tiles of the program."""
     BLOCK_N: gl.constexpr = pipelines.k.buffers.shape[-2]
     DTYPE: gl.constexpr = pipelines.k.buffers.dtype
     BITS: gl.constexpr = DTYPE.primitive_bitwidth
-    # ALiBi raises row_max in every block, and so may any function of the key's position. A bias scales its blocks
-    # differently, and dropout has no registers left.
-    MAY_RISE: gl.constexpr = call.alibi is not None or (call.score_mod is not None and call.score_mod.reads_keys)
-    SPECULATIVE: gl.constexpr = not MAY_RISE and call.scaling.pre_bias_scale is None and call.dropout is None
     PING_PONG: gl.constexpr = NUM_WG > 2 or (SPECULATIVE and BITS == 16)
     no_max = gl.full([ROWS], NO_MAX, gl.float32, gl.SliceLayout(1, accumulator_layout(BLOCK_N, BITS)))
     if PING_PONG and WG == NUM_WG - 1:
@@ -245,7 +240,7 @@ def _consumer(
             q, softmax.p, acc, pipelines, kv_count, has_next, call, DIMS, WG, NUM_WG, PING_PONG
         )
         # This comes first, to free registers for the next softmax.
-        norm = _finalize_rows(softmax, work, output, call, DTYPE, SPECULATIVE)
+        norm = _store_lse(softmax, work, output, call, DTYPE, SPECULATIVE)
         p, row_max, row_sum = scores, no_max, softmax.row_sum
         if has_next:
             scores = forward_scores(scores, next_work, entry, pipelines.mask, mask_count * NUM_WG + WG, call, DTYPE)
@@ -283,6 +278,7 @@ def hopper_forward(
     STAGES: gl.constexpr,
     MASK_STAGES: gl.constexpr,
     OUT_BUFFERS: gl.constexpr,
+    SPECULATIVE: gl.constexpr,
 ) -> None:
     PRODUCERS: gl.constexpr = 1 if k_pool is None else 4  # warps
     WRITERS: gl.constexpr = 1 if k_pool is None else 32 * PRODUCERS
@@ -303,8 +299,8 @@ def hopper_forward(
     if NUM_WG == 2:
         gl.warp_specialize(
             [
-                (_consumer, (pipelines, output, call, DIMS, gl.constexpr(0), NUM_WG)),
-                (_consumer, (pipelines, output, call, DIMS, gl.constexpr(1), NUM_WG)),
+                (_consumer, (pipelines, output, call, DIMS, gl.constexpr(0), NUM_WG, SPECULATIVE)),
+                (_consumer, (pipelines, output, call, DIMS, gl.constexpr(1), NUM_WG, SPECULATIVE)),
                 (producer, (sources, pipelines, tile_counter, is_static, call, NUM_WG)),
             ],
             [4, PRODUCERS],
@@ -313,9 +309,9 @@ def hopper_forward(
     else:
         gl.warp_specialize(
             [
-                (_consumer, (pipelines, output, call, DIMS, gl.constexpr(0), NUM_WG)),
-                (_consumer, (pipelines, output, call, DIMS, gl.constexpr(1), NUM_WG)),
-                (_consumer, (pipelines, output, call, DIMS, gl.constexpr(2), NUM_WG)),
+                (_consumer, (pipelines, output, call, DIMS, gl.constexpr(0), NUM_WG, SPECULATIVE)),
+                (_consumer, (pipelines, output, call, DIMS, gl.constexpr(1), NUM_WG, SPECULATIVE)),
+                (_consumer, (pipelines, output, call, DIMS, gl.constexpr(2), NUM_WG, SPECULATIVE)),
                 (producer, (sources, pipelines, tile_counter, is_static, call, NUM_WG)),
             ],
             [4, 4, 1],

@@ -98,7 +98,7 @@ def _next_tile(
     queue: Pipeline, count: gl.tensor, index: gl.tensor, counter: gl.tensor, call: Call, NUM_WG: gl.constexpr
 ) -> Tile:
     found = find_tile(index, counter, call, NUM_WG * ROWS, False)
-    seq = trim_to_window(found.seq, call.band, call.dropout, call.score_mod, call.seqlens)
+    seq = trim_to_window(found.seq, call.band, call.trims_window)
     tile = Tile(seq, found.head, found.number)
     send_tile(queue, count, tile)
     return tile

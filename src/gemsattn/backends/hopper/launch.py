@@ -1,29 +1,35 @@
 """The launches of the Hopper kernels."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ...core.layout import TensorRef
-from ...core.params import FLOAT8, BwdRefs, FwdRefs, Gradients
+from ...core.mods.graph import KEY, nodes_of
+from ...core.params import DECODING, FLOAT8, BwdRefs, FwdRefs, Gradients
 from ...core.spec import Spec
 from ...runtime.device import Device
 from ...runtime.launch import Launch, TensorMap
 from ...runtime.passes import PassBuilder
 from ...runtime.tables.config import takes
 from ..common.tile_scheduler import TileScheduler
-from ..helpers.arguments import describe_call, key_scheduler, query_scheduler, value_slices
+from ..helpers.arguments import describe_call, invariant_options, key_scheduler, query_scheduler, rows, value_slices
 from ..helpers.build_block_mask import BlockMaskBuilder, uses_block_mask
+from ..helpers.combine_splits import Output
 from ..helpers.fill_rows import fill_output
 from ..helpers.postprocess import add_postprocess
 from ..helpers.preprocess import add_preprocess
+from ..helpers.split_plan import add_join, describe_splits, packed_tiles, plan_splits, program_count
 from ..helpers.statistics import Statistics
 from .backward import KEYS, KV_IN_REGS_DIM, hopper_backward
 from .backward_keys import hopper_backward_keys
 from .backward_producer import QUERIES, DqOrder
 from .backward_queries import hopper_backward_queries
 from .config import HopperConfig
+from .decoding import hopper_decoding
+from .decoding_producer import BOX
 from .dq_reduction import COUNTERS_PER_TILE
 from .forward import hopper_forward
 from .head_dim_splits import Dims
@@ -32,7 +38,7 @@ from .tensor_maps import TensorMaps, dq_accum_map, row_stat_map
 from .tile_counter import zero_counter
 from .transpose_values import transposed_values
 
-_ROWS, _QUERIES, _KEYS = ROWS.value, QUERIES.value, KEYS.value
+_ROWS, _QUERIES, _KEYS, _BOX = ROWS.value, QUERIES.value, KEYS.value, BOX.value
 _REGISTER_FILE = 65536
 
 
@@ -54,16 +60,29 @@ def _multiplied_dims(q: TensorRef, v: TensorRef, box: int) -> Dims:
     return Dims(dim + 16 * (dim % 64 == 48), dim_v + 16 * (dim_v % 64 == 48))
 
 
-def accepts(params: FwdRefs, spec: Spec, config: HopperConfig) -> bool:
+def _takes_rows(params: FwdRefs, slices: int = 1) -> bool:
     dim, dim_v, vector = params.q.shape[3], params.v.shape[3], 16 // params.k.dtype.itemsize
+    has_whole_vectors = dim % vector == dim_v % (vector * slices) == 0  # which TMA needs
+    return has_whole_vectors and not dim <= 64 < dim_v <= 128 and params.k.dtype == params.q.dtype
+
+
+def accepts(params: FwdRefs, spec: Spec, config: HopperConfig) -> bool:
+    has_both = params.scoring.bias is not None and params.masking.mask is not None  # one pipeline carries either
     slices = config.value_slices if spec.direction == "forward" else 1
-    return takes(config, spec) and not (
-        dim % vector  # TMA needs rows of whole vectors
-        or dim_v % (vector * slices)
-        or dim <= 64 < dim_v <= 128
-        or params.k.dtype != params.q.dtype
-        or (params.scoring.bias is not None and params.masking.mask is not None)  # one pipeline carries either
-    )
+    return takes(config, spec) and _takes_rows(params, slices) and not has_both
+
+
+def invariant_configs(params: FwdRefs, spec: Spec, config: HopperConfig) -> list[HopperConfig]:
+    """Keeps `block_n`, which alone decides a row's arithmetic. Only with 128 keys is every layout and mask taken."""
+    smallest = HopperConfig(128, 128, 2, section_waves=config.section_waves, mask_stages=1, out_buffers=False)
+    plain = spec._replace(features=())
+    if config.block_n != smallest.block_n or params.q.dtype.itemsize != 2:
+        return []
+    if not (takes(smallest, plain) and _takes_rows(params)):
+        return []
+    decoding = [HopperConfig(_ROWS, 128, 3, pack_heads=True)] if params.longest[0] <= DECODING else []
+    prefill = replace(config, pack_heads=False, mask_stages=1)
+    return [*decoding, prefill, replace(smallest, out_buffers=True), smallest]
 
 
 def reads_bool_mask(params: FwdRefs, config: HopperConfig) -> bool:
@@ -78,11 +97,14 @@ def _add_persistent(
     args: tuple[Any, ...],
     constants: tuple[Any, ...],
     warpgroups: int = 2,
+    options: tuple[tuple[str, int], ...] = (),
 ) -> None:
     """Adds a persistent kernel's launch. All warpgroups start with equal registers, which the kernel redistributes."""
     programs = min(scheduler.tiles, builder.device.multiprocessors)
     registers = _REGISTER_FILE // (128 * (warpgroups + 1))
-    builder.add(Launch(kernel, programs, args, constants, (("num_warps", 4), ("maxnreg", registers // 8 * 8))))
+    builder.add(
+        Launch(kernel, programs, args, constants, (("num_warps", 4), ("maxnreg", registers // 8 * 8), *options))
+    )
 
 
 def _has_uniform_tiles(params: FwdRefs) -> bool:
@@ -108,8 +130,46 @@ def _is_static(params: FwdRefs, scheduler: TileScheduler, device: Device) -> boo
     return waves <= 2 or (has_no_band and waves <= 12 and waves * params.k.shape[2] <= 4096)
 
 
+def _speculates(params: FwdRefs) -> bool:
+    """Says whether a forward gets the speculative softmax.
+
+    ALiBi raises `row_max` in every block, and so may any function of the key's position. A bias scales its blocks
+    differently, and dropout has no registers left.
+    """
+    scoring, mod = params.scoring, params.scoring.score_mod
+    may_rise = scoring.alibi_slopes is not None or (mod is not None and nodes_of(mod)[-1].reads(KEY))
+    return not may_rise and scoring.bias is None and params.dropout is None
+
+
+def _decoding(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef, config: HopperConfig) -> None:
+    (pack_gqa, scheduler), dim_v = packed_tiles(params, _ROWS), params.v.shape[3]
+    plan, dims = (
+        plan_splits(params, scheduler, False, config, builder.device),
+        _multiplied_dims(params.q, params.v, _BOX),
+    )
+    split_kv = describe_splits(builder, params, plan, dim_v, config, has_balance=True)
+    call = describe_call(params, scheduler, pack_gqa=pack_gqa, caps_len_q=True)
+    output, maps = Output(rows(out), lse, params.empty_lse), TensorMaps(params, _BOX)
+    v = None if params.is_latent and dim_v % _BOX == 0 else params.v
+    pools = maps.of_pool(params.k, config.block_n), v and maps.of_pool(v, config.block_n), params.k, v
+    args = (rows(params.q), *pools, output, dim_v, split_kv, call)
+    # A small tile leaves the registers for a second program, which hides the first one's start.
+    registers = 128 if dims.values <= 128 and config.block_n <= 64 else 168
+    options = (("num_warps", 4), ("maxnreg", registers), *invariant_options(params))
+    constants = dims, config.stages, _speculates(params)
+    builder.add(Launch(hopper_decoding, program_count(params, plan, scheduler), args, constants, options))
+    add_join(builder, params, plan, split_kv, output, call, dim_v)
+    if params.query_offsets is not None:  # the kernel finds the malformed sequences of a dense batch itself
+        fill_output(builder, params, out, lse, caps_len_q=True)
+
+
 def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef | None, config: HopperConfig) -> None:
-    """Adds the forward's launches. Whichever launch comes before the main one also zeroes its tile counter."""
+    lse = lse or builder.unwanted(params.q.shape[:3], torch.float32)
+    (_decoding if config.block_m == _ROWS else _prefill)(builder, params, out, lse, config)
+
+
+def _prefill(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef, config: HopperConfig) -> None:
+    """Adds the persistent forward. Whichever launch comes before it also zeroes its tile counter."""
     device, warpgroups = builder.device, config.block_m // _ROWS
     scheduler = query_scheduler(params, config.block_m, config, device)
     maps = TensorMaps(params, _box_width(params, True))
@@ -119,7 +179,6 @@ def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRe
     is_static = not has_block_mask and _is_static(params, scheduler, device)
     is_counted = not is_static or params.v.dtype == FLOAT8  # the transposition zeroes it in any case
     tile_counter, is_zeroed = (builder.scratch if is_counted else builder.unwanted)((1,), torch.int32), False
-    lse = lse or builder.unwanted(params.q.shape[:3], torch.float32)
     if has_block_mask:
         block_mask = BlockMaskBuilder(builder, params).block_mask(
             config.block_m, config.block_n, by_key=False, tile_counter=tile_counter
@@ -146,8 +205,8 @@ def forward(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRe
             describe_call(params, scheduler, block_mask),
         )
         dims = _multiplied_dims(params.q, v, maps.box)
-        constants = (dims, warpgroups, config.stages, config.mask_stages, config.out_buffers)
-        _add_persistent(builder, hopper_forward, scheduler, args, constants, warpgroups)
+        constants = (dims, warpgroups, config.stages, config.mask_stages, config.out_buffers, _speculates(params))
+        _add_persistent(builder, hopper_forward, scheduler, args, constants, warpgroups, invariant_options(params))
         is_zeroed = False
     fill_output(builder, params, out, lse)
 

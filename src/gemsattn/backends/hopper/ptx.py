@@ -19,6 +19,12 @@ def warp_uniform(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def launch_dependents() -> None:
+    """Lets a dependent launch start. It still waits for this one's results."""
+    gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r,n", [gl.to_tensor(0)], gl.int32, False, 1)
+
+
+@gluon.jit
 def await_count(counter: gl.tensor, target: gl.tensor, seen: gl.tensor) -> gl.tensor:
     """Spins until another program has counted to `target`, unless that was `seen` before. Returns what it saw last."""
     TEST: gl.constexpr = "setp.lt.s32 p, $0, $2; @p ld.acquire.gpu.global.b32 $0, [$1]; @p bra.uni SPIN;"

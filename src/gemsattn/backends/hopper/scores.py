@@ -31,6 +31,8 @@ class MaskStage(NamedTuple):
 @gluon.jit
 def score_index(block: gl.tensor, offset: TileOffset, call: Call) -> ScoreIndex:
     down = gl.arange(0, block.shape[0], gl.SliceLayout(1, block.type.layout))
+    if call.pack_gqa is not None:
+        down //= call.pack_gqa.heads
     return ScoreIndex(offset, down, gl.arange(0, block.shape[1], gl.SliceLayout(0, block.type.layout)))
 
 

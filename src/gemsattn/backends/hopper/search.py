@@ -12,8 +12,11 @@ _FORWARD_STAGES = (2, 3, 4, 8, 16)  # small blocks of keys need many in flight
 
 def starts(problem: Problem) -> list[HopperConfig]:
     """Returns configs of which each next one needs less shared memory, or is for calls that the others refuse."""
-    if problem.direction == "bias_gradient" or problem.is_decoding:
+    if problem.direction == "bias_gradient":
         return []
+    if problem.is_decoding:
+        packed = HopperConfig(64, 64, 3, split_below=2 if problem.head_dim <= 128 else 1, pack_heads=True)
+        return [packed, replace(packed, stages=2), replace(packed, block_n=32, stages=2)]
     has_mask, dim = problem.has("mask", "bias"), problem.head_dim
     sections = 4 if problem.has("deterministic") else 2 * problem.has("causal", "mask", "bias")
     square = HopperConfig(128, 128, 2, section_waves=sections, mask_stages=1 if has_mask else 2)
@@ -31,6 +34,8 @@ def starts(problem: Problem) -> list[HopperConfig]:
 
 def _choices(problem: Problem) -> Choices:
     is_forward, has_mask = problem.direction == "forward", problem.has("mask", "bias")
+    if problem.is_decoding:
+        return {"block_n": (32, 64, 128), "stages": STAGES, **shared_choices(problem, splits_forward=True)}
     may_store = problem.head_dim <= 128 and not problem.has("window", "packed") and (problem.is_short or not has_mask)
     groups: list[tuple[bool, Choices]] = [
         (is_forward, {"block_m": (128, 192), "block_n": SIDES}),

@@ -13,11 +13,20 @@ from typing import NamedTuple
 from ..common.block_mask import BlockEntry, BlockIterator
 from ..common.call import Call
 from ..common.dropout import drop
+from ..common.per_head import per_head
 from ..common.scores import dropout_mask
 from ..common.seqlen_info import TileOffset
-from ..common.softmax import LARGE_ROW_MAX, Scaling, exp2_scores, online_softmax, rescale_factor, updated_row_max
+from ..common.softmax import (
+    LARGE_ROW_MAX,
+    Scaling,
+    exp2_scores,
+    finalize_softmax,
+    online_softmax,
+    rescale_factor,
+    updated_row_max,
+)
 from ..common.tile_scheduler import Tile
-from ..helpers.lagging_max import P_LIMIT, by_thread, thread_sums
+from ..helpers.lagging_max import P_LIMIT, by_thread, rounding_correction, thread_sums
 from ..helpers.ptx import warp_any
 from .gluon_compat import gl, gluon
 from .pipeline import ROWS, Pipeline
@@ -154,3 +163,25 @@ def speculative_softmax_block(
         p_max = gl.where(by_row(rescales, p_max), INITIAL_P_MAX, p_max)
         acc = [split * by_row(rescale, split) for split in acc]
     return SoftmaxState(words, row_max, row_sum, p_max), acc
+
+
+@gluon.jit
+def finalize_rows(
+    softmax: SoftmaxState,
+    work: WorkTile,
+    empty_lse: gl.tensor,
+    call: Call,
+    DTYPE: gl.constexpr,
+    SPECULATIVE: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """Returns the factor that turns each row's sum of values into its output, and its log-sum-exp."""
+    FLOAT8: gl.constexpr = DTYPE.is_fp8()
+    seq, head = work.tile.seq, work.tile.head
+    total = gl.convert_layout(gl.sum(softmax.row_sum, 1), softmax.row_max.type.layout)
+    scaling = Scaling(call.scaling.scale, None, None, work.scale_log2, None, None) if FLOAT8 else call.scaling
+    sink = None if call.sinks is None else per_head(call.sinks, seq.batch, head)
+    norm, lse = finalize_softmax(softmax.row_max, total, scaling, sink, empty_lse)
+    norm *= per_head(call.descales.v, seq.batch, head // call.sizes.group)
+    if SPECULATIVE and not FLOAT8:
+        norm *= gl.convert_layout(rounding_correction(softmax.p_max, softmax.row_sum, DTYPE), norm.type.layout)
+    return norm, lse

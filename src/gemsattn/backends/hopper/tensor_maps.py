@@ -37,6 +37,10 @@ class TensorMaps(NamedTuple):
     def of_keys(self, tensor: TensorRef, keys: int = _ROWS) -> TensorMap:
         return _tensor_map(tensor, keys, self.box, self.params.has_sequences and not self.params.has_cache)
 
+    def of_pool(self, tensor: TensorRef, keys: int) -> TensorMap:
+        """Describes keys or values whose blocks are loaded only if they lie within a sequence."""
+        return _tensor_map(tensor, keys, self.box, False)
+
     def of_mask(self, keys: int) -> TensorMap | None:
         params = self.params
         if (mask := params.dense_mask) is None:

@@ -18,7 +18,6 @@ class PortableConfig(KernelConfig):
 
     dq_block_m: int | None = setting(TILE_SIDE, None)
     dq_block_n: int | None = setting(TILE_SIDE, None)
-    split_keys: int = setting(partial(values.count, low=1, high=2**20), 256)
     waves_per_eu: int | None = setting(partial(values.count, high=32), None)
     matrix_instr_nonkdim: int | None = setting(_MFMA_SIZE, None)
     kpack: int | None = setting(partial(values.number, allowed=(1, 2), expected="1 or 2"), None)

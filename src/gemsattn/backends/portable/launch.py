@@ -1,12 +1,13 @@
 """The launches of the portable kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...core.layout import TensorRef
-from ...core.params import DECODING, BwdParams, BwdRefs, FwdRefs, Gradients, Outputs
+from ...core.params import DECODING, FLOAT8, BwdParams, BwdRefs, FwdRefs, Gradients, Outputs
 from ...core.spec import Spec
 from ...runtime.device import Device
 from ...runtime.launch import Launch
@@ -14,9 +15,9 @@ from ...runtime.passes import PassBuilder
 from ...runtime.tables.config import takes
 from ..common.block_mask import BlockMask
 from ..common.per_head import PerHead
-from ..common.tile_scheduler import PackGQA, TileScheduler
 from ..helpers.arguments import (
     describe_call,
+    invariant_options,
     key_scheduler,
     make_scheduler,
     mask_rows,
@@ -26,20 +27,21 @@ from ..helpers.arguments import (
     value_slices,
 )
 from ..helpers.build_block_mask import BlockMaskBuilder, uses_block_mask
+from ..helpers.combine_splits import Output
 from ..helpers.fill_rows import fill_output
 from ..helpers.mods.arguments import captured_gradients_of
 from ..helpers.preprocess import add_preprocess
+from ..helpers.split_plan import add_join, describe_splits, packed_tiles, plan_splits, program_count
 from ..helpers.statistics import Statistics, reserve_statistics
-from ..helpers.tiles import Rows, rows_per_program
+from ..helpers.tiles import Rows
 from ..interface import TangentRefs
 from .backward import portable_backward_keys, portable_backward_queries
 from .bias_gradient import BiasReduction, bias_gradient, bias_split_count
 from .captured_gradients import portable_captured_gradients
 from .config import AMD_OPTIONS, PortableConfig
-from .forward import PDL_CAPABILITY, SPLIT_TAIL, Output, SplitKv, combine_splits, portable_forward
+from .forward import portable_forward
+from .head_dim_splits import first_split_width
 from .tangent import InputTangents, portable_tangent
-
-_SPLIT_TAIL, _PDL_CAPABILITY = SPLIT_TAIL.value, PDL_CAPABILITY.value
 
 
 def accepts(params: FwdRefs, spec: Spec, config: PortableConfig) -> bool:
@@ -69,47 +71,17 @@ def _sources(params: BwdRefs) -> tuple[Rows | None, ...]:
     return *map(rows, (fwd.q, fwd.k, fwd.v, params.dout)), mask_rows(fwd)
 
 
-def _pack_gqa(params: FwdRefs, block_m: int) -> PackGQA:
-    """Packs as many heads of a group as divide it and fit a tile."""
-    group = params.q.shape[1] // params.k.shape[1]
-    heads = group if group <= block_m else next(n for n in range(block_m, 0, -1) if group % n == 0)
-    return PackGQA(heads, block_m // heads)
+def invariant_configs(params: FwdRefs, spec: Spec, config: PortableConfig) -> list[PortableConfig]:
+    """Keeps the tiles and the warps, which decide the order of every sum."""
+    base = replace(config, pack_heads=params.longest[0] <= DECODING, split_below=0, survey=True)
+    return [replace(base, stages=stages) for stages in range(config.stages, 0, -1)]
 
 
-def _num_splits(params: FwdRefs, scheduler: TileScheduler, config: PortableConfig, device: Device) -> int:
-    """Returns the number of KV splits."""
-    (len_q, len_k), left = params.longest, params.masking.left
-    if left is not None and not params.masking.top_left:
-        len_k = min(len_k, left + len_q)
-    programs = scheduler.tiles
-    if params.query_offsets is not None:
-        # Splits are padded to the longest sequence, which must not cost much. Most tiles of a padded grid are idle.
-        if len_q > DECODING and params.batch * len_q > 2 * params.q.shape[2]:
-            return 1
-        programs //= scheduler.tiles_per_head if config.pack_heads else 1
-    if params.num_splits:
-        return max(1, min(params.num_splits, -(-len_k // config.block_n)))
-    return _best_splits(programs, config.split_below * device.multiprocessors, len_k // config.split_keys)
-
-
-def _best_splits(programs: int, wave: int, most: int) -> int:
-    """Returns 1, or enough splits to fill one wave or two.
-
-    A program's start costs as much as a shortest split, of which `most` would fit.
-    """
-    if most <= 1:
-        return 1
-    counts = (max(1, min(waves * wave // programs, most)) for waves in range(3))
-    return min(counts, key=lambda splits: -(-programs * splits // wave) * (most / splits + 1))
-
-
-def _split_kv(builder: PassBuilder, params: FwdRefs, count: int, dim: int) -> SplitKv:
-    height = params.longest[0]
-    if count == 1:
-        return SplitKv(builder.unwanted((1,), torch.float32), height, count)
-    width = max(16, 1 << (dim - 1).bit_length()) + _SPLIT_TAIL
-    shape = params.batch, params.q.shape[1], height, count, width
-    return SplitKv(builder.scratch(shape, torch.float32), height, count)
+def _reads_values_in_keys(params: FwdRefs, config: PortableConfig) -> bool:
+    """Says whether the values are the first head-dim split of the keys, which the forward then loads just once."""
+    dim, dim_v = params.q.shape[3], params.v.shape[3]
+    is_split = (config.block_m < 64 or dim > 512) and params.k.dtype != FLOAT8
+    return params.is_latent and is_split and first_split_width(dim) == dim_v and config.value_slices == 1
 
 
 def forward(
@@ -119,33 +91,31 @@ def forward(
 
     Each slice of the value's columns computes the scores again, but leaves registers for more queries.
     """
-    device, (_, heads, _, dim), pack_gqa, block_mask = builder.device, params.q.shape, None, None
+    device, pack_gqa, block_mask = builder.device, None, None
     if config.pack_heads:
-        pack_gqa = _pack_gqa(params, config.block_m)
-        tiles_per_head = max(1, -(-params.longest[0] // pack_gqa.queries))
-        scheduler = make_scheduler(params.batch, heads // pack_gqa.heads, tiles_per_head, config, device)
+        pack_gqa, scheduler = packed_tiles(params, config.block_m)
     else:
         scheduler = query_scheduler(params, config.block_m, config, device)
-    may_split = config.split_below > 0 or params.num_splits > 1
-    splits = _num_splits(params, scheduler, config, device) if may_split else 1
-    lse, capability = lse or builder.unwanted(params.q.shape[:3], torch.float32), device.capability
-    if uses_block_mask(params, config):
+    lse = lse or builder.unwanted(params.q.shape[:3], torch.float32)
+    if has_block_mask := uses_block_mask(params, config):
         masks = BlockMaskBuilder(builder, params, few_rows=config.pack_heads)
         block_mask = masks.block_mask(config.block_m, config.block_n, by_key=False, pack_gqa=pack_gqa)
-    caps_len_q = config.pack_heads or splits > 1
+    plan = plan_splits(params, scheduler, has_block_mask, config, device)
+    may_split = config.split_below > 0 or params.num_splits > 1
+    has_balance = config.pack_heads and (params.has_sequences or has_block_mask)
+    caps_len_q = config.pack_heads or plan.needs_join
     call = describe_call(params, scheduler, block_mask, pack_gqa, caps_len_q)
+    programs, options = program_count(params, plan, scheduler), _options(config, device) + invariant_options(params)
+    tiles = config.block_m, config.block_n, precision(params, config, device), device.capability
     for v, written in zip(value_slices(params.v, config), value_slices(out, config), strict=True):
         dim_v, output = v.shape[3], Output(rows(written), lse, params.empty_lse)
-        split_kv = _split_kv(builder, params, splits, dim_v) if may_split else None
-        args = (rows(params.q), rows(params.k), rows(v), mask_rows(params), output, split_kv, call)
-        constants = (dim, dim_v, config.block_m, config.block_n, precision(params, config, device), capability)
-        builder.add(Launch(portable_forward, scheduler.tiles * splits, args, constants, _options(config, device)))
+        split_kv = describe_splits(builder, params, plan, dim_v, config, has_balance) if may_split else None
+        values = None if _reads_values_in_keys(params, config) else rows(v)
+        args = (rows(params.q), rows(params.k), values, mask_rows(params), output, split_kv, call)
+        builder.add(Launch(portable_forward, programs, args, (params.q.shape[3], dim_v, *tiles), options))
         if split_kv is not None:
-            programs = params.batch * heads * split_kv.height if splits > 1 else 0
-            pdl = (("launch_pdl", True),) if capability >= _PDL_CAPABILITY else ()
-            combine_constants = (dim_v, rows_per_program(dim_v), capability)
-            builder.add(Launch(combine_splits, programs, (split_kv, output, call), combine_constants, pdl))
-    if params.query_offsets is not None:  # the kernels find the malformed sequences of a dense batch themselves
+            add_join(builder, params, plan, split_kv, output, call, dim_v)
+    if params.query_offsets is not None:  # the kernel finds the malformed sequences of a dense batch itself
         fill_output(builder, params, out, lse, caps_len_q)
 
 

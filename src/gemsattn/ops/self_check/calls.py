@@ -65,6 +65,16 @@ def _paged(where: torch.device, length: int, heads: int) -> FwdParams:
     return params._replace(key_sequences=Sequences(used=used, block_table=table))
 
 
+def _latent(where: torch.device, length: int, heads: int) -> FwdParams:
+    """Returns a skewed decoding. Pages of a block and a half are loaded now by TMA, and now row by row."""
+    pages = -(-length // 96)
+    q, k, *_ = _dense(where, torch.bfloat16, (3, heads, 3, 576), (3 * pages, 1, 96, 576))
+    table = torch.randperm(3 * pages, dtype=torch.int32, device=where).view(3, pages)
+    used = torch.tensor([length // 9, length, 2], dtype=torch.int32, device=where)
+    keys = Sequences(used=used, block_table=table)
+    return FwdParams(q, k, k[..., :512], Scoring(576**-0.5), _CAUSAL, key_sequences=keys)
+
+
 def _float8(where: torch.device, length: int, heads: int) -> FwdParams:
     params = _dense(where, FLOAT8, (1, heads, length, 128), (1, heads // 2, length, 128))
     descales = tuple(0.5 + torch.rand(1, heads // 2, device=where) / 2 for _ in "qkv")
@@ -84,3 +94,5 @@ def check_calls(backend: str, where: torch.device, length: int = LENGTH, heads: 
     yield CheckCall("a call with wide heads", _dense(where, torch.bfloat16, wide, wide))
     name = "a deterministic call" if is_hopper else "a call with head dim 80"
     yield CheckCall(name, _dense(where, torch.float16, trimmed, trimmed), deterministic=is_hopper)
+    if is_hopper:
+        yield CheckCall("a decoding with latent attention", _latent(where, length, heads))

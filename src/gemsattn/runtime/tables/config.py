@@ -74,6 +74,7 @@ class KernelConfig:
     precision: str = setting(partial(values.name, known=("ieee", "bf16x6")), "ieee")
     section_waves: int = setting(_WAVE_COUNT, 0)  # the L2 swizzle
     split_below: int = setting(_WAVE_COUNT, 0)  # split-KV, and the GQA split
+    split_keys: int = setting(partial(values.count, low=1, high=2**20), 256)
     dq_stages: int | None = setting(STAGE_COUNT, None)
     value_slices: int = setting(partial(values.count, low=1, high=32), 1)
     pack_heads: bool = setting(values.flag, False)  # PackGQA

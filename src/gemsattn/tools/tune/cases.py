@@ -239,6 +239,8 @@ def build(case: Case, where: torch.device, with_holes: bool = False) -> FwdParam
         _random((*kv_shape, case.key_heads, dim), FLOAT8 if "float8_keys" in features else dtype, where)
         for dim in (case.head_dim, case.value_dim)
     )
+    if "latent" in features:
+        v = k[..., : case.value_dim]
     left, right = (side if name in features else None for name, side in (("window", case.left), ("causal", case.right)))
     params = FwdParams(
         *(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)),

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 
 from ...core.params import DECODING
 from ...core.spec import FEATURES
+from ...core.support import MAX_VALUE_DIM
 from ...runtime.device import Device
 from ...runtime.tables.schema import PASSES, Rule
 from .cases import Case
 from .standard import OCTAVES, SIMULATED_TEMPLATES, TEMPLATES, ClassTemplate, DimRange
 
+_ROTARY_DIM = 64  # the columns of a latent key that are not its value
 _GROUP = 4
 _MOST_PROBES = 4
 
@@ -85,7 +87,8 @@ def _probes(template: ClassTemplate, region: Rule, dims: Collection[int], device
     (direction,), dtypes = region.directions, list(region.dtypes)
     variants = list(dict.fromkeys(case.features for case in template.calls))
     for shift, dim in enumerate(sorted(dims)):
-        dim_v = int(min(dim, region.bounds("value_dim").most))
+        widest_value = dim - _ROTARY_DIM if "latent" in region.required else MAX_VALUE_DIM
+        dim_v = int(min(dim, widest_value, region.bounds("value_dim").most))
         for number, call in enumerate(template.calls):
             turn = variants.index(call.features) if len(variants) >= len(dtypes) else number
             dtype = dtypes[(turn + shift) % len(dtypes)]

@@ -11,7 +11,8 @@ DimRange = tuple[int, int]
 
 HALF = ("bfloat16", "float16")
 _NARROW, _FLOAT32 = (*HALF, "float8"), ("float32",)
-_TO_64, _TO_128, _TO_256, _TO_512 = OCTAVES = ((1, 64), (65, 128), (129, 256), (257, 512))
+_TO_64, _TO_128, _TO_256, _TO_512, _ = OCTAVES = ((1, 64), (65, 128), (129, 256), (257, 512), (513, 576))
+_WIDE = (257, 576)
 _BOTH, _JOINED = (_TO_64, _TO_128), ((1, 128),)
 _DECODING = {"queries": (1, DECODING)}
 _PAGE_SIZE = 16
@@ -75,6 +76,17 @@ _NARROW_VALUE = {"value_dim": (1, 128)}
 _NOT_PLAIN = ("mask", "bias", "dropout", "packed", "cache")
 
 _DECODING_TEMPLATES = (
+    # All heads share one key, which also holds the value. So a prefill packs them too.
+    ClassTemplate(
+        "latent attention",
+        (_WIDE,),
+        [
+            _call(batch, 1, "grouped", "cache", "paged", "latent", keys=keys, heads=heads, key_heads=1, page_size=64)
+            for batch, keys, heads in ((5, 16384, 128), (100, 2048, 16), (60, 4096, 64))
+        ],
+        required=("latent",),
+        widest=576,
+    ),
     ClassTemplate(
         "decoding of large groups",
         _JOINED,
@@ -114,14 +126,6 @@ _DECODING_TEMPLATES = (
         ("float8_keys",),
         dtypes=_NARROW,
     ),
-    # A mask makes the sequences uneven, so that more KV splits pay.
-    ClassTemplate(
-        "decoding with a mask",
-        _BOTH,
-        (_grouped(5, 4096, "mask"), _grouped(40, 2048, "mask"), _grouped(60, 8192, "mask")),
-        _DECODING,
-        ("mask",),
-    ),
     ClassTemplate(
         "decoding of many sequences",
         _BOTH,
@@ -130,7 +134,7 @@ _DECODING_TEMPLATES = (
         excluded=("mask", "bias"),
     ),
     ClassTemplate("decoding", _BOTH, _DECODINGS, _DECODING),
-    ClassTemplate("decoding", (_TO_256, _TO_512), _DECODINGS, _DECODING, dtypes=_NARROW),
+    ClassTemplate("decoding", (_TO_256, _WIDE), _DECODINGS, _DECODING, dtypes=_NARROW),
     ClassTemplate("decoding", ((1, 256),), _DECODINGS[1:4], _DECODING, dtypes=_FLOAT32, widest=128),
 )
 
@@ -248,7 +252,7 @@ _FORWARD_TEMPLATES = (
         {"queries": (12288, None), "tiles_per_sm": (12, None)},
         excluded=("window", "mask", "dropout", "softcap", "alibi", "packed"),
     ),
-    ClassTemplate("mask", _BOTH, (*_MASKED, _call(16, 1024, "mask")), required=("mask",)),
+    ClassTemplate("mask", _JOINED, (*_MASKED, _call(16, 1024, "mask")), required=("mask",)),
     ClassTemplate("any", _BOTH, (*_DENSE, _call(64, 256))),
     ClassTemplate("portable", ((1, 128), _TO_256, _TO_512), _DENSE[:2], is_second_choice=True, is_portable=True),
     ClassTemplate(
@@ -261,7 +265,7 @@ _FORWARD_TEMPLATES = (
         {"keys": (1, 1024), "tiles_per_sm": (0, 3)},
         dtypes=_FLOAT32,
     ),
-    ClassTemplate("any", OCTAVES, _DENSE_FLOAT32, dtypes=_FLOAT32),
+    ClassTemplate("any", OCTAVES[:4], _DENSE_FLOAT32, dtypes=_FLOAT32),
 )
 
 _DETERMINISTIC = [replace(case, features=(*case.features, "deterministic")) for case in _DENSE]

@@ -13,7 +13,7 @@ import torch
 
 from ....core.layout import TensorRef, leading_strides
 from ....core.mods.bounds import Proof, divides_by_number, prove
-from ....core.mods.graph import KEY, Node, nodes_of
+from ....core.mods.graph import Node, nodes_of
 from ....core.params import MAX_LENGTH, BlockClasses, FwdRefs, Mod
 from ....runtime.launch import WIDE, Constant
 from ...common.mods import CapturedGradients, ClassGrid, MaskMod, ScoreMod
@@ -111,7 +111,7 @@ def score_mod_of(params: FwdRefs) -> ScoreMod | None:
         return None
     nodes, proof = nodes_of(mod), _proof(mod, sizes := _sizes(params), not params.has_sequences)
     function, only_adds = _score_function(nodes, proof)
-    return ScoreMod(function, _args(mod, sizes, proof), Constant(nodes[-1].reads(KEY)), Constant(only_adds))
+    return ScoreMod(function, _args(mod, sizes, proof), Constant(only_adds))
 
 
 def captured_gradients_of(params: FwdRefs, totals: Sequence[TensorRef | None]) -> CapturedGradients:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ....api import checks
 from ....api.kvcache import append_to_kvcache
+from ....core import invariance
 from ....core.params import FLOAT8
 from ....core.support import refuse, wrong_rank
 from ..positions import sequences_and_positions
@@ -125,6 +126,8 @@ def _append(
     else:
         keys = _tokens(k, "cu_seqlens_k_new", of_keys)
         if new.rotary_cos is not None and new.rotary_sin is not None:
+            if invariance.is_on:
+                invariance.refuse("RoPE is rounded differently with cu_seqlens_q, cu_seqlens_k_new or rotary_seqlens")
             rotary = new.rotary_cos, new.rotary_sin, lengths if new.rotary_seqlens is None else new.rotary_seqlens
             queries = _tokens(q, "cu_seqlens_q", of_queries)
             if not rotates_each_query:

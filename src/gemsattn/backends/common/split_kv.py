@@ -1,0 +1,162 @@
+"""Split-KV: which of a sequence's key blocks a program takes, and where it leaves its partial result.
+
+Splits are even, so that each sequence has the same number, unless decoding finds on the device that the lengths are
+skewed. Then the blocks of all sequences are laid end to end and cut into equal shares, as in Stream-K. A share may hold
+the end of one sequence, several whole ones and the start of another. It is run by one program for each tile that a
+sequence has. Every program adds up the lengths itself, so there is no pre-pass, and a CUDA graph follows them.
+"""
+
+# mypy: disable-error-code="union-attr"
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .band import trim_to_window
+from .block_mask import make_block_iterator
+from .block_range import BlockRange, key_block_range
+from .call import Call
+from .seqlen_info import Sequence, sequence_at
+from .tile_scheduler import Tile, is_in_launch, query_tile
+
+SPLIT_TAIL = tl.constexpr(4)  # `row_max` and `row_sum` follow a split's accumulator, and keep the next one aligned
+
+
+class Balance(NamedTuple):
+    """Lets a launch under PackGQA divide the keys by the lengths on the device."""
+
+    slots: tl.tensor  # int32 (B, 2), for the forward to write: a sequence's first slot, and its splits. May be null
+    batch: int
+    shares: int  # of a skewed batch; 0 keeps the splits even
+    least: int  # blocks that are worth a split
+    overhead: int  # blocks that take as long as starting on a sequence
+
+
+class SplitKv(NamedTuple):
+    """Holds the partial results: float32 `(slots, H, height, padded(DIM_V) + SPLIT_TAIL)`."""
+
+    base: tl.tensor
+    height: int
+    num_splits: int  # of each sequence, if they are even; 0 if they never are
+    balance: Balance | None
+
+
+class Split(NamedTuple):
+    """Describes one program's part of a sequence's keys. A sequence's only split writes the output itself."""
+
+    number: tl.tensor
+    count: tl.tensor
+    slot: tl.tensor
+    is_even: tl.tensor
+    first: tl.tensor  # unless it is even: its steps, which may reach beyond the tile's on either side
+    stop: tl.tensor
+
+
+class Cursor(NamedTuple):
+    """Walks through a share. Under even splits a share has a size of 1, and a sequence has one for each split."""
+
+    batch: tl.tensor  # the next sequence
+    start: tl.tensor  # where that starts, counting the costs of all before it
+    size: tl.tensor  # of a share
+    is_even: tl.tensor
+
+
+@triton.jit
+def _share(call: Call) -> tl.tensor:
+    return tl.program_id(0) // (call.scheduler.heads * call.scheduler.tiles_per_head)
+
+
+@triton.jit
+def _cost(batch: tl.tensor, balance: Balance, call: Call, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Estimates the steps of a sequence, or each of a vector. A mask for each head is judged by its first."""
+    zero, inside = batch * 0, tl.minimum(batch, balance.batch - 1)
+    seq = trim_to_window(sequence_at(inside, call.sizes, call.seqlens), call.band, call.trims_window)
+    in_band = key_block_range(zero, call.band, seq, seq.len_q, BLOCK_N)
+    steps = make_block_iterator(in_band, call.block_mask, inside, zero, zero).block_range
+    has_work = batch < balance.batch
+    if call.seqlens.cu_seqlens_q is not None:
+        has_work &= (seq.len_q > 0) & is_in_launch(seq, call.seqlens)
+    return tl.where(has_work, steps.stop - steps.first + balance.overhead, 0)
+
+
+@triton.jit
+def open_share(split_kv: SplitKv, call: Call, lanes: tl.tensor, BLOCK_N: tl.constexpr) -> Cursor:
+    """Finds this program's first sequence. `lanes` counts from 0, and sets how many lengths are read at once."""
+    balance, share = split_kv.balance, _share(call)
+    zero = share * 0
+    total, most, chunk = zero, zero, zero
+    while (chunk < balance.batch) & (balance.shares > 0):
+        costs = _cost(chunk + lanes, balance, call, BLOCK_N)
+        total, most, chunk = total + tl.sum(costs, 0), tl.maximum(most, tl.max(costs, 0)), chunk + lanes.shape[0]
+    mean = (total + balance.batch - 1) // balance.batch
+    # Shares that cut through sequences have more starts and joins, which cost about as much as an eighth of skew.
+    is_even = (most - most // 8 <= mean) & (split_kv.num_splits > 0)
+    if is_even:
+        batch, size = share // split_kv.num_splits, zero + 1
+        start = batch * split_kv.num_splits
+    else:
+        least = tl.maximum(tl.minimum(balance.least + balance.overhead, mean), 1)
+        size = tl.maximum((total + balance.shares - 1) // balance.shares, least)
+        low = tl.minimum(share, (total + size - 1) // size) * size
+        batch, start, passed, chunk = zero, zero, zero, zero
+        while (chunk < balance.batch) & (passed <= low):
+            ends = passed + tl.cumsum(_cost(chunk + lanes, balance, call, BLOCK_N), 0)
+            batch += tl.sum((ends <= low).to(tl.int32), 0)
+            start = tl.maximum(start, tl.max(tl.where(ends <= low, ends, 0), 0))
+            passed, chunk = tl.max(ends, 0), chunk + lanes.shape[0]
+    return Cursor(batch, start, size, is_even)
+
+
+@triton.jit
+def has_splits_left(cursor: Cursor, split_kv: SplitKv, call: Call) -> tl.tensor:
+    return (cursor.batch < split_kv.balance.batch) & (cursor.start // cursor.size <= _share(call))
+
+
+@triton.jit
+def next_split(cursor: Cursor, split_kv: SplitKv, call: Call, BLOCK_N: tl.constexpr) -> tuple[Tile, Split, Cursor]:
+    """Returns this program's tile of the next sequence, its split of that, and the cursor after it."""
+    balance, share, size = split_kv.balance, _share(call), cursor.size
+    tiles = call.scheduler.heads * call.scheduler.tiles_per_head
+    index = cursor.batch * tiles + tl.program_id(0) % tiles
+    tile = query_tile(index, call.scheduler, call.sizes, call.seqlens, call.pack_gqa, None)
+    stop = cursor.start + tl.where(cursor.is_even, split_kv.num_splits, _cost(cursor.batch, balance, call, BLOCK_N))
+    first_share, first = cursor.start // size, share * size - cursor.start - balance.overhead
+    count = (stop - 1) // size - first_share + 1
+    # No two splits have the same sum of their sequence and their share.
+    split = Split(share - first_share, count, cursor.batch + share, cursor.is_even, first, first + size)
+    return tile, split, Cursor(cursor.batch + 1, stop, size, cursor.is_even)
+
+
+@triton.jit
+def even_split(seq: Sequence, split_kv: SplitKv, call: Call) -> Split:
+    """Returns this program's split in a launch without a `Balance`, which runs all tiles once for each split."""
+    number = tl.program_id(0) // call.scheduler.tiles
+    return Split(number, split_kv.num_splits, seq.batch * split_kv.num_splits + number, number >= 0, number, number)
+
+
+@triton.jit
+def split_steps(split: Split, block_range: BlockRange) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a split's first step and its stop. Together the splits cover the range, whatever `_cost` said."""
+    steps = block_range.stop - block_range.first
+    each = (steps + split.count - 1) // split.count
+    first = tl.where(split.is_even, split.number * each, split.first)
+    stop = tl.where(split.is_even, first + each, tl.where(split.number == split.count - 1, steps, split.stop))
+    return block_range.first + tl.maximum(first, 0), block_range.first + tl.minimum(stop, steps)
+
+
+@triton.jit
+def note_slots(split: Split, seq: Sequence, balance: Balance) -> None:
+    """Tells the join where a sequence's splits lie."""
+    is_wanted = (split.number == 0) & (balance.slots.to(tl.int64) != 0)
+    tl.store(balance.slots + 2 * seq.batch, split.slot, is_wanted)
+    tl.store(balance.slots + 2 * seq.batch + 1, split.count, is_wanted)
+
+
+@triton.jit
+def partial_rows(
+    split_kv: SplitKv, slot: tl.tensor, head: tl.tensor, query: tl.tensor, call: Call, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Returns pointers to the partial results of rows."""
+    row = (slot.to(tl.int64) * call.sizes.heads + head) * split_kv.height + query
+    return tl.multiple_of(split_kv.base + row * (WIDTH + SPLIT_TAIL), 16)
