@@ -32,7 +32,7 @@ def call_for(rule):
     shape["key_dtype"] = FLOAT8 if "float8_keys" in rule.required else dtype
     params = make_call([len_q] * batch, [len_k] * batch, keys, masking, **shape)
     if "latent" in rule.required:
-        params = params._replace(v=params.k[..., : shape["dim_v"]])
+        params = params._replace(v=params.k[..., : shape["dim_v"]], is_latent=True)
     for tensor in params.qkv:
         tensor.requires_grad_(tuple(rule.directions) != ("forward",))
     if "mask" in rule.required:

@@ -119,7 +119,7 @@ def test_a_skewed_packed_batch_is_not_padded_for_splitting(total, is_split):
     packed, config = Sequences(torch.empty(257, dtype=torch.int32), 2048), PortableConfig(64, 64, 2)
     params = describe_call([q, q, q])._replace(query_sequences=packed, key_sequences=packed, num_splits=4)
     _, combine, _ = compile_pass(params, device=uncompiled_sm90(), rule=Rule("", config)).launches
-    assert combine.programs == 8 * total * is_split
+    assert combine.programs == total * is_split  # the heads of a row share one
 
 
 @pytest.mark.parametrize(("dtype", "first"), [(torch.bool, "pack_mask"), (HALF, "classify_bias")])

@@ -6,8 +6,6 @@ the end of one sequence, several whole ones and the start of another. It is run 
 sequence has. Every program adds up the lengths itself, so there is no pre-pass, and a CUDA graph follows them.
 """
 
-# mypy: disable-error-code="union-attr"
-
 from typing import NamedTuple
 
 import triton
@@ -28,6 +26,7 @@ class Balance(NamedTuple):
 
     slots: tl.tensor  # int32 (B, 2), for the forward to write: a sequence's first slot, and its splits. May be null
     batch: int
+    num_splits: int  # of each sequence, if they are even; 0 if they never are
     shares: int  # of a skewed batch; 0 keeps the splits even
     least: int  # blocks that are worth a split
     overhead: int  # blocks that take as long as starting on a sequence
@@ -38,8 +37,7 @@ class SplitKv(NamedTuple):
 
     base: tl.tensor
     height: int
-    num_splits: int  # of each sequence, if they are even; 0 if they never are
-    balance: Balance | None
+    num_splits: int  # of each sequence, in a launch without a `Balance`
 
 
 class Split(NamedTuple):
@@ -81,9 +79,9 @@ def _cost(batch: tl.tensor, balance: Balance, call: Call, BLOCK_N: tl.constexpr)
 
 
 @triton.jit
-def open_share(split_kv: SplitKv, call: Call, lanes: tl.tensor, BLOCK_N: tl.constexpr) -> Cursor:
+def open_share(balance: Balance, call: Call, lanes: tl.tensor, BLOCK_N: tl.constexpr) -> Cursor:
     """Finds this program's first sequence. `lanes` counts from 0, and sets how many lengths are read at once."""
-    balance, share = split_kv.balance, _share(call)
+    share = _share(call)
     zero = share * 0
     total, most, chunk = zero, zero, zero
     while (chunk < balance.batch) & (balance.shares > 0):
@@ -91,10 +89,10 @@ def open_share(split_kv: SplitKv, call: Call, lanes: tl.tensor, BLOCK_N: tl.cons
         total, most, chunk = total + tl.sum(costs, 0), tl.maximum(most, tl.max(costs, 0)), chunk + lanes.shape[0]
     mean = (total + balance.batch - 1) // balance.batch
     # Shares that cut through sequences have more starts and joins, which cost about as much as an eighth of skew.
-    is_even = (most - most // 8 <= mean) & (split_kv.num_splits > 0)
+    is_even = (most - most // 8 <= mean) & (balance.num_splits > 0)
     if is_even:
-        batch, size = share // split_kv.num_splits, zero + 1
-        start = batch * split_kv.num_splits
+        batch, size = share // balance.num_splits, zero + 1
+        start = batch * balance.num_splits
     else:
         least = tl.maximum(tl.minimum(balance.least + balance.overhead, mean), 1)
         size = tl.maximum((total + balance.shares - 1) // balance.shares, least)
@@ -109,18 +107,18 @@ def open_share(split_kv: SplitKv, call: Call, lanes: tl.tensor, BLOCK_N: tl.cons
 
 
 @triton.jit
-def has_splits_left(cursor: Cursor, split_kv: SplitKv, call: Call) -> tl.tensor:
-    return (cursor.batch < split_kv.balance.batch) & (cursor.start // cursor.size <= _share(call))
+def has_splits_left(cursor: Cursor, balance: Balance, call: Call) -> tl.tensor:
+    return (cursor.batch < balance.batch) & (cursor.start // cursor.size <= _share(call))
 
 
 @triton.jit
-def next_split(cursor: Cursor, split_kv: SplitKv, call: Call, BLOCK_N: tl.constexpr) -> tuple[Tile, Split, Cursor]:
+def next_split(cursor: Cursor, balance: Balance, call: Call, BLOCK_N: tl.constexpr) -> tuple[Tile, Split, Cursor]:
     """Returns this program's tile of the next sequence, its split of that, and the cursor after it."""
-    balance, share, size = split_kv.balance, _share(call), cursor.size
+    share, size = _share(call), cursor.size
     tiles = call.scheduler.heads * call.scheduler.tiles_per_head
     index = cursor.batch * tiles + tl.program_id(0) % tiles
     tile = query_tile(index, call.scheduler, call.sizes, call.seqlens, call.pack_gqa, None)
-    stop = cursor.start + tl.where(cursor.is_even, split_kv.num_splits, _cost(cursor.batch, balance, call, BLOCK_N))
+    stop = cursor.start + tl.where(cursor.is_even, balance.num_splits, _cost(cursor.batch, balance, call, BLOCK_N))
     first_share, first = cursor.start // size, share * size - cursor.start - balance.overhead
     count = (stop - 1) // size - first_share + 1
     # No two splits have the same sum of their sequence and their share.

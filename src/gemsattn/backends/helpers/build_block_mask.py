@@ -20,7 +20,7 @@ from ..common.tile_scheduler import PackGQA
 from .arguments import band, rows, segments, seqlens, sizes
 from .classify_mask import EMPTY, FULL, bias_classes
 from .mods.arguments import class_grid
-from .mods.classify import ListedBlocks, classify_short_lists, describe_lists, mod_classes
+from .mods.classify import Lists, classify_short_lists, describe_lists, mod_classes
 from .tiles import Rows, loop_range, padded, select_head
 
 _BLOCKS_AT_ONCE = 32
@@ -85,7 +85,9 @@ def build_block_mask(
     mask_class_rows: Rows,
     segments: Segments,
     grid: ClassGrid,
-    lists: ListedBlocks,
+    partial_lists: Lists,
+    full_lists: Lists,
+    are_short: tl.tensor,
     block_mask: BlockMask,
     tile_counter: tl.tensor,
     block_mask_heads: tl.tensor,
@@ -105,8 +107,10 @@ def build_block_mask(
     tiles = tl.cdiv(mask_len_k, BLOCK_N) if BY_KEY else tl.cdiv(mask_len_q, height)
     batch, head = tl.program_id(0) // tiles // block_mask_heads, tl.program_id(0) // tiles % block_mask_heads
     seq, tile = sequence_at(batch, sizes, seqlens), tl.program_id(0) % tiles
-    if lists is not None:
-        classify_short_lists(lists, grid, batch, head * merged_heads, merged_heads, tile * height, height)
+    if partial_lists is not None:
+        classify_short_lists(
+            partial_lists, full_lists, are_short, grid, batch, head * merged_heads, merged_heads, tile * height, height
+        )
     if BY_KEY:
         block_range = query_block_range(tile * BLOCK_N, band, seq, BLOCK_M, BLOCK_N)
     else:
@@ -202,7 +206,7 @@ class BlockMaskBuilder:
         args = (
             *sources,
             of_mod and class_grid(of_mod),
-            lists and of_mod and describe_lists(lists, of_mod),
+            *(describe_lists(lists, of_mod) if lists and of_mod else (None, None, None)),
             block_mask,
             tile_counter,
             heads // merged,

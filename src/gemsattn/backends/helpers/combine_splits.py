@@ -10,7 +10,7 @@ from ..common.dropout import apply_keep_scale
 from ..common.per_head import per_head
 from ..common.seqlen_info import Sequence, flat_head, sequence_at
 from ..common.softmax import NO_MAX, finalize_softmax, rescale_factor
-from ..common.split_kv import SplitKv, partial_rows
+from ..common.split_kv import Balance, SplitKv, partial_rows
 from ..common.tile_scheduler import is_in_launch
 from .tiles import Rows, address_rows, loop_range, padded, round_to, select_queries
 
@@ -60,6 +60,7 @@ def write_output(
 @triton.jit
 def combine_splits(
     split_kv: SplitKv,
+    balance: Balance,
     output: Output,
     heads_per_program: tl.tensor,
     call: Call,
@@ -80,8 +81,8 @@ def combine_splits(
         if (query >= seq.len_q) | (is_in_launch(seq, call.seqlens) == 0):
             return
     first_slot, count = seq.batch * split_kv.num_splits, split_kv.num_splits
-    if split_kv.balance is not None:
-        noted = split_kv.balance.slots + 2 * seq.batch
+    if balance is not None:
+        noted = balance.slots + 2 * seq.batch
         first_slot, count = tl.load(noted), tl.load(noted + 1)
 
     for member in loop_range(0, tl.where(count > 1, heads_per_program, 0)):

@@ -21,10 +21,14 @@ _SPLIT_TAIL, _PDL_CAPABILITY = SPLIT_TAIL.value, PDL_CAPABILITY.value
 _LARGEST_EVEN_BATCH, _MOST_WAVES = 512, 16
 _JOINS_PER_MULTIPROCESSOR = 16  # that run at once
 
+Splits = tuple[SplitKv, Balance | None]  # as the kernels take them
+
 
 class SplitPlan(NamedTuple):
-    num_splits: int  # as in `SplitKv`
-    shares: int  # as in `Balance`
+    """Holds the fields of `Balance` with these names."""
+
+    num_splits: int
+    shares: int
 
     @property
     def needs_join(self) -> bool:
@@ -83,17 +87,17 @@ def plan_splits(
 
 def describe_splits(
     builder: PassBuilder, params: FwdRefs, plan: SplitPlan, dim: int, config: KernelConfig, has_balance: bool
-) -> SplitKv:
+) -> Splits:
     """Reserves the partial results of rows of `dim` columns."""
     reserve, batch = builder.scratch if plan.needs_join else builder.unwanted, params.batch
     slots, balance = batch * plan.num_splits, None
     if has_balance:
         least = -(-config.split_keys // config.block_n)
-        balance = Balance(reserve((batch, 2), torch.int32), batch, plan.shares, least, -(-least // 2))
+        balance = Balance(reserve((batch, 2), torch.int32), batch, *plan, least, -(-least // 2))
         slots = batch + max(slots, plan.shares)
     height, width = params.longest[0], max(16, 1 << (dim - 1).bit_length()) + _SPLIT_TAIL
     shape = (slots, params.q.shape[1], height, width) if plan.needs_join else (1,)
-    return SplitKv(reserve(shape, torch.float32), height, plan.num_splits, balance)
+    return SplitKv(reserve(shape, torch.float32), height, plan.num_splits), balance
 
 
 def program_count(params: FwdRefs, plan: SplitPlan, scheduler: TileScheduler) -> int:
@@ -101,14 +105,14 @@ def program_count(params: FwdRefs, plan: SplitPlan, scheduler: TileScheduler) ->
 
 
 def add_join(
-    builder: PassBuilder, params: FwdRefs, plan: SplitPlan, split_kv: SplitKv, output: Output, call: Call, dim: int
+    builder: PassBuilder, params: FwdRefs, plan: SplitPlan, splits: Splits, output: Output, call: Call, dim: int
 ) -> None:
     """Adds the launch of `combine_splits`. Many rows share programs, most of which only find nothing to join."""
     heads, capability = params.q.shape[1], builder.device.capability
-    rows = params.batch * heads * split_kv.height
+    rows = params.batch * heads * params.longest[0]
     waves = -(-rows // (_JOINS_PER_MULTIPROCESSOR * builder.device.multiprocessors))
     heads_per_program = math.gcd(heads, 1 << (waves - 1).bit_length())
     programs = rows // heads_per_program if plan.needs_join else 0
-    args, constants = (split_kv, output, heads_per_program, call), (dim, rows_per_program(dim), capability)
+    args, constants = (*splits, output, heads_per_program, call), (dim, rows_per_program(dim), capability)
     options = (("launch_pdl", True),) if capability >= _PDL_CAPABILITY else ()
     builder.add(Launch(combine_splits, programs, args, constants, options))

@@ -13,7 +13,7 @@ from ..common.block_mask import block_at
 from ..common.call import Call
 from ..common.seqlen_info import flat_head
 from ..common.softmax import NO_MAX, rescale_factor
-from ..common.split_kv import Cursor, Split, SplitKv, has_splits_left, note_slots, open_share, partial_rows
+from ..common.split_kv import Balance, Cursor, Split, SplitKv, has_splits_left, note_slots, open_share, partial_rows
 from ..common.tile_scheduler import Tile
 from ..helpers.combine_splits import Output
 from ..helpers.lagging_max import rounding_correction, thread_sums
@@ -69,6 +69,7 @@ class Handover(NamedTuple):
 class Destination(NamedTuple):
     output: Output
     split_kv: SplitKv
+    balance: Balance
     columns: gl.tensor  # of the output
 
 
@@ -189,13 +190,13 @@ def _leader(
     OWN: gl.constexpr = DIMS.values if handover is None else LEADER_BOXES * BOX
     WIDTH: gl.constexpr = padded(DIMS.values)
     q_count, kv_count = 0, 0
-    while has_splits_left(cursor, into.split_kv, call):
-        found, split, cursor = next_work(cursor, into.split_kv, call, BLOCK_N)
+    while has_splits_left(cursor, into.balance, call):
+        found, split, cursor = next_work(cursor, into.balance, call, BLOCK_N)
         if found.tile.number >= 0:
             rows = packed_rows(found.tile, call, _row_layout(BLOCK_N))
             tile = Tile(found.tile.seq, rows.heads, found.tile.number)
             work = WorkTile(tile, found.row, found.iterator, found.scale_log2)
-            note_slots(split, tile.seq, into.split_kv.balance)
+            note_slots(split, tile.seq, into.balance)
             softmax, acc = _empty_softmax(work, split, call, BLOCK_N, DTYPE), zero_splits(OWN, BOX)
             _wait_block(pipelines.q, q_count, DIMS.keys)
             for step in range(work.iterator.block_range.first, work.iterator.block_range.stop):
@@ -238,8 +239,8 @@ def _follower(
     STORED: gl.constexpr = DIMS.keys if pipelines.v is None else DIMS.values
     values = pipelines.k if pipelines.v is None else pipelines.v
     q_count, kv_count = 0, 0
-    while has_splits_left(cursor, into.split_kv, call):
-        work, split, cursor = next_work(cursor, into.split_kv, call, BLOCK_N)
+    while has_splits_left(cursor, into.balance, call):
+        work, split, cursor = next_work(cursor, into.balance, call, BLOCK_N)
         if work.tile.number >= 0:
             acc = zero_splits(DIMS.values - FIRST, BOX)
             for _ in range(work.iterator.block_range.first, work.iterator.block_range.stop):
@@ -271,6 +272,7 @@ def hopper_decoding(
     output: Output,
     columns: gl.tensor,
     split_kv: SplitKv,
+    balance: Balance,
     call: Call,
     DIMS: gl.constexpr,
     STAGES: gl.constexpr,
@@ -289,14 +291,14 @@ def hopper_decoding(
         None if v_desc is None else make_box_pipeline(v_barriers, v_desc, DIMS.values),
     )
     keys, values = Source(k_desc, k_pool), None if v_desc is None else Source(v_desc, v_pool)
-    into = Destination(output, split_kv, columns)
-    cursor = open_share(split_kv, call, gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), BLOCK_N)
+    into = Destination(output, split_kv, balance, columns)
+    cursor = open_share(balance, call, gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), BLOCK_N)
     if READERS == 1:
         fence_async_shared()
         gl.warp_specialize(
             [
                 (_leader, (pipelines, None, cursor, into, call, DIMS, SPECULATIVE)),
-                (producer, (q_rows, keys, values, pipelines, cursor, split_kv, call)),
+                (producer, (q_rows, keys, values, pipelines, cursor, balance, call)),
             ],
             [4],
             [72 if DIMS.values <= 128 and BLOCK_N <= 64 else 104],
@@ -312,7 +314,7 @@ def hopper_decoding(
             [
                 (_leader, (pipelines, handover, cursor, into, call, DIMS, SPECULATIVE)),
                 (_follower, (pipelines, handover, cursor, into, call, DIMS)),
-                (producer, (q_rows, keys, values, pipelines, cursor, split_kv, call)),
+                (producer, (q_rows, keys, values, pipelines, cursor, balance, call)),
             ],
             [4, 4],
             [192, 72],

@@ -12,7 +12,7 @@ from ..common.block_mask import BlockIterator
 from ..common.block_range import BlockRange, key_block_range
 from ..common.call import Call
 from ..common.seqlen_info import Sequence, find_pages
-from ..common.split_kv import Cursor, Split, SplitKv, has_splits_left, next_split, split_steps
+from ..common.split_kv import Balance, Cursor, Split, has_splits_left, next_split, split_steps
 from ..common.tile_scheduler import Tile
 from ..helpers.tiles import Rows, select_queries
 from .forward_producer import Source
@@ -50,9 +50,9 @@ def packed_rows(tile: Tile, call: Call, LAYOUT: gl.constexpr) -> PackedRows:
 
 
 @gluon.jit
-def next_work(cursor: Cursor, split_kv: SplitKv, call: Call, BLOCK_N: gl.constexpr) -> tuple[WorkTile, Split, Cursor]:
+def next_work(cursor: Cursor, balance: Balance, call: Call, BLOCK_N: gl.constexpr) -> tuple[WorkTile, Split, Cursor]:
     """Returns the next split with its steps, and the cursor after it. Each partition finds them for itself."""
-    tile, split, cursor = next_split(cursor, split_kv, call, BLOCK_N)
+    tile, split, cursor = next_split(cursor, balance, call, BLOCK_N)
     seq, row = trim_to_window(tile.seq, call.band, call.trims_window), tile.number * call.pack_gqa.queries
     whole = key_block_range(row, call.band, seq, call.pack_gqa.queries, BLOCK_N)
     first, stop = split_steps(split, whole)
@@ -123,12 +123,12 @@ def _produce_block(
 
 @gluon.jit
 def producer(
-    q_rows: Rows, keys: Source, values: Source, pipelines: Pipelines, cursor: Cursor, split_kv: SplitKv, call: Call
+    q_rows: Rows, keys: Source, values: Source, pipelines: Pipelines, cursor: Cursor, balance: Balance, call: Call
 ) -> None:
     BLOCK_N: gl.constexpr = keys.desc.block_shape[-2]
     q_count, kv_count = 0, 0
-    while has_splits_left(cursor, split_kv, call):
-        work, _, cursor = next_work(cursor, split_kv, call, BLOCK_N)
+    while has_splits_left(cursor, balance, call):
+        work, _, cursor = next_work(cursor, balance, call, BLOCK_N)
         if work.tile.number >= 0:
             seq, head = work.tile.seq, work.tile.head * call.pack_gqa.heads // call.sizes.group
             _produce_queries(pipelines.q, q_count, q_rows, keys.desc.shape[3], work.tile, call)

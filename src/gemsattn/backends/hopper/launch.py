@@ -147,18 +147,18 @@ def _decoding(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: Tensor
         plan_splits(params, scheduler, False, config, builder.device),
         _multiplied_dims(params.q, params.v, _BOX),
     )
-    split_kv = describe_splits(builder, params, plan, dim_v, config, has_balance=True)
+    splits = describe_splits(builder, params, plan, dim_v, config, has_balance=True)
     call = describe_call(params, scheduler, pack_gqa=pack_gqa, caps_len_q=True)
     output, maps = Output(rows(out), lse, params.empty_lse), TensorMaps(params, _BOX)
     v = None if params.is_latent and dim_v % _BOX == 0 else params.v
     pools = maps.of_pool(params.k, config.block_n), v and maps.of_pool(v, config.block_n), params.k, v
-    args = (rows(params.q), *pools, output, dim_v, split_kv, call)
+    args = (rows(params.q), *pools, output, dim_v, *splits, call)
     # A small tile leaves the registers for a second program, which hides the first one's start.
     registers = 128 if dims.values <= 128 and config.block_n <= 64 else 168
     options = (("num_warps", 4), ("maxnreg", registers), *invariant_options(params))
     constants = dims, config.stages, _speculates(params)
     builder.add(Launch(hopper_decoding, program_count(params, plan, scheduler), args, constants, options))
-    add_join(builder, params, plan, split_kv, output, call, dim_v)
+    add_join(builder, params, plan, splits, output, call, dim_v)
     if params.query_offsets is not None:  # the kernel finds the malformed sequences of a dense batch itself
         fill_output(builder, params, out, lse, caps_len_q=True)
 

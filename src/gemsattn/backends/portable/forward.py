@@ -17,6 +17,7 @@ from ..common.scores import dropout_mask
 from ..common.seqlen_info import TileOffset
 from ..common.softmax import NO_MAX, online_softmax
 from ..common.split_kv import (
+    Balance,
     Split,
     SplitKv,
     even_split,
@@ -154,6 +155,7 @@ def portable_forward(
     mask_rows: Rows,
     output: Output,
     split_kv: SplitKv,
+    balance: Balance,
     call: Call,
     DIM: tl.constexpr,
     DIM_V: tl.constexpr,
@@ -165,12 +167,12 @@ def portable_forward(
     sources = (q_rows, k_rows, v_rows, mask_rows)
     if split_kv is not None:
         let_join_start(CAPABILITY)
-    if split_kv is not None and split_kv.balance is not None:
-        cursor = open_share(split_kv, call, tl.arange(0, LENGTHS_AT_ONCE), BLOCK_N)
-        while has_splits_left(cursor, split_kv, call):
-            tile, split, cursor = next_split(cursor, split_kv, call, BLOCK_N)
+    if balance is not None:
+        cursor = open_share(balance, call, tl.arange(0, LENGTHS_AT_ONCE), BLOCK_N)
+        while has_splits_left(cursor, balance, call):
+            tile, split, cursor = next_split(cursor, balance, call, BLOCK_N)
             if tile.number >= 0:
-                note_slots(split, tile.seq, split_kv.balance)
+                note_slots(split, tile.seq, balance)
                 _attend(
                     tile, split, sources, output, split_kv, call, DIM, DIM_V, BLOCK_M, BLOCK_N, PRECISION, CAPABILITY
                 )

@@ -109,12 +109,12 @@ def forward(
     tiles = config.block_m, config.block_n, precision(params, config, device), device.capability
     for v, written in zip(value_slices(params.v, config), value_slices(out, config), strict=True):
         dim_v, output = v.shape[3], Output(rows(written), lse, params.empty_lse)
-        split_kv = describe_splits(builder, params, plan, dim_v, config, has_balance) if may_split else None
+        splits = describe_splits(builder, params, plan, dim_v, config, has_balance) if may_split else None
         values = None if _reads_values_in_keys(params, config) else rows(v)
-        args = (rows(params.q), rows(params.k), values, mask_rows(params), output, split_kv, call)
+        args = (rows(params.q), rows(params.k), values, mask_rows(params), output, *(splits or (None, None)), call)
         builder.add(Launch(portable_forward, programs, args, (params.q.shape[3], dim_v, *tiles), options))
-        if split_kv is not None:
-            add_join(builder, params, plan, split_kv, output, call, dim_v)
+        if splits is not None:
+            add_join(builder, params, plan, splits, output, call, dim_v)
     if params.query_offsets is not None:  # the kernel finds the malformed sequences of a dense batch itself
         fill_output(builder, params, out, lse, caps_len_q)
 

@@ -250,6 +250,7 @@ def build(case: Case, where: torch.device, with_holes: bool = False) -> FwdParam
         queries,
         keys and _with_key_details(case, keys, where),
         num_splits=case.num_splits,
+        is_latent="latent" in features,
     )
     if case.segment_ids:
         params = params._replace(masking=params.masking._replace(segment_ids=_segment_ids(case, params, where)))

@@ -42,14 +42,6 @@ class Lists(NamedTuple):
     capacity: int
 
 
-class ListedBlocks(NamedTuple):
-    """Points to all the lists of a `BlockMask`."""
-
-    partial: Lists
-    full: Lists | None
-    are_short: int  # 1 or 0
-
-
 @triton.jit
 def _row_at(index: tl.tensor, grid: ClassGrid, heads: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Returns the batch entry, head and number of a row of blocks, and a pointer to its classes."""
@@ -155,7 +147,9 @@ def _short_list_classes(
 
 @triton.jit
 def classify_short_lists(
-    lists: ListedBlocks,
+    partial: Lists,
+    full: Lists,
+    are_short: tl.tensor,
     grid: ClassGrid,
     batch: tl.tensor,
     first_head: tl.tensor,
@@ -166,11 +160,11 @@ def classify_short_lists(
     """Classifies the rows of blocks that a tile meets. Other programs may do so too, so each class is written once."""
     first, columns = first_query // grid.height, tl.arange(0, _SHORT)
     rows = tl.minimum((first_query + queries - 1) // grid.height + 1, grid.rows) - first
-    for step in loop_range(0, heads * rows * lists.are_short):
+    for step in loop_range(0, heads * rows * are_short):
         head, row = first_head + step // rows, first + step % rows
-        classes = _short_list_classes(lists.partial, batch, head, row, PARTIAL_BLOCK)
-        if lists.full is not None:
-            classes = tl.maximum(classes, _short_list_classes(lists.full, batch, head, row, FULL_BLOCK))
+        classes = _short_list_classes(partial, batch, head, row, PARTIAL_BLOCK)
+        if full is not None:
+            classes = tl.maximum(classes, _short_list_classes(full, batch, head, row, FULL_BLOCK))
         start = grid.base + (batch * grid.batch_stride + head * grid.head_stride + row * grid.row_stride)
         tl.store(start + columns, classes, columns < grid.columns)
     tl.debug_barrier()
@@ -202,10 +196,11 @@ def _lists(counts: TensorRef, columns: TensorRef) -> Lists:
     )
 
 
-def describe_lists(lists: BlockLists[TensorRef], blocks: BlockClasses[TensorRef]) -> ListedBlocks:
+def describe_lists(lists: BlockLists[TensorRef], blocks: BlockClasses[TensorRef]) -> tuple[Lists, Lists | None, int]:
+    """Returns the partial lists, any full ones, and 1 if all are short."""
     partial, *full = map(_lists, lists.tensors[::2], lists.tensors[1::2])
     longest = max(blocks.classes.shape[3], *[each.capacity for each in (partial, *full)])
-    return ListedBlocks(partial, full[0] if full else None, int(longest <= _SHORT.value))
+    return partial, full[0] if full else None, int(longest <= _SHORT.value)
 
 
 def listed_classes(
