@@ -5,7 +5,7 @@ import torch
 
 from gemsattn.core.params import Masking
 from gemsattn.ops.forward import forward
-from tests.backends.checks import check_forward
+from tests.backends.checks import assert_outputs, check_forward, fences
 from tests.helpers import CAUSAL, HALF, assert_counts, needs_hopper, randn, size, with_rules
 from tests.sequences import make_call, scored, slopes
 from tests.watching import launched
@@ -38,12 +38,16 @@ def test_latent_attention_reads_its_cache_once(len_q, heads, page_size, num_spli
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize(("keys", "lens_q"), [("dense", (3, 3)), ("cached", (1, 1)), ("packed", (2, 19))])
+@pytest.mark.parametrize(
+    ("keys", "lens_q"), [("dense", (3, 3)), ("cached", (1, 1)), ("packed", (2, 19)), ("paged", (1, 2, 19))]
+)
 def test_latent_attention_in_other_layouts(keys, lens_q):
     options = {"leftpad": [5, 70], "batch_index": [2, 0]} if keys == "cached" else {}
-    lens_k = (LENS_K[0],) * 2 if keys == "dense" else LENS_K
-    with decoding_rule():
-        check_forward("hopper", latent_call(lens_q, lens_k, keys, heads=8, dtype=torch.float16, **options))
+    lens_k = (LENS_K[0],) * 2 if keys == "dense" else (*LENS_K, 30)[: len(lens_q)]
+    params = latent_call(lens_q, lens_k, keys, heads=8, dtype=torch.float16, **options)
+    with decoding_rule(), fences():
+        assert_outputs(forward(params), params)
+    assert_counts("hopper", forward=2 if keys == "paged" else 1)  # decodings beside a prefill get a pass of their own
 
 
 @pytest.mark.parametrize("num_splits", [1, 3])

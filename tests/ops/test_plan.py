@@ -147,3 +147,14 @@ def test_a_job_meets_few_rules_whatever_its_lengths_and_batches(job, direction):
     heads = (16, 4 if "grouped" in features else 16)
     cases = [Case(direction, "bfloat16", batch, *heads, n, n, dim, dim, features) for batch in batches for n in lengths]
     assert len({next(tables.shipped(device).matching(case.config_key(device))).origin for case in cases}) <= 4
+
+
+@pytest.mark.parametrize(("sequences", "total"), [(2, 4096), (128, 2175)])
+def test_a_packed_prefill_with_packed_heads_is_neither_split_nor_padded(sequences, total):
+    q, k = (torch.empty(1, heads, total, 576, dtype=torch.bfloat16, device="meta") for heads in (128, 1))
+    packed = Sequences(torch.empty(sequences + 1, dtype=torch.int32), 2048)
+    params = describe_call([q, k, k[..., :512]])._replace(query_sequences=packed, key_sequences=packed)
+    rule = Rule("", PortableConfig(64, 32, 1, pack_heads=True, split_below=1))
+    main, combine, _ = compile_pass(params, device=uncompiled_sm90(), rule=rule).launches
+    assert main.programs <= 2 * (total + sequences)
+    assert combine.programs == 0

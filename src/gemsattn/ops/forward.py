@@ -112,8 +112,7 @@ def _plan_kernels(
             decoding = functools.partial(add_launches, _with_queries(params, max_length=DECODING, leaves_longer=True))
             if planner.choose(_with_queries(params, max_length=1), "forward", decoding).config.pack_heads:
                 prefill = functools.partial(add_launches, _with_queries(params, min_length=DECODING + 1))
-                if not (plan := planner.choose(params, "forward", prefill)).config.pack_heads:
-                    return plan
+                return planner.choose(params, "forward", prefill)
         except NoPlanError:
             pass  # the whole batch may still find a rule, and otherwise raises below
         builder.roll_back_to(mark)

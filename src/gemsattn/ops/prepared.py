@@ -56,7 +56,7 @@ def prepared(
 
     `options` must cover all that `prepare` reads besides the tensors' layouts. What it returns must keep no tensor.
     """
-    sizes: list[Any] = [prepare, tables.version, invariance.is_on, options]
+    sizes: list[Any] = [prepare, tables.version, is_invariant := invariance.is_on, options]
     addresses, distinct, last, last_address = [], [], None, -1
     try:
         for tensor in tensors:
@@ -80,7 +80,10 @@ def prepared(
         raise NoLayoutError(str(error)) from None
     found = _prepared.get(whole_key := (*sizes, *traits))
     if found is None:
-        found = _prepared[whole_key] = prepare(tensors, *details)
+        found = prepare(tensors, *details)
+        if invariance.is_on != is_invariant:  # another thread has switched it meanwhile
+            return found, addresses
+        _prepared[whole_key] = found
         if len(_prepared) > REMEMBERED:
             _prepared.popitem(last=False)
     if is_aligned and not has_padding:

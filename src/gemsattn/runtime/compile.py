@@ -65,7 +65,7 @@ def _source(launch: Launch) -> Any:
 
 def _compile(launch: Launch, source: Any, device: Device) -> Any:
     # Newer Tritons fuse multiplies and adds only if asked.
-    options: dict[str, Any] = {**dict(launch.options), "enable_fp_fusion": True}
+    options: dict[str, Any] = {"enable_fp_fusion": True, **dict(launch.options)}
     if device.is_simulated:  # Hopper lacks some instructions of sm120, whose 16-bit products are those of sm89
         options["arch"] = device.arch if device.capability < 90 else ARCH_WITHOUT_WGMMA
     compiled = runtime.triton_compat.compile_source(source, device.target, options)

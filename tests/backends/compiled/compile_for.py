@@ -8,6 +8,7 @@ import warnings
 
 import torch
 
+from gemsattn.core import invariance
 from gemsattn.core.params import FLOAT8, Dropout, FwdParams, Masking, NewTokens, Scoring, Sequences
 from gemsattn.ops.dry_run import compile_pass
 from gemsattn.runtime.compile import find_binaries
@@ -48,6 +49,7 @@ def report(binary, rule):
     compiled = binary.compiled
     facts = {"kernel": compiled.name, "rule": rule, "hash": compiled.hash}
     facts |= {"bytes": len(compiled.kernel), "fits": binary.fits}
+    facts |= {"may_fuse": bool(re.search(r"\b(add|sub|mul)\.f32", compiled.asm.get("ptx", "")))}
     facts |= {"wgmma": "wgmma.mma_async" in compiled.asm.get("ptx", "")}
     facts |= {"moves_scores": bool(re.search(r"convert_layout .*xf32, #mma> -> .*#blocked", compiled.asm["ttgir"]))}
     if "ampere" in compiled.name:
@@ -60,7 +62,8 @@ def main(gpu, calls):
     device = GPUS[gpu]
     for call in calls:
         params, directions = describe_call(*call), ["forward"]
-        if not {"paged", "decoding", "float8", "short"} & set(call):
+        invariance.switch("invariant" in call)
+        if not {"paged", "decoding", "float8", "short", "invariant"} & set(call):
             directions += ["backward", *["bias_gradient"] * ("bias" in call)]
         if "tangent" in call:
             plan, launches, _ = compile_tangent(params, device)

@@ -170,6 +170,19 @@ def test_the_float8_forward_compiles_to_fast_code():
     assert (main["serialised"], main["spilled"]) == (False, 0)
 
 
+def test_latent_decoding_compiles_to_fast_code():
+    main, _ = compile_for("sm90", [("bfloat16", 576, None, 0, 0.1, "decoding", "paged", "latent")])
+    assert (main["kernel"], main["serialised"]) == ("hopper_decoding", False)
+    assert main["spilled"] <= 160  # outside its loop
+
+
+def test_batch_invariant_kernels_leave_ptxas_no_multiply_add_to_fuse():
+    calls = [("bfloat16", 128, None, 0, 0.1, "invariant", *more) for more in ((), ("decoding", "paged"))]
+    main = [binary for binary in compile_for("sm90", calls) if binary["kernel"].startswith("hopper")]
+    assert [binary["kernel"] for binary in main] == ["hopper_forward", "hopper_decoding"]
+    assert not any(binary["may_fuse"] or binary["serialised"] for binary in main)
+
+
 def test_only_tiles_that_mix_layouts_go_without_wgmma():
     call = ("float32", 64, None, None, 0.1)
     plain, mixed = (compile_for("sm90", [each]) for each in (call, (*call, "narrow values")))

@@ -25,11 +25,11 @@ class Balance(NamedTuple):
     """Lets a launch under PackGQA divide the keys by the lengths on the device."""
 
     slots: tl.tensor  # int32 (B, 2), for the forward to write: a sequence's first slot, and its splits. May be null
-    batch: int
+    batch: int  # of the scheduler: 1 under `PackGQA.is_unpadded`
     num_splits: int  # of each sequence, if they are even; 0 if they never are
     shares: int  # of a skewed batch; 0 keeps the splits even
-    least: int  # blocks that are worth a split
-    overhead: int  # blocks that take as long as starting on a sequence
+    min_blocks: int  # that are worth a split
+    startup_blocks: int  # that take as long as starting on a sequence
 
 
 class SplitKv(NamedTuple):
@@ -47,7 +47,8 @@ class Split(NamedTuple):
     count: tl.tensor
     slot: tl.tensor
     is_even: tl.tensor
-    first: tl.tensor  # unless it is even: its steps, which may reach beyond the tile's on either side
+    # The steps of a split that is not even, counted from the tile's first. `split_steps` cuts them to the tile's.
+    first: tl.tensor
     stop: tl.tensor
 
 
@@ -56,7 +57,7 @@ class Cursor(NamedTuple):
 
     batch: tl.tensor  # the next sequence
     start: tl.tensor  # where that starts, counting the costs of all before it
-    size: tl.tensor  # of a share
+    share_size: tl.tensor
     is_even: tl.tensor
 
 
@@ -75,7 +76,7 @@ def _cost(batch: tl.tensor, balance: Balance, call: Call, BLOCK_N: tl.constexpr)
     has_work = batch < balance.batch
     if call.seqlens.cu_seqlens_q is not None:
         has_work &= (seq.len_q > 0) & is_in_launch(seq, call.seqlens)
-    return tl.where(has_work, steps.stop - steps.first + balance.overhead, 0)
+    return tl.where(has_work, steps.stop - steps.first + balance.startup_blocks, 0)
 
 
 @triton.jit
@@ -94,7 +95,7 @@ def open_share(balance: Balance, call: Call, lanes: tl.tensor, BLOCK_N: tl.const
         batch, size = share // balance.num_splits, zero + 1
         start = batch * balance.num_splits
     else:
-        least = tl.maximum(tl.minimum(balance.least + balance.overhead, mean), 1)
+        least = tl.maximum(tl.minimum(balance.min_blocks + balance.startup_blocks, mean), 1)
         size = tl.maximum((total + balance.shares - 1) // balance.shares, least)
         low = tl.minimum(share, (total + size - 1) // size) * size
         batch, start, passed, chunk = zero, zero, zero, zero
@@ -108,20 +109,20 @@ def open_share(balance: Balance, call: Call, lanes: tl.tensor, BLOCK_N: tl.const
 
 @triton.jit
 def has_splits_left(cursor: Cursor, balance: Balance, call: Call) -> tl.tensor:
-    return (cursor.batch < balance.batch) & (cursor.start // cursor.size <= _share(call))
+    return (cursor.batch < balance.batch) & (cursor.start // cursor.share_size <= _share(call))
 
 
 @triton.jit
 def next_split(cursor: Cursor, balance: Balance, call: Call, BLOCK_N: tl.constexpr) -> tuple[Tile, Split, Cursor]:
     """Returns this program's tile of the next sequence, its split of that, and the cursor after it."""
-    share, size = _share(call), cursor.size
+    share, size = _share(call), cursor.share_size
     tiles = call.scheduler.heads * call.scheduler.tiles_per_head
     index = cursor.batch * tiles + tl.program_id(0) % tiles
     tile = query_tile(index, call.scheduler, call.sizes, call.seqlens, call.pack_gqa, None)
     stop = cursor.start + tl.where(cursor.is_even, balance.num_splits, _cost(cursor.batch, balance, call, BLOCK_N))
-    first_share, first = cursor.start // size, share * size - cursor.start - balance.overhead
+    first_share, first = cursor.start // size, share * size - cursor.start - balance.startup_blocks
     count = (stop - 1) // size - first_share + 1
-    # No two splits have the same sum of their sequence and their share.
+    # The slot is `sequence + share`. From each split to the next at least one of the two rises, so it is unique.
     split = Split(share - first_share, count, cursor.batch + share, cursor.is_even, first, first + size)
     return tile, split, Cursor(cursor.batch + 1, stop, size, cursor.is_even)
 
@@ -130,7 +131,8 @@ def next_split(cursor: Cursor, balance: Balance, call: Call, BLOCK_N: tl.constex
 def even_split(seq: Sequence, split_kv: SplitKv, call: Call) -> Split:
     """Returns this program's split in a launch without a `Balance`, which runs all tiles once for each split."""
     number = tl.program_id(0) // call.scheduler.tiles
-    return Split(number, split_kv.num_splits, seq.batch * split_kv.num_splits + number, number >= 0, number, number)
+    is_even, unused = number >= 0, number * 0
+    return Split(number, split_kv.num_splits, seq.batch * split_kv.num_splits + number, is_even, unused, unused)
 
 
 @triton.jit

@@ -37,6 +37,7 @@ class PackGQA(NamedTuple):
 
     heads: int
     queries: int
+    is_unpadded: int  # 1 if packed sequences lie in slots; 0 if each has as many tiles as the longest
 
 
 class TileCoord(NamedTuple):
@@ -66,15 +67,15 @@ def tile_coord(index: tl.tensor, scheduler: TileScheduler) -> TileCoord:
 
 @triton.jit
 def find_slot(
-    slot: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, ROWS: tl.constexpr
+    slot: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, rows: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the sequence that a slot belongs to, and the slot's number within it, by binary search."""
     low, high = slot * 0, slot * 0 + sequences
     while high - low > 1:
         middle = (low + high) // 2
-        reached = load_clamped(cu_seqlens + middle, 0, total) // ROWS + middle <= slot
+        reached = load_clamped(cu_seqlens + middle, 0, total) // rows + middle <= slot
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    return low, slot - load_clamped(cu_seqlens + low, 0, total) // ROWS - low
+    return low, slot - load_clamped(cu_seqlens + low, 0, total) // rows - low
 
 
 @triton.jit
@@ -87,14 +88,14 @@ def is_in_launch(seq: Sequence, seqlens: SeqlenInfo) -> tl.tensor:
 def query_tile(
     index: tl.tensor, scheduler: TileScheduler, sizes: Sizes, seqlens: SeqlenInfo, pack_gqa: PackGQA, ROWS: tl.constexpr
 ) -> Tile:
-    """Returns the tile of queries at `index`.
-
-    Under PackGQA there are few queries to cover, and each sequence gets as many tiles as the longest.
-    """
+    """Returns the tile of queries at `index`."""
     batch, head, tile_in_head = tile_coord(index, scheduler)
     number = scheduler.tiles_per_head - 1 - tile_in_head
-    if seqlens.cu_seqlens_q is not None and pack_gqa is None:
-        batch, number = find_slot(number, seqlens.cu_seqlens_q, seqlens.sequences, sizes.len_q, ROWS)
+    if seqlens.cu_seqlens_q is not None:
+        if pack_gqa is None:
+            batch, number = find_slot(number, seqlens.cu_seqlens_q, seqlens.sequences, sizes.len_q, ROWS)
+        elif pack_gqa.is_unpadded != 0:
+            batch, number = find_slot(number, seqlens.cu_seqlens_q, seqlens.sequences, sizes.len_q, pack_gqa.queries)
     seq = sequence_at(batch, sizes, seqlens)
     if seqlens.cu_seqlens_q is not None:
         row = number * (ROWS if pack_gqa is None else pack_gqa.queries)

@@ -192,7 +192,7 @@ class BlockMaskBuilder:
         """Returns a block mask for these tile sizes. By key, or under PackGQA, one head of it serves several."""
         params = self._params
         call_sizes, ids, (len_q, len_k) = sizes(params), params.masking.segment_ids or (), params.longest
-        heads_per_tile, height = pack_gqa or (call_sizes.group if by_key else 1, block_m)
+        heads_per_tile, height, _ = pack_gqa or (call_sizes.group if by_key else 1, block_m, 0)
         query_blocks, key_blocks = -(-len_q // height), -(-len_k // block_n)
         tiles, blocks = (key_blocks, query_blocks) if by_key else (query_blocks, key_blocks)
         of_mod, lists = self._of_mod, None if by_key else params.masking.block_lists

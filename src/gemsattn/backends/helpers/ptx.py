@@ -12,10 +12,13 @@ def fast_tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_each(pointers: tl.tensor) -> tl.tensor:
-    """Loads elements of 16 bits or more, which no kernel writes, in whatever layout the pointers have."""
+    """Loads elements that no kernel writes, in whatever layout the pointers have."""
     BITS: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth
     addresses = pointers.to(tl.int64)
-    if BITS == 16:
+    if BITS == 8:
+        halves = tl.inline_asm_elementwise("ld.global.nc.u8 $0, [$1];", "=h,l", [addresses], tl.int16, True, 1)
+        words = halves.to(tl.int8)
+    elif BITS == 16:
         words = tl.inline_asm_elementwise("ld.global.nc.b16 $0, [$1];", "=h,l", [addresses], tl.int16, True, 1)
     elif BITS == 32:
         words = tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [addresses], tl.int32, True, 1)

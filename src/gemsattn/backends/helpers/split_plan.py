@@ -17,7 +17,8 @@ from .combine_splits import PDL_CAPABILITY, Output, combine_splits
 from .tiles import rows_per_program
 
 _SPLIT_TAIL, _PDL_CAPABILITY = SPLIT_TAIL.value, PDL_CAPABILITY.value
-# Every program reads all lengths, so a larger batch always gets shares, and those fill no more than so many waves.
+# Every program reads all lengths, so the cost grows with both. Even splits have programs for each sequence,
+# so a large batch always gets shares, and those are limited.
 _LARGEST_EVEN_BATCH, _MOST_WAVES = 512, 16
 _JOINS_PER_MULTIPROCESSOR = 16  # that run at once
 
@@ -35,14 +36,22 @@ class SplitPlan(NamedTuple):
         return self.num_splits > 1 or self.shares > 0
 
 
+def _is_ragged_prefill(params: FwdRefs) -> bool:
+    """Says whether padding packed queries to the longest sequence would more than double them, and they are many."""
+    len_q = params.longest[0]
+    return params.query_offsets is not None and len_q > DECODING and params.batch * len_q > 2 * params.q.shape[2]
+
+
 def packed_tiles(params: FwdRefs, block_m: int) -> tuple[PackGQA, TileScheduler]:
     """Packs as many heads of a group as divide it and fit a tile. The tiles run sequence by sequence."""
     heads, group = params.q.shape[1], params.q.shape[1] // params.k.shape[1]
     packed = group if group <= block_m else next(n for n in range(block_m, 0, -1) if group % n == 0)
-    pack_gqa = PackGQA(packed, block_m // packed)
-    tiles_per_head = max(1, -(-params.longest[0] // pack_gqa.queries))
-    tiles = params.batch * heads // packed * tiles_per_head
-    return pack_gqa, TileScheduler(tiles, tiles_per_head, heads // packed, 1, 0)
+    pack_gqa = PackGQA(packed, block_m // packed, int(_is_ragged_prefill(params)))
+    if pack_gqa.is_unpadded:
+        batch, tiles_per_head = 1, params.q.shape[2] // pack_gqa.queries + params.batch
+    else:
+        batch, tiles_per_head = params.batch, max(1, -(-params.longest[0] // pack_gqa.queries))
+    return pack_gqa, TileScheduler(batch * heads // packed * tiles_per_head, tiles_per_head, heads // packed, 1, 0)
 
 
 def _best_splits(programs: int, wave: int, most: int) -> int:
@@ -68,11 +77,10 @@ def plan_splits(
     if left is not None and not params.masking.top_left:
         len_k = min(len_k, left + len_q)
     programs, wave = scheduler.tiles, config.split_below * device.multiprocessors
-    if params.query_offsets is not None:
-        # Splits are padded to the longest sequence, which must not cost much. Most tiles of a padded grid are idle.
-        if len_q > DECODING and params.batch * len_q > 2 * params.q.shape[2]:
-            return SplitPlan(1, 0)
-        programs //= scheduler.tiles_per_head if config.pack_heads else 1
+    if _is_ragged_prefill(params):  # partial results are padded to the longest sequence
+        return SplitPlan(1, 0)
+    if params.query_offsets is not None and config.pack_heads and len_q <= DECODING:
+        programs //= scheduler.tiles_per_head  # most such sequences have one query, and their other tiles are idle
     if params.num_splits:
         return SplitPlan(max(1, min(params.num_splits, -(-len_k // config.block_n))), 0)
     if not wave or (most := len_k // config.split_keys) <= 1:
@@ -93,8 +101,9 @@ def describe_splits(
     slots, balance = batch * plan.num_splits, None
     if has_balance:
         least = -(-config.split_keys // config.block_n)
-        balance = Balance(reserve((batch, 2), torch.int32), batch, *plan, least, -(-least // 2))
-        slots = batch + max(slots, plan.shares)
+        scheduled = 1 if _is_ragged_prefill(params) else batch
+        balance = Balance(reserve((batch, 2), torch.int32), scheduled, *plan, least, -(-least // 2))
+        slots = batch + max(slots if plan.num_splits > 1 else 0, plan.shares)
     height, width = params.longest[0], max(16, 1 << (dim - 1).bit_length()) + _SPLIT_TAIL
     shape = (slots, params.q.shape[1], height, width) if plan.needs_join else (1,)
     return SplitKv(reserve(shape, torch.float32), height, plan.num_splits), balance

@@ -4,7 +4,7 @@ One warpgroup, the leader, computes the scores, the softmax, and P @ V for the f
 more, so for wider values it hands P to a follower, which takes the rest. In latent attention the values are the first
 columns of the keys, and are read from the keys' buffers.
 
-A row goes through the same arithmetic as in `forward`, so without splits both give the same bits.
+A row goes through the same arithmetic as in `forward`, on which `batch_invariant` relies.
 """
 
 from typing import NamedTuple
@@ -89,7 +89,7 @@ def _hand_over(handover: Handover, count: gl.tensor, p: gl.tensor, factors: gl.t
 
 
 @gluon.jit
-def _wait_block(pipeline: Pipeline, count: gl.tensor, DIM: gl.constexpr) -> gl.tuple:
+def _wait_tile(pipeline: Pipeline, count: gl.tensor, DIM: gl.constexpr) -> gl.tuple:
     splits = wait_splits(pipeline, count, DIM)
     fence_async_shared()  # threads may have written it, not TMA
     return splits
@@ -198,11 +198,11 @@ def _leader(
             work = WorkTile(tile, found.row, found.iterator, found.scale_log2)
             note_slots(split, tile.seq, into.balance)
             softmax, acc = _empty_softmax(work, split, call, BLOCK_N, DTYPE), zero_splits(OWN, BOX)
-            _wait_block(pipelines.q, q_count, DIMS.keys)
+            _wait_tile(pipelines.q, q_count, DIMS.keys)
             for step in range(work.iterator.block_range.first, work.iterator.block_range.stop):
-                # The sign of `kv_count` is 0. It keeps Q's matrix descriptors from being hoisted, and spilled.
+                # The compiler cannot tell that this stage is 0, or it would hoist Q's matrix descriptors and spill.
                 q = splits_at(pipelines.q.buffers, kv_count >> 31, DIMS.keys)
-                entry, k = block_at(step, work.iterator, None, None), _wait_block(pipelines.k, kv_count, DIMS.keys)
+                entry, k = block_at(step, work.iterator, None, None), _wait_tile(pipelines.k, kv_count, DIMS.keys)
                 scores = warpgroup_mma_wait(0, deps=[issue_qk(q, k)])
                 if pipelines.v is not None:
                     consumer_release(pipelines.k.barriers, kv_count)
@@ -217,7 +217,7 @@ def _leader(
                 if handover is not None:
                     factors = rescale_factor(softmax.row_max, before.row_max, call.scaling)
                     _hand_over(handover, kv_count + q_count, operand, factors)
-                v = k if pipelines.v is None else _wait_block(pipelines.v, kv_count, DIMS.values)
+                v = k if pipelines.v is None else _wait_tile(pipelines.v, kv_count, DIMS.values)
                 acc = warpgroup_mma_wait(0, deps=issue_accumulate(operand, v, acc) + [operand])[:-1]
                 consumer_release((pipelines.k if pipelines.v is None else pipelines.v).barriers, kv_count)
                 kv_count += 1
@@ -244,7 +244,7 @@ def _follower(
         if work.tile.number >= 0:
             acc = zero_splits(DIMS.values - FIRST, BOX)
             for _ in range(work.iterator.block_range.first, work.iterator.block_range.stop):
-                v = _wait_block(values, kv_count, STORED)[LEADER_BOXES:]
+                v = _wait_tile(values, kv_count, STORED)[LEADER_BOXES:]
                 await_phase(handover.barriers.full, kv_count + q_count)
                 operand = handover.p.load(operand_layout(acc[0].shape[1]))
                 rescale = handover.factors.load(_row_layout(BLOCK_N))

@@ -73,6 +73,8 @@ def _sources(params: BwdRefs) -> tuple[Rows | None, ...]:
 
 def invariant_configs(params: FwdRefs, spec: Spec, config: PortableConfig) -> list[PortableConfig]:
     """Keeps the tiles and the warps, which decide the order of every sum."""
+    if spec.value_dim % config.value_slices:
+        return []
     base = replace(config, pack_heads=params.longest[0] <= DECODING, split_below=0, survey=True)
     return [replace(base, stages=stages) for stages in range(config.stages, 0, -1)]
 

@@ -150,9 +150,8 @@ def gather(base: tl.tensor, byte_offsets: tl.tensor) -> tl.tensor:
     Triton would coalesce a load for each score, and then take the block through shared memory to the scores' layout.
     """
     pointers = (base.to(tl.pointer_type(tl.int8)) + byte_offsets).to(base.dtype)
-    DTYPE: tl.constexpr = pointers.dtype.element_ty
     IS_BLOCK: tl.constexpr = len(pointers.shape) == 2 and pointers.shape[0] > 1 and pointers.shape[1] > 1
-    if not INTERPRETED and IS_BLOCK and DTYPE.primitive_bitwidth > 8 and is_plain_triton_on_nvidia(pointers):
+    if not INTERPRETED and IS_BLOCK and is_plain_triton_on_nvidia(pointers):
         values = load_each(pointers)
     else:
         values = tl.load(pointers)
