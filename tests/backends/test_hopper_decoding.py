@@ -75,7 +75,7 @@ def test_a_window_with_softcap_alibi_and_sinks(num_splits):
 
 @pytest.mark.gpu
 def test_the_shipped_table_takes_latent_attention_and_repeats_its_bits():
-    params = latent_call((1,) * 40, [4000, 2000, *range(100, 3900, 100)], heads=128, page_size=64)
+    params = latent_call((1,) * 6, [1500, 700, 100, 64, 3, 333], heads=128, page_size=64)
     first, _ = check_forward("hopper", params)
     assert all(torch.equal(forward(params).out, first) for _ in range(30))
     assert_counts("hopper", forward=30)

@@ -20,6 +20,7 @@ class BlockMask(NamedTuple):
     batch_stride: int
     head_stride: int
     tile_stride: int
+    follows_lists: tl.constexpr  # whether a block that is partial here is never full in the lists of a `BlockMask`
 
 
 class BlockIterator(NamedTuple):

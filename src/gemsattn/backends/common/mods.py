@@ -78,7 +78,13 @@ def _apply_function(scores: tl.tensor, position: tl.tuple, mod: MaskMod) -> tl.t
 
 @triton.jit
 def mask_by_mod(
-    scores: tl.tensor, index: ScoreIndex, mod: MaskMod, listed: ClassGrid, pack_gqa: PackGQA, BY_KEY: tl.constexpr
+    scores: tl.tensor,
+    index: ScoreIndex,
+    mod: MaskMod,
+    listed: ClassGrid,
+    pack_gqa: PackGQA,
+    NEVER_FULL: tl.constexpr,
+    BY_KEY: tl.constexpr,
 ) -> tl.tensor:
     """Applies a `mask_mod`. With a `BlockMask` it decides only in the blocks that are `listed` as partial."""
     position = mod_position(index, BY_KEY)
@@ -87,11 +93,10 @@ def mask_by_mod(
     else:
         kind = _class_of(listed, position, index.offset, pack_gqa)
         hidden = tl.where(kind == BAD_BLOCK, float("nan"), -float("inf"))
-        if len(kind.shape) != 0:
-            others = tl.where(kind == FULL_BLOCK, scores, hidden)
-            scores = tl.where(kind == PARTIAL_BLOCK, _apply_function(scores, position, mod), others)
-        elif kind == PARTIAL_BLOCK:  # a branch saves two selections for each score
-            scores = _apply_function(scores, position, mod)
-        else:
-            scores = tl.where(kind == FULL_BLOCK, scores, hidden)
+        masked = _apply_function(scores, position, mod)
+        if not NEVER_FULL:
+            masked = tl.where(kind == PARTIAL_BLOCK, masked, tl.where(kind == FULL_BLOCK, scores, hidden))
+        elif kind != PARTIAL_BLOCK:  # a rare branch, so that nothing above waits for the class
+            masked = tl.broadcast(hidden, masked)[0]
+        scores = masked
     return scores

@@ -18,6 +18,7 @@ from .call import Call
 from .seqlen_info import Sequence, sequence_at
 from .tile_scheduler import Tile, is_in_launch, query_tile
 
+LENGTHS_AT_ONCE = tl.constexpr(512)
 SPLIT_TAIL = tl.constexpr(4)  # `row_max` and `row_sum` follow a split's accumulator, and keep the next one aligned
 
 
@@ -26,8 +27,9 @@ class Balance(NamedTuple):
 
     slots: tl.tensor  # int32 (B, 2), for the forward to write: a sequence's first slot, and its splits. May be null
     batch: int  # of the scheduler: 1 under `PackGQA.is_unpadded`
-    num_splits: int  # of each sequence, if they are even; 0 if they never are
+    num_splits: int  # of each sequence, if they are even
     shares: int  # of a skewed batch; 0 keeps the splits even
+    rounds: int  # the even splits for each of those shares
     min_blocks: int  # that are worth a split
     startup_blocks: int  # that take as long as starting on a sequence
 
@@ -53,7 +55,7 @@ class Split(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """Walks through a share. Under even splits a share has a size of 1, and a sequence has one for each split."""
+    """Walks through a share. Under even splits, each split costs 1."""
 
     batch: tl.tensor  # the next sequence
     start: tl.tensor  # where that starts, counting the costs of all before it
@@ -81,22 +83,27 @@ def _cost(batch: tl.tensor, balance: Balance, call: Call, BLOCK_N: tl.constexpr)
 
 @triton.jit
 def open_share(balance: Balance, call: Call, lanes: tl.tensor, BLOCK_N: tl.constexpr) -> Cursor:
-    """Finds this program's first sequence. `lanes` counts from 0, and sets how many lengths are read at once."""
+    """Finds this program's first sequence. `lanes` counts from 0 to `LENGTHS_AT_ONCE`."""
     share = _share(call)
     zero = share * 0
     total, most, chunk = zero, zero, zero
     while (chunk < balance.batch) & (balance.shares > 0):
         costs = _cost(chunk + lanes, balance, call, BLOCK_N)
         total, most, chunk = total + tl.sum(costs, 0), tl.maximum(most, tl.max(costs, 0)), chunk + lanes.shape[0]
-    mean = (total + balance.batch - 1) // balance.batch
-    # Shares that cut through sequences have more starts and joins, which cost about as much as an eighth of skew.
-    is_even = (most - most // 8 <= mean) & (balance.num_splits > 0)
+    size, is_even = zero + 1, share >= 0
+    if balance.shares > 0:
+        startup, mean = balance.startup_blocks, (total + balance.batch - 1) // balance.batch
+        least = tl.maximum(tl.minimum(balance.min_blocks + startup, mean), 1)
+        size = tl.maximum((total + balance.shares - 1) // balance.shares, least)
+        even_cost = ((most - startup + balance.num_splits - 1) // balance.num_splits + startup) * balance.rounds
+        # A share that cuts through sequences has one more start, and its partial results have to be joined.
+        is_even = even_cost <= size + startup + size // 16
     if is_even:
-        batch, size = share // balance.num_splits, zero + 1
+        # Splits run side by side. Whole sequences follow each other in a program, which reads the lengths only once.
+        size = tl.where(balance.num_splits == 1, zero + balance.rounds, 1)
+        batch = share * size // balance.num_splits
         start = batch * balance.num_splits
     else:
-        least = tl.maximum(tl.minimum(balance.min_blocks + balance.startup_blocks, mean), 1)
-        size = tl.maximum((total + balance.shares - 1) // balance.shares, least)
         low = tl.minimum(share, (total + size - 1) // size) * size
         batch, start, passed, chunk = zero, zero, zero, zero
         while (chunk < balance.batch) & (passed <= low):
@@ -119,7 +126,9 @@ def next_split(cursor: Cursor, balance: Balance, call: Call, BLOCK_N: tl.constex
     tiles = call.scheduler.heads * call.scheduler.tiles_per_head
     index = cursor.batch * tiles + tl.program_id(0) % tiles
     tile = query_tile(index, call.scheduler, call.sizes, call.seqlens, call.pack_gqa, None)
-    stop = cursor.start + tl.where(cursor.is_even, balance.num_splits, _cost(cursor.batch, balance, call, BLOCK_N))
+    stop = cursor.start + balance.num_splits
+    if cursor.is_even == 0:
+        stop = cursor.start + _cost(cursor.batch, balance, call, BLOCK_N)
     first_share, first = cursor.start // size, share * size - cursor.start - balance.startup_blocks
     count = (stop - 1) // size - first_share + 1
     # The slot is `sequence + share`. From each split to the next at least one of the two rises, so it is unique.

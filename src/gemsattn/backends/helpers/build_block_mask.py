@@ -6,7 +6,7 @@ import triton.language as tl
 
 from ...core.layout import TensorRef, leading_strides
 from ...core.params import FwdRefs
-from ...runtime.launch import Launch
+from ...runtime.launch import Constant, Launch
 from ...runtime.passes import PassBuilder
 from ...runtime.tables.config import KernelConfig
 from ..common.band import Band
@@ -201,7 +201,9 @@ class BlockMaskBuilder:
         heads = max((classes.shape[1] for classes in given), default=1)
         merged = heads_per_tile if heads > 1 else 1
         entries = self._builder.scratch((batch, heads // merged, tiles, 1 + blocks), torch.int32)
-        block_mask = BlockMask(entries, *leading_strides(entries))
+        has_one_source = of_mod is not None and len(given) == 1 and not ids and merged == 1 and pack_gqa is None
+        nests = of_mod is not None and of_mod.block_size[0] % block_m == of_mod.block_size[1] % block_n == 0
+        block_mask = BlockMask(entries, *leading_strides(entries), Constant(has_one_source and nests))
         sources = (*(None if classes is None else rows(classes) for classes in self._classes), segments(params))
         args = (
             *sources,

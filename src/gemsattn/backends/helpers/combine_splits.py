@@ -80,10 +80,12 @@ def combine_splits(
     if call.seqlens.cu_seqlens_q is not None:  # noqa: SIM102
         if (query >= seq.len_q) | (is_in_launch(seq, call.seqlens) == 0):
             return
-    first_slot, count = seq.batch * split_kv.num_splits, split_kv.num_splits
+    first_slot, count = seq.batch * split_kv.num_splits, seq.batch * 0 + split_kv.num_splits
     if balance is not None:
-        noted = balance.slots + 2 * seq.batch
-        first_slot, count = tl.load(noted), tl.load(noted + 1)
+        first_slot += seq.batch
+        if balance.shares > 0:
+            noted = balance.slots + 2 * seq.batch
+            first_slot, count = tl.load(noted), tl.load(noted + 1)
 
     for member in loop_range(0, tl.where(count > 1, heads_per_program, 0)):
         head = flat % call.sizes.heads + member

@@ -17,9 +17,6 @@ from .combine_splits import PDL_CAPABILITY, Output, combine_splits
 from .tiles import rows_per_program
 
 _SPLIT_TAIL, _PDL_CAPABILITY = SPLIT_TAIL.value, PDL_CAPABILITY.value
-# Every program reads all lengths, so the cost grows with both. Even splits have programs for each sequence,
-# so a large batch always gets shares, and those are limited.
-_LARGEST_EVEN_BATCH, _MOST_WAVES = 512, 16
 _JOINS_PER_MULTIPROCESSOR = 16  # that run at once
 
 Splits = tuple[SplitKv, Balance | None]  # as the kernels take them
@@ -29,7 +26,8 @@ class SplitPlan(NamedTuple):
     """Holds the fields of `Balance` with these names."""
 
     num_splits: int
-    shares: int
+    shares: int = 0
+    rounds: int = 1
 
     @property
     def needs_join(self) -> bool:
@@ -70,27 +68,38 @@ def _may_be_skewed(params: FwdRefs, has_block_mask: bool, config: KernelConfig) 
     return is_decoding and params.batch > 1 and (params.has_sequences or has_block_mask) and blocks < 2**29
 
 
+def _share_count(tiles: int, wave: int) -> int:
+    """Returns the shares, of so many programs each, that fill the fewest waves to nine tenths."""
+    waves = next((count for count in range(1, 4) if count * wave % tiles <= count * wave // 10), 4)
+    return max(waves * wave // tiles, 1)
+
+
 def plan_splits(
-    params: FwdRefs, scheduler: TileScheduler, has_block_mask: bool, config: KernelConfig, device: Device
+    params: FwdRefs,
+    scheduler: TileScheduler,
+    has_block_mask: bool,
+    config: KernelConfig,
+    device: Device,
+    resident: int = 1,
 ) -> SplitPlan:
+    """Plans the splits, given that a multiprocessor runs at least `resident` programs at once."""
     (len_q, len_k), left = params.longest, params.masking.left
     if left is not None and not params.masking.top_left:
         len_k = min(len_k, left + len_q)
     programs, wave = scheduler.tiles, config.split_below * device.multiprocessors
     if _is_ragged_prefill(params):  # partial results are padded to the longest sequence
-        return SplitPlan(1, 0)
+        return SplitPlan(1)
     if params.query_offsets is not None and config.pack_heads and len_q <= DECODING:
         programs //= scheduler.tiles_per_head  # most such sequences have one query, and their other tiles are idle
     if params.num_splits:
-        return SplitPlan(max(1, min(params.num_splits, -(-len_k // config.block_n))), 0)
+        return SplitPlan(max(1, min(params.num_splits, -(-len_k // config.block_n))))
     if not wave or (most := len_k // config.split_keys) <= 1:
-        return SplitPlan(1, 0)
+        return SplitPlan(1)
     splits = _best_splits(programs, wave, most)
     if not _may_be_skewed(params, has_block_mask, config):
-        return SplitPlan(splits, 0)
-    waves = min(max(round(programs * splits / wave), 1), _MOST_WAVES)
-    shares = max(waves * wave * params.batch // programs, 1)
-    return SplitPlan(splits if params.batch <= _LARGEST_EVEN_BATCH else 0, shares)
+        return SplitPlan(splits)
+    shares = _share_count(programs // params.batch, max(config.split_below, resident) * device.multiprocessors)
+    return SplitPlan(splits, shares, -(-params.batch * splits // shares))
 
 
 def describe_splits(
@@ -110,7 +119,10 @@ def describe_splits(
 
 
 def program_count(params: FwdRefs, plan: SplitPlan, scheduler: TileScheduler) -> int:
-    return max(scheduler.tiles * plan.num_splits, scheduler.tiles // params.batch * plan.shares)
+    if not plan.shares:
+        return scheduler.tiles * plan.num_splits
+    even = params.batch * plan.num_splits if plan.num_splits > 1 else 0
+    return scheduler.tiles // params.batch * max(even, plan.shares)
 
 
 def add_join(

@@ -13,7 +13,17 @@ from ..common.block_mask import block_at
 from ..common.call import Call
 from ..common.seqlen_info import flat_head
 from ..common.softmax import NO_MAX, rescale_factor
-from ..common.split_kv import Balance, Cursor, Split, SplitKv, has_splits_left, note_slots, open_share, partial_rows
+from ..common.split_kv import (
+    LENGTHS_AT_ONCE,
+    Balance,
+    Cursor,
+    Split,
+    SplitKv,
+    has_splits_left,
+    note_slots,
+    open_share,
+    partial_rows,
+)
 from ..common.tile_scheduler import Tile
 from ..helpers.combine_splits import Output
 from ..helpers.lagging_max import rounding_correction, thread_sums
@@ -214,11 +224,12 @@ def _leader(
                     softmax = make_softmax_state(p, row_max, row_sum + before.row_sum * by_row(rescale, row_sum), DTYPE)
                     acc = [multiply_unless_one(each, by_row(rescale, each)) for each in acc]
                 operand = unpack(softmax.p, DTYPE, operand_layout(acc[0].shape[1]))
-                if handover is not None:
+                v = k if pipelines.v is None else _wait_tile(pipelines.v, kv_count, DIMS.values)
+                pending = issue_accumulate(operand, v, acc)
+                if handover is not None:  # the follower's product then fills the gap before the next Q @ K.T
                     factors = rescale_factor(softmax.row_max, before.row_max, call.scaling)
                     _hand_over(handover, kv_count + q_count, operand, factors)
-                v = k if pipelines.v is None else _wait_tile(pipelines.v, kv_count, DIMS.values)
-                acc = warpgroup_mma_wait(0, deps=issue_accumulate(operand, v, acc) + [operand])[:-1]
+                acc = warpgroup_mma_wait(0, deps=pending + [operand])[:-1]
                 consumer_release((pipelines.k if pipelines.v is None else pipelines.v).barriers, kv_count)
                 kv_count += 1
             consumer_release(pipelines.q.barriers, q_count)
@@ -292,7 +303,7 @@ def hopper_decoding(
     )
     keys, values = Source(k_desc, k_pool), None if v_desc is None else Source(v_desc, v_pool)
     into = Destination(output, split_kv, balance, columns)
-    cursor = open_share(balance, call, gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), BLOCK_N)
+    cursor = open_share(balance, call, gl.arange(0, LENGTHS_AT_ONCE, gl.BlockedLayout([1], [32], [4], [0])), BLOCK_N)
     if READERS == 1:
         fence_async_shared()
         gl.warp_specialize(

@@ -17,6 +17,7 @@ from ..common.scores import dropout_mask
 from ..common.seqlen_info import TileOffset
 from ..common.softmax import NO_MAX, online_softmax
 from ..common.split_kv import (
+    LENGTHS_AT_ONCE,
     Balance,
     Split,
     SplitKv,
@@ -35,8 +36,6 @@ from ..helpers.malformed import PAGES_AT_ONCE, has_bad_lengths, has_bad_pages
 from ..helpers.scores import DenseMask, block_scores, load_mask_block, row_queries, score_index
 from ..helpers.tiles import Rows, dot, load_rows, loop_range, padded, round_to, select_queries
 from .head_dim_splits import first_split_width, from_column, side_by_side
-
-LENGTHS_AT_ONCE = tl.constexpr(128)
 
 
 @triton.jit

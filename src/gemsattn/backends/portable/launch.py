@@ -43,6 +43,8 @@ from .forward import portable_forward
 from .head_dim_splits import first_split_width
 from .tangent import InputTangents, portable_tangent
 
+_RESIDENT_WARPS = 8  # whose registers fit a multiprocessor, however many they take
+
 
 def accepts(params: FwdRefs, spec: Spec, config: PortableConfig) -> bool:
     return takes(config, spec) and (spec.direction != "forward" or spec.value_dim % config.value_slices == 0)
@@ -102,7 +104,7 @@ def forward(
     if has_block_mask := uses_block_mask(params, config):
         masks = BlockMaskBuilder(builder, params, few_rows=config.pack_heads)
         block_mask = masks.block_mask(config.block_m, config.block_n, by_key=False, pack_gqa=pack_gqa)
-    plan = plan_splits(params, scheduler, has_block_mask, config, device)
+    plan = plan_splits(params, scheduler, has_block_mask, config, device, _RESIDENT_WARPS // config.warps)
     may_split = config.split_below > 0 or params.num_splits > 1
     has_balance = config.pack_heads and (params.has_sequences or has_block_mask)
     caps_len_q = config.pack_heads or plan.needs_join

@@ -162,8 +162,8 @@ def gather(base: tl.tensor, byte_offsets: tl.tensor) -> tl.tensor:
 def scatter_add(base: tl.tensor, offsets: tl.tensor, values: tl.tensor) -> None:
     """Adds a block of values at offsets that broadcast to it.
 
-    Atomics on one address take turns, so what shares an offset by its shape is summed first. So is a block whose
-    offsets are all equal, as most are in a table of clamped distances.
+    Atomics on one address take turns, so what shares an offset by its shape is summed first. So is what shares a
+    block's lowest or highest offset, as most of a table of clamped distances does.
     """
     if len(offsets.shape) == 0:
         tl.atomic_add(base + offsets, tl.sum(values), sem="relaxed")
@@ -172,8 +172,11 @@ def scatter_add(base: tl.tensor, offsets: tl.tensor, values: tl.tensor) -> None:
     elif offsets.shape[1] == 1:
         tl.atomic_add(base + offsets, tl.sum(values, 1, keep_dims=True), sem="relaxed")
     else:
-        lowest = tl.min(offsets)
-        if lowest == tl.max(offsets):
+        lowest, highest = tl.min(offsets), tl.max(offsets)
+        if lowest == highest:
             tl.atomic_add(base + lowest, tl.sum(values), sem="relaxed")
         else:
-            tl.atomic_add(base + offsets, values, values != 0, sem="relaxed")
+            tl.atomic_add(base + lowest, tl.sum(tl.where(offsets == lowest, values, 0.0)), sem="relaxed")
+            tl.atomic_add(base + highest, tl.sum(tl.where(offsets == highest, values, 0.0)), sem="relaxed")
+            is_between = (offsets != lowest) & (offsets != highest)
+            tl.atomic_add(base + offsets, values, is_between & (values != 0), sem="relaxed")
