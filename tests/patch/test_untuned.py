@@ -189,7 +189,7 @@ def test_only_hopper_is_measured_and_there_the_default_table_counts_too(arch):
     device, is_guess = absent_gpu(arch), arch != "sm90"
     assert tables.is_measured(device) != is_guess
     for table in tables.in_force(device).tables:
-        rule = next(rule for rule in table.rules if rule.config)
+        rule = next(rule for rule in table.rules if rule.config and not tables.is_simulated(rule, device))
         assert needs_tuning(rule, describe_call("float16", 64, None, 0, 0.1), device) == is_guess
         packed = describe_call("float16", 64, None, 0, 0.1, "packed")
         assert needs_tuning(rule, packed, device) == (is_guess and arch != "sm75")

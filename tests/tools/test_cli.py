@@ -50,9 +50,14 @@ def test_info_on_hopper():
     assert re.fullmatch(r"rule +causal forward, .*: hopper \(nvidia/sm90.yaml rule \d+\)", lines[-4])
 
 
-def test_info_points_to_the_tuner_on_an_untuned_gpu():
-    lines = info.device_lines("cuda:0", from_target("NVIDIA A100", GPUTarget("cuda", 80, 32), 108, 166912))
-    assert [line.split()[1] for line in lines if line.endswith(", untuned")] == ["causal", "decoding,"]
+@pytest.mark.parametrize(
+    ("target", "untuned"),
+    [(GPUTarget("hip", "gfx942", 64), ["causal", "decoding,"]), (GPUTarget("cuda", 80, 32), ["decoding,"])],
+    ids=["unmeasured", "simulated"],
+)
+def test_info_points_to_the_tuner_on_an_untuned_gpu(target, untuned):
+    lines = info.device_lines("cuda:0", from_target("Some GPU", target, 108, 166912))
+    assert [line.split()[1] for line in lines if line.endswith(", untuned")] == untuned
     assert re.fullmatch("untuned .*`gemsattn tune`.*", lines[-1])
 
 

@@ -23,7 +23,7 @@ _USUAL_CALLS = {
 }
 _UNTUNED = ", untuned"
 _ADVICE = (
-    "on shipped tiles, plain enable() takes only calls with a mask or bound for PyTorch's math path; "
+    "on untimed tiles, plain enable() takes only calls with a mask or bound for PyTorch's math path; "
     "`gemsattn tune` lifts that"
 )
 

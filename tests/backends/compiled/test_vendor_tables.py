@@ -11,6 +11,7 @@ from gemsattn.backends.portable.config import AMD_OPTIONS
 from gemsattn.core.support import UnsupportedReason
 from gemsattn.ops.dry_run import compile_pass
 from gemsattn.runtime import tables
+from gemsattn.runtime.device import SIMULATED
 from gemsattn.runtime.tables.reader import read_table
 from tests.backends.compiled.compile_for import GPUS, describe_call
 from tests.backends.shipped import RULES, TABLES
@@ -54,10 +55,16 @@ def test_a_gpu_gets_its_own_table_or_its_majors(gpu):
     assert tables.shipped(device_of(gpu)).tables == (BY_GPU[stem], BY_GPU[ANY_GPU])
 
 
-@pytest.mark.parametrize("gpu", sorted(set(BY_GPU) - {"sm90", ANY_GPU}))
+@pytest.mark.parametrize("gpu", sorted(set(BY_GPU) - {"sm90", ANY_GPU, *SIMULATED}))
 def test_unmeasured_tables_say_so(gpu):
     assert BY_GPU[gpu].measured_on is None
     assert "Unmeasured" in (tables.SHIPPED / BY_GPU[gpu].name).read_text().splitlines()[0]
+
+
+@pytest.mark.parametrize("gpu", SIMULATED)
+def test_simulated_tables_say_so(gpu):
+    assert BY_GPU[gpu].measured_on.startswith(f"{'sm80' if gpu == 'sm80' else 'sm86'} simulated on NVIDIA H")
+    assert "Simulated" in (tables.SHIPPED / BY_GPU[gpu].name).read_text().splitlines()[0]
 
 
 def test_libyaml_reads_the_shipped_tables_alike():
