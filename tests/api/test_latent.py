@@ -69,6 +69,9 @@ ENTRY_POINTS = {
 @pytest.mark.parametrize("name", ENTRY_POINTS)
 def test_a_view_of_the_keys_is_latent_and_the_same_layout_elsewhere_is_not(planned, name):
     (q, k, v), (_, _, elsewhere) = latent_qkv(), latent_qkv()
+    ENTRY_POINTS[name](q, k, v)  # a process's first call loads the tables, which changes every key
+    prepared.forget()
+    planned.clear()
     for values in (v, elsewhere, v):
         assert_right(ENTRY_POINTS[name](q, k, values), (q, k, values))
     assert planned == [True, False]

@@ -11,6 +11,7 @@ from tests.backends.checks import assert_outputs, check_forward, fences
 from tests.helpers import (
     CAUSAL,
     DEVICE,
+    ON_HOPPER,
     TESTED_BACKENDS,
     assert_counts,
     describe_call,
@@ -27,8 +28,9 @@ TILES = {"portable": "block_m: 16, stages: 1", "hopper": "block_m: 64, stages: 2
 
 @pytest.fixture(params=[name for name in TILES if name in TESTED_BACKENDS])
 def backend(request):
-    use = f"family: {request.param}, {TILES[request.param]}, block_n: 32, pack_heads: true"
-    with with_rules(f"{{when: {{pass: forward, queries: [1, 16]}}, use: {{{use}, split_below: 2, split_keys: 32}}}}"):
+    use = f"family: {request.param}, {TILES[request.param]}, block_n: 32, pack_heads: true, split_keys: 32"
+    use += f", split_below: {size(8, 2)}"  # the interpreter has one multiprocessor
+    with with_rules(f"{{when: {{pass: forward, queries: [1, 16]}}, use: {{{use}}}}}"):
         yield request.param
 
 
@@ -51,8 +53,15 @@ def test_a_long_sequence_gets_the_splits_that_short_ones_leave(backend, keys):
     assert long >= size(3, 30)
 
 
+def test_a_program_takes_several_whole_sequences_of_a_large_even_batch(backend):
+    batch = size(15, 527)
+    params = make_call((1,) * batch, (70,) * batch, "cached", CAUSAL)
+    check_forward(backend, params)
+    assert set(splits_of(params)) == {1}
+
+
 def test_an_even_batch_gives_each_sequence_the_same_splits(backend):
-    assert len(set(splits_of(make_call((1,) * 3, (330, 321, 340), "cached", CAUSAL)))) == 1
+    assert len(set(splits_of(make_call((1,) * 4, (330, 321, 340, 352), "cached", CAUSAL)))) == 1
 
 
 @pytest.mark.memcheck
@@ -129,4 +138,4 @@ def test_a_graph_that_was_captured_on_even_lengths_follows_skewed_ones():
     assert torch.equal(out, decode())
     params = describe_call([tensors[0].transpose(1, 2), k, v])._replace(key_sequences=keys)
     assert reference.faults([out.transpose(1, 2)], params) == []
-    assert_counts("portable", forward=3)
+    assert_counts("hopper" if ON_HOPPER else "portable", forward=3)

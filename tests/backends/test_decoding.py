@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import gemsattn
 from gemsattn.backends.portable.head_dim_splits import first_split_width
 from gemsattn.core.params import Masking, Outputs, Sequences
 from gemsattn.ops.forward import forward
@@ -200,7 +201,7 @@ def test_growing_caches_compile_a_handful_of_kernels(keys):
     sizes = [(length % 3 + 1, length) for length in (*range(1, 200), *range(200, 9000, 333))]
     calls = (make_call((1,) * batch, (length,) * batch, keys, CAUSAL, heads=8, key_heads=2) for batch, length in sizes)
     assert len(binaries_of_forwards(calls)) <= 5
-    assert_counts("portable", forward=len(sizes))
+    assert sum(gemsattn.stats().kernels.values()) == len(sizes)
 
 
 @pytest.mark.memcheck

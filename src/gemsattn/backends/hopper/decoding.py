@@ -1,4 +1,6 @@
-"""Decoding on wgmma, for many heads on each key: a tile's 64 rows are packed (PackGQA), and the keys may be split.
+"""Decoding on wgmma: a tile's 64 rows hold the heads of a group (PackGQA), and the keys may be split.
+
+Even a tile that is mostly empty pays on a cache, since the producer loads the next sequence during this one's end.
 
 One warpgroup, the leader, computes the scores, the softmax, and P @ V for the first 256 columns. Its registers hold no
 more, so for wider values it hands P to a follower, which takes the rest. In latent attention the values are the first

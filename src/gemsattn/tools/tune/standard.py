@@ -73,6 +73,7 @@ _FEW_QUERIES = (_call(24, 40, keys=1500), _call(48, 64, keys=600))
 # Powers of two alone would fill most GPUs evenly, however the keys are split.
 _DECODINGS = (_grouped(1, 2048), _grouped(1, 32768), _grouped(5, 4096), _grouped(12, 3000), _grouped(24, 4096))
 _NARROW_VALUE = {"value_dim": (1, 128)}
+_PORTABLE_DECODING = ("mask", "bias", "float8_keys")  # which Hopper's decoding refuses
 _NOT_PLAIN = ("mask", "bias", "dropout", "packed", "cache")
 
 _DECODING_TEMPLATES = (
@@ -88,17 +89,24 @@ _DECODING_TEMPLATES = (
         widest=576,
     ),
     ClassTemplate(
-        "decoding of large groups",
+        "decoding of groups",
         _JOINED,
-        (_grouped(16, 4096, queries=16, group=8), _grouped(3, 16384, queries=8, group=16)),
+        (_grouped(20, 4096, queries=4, group=8), _grouped(3, 16384, queries=8, group=16), _grouped(8, 600, queries=8)),
+        {**_DECODING, "group_rows": (17, None)},
+        excluded=_PORTABLE_DECODING,
+    ),
+    ClassTemplate(
+        "other decoding of large groups",
+        _JOINED,
+        (_grouped(16, 4096, "mask", queries=16, group=8), _grouped(3, 16384, "mask", queries=8, group=16)),
         {**_DECODING, "group_rows": (65, None)},
         excluded=("bias",),
         dtypes=_NARROW,
     ),
     ClassTemplate(
-        "decoding of groups",
+        "other decoding of groups",
         _JOINED,
-        (_grouped(20, 4096, queries=4, group=8), _grouped(3, 16384, queries=8), _grouped(8, 600, queries=8)),
+        [_grouped(batch, keys, "mask", queries=8) for batch, keys in ((20, 4096), (3, 16384), (8, 600))],
         {**_DECODING, "group_rows": (17, None)},
         dtypes=_NARROW,
     ),
@@ -112,7 +120,7 @@ _DECODING_TEMPLATES = (
     # Looking up pages takes a stage of the pipeline.
     ClassTemplate(
         "decoding in pages",
-        _BOTH,
+        (_TO_64,),
         [_grouped(batch, keys, "cache", "paged") for batch, keys in ((5, 8192), (24, 1024), (60, 4096))],
         _DECODING,
         ("paged",),
@@ -125,6 +133,14 @@ _DECODING_TEMPLATES = (
         _DECODING,
         ("float8_keys",),
         dtypes=_NARROW,
+    ),
+    ClassTemplate(
+        "decoding on a cache",
+        ((1, 128), _TO_256),
+        (_grouped(5, 8192, "cache", "paged"), _grouped(24, 1024, "cache"), _grouped(60, 4096, "cache", "paged")),
+        _DECODING,
+        ("cache",),
+        _PORTABLE_DECODING,
     ),
     ClassTemplate(
         "decoding of many sequences",
