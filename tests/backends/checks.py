@@ -74,7 +74,7 @@ def forward_passes(backend, params):
     """The sequences with few queries of a mixed batch get a pass of their own, if a kernel can pack their heads."""
     if backend == "ampere" or params.dropout is not None:
         return 1
-    if backend == "hopper" and (params.has_tensor_mask or params.k.dtype == FLOAT8):
+    if backend == "hopper" and (params.has_tensor_mask or params.k.dtype == FLOAT8 or not params.has_cache):
         return 1
     keys = params.key_sequences
     is_mixed = params.query_sequences is not None and params.batch > 1 and params.longest[0] > FEW_QUERIES
