@@ -125,7 +125,8 @@ def test_a_trusted_triton_with_another_ptxas_is_tried(checks, monkeypatch, capsy
 @pytest.mark.parametrize(
     ("backend", "device", "version", "is_checked"),
     [
-        ("hopper", SM90, "3.7.0", False),
+        ("hopper", SM90, "3.6.0", False),
+        ("hopper", SM90, "3.7.0", True),
         ("ampere", simulated(SM90, "sm86"), "3.7.0", True),
         ("ampere", gpu("sm86"), "3.6.0", True),
         ("ampere", gpu("sm100"), "3.6.0", True),

@@ -143,7 +143,8 @@ def to_lse_log2(lse: tl.tensor) -> tl.tensor:
 @triton.jit
 def recompute_p(scores: tl.tensor, lse_log2: tl.tensor, scaling: Scaling, biased: tl.tensor) -> tl.tensor:
     """Returns a block's normalised P for the backward, clamped to 1."""
-    return tl.exp2(tl.minimum(scores * _scale_log2(scaling, biased) - lse_log2, 0.0, propagate_nan=tl.PropagateNan.ALL))
+    exponents = tl.fma(scores, _scale_log2(scaling, biased), lse_log2 * -1.0)  # `-x` would be the subtraction 0 - x
+    return tl.exp2(tl.minimum(exponents, 0.0, propagate_nan=tl.PropagateNan.ALL))
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import sys
 import weakref
 from typing import Any
 
+import triton
 from triton._C.libtriton import gluon_ir, ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
@@ -15,6 +16,9 @@ def either(owner: Any, newer: str, older: str) -> Any:
     """Looks up the newer name first: Triton leaves some older ones behind, to raise when they are called."""
     return getattr(owner, newer if hasattr(owner, newer) else older)
 
+
+# Triton 3.9 copies a left operand in registers for each product that is in flight, and 3.6 does not.
+COPIES_OPERANDS = gl.constexpr(not triton.__version__.startswith("3.6."))
 
 barrier = either(gl, "barrier", "thread_barrier")
 async_load = either(async_copy, "async_load", "async_copy_global_to_shared")

@@ -28,6 +28,7 @@ from ..common.split_kv import (
 )
 from ..common.tile_scheduler import Tile
 from ..helpers.combine_splits import Output
+from ..helpers.gluon_releases import COPIES_OPERANDS
 from ..helpers.lagging_max import rounding_correction, thread_sums
 from ..helpers.malformed import PAGES_AT_ONCE, has_bad_lengths, has_bad_pages
 from ..helpers.tiles import Rows, padded, select_queries
@@ -243,6 +244,17 @@ def _leader(
 
 
 @gluon.jit
+def _issue_follower_pv(p: gl.tensor, v: gl.tuple, acc: gl.tuple) -> gl.tuple:
+    """Issues P @ V. The follower has the registers for only two copies of P, beyond which ptxas would serialise all."""
+    if COPIES_OPERANDS and len(acc) > 2:
+        first = warpgroup_mma_wait(0, deps=issue_accumulate(p, v[:2], acc[:2]))
+        pending = first + issue_accumulate(p, v[2:], acc[2:])
+    else:
+        pending = issue_accumulate(p, v, acc)
+    return pending
+
+
+@gluon.jit
 def _follower(
     pipelines: Pipelines, handover: Handover, cursor: Cursor, into: Destination, call: Call, DIMS: gl.constexpr
 ) -> None:
@@ -262,7 +274,7 @@ def _follower(
                 operand = handover.p.load(operand_layout(acc[0].shape[1]))
                 rescale = handover.factors.load(_row_layout(BLOCK_N))
                 acc = [multiply_unless_one(each, by_row(rescale, each)) for each in acc]
-                pending = issue_accumulate(operand, v, acc)
+                pending = _issue_follower_pv(operand, v, acc)
                 consumer_release(handover.barriers, kv_count + q_count)
                 acc = warpgroup_mma_wait(0, deps=pending + [operand])[:-1]
                 consumer_release(values.barriers, kv_count)

@@ -33,7 +33,7 @@ _PACKAGE = Path(__file__).parents[2]
 # between versions and ptxas has miscompiled it, so with any others the backend must pass the self-check.
 trusted = {
     "ampere": {("3.6", "12.8", 90)},
-    "hopper": {("3.6", "12.8", 90), ("3.7", "12.8", 90), ("3.8", "12.9", 90), ("3.9", "13.4", 90)},
+    "hopper": {("3.6", "12.8", 90)},
 }
 
 
