@@ -107,6 +107,15 @@ def test_more_used_queries_than_there_are_give_nan(fa3):
     assert fa3.flash_attn_varlen_func(q, q, q, offsets, offsets, 2, 2, ints([3, 1])).isnan().all()
 
 
+def test_rope_at_given_positions_is_refused_under_batch_invariant(fa3):
+    q, k, v, k_cache, v_cache = (randn(1, length, 1).detach() for length in (2, 2, 2, 12, 12))
+    angles, before = randn(12).detach()[:, :4], k_cache.clone()
+    lengths = {"cache_seqlens": ints([6]), "rotary_seqlens": ints([3])}
+    with gemsattn.batch_invariant(), pytest.raises(NotImplementedError, match="batch_invariant is on, and RoPE"):
+        fa3.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, None, angles.cos(), angles.sin(), **lengths)
+    assert torch.equal(k_cache, before)
+
+
 @pytest.mark.parametrize("chunk", [0, 3])
 @pytest.mark.parametrize("is_paged", [False, True])
 def test_appending_to_a_cache(fa3, is_paged, chunk):
