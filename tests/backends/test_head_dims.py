@@ -100,10 +100,11 @@ def test_pages():
 
 
 def test_only_the_heads_columns_are_multiplied(monkeypatch):
-    from gemsattn.backends.hopper import launch as hopper
+    from gemsattn.backends.hopper import backward_launch, forward_launch
 
-    multiplied, right = set(), hopper._multiplied_dims
-    monkeypatch.setattr(hopper, "_multiplied_dims", lambda *args: multiplied.add(right(*args)) or right(*args))
+    multiplied, right = set(), forward_launch.multiplied_dims
+    for module in (forward_launch, backward_launch):
+        monkeypatch.setattr(module, "multiplied_dims", lambda *args: multiplied.add(right(*args)) or right(*args))
     with preferring("hopper"):
         check_kernels("hopper", make_qkv(dim=72, dim_v=96))
     assert [(dims.keys, dims.values) for dims in multiplied] == [(80, 96)]

@@ -28,19 +28,19 @@ def kernels(module, backend="hopper"):
     return importlib.import_module(f"{name}.{module}")
 
 
-def _with_emulated_kernels(backend):
-    launches = launches_of(backend)
-    emulated = {
-        name: getattr(kernels(kernel.fn.__module__.rpartition(".")[2], backend), name)
-        for name, kernel in vars(launches).items()
-        if name.startswith(f"{backend}_")
-    }
-    return mock.patch.multiple(launches, **emulated)
+def _kernel_patches(backend):
+    """Yields a patch for each kernel in each of the backend's launch modules."""
+    package = launches_of(backend).__package__
+    for module in [module for name, module in sys.modules.items() if name.startswith(package) and "launch" in name]:
+        for name, kernel in vars(module).items():
+            if name.startswith(f"{backend}_"):
+                emulated = kernels(kernel.fn.__module__.rpartition(".")[2], backend)
+                yield mock.patch.object(module, name, getattr(emulated, name))
 
 
 @contextlib.contextmanager
 def emulating():
     """Makes the Gluon backends available to the interpreter."""
     scheduler.chance.seed(0)
-    with preparing_anew(*map(_with_emulated_kernels, _COMPAT), with_all_backends()):
+    with preparing_anew(*(patch for backend in _COMPAT for patch in _kernel_patches(backend)), with_all_backends()):
         yield

@@ -20,7 +20,9 @@ class BlockMask(NamedTuple):
     batch_stride: int
     head_stride: int
     tile_stride: int
-    follows_lists: tl.constexpr  # whether a block that is partial here is never full in the lists of a `BlockMask`
+    # Whether each block lies within one of PyTorch's `BlockMask`, which alone classifies it. Then a block that is
+    # partial here is never full there.
+    nests_in_lists: tl.constexpr
 
 
 class BlockIterator(NamedTuple):

@@ -119,7 +119,7 @@ def apply_masks(
     if call.mask_mod is not None:  # noqa: SIM102
         if entry.partial:
             index = INDEX(scores, offset, call)
-            NEVER_FULL: tl.constexpr = call.block_mask is not None and call.block_mask.follows_lists
+            NEVER_FULL: tl.constexpr = call.block_mask is not None and call.block_mask.nests_in_lists
             scores = mask_by_mod(scores, index, call.mask_mod, call.listed_blocks, call.pack_gqa, NEVER_FULL, BY_KEY)
     if BY_KEY:
         scores = mask_padded_queries(scores, offset, call, BY_KEY, INDEX)

@@ -25,17 +25,17 @@ SPLIT_TAIL = tl.constexpr(4)  # `row_max` and `row_sum` follow a split's accumul
 class Balance(NamedTuple):
     """Lets a launch under PackGQA divide the keys by the lengths on the device."""
 
-    slots: tl.tensor  # int32 (B, 2), for the forward to write: a sequence's first slot, and its splits. May be null
+    partials: tl.tensor  # int32 (B, 2), or null. The forward writes each sequence's first partial result, and how many
     batch: int  # of the scheduler: 1 under `PackGQA.is_unpadded`
     num_splits: int  # of each sequence, if they are even
     shares: int  # of a skewed batch; 0 keeps the splits even
-    rounds: int  # the even splits for each of those shares
+    splits_per_share: int  # the even splits that the programs of one share would have to run in turn
     min_blocks: int  # that are worth a split
     startup_blocks: int  # that take as long as starting on a sequence
 
 
 class SplitKv(NamedTuple):
-    """Holds the partial results: float32 `(slots, H, height, padded(DIM_V) + SPLIT_TAIL)`."""
+    """Holds the partial results: float32 `(partials, H, height, padded(DIM_V) + SPLIT_TAIL)`."""
 
     base: tl.tensor
     height: int
@@ -47,7 +47,7 @@ class Split(NamedTuple):
 
     number: tl.tensor
     count: tl.tensor
-    slot: tl.tensor
+    partial: tl.tensor  # the index of its partial result
     is_even: tl.tensor
     # The steps of a split that is not even, counted from the tile's first. `split_steps` cuts them to the tile's.
     first: tl.tensor
@@ -95,12 +95,14 @@ def open_share(balance: Balance, call: Call, lanes: tl.tensor, BLOCK_N: tl.const
         startup, mean = balance.startup_blocks, (total + balance.batch - 1) // balance.batch
         least = tl.maximum(tl.minimum(balance.min_blocks + startup, mean), 1)
         size = tl.maximum((total + balance.shares - 1) // balance.shares, least)
-        even_cost = ((most - startup + balance.num_splits - 1) // balance.num_splits + startup) * balance.rounds
+        even_cost = (
+            (most - startup + balance.num_splits - 1) // balance.num_splits + startup
+        ) * balance.splits_per_share
         # A share that cuts through sequences has one more start, and its partial results have to be joined.
         is_even = even_cost <= size + startup + size // 16
     if is_even:
         # Splits run side by side. Whole sequences follow each other in a program, which reads the lengths only once.
-        size = tl.where(balance.num_splits == 1, zero + balance.rounds, 1)
+        size = tl.where(balance.num_splits == 1, zero + balance.splits_per_share, 1)
         batch = share * size // balance.num_splits
         start = batch * balance.num_splits
     else:
@@ -131,7 +133,7 @@ def next_split(cursor: Cursor, balance: Balance, call: Call, BLOCK_N: tl.constex
         stop = cursor.start + _cost(cursor.batch, balance, call, BLOCK_N)
     first_share, first = cursor.start // size, share * size - cursor.start - balance.startup_blocks
     count = (stop - 1) // size - first_share + 1
-    # The slot is `sequence + share`. From each split to the next at least one of the two rises, so it is unique.
+    # From each split to the next either the sequence or the share rises, so their sum is a unique index.
     split = Split(share - first_share, count, cursor.batch + share, cursor.is_even, first, first + size)
     return tile, split, Cursor(cursor.batch + 1, stop, size, cursor.is_even)
 
@@ -155,17 +157,17 @@ def split_steps(split: Split, block_range: BlockRange) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit
-def note_slots(split: Split, seq: Sequence, balance: Balance) -> None:
-    """Tells the join where a sequence's splits lie."""
-    is_wanted = (split.number == 0) & (balance.slots.to(tl.int64) != 0)
-    tl.store(balance.slots + 2 * seq.batch, split.slot, is_wanted)
-    tl.store(balance.slots + 2 * seq.batch + 1, split.count, is_wanted)
+def note_partials(split: Split, seq: Sequence, balance: Balance) -> None:
+    """Tells the join where a sequence's partial results lie."""
+    is_wanted = (split.number == 0) & (balance.partials.to(tl.int64) != 0)
+    tl.store(balance.partials + 2 * seq.batch, split.partial, is_wanted)
+    tl.store(balance.partials + 2 * seq.batch + 1, split.count, is_wanted)
 
 
 @triton.jit
 def partial_rows(
-    split_kv: SplitKv, slot: tl.tensor, head: tl.tensor, query: tl.tensor, call: Call, WIDTH: tl.constexpr
+    split_kv: SplitKv, partial: tl.tensor, head: tl.tensor, query: tl.tensor, call: Call, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Returns pointers to the partial results of rows."""
-    row = (slot.to(tl.int64) * call.sizes.heads + head) * split_kv.height + query
+    row = (partial.to(tl.int64) * call.sizes.heads + head) * split_kv.height + query
     return tl.multiple_of(split_kv.base + row * (WIDTH + SPLIT_TAIL), 16)

@@ -80,12 +80,12 @@ def combine_splits(
     if call.seqlens.cu_seqlens_q is not None:  # noqa: SIM102
         if (query >= seq.len_q) | (is_in_launch(seq, call.seqlens) == 0):
             return
-    first_slot, count = seq.batch * split_kv.num_splits, seq.batch * 0 + split_kv.num_splits
+    first_partial, count = seq.batch * split_kv.num_splits, seq.batch * 0 + split_kv.num_splits
     if balance is not None:
-        first_slot += seq.batch
+        first_partial += seq.batch
         if balance.shares > 0:
-            noted = balance.slots + 2 * seq.batch
-            first_slot, count = tl.load(noted), tl.load(noted + 1)
+            noted = balance.partials + 2 * seq.batch
+            first_partial, count = tl.load(noted), tl.load(noted + 1)
 
     for member in loop_range(0, tl.where(count > 1, heads_per_program, 0)):
         head = flat % call.sizes.heads + member
@@ -93,7 +93,7 @@ def combine_splits(
         row_max, row_sum = tl.full([1], NO_MAX, tl.float32), tl.zeros([1], tl.float32)
         for chunk in loop_range(0, tl.cdiv(count, BLOCK)):
             split = chunk * BLOCK + tl.arange(0, BLOCK)
-            starts, valid = partial_rows(split_kv, first_slot + split, head, query, call, WIDTH), split < count
+            starts, valid = partial_rows(split_kv, first_partial + split, head, query, call, WIDTH), split < count
             split_accs = tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :], valid[:, None], 0.0)
             split_maxes, split_sums = tl.load(starts + WIDTH, valid, NO_MAX), tl.load(starts + WIDTH + 1, valid, 0.0)
             new_max = tl.maximum(row_max, tl.max(split_maxes, 0))

@@ -14,7 +14,7 @@ from ..common.call import Call
 from ..common.split_kv import SPLIT_TAIL, Balance, SplitKv
 from ..common.tile_scheduler import PackGQA, TileScheduler
 from .combine_splits import PDL_CAPABILITY, Output, combine_splits
-from .tiles import rows_per_program
+from .tiles import padded, rows_per_program
 
 _SPLIT_TAIL, _PDL_CAPABILITY = SPLIT_TAIL.value, PDL_CAPABILITY.value
 _JOINS_PER_MULTIPROCESSOR = 16  # that run at once
@@ -27,7 +27,7 @@ class SplitPlan(NamedTuple):
 
     num_splits: int
     shares: int = 0
-    rounds: int = 1
+    splits_per_share: int = 1
 
     @property
     def needs_join(self) -> bool:
@@ -63,6 +63,7 @@ def _best_splits(programs: int, wave: int, most: int) -> int:
 
 def _may_be_skewed(params: FwdRefs, has_block_mask: bool, config: KernelConfig) -> bool:
     """Says whether only the device knows the work of a decoding's sequences, whose sum must fit 32 bits."""
+    # A sequence's cost is its blocks, of which two may be partly filled, and at most `split_keys` and a block to start.
     blocks = params.batch * ((params.key_capacity + config.split_keys) // config.block_n + 3)
     is_decoding = config.pack_heads and params.longest[0] <= DECODING
     return is_decoding and params.batch > 1 and (params.has_sequences or has_block_mask) and blocks < 2**29
@@ -107,14 +108,14 @@ def describe_splits(
 ) -> Splits:
     """Reserves the partial results of rows of `dim` columns."""
     reserve, batch = builder.scratch if plan.needs_join else builder.unwanted, params.batch
-    slots, balance = batch * plan.num_splits, None
+    partials, balance = batch * plan.num_splits, None
     if has_balance:
         least = -(-config.split_keys // config.block_n)
         scheduled = 1 if _is_ragged_prefill(params) else batch
         balance = Balance(reserve((batch, 2), torch.int32), scheduled, *plan, least, -(-least // 2))
-        slots = batch + max(slots if plan.num_splits > 1 else 0, plan.shares)
-    height, width = params.longest[0], max(16, 1 << (dim - 1).bit_length()) + _SPLIT_TAIL
-    shape = (slots, params.q.shape[1], height, width) if plan.needs_join else (1,)
+        partials = batch + max(partials if plan.num_splits > 1 else 0, plan.shares)
+    height, width = params.longest[0], padded(dim) + _SPLIT_TAIL
+    shape = (partials, params.q.shape[1], height, width) if plan.needs_join else (1,)
     return SplitKv(reserve(shape, torch.float32), height, plan.num_splits), balance
 
 

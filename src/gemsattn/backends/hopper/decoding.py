@@ -22,7 +22,7 @@ from ..common.split_kv import (
     Split,
     SplitKv,
     has_splits_left,
-    note_slots,
+    note_partials,
     open_share,
     partial_rows,
 )
@@ -140,7 +140,7 @@ def _store_rows(
         starts = gl.multiple_of(out.base + rows.queries.to(gl.int64) * out.row_stride, 16)
         _store_columns(acc, factors, starts + FIRST, rows.valid, into.columns - FIRST)
     else:
-        partials = partial_rows(into.split_kv, split.slot, rows.heads, rows.queries, call, WIDTH)
+        partials = partial_rows(into.split_kv, split.partial, rows.heads, rows.queries, call, WIDTH)
         _store_columns(acc, factors, partials + FIRST, rows.valid, into.columns - FIRST)
 
 
@@ -164,7 +164,7 @@ def _store_statistics(
         first = flat_head(seq, rows.heads, call.sizes, call.seqlens).to(gl.int64) * call.sizes.len_q + seq.q_start
         gl.store(into.output.lse + first + rows.queries, lse, rows.valid & (into.output.lse.to(gl.int64) != 0))
     else:
-        starts = partial_rows(into.split_kv, split.slot, rows.heads, rows.queries, call, WIDTH)
+        starts = partial_rows(into.split_kv, split.partial, rows.heads, rows.queries, call, WIDTH)
         gl.store(starts + WIDTH, softmax.row_max, rows.valid)
         gl.store(starts + WIDTH + 1, gl.convert_layout(gl.sum(softmax.row_sum, 1), LAYOUT), rows.valid)
         factors = gl.full([ROWS], 1.0, gl.float32, LAYOUT)
@@ -209,7 +209,7 @@ def _leader(
             rows = packed_rows(found.tile, call, _row_layout(BLOCK_N))
             tile = Tile(found.tile.seq, rows.heads, found.tile.number)
             work = WorkTile(tile, found.row, found.iterator, found.scale_log2)
-            note_slots(split, tile.seq, into.balance)
+            note_partials(split, tile.seq, into.balance)
             softmax, acc = _empty_softmax(work, split, call, BLOCK_N, DTYPE), zero_splits(OWN, BOX)
             _wait_tile(pipelines.q, q_count, DIMS.keys)
             for step in range(work.iterator.block_range.first, work.iterator.block_range.stop):

@@ -24,7 +24,7 @@ from ..common.split_kv import (
     even_split,
     has_splits_left,
     next_split,
-    note_slots,
+    note_partials,
     open_share,
     partial_rows,
     split_steps,
@@ -35,7 +35,7 @@ from ..helpers.kv_loads import as_float16, load_column_pairs, load_kv
 from ..helpers.malformed import PAGES_AT_ONCE, has_bad_lengths, has_bad_pages
 from ..helpers.scores import DenseMask, block_scores, load_mask_block, row_queries, score_index
 from ..helpers.tiles import Rows, dot, load_rows, loop_range, padded, round_to, select_queries
-from .head_dim_splits import first_split_width, from_column, side_by_side
+from .head_dim_splits import first_split_width, from_column, side_by_side, splits_forward
 
 
 @triton.jit
@@ -69,8 +69,7 @@ def _attend(
         head = tile.head * pack_gqa.heads + tl.arange(0, BLOCK_M) % pack_gqa.heads
         key_head = tile.head * pack_gqa.heads // sizes.group
     FLOAT8: tl.constexpr = k_rows.base.dtype.element_ty.is_fp8()
-    # Padding costs decoding shared memory and products. Taller tiles use wgmma instead, unless it would pad to 1024.
-    SPLIT_HEAD_DIM: tl.constexpr = (BLOCK_M < 64 or DIM > 512) and not FLOAT8
+    SPLIT_HEAD_DIM: tl.constexpr = splits_forward(DIM, BLOCK_M, FLOAT8)
     FIRST: tl.constexpr = first_split_width(DIM) if SPLIT_HEAD_DIM else DIM
     FIRST_V: tl.constexpr = first_split_width(DIM_V) if SPLIT_HEAD_DIM else DIM_V
     q_rows = select_queries(q_rows, seq, head)
@@ -140,7 +139,7 @@ def _attend(
         write_output(acc, row_max, row_sum, seq, head, queries, valid, output, call, DIM_V)
     else:
         WIDTH: tl.constexpr = padded(DIM_V)
-        starts = partial_rows(split_kv, split.slot, head, queries, call, WIDTH)
+        starts = partial_rows(split_kv, split.partial, head, queries, call, WIDTH)
         tl.store(starts[:, None] + tl.arange(0, WIDTH)[None, :], acc, valid[:, None])
         tl.store(starts + WIDTH, row_max, valid)
         tl.store(starts + WIDTH + 1, row_sum, valid)
@@ -171,7 +170,7 @@ def portable_forward(
         while has_splits_left(cursor, balance, call):
             tile, split, cursor = next_split(cursor, balance, call, BLOCK_N)
             if tile.number >= 0:
-                note_slots(split, tile.seq, balance)
+                note_partials(split, tile.seq, balance)
                 _attend(
                     tile, split, sources, output, split_kv, call, DIM, DIM_V, BLOCK_M, BLOCK_N, PRECISION, CAPABILITY
                 )

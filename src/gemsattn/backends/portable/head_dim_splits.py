@@ -7,6 +7,15 @@ from ..helpers.tiles import Rows, padded
 
 
 @triton.constexpr_function
+def splits_forward(dim: int, block_m: int, is_float8: bool) -> bool:
+    """Says whether a forward splits its head dims.
+
+    Padding costs decoding shared memory and products. Taller tiles use wgmma instead, unless that would pad to 1024.
+    """
+    return (block_m < 64 or dim > 512) and not is_float8
+
+
+@triton.constexpr_function
 def first_split_width(dim: int) -> int:
     """Returns the first split's columns: all of them where a second gains little or nothing.
 

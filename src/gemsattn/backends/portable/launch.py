@@ -40,7 +40,7 @@ from .bias_gradient import BiasReduction, bias_gradient, bias_split_count
 from .captured_gradients import portable_captured_gradients
 from .config import AMD_OPTIONS, PortableConfig
 from .forward import portable_forward
-from .head_dim_splits import first_split_width
+from .head_dim_splits import first_split_width, splits_forward
 from .tangent import InputTangents, portable_tangent
 
 _RESIDENT_WARPS = 8  # whose registers fit a multiprocessor, however many they take
@@ -84,7 +84,7 @@ def invariant_configs(params: FwdRefs, spec: Spec, config: PortableConfig) -> li
 def _reads_values_in_keys(params: FwdRefs, config: PortableConfig) -> bool:
     """Says whether the values are the first head-dim split of the keys, which the forward then loads just once."""
     dim, dim_v = params.q.shape[3], params.v.shape[3]
-    is_split = (config.block_m < 64 or dim > 512) and params.k.dtype != FLOAT8
+    is_split = splits_forward(dim, config.block_m, params.k.dtype == FLOAT8)
     return params.is_latent and is_split and first_split_width(dim) == dim_v and config.value_slices == 1
 
 
