@@ -141,6 +141,20 @@ def test_what_cannot_run_is_refused_before_it_starts(family, reason):
         generate(screen.make_pair("decoder", family)[1], [[3, 4]])
 
 
+@since_5_27
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_batch_invariant_refuses_sliding_layers_before_it_starts(name):
+    with gemsattn.batch_invariant(), pytest.raises(NotImplementedError, match=r"batch_invariant.*keys in a ring"):
+        generate(make_pair(name)[1], [[3, 4]])
+    assert_ran(0)
+
+
+@since_5_27
+def test_batch_invariant_takes_full_layers():
+    with gemsattn.batch_invariant():
+        assert_generates_as(*make_pair("llama"), [[3, 4]])
+
+
 def test_another_version_of_the_cache_is_refused(monkeypatch):
     _, ours = make_pair("llama")
     monkeypatch.setattr(admission.transformers, "__version__", "5.17.0")

@@ -15,7 +15,8 @@ from packaging.version import Version
 from torch import Tensor
 from transformers.generation import continuous_batching
 
-from .paged_cache import CACHED_KEYS, append, can_read_in_place, gathered_keys
+from ...core import invariance
+from .paged_cache import CACHED_KEYS, SHIFTED_IN_RING, append, can_read_in_place, gathered_keys
 from .paged_probe import passes_keys_unchanged
 
 _MARK = "admits_gemsattn"
@@ -61,6 +62,8 @@ def _keeping(switch: Callable[..., None], implementation: str) -> Callable[..., 
                 f"gemsattn runs continuous batching on the paged cache of transformers 5.27, and that of "
                 f'{transformers.__version__} differs. Install 5.27, or use generate() or attn_implementation="sdpa"'
             )
+        elif invariance.is_on and "sliding_attention" in continuous_batching.cache.group_layers_by_attn_type(config):
+            invariance.refuse(SHIFTED_IN_RING)  # the thread that generates would only log it
         elif passes_keys_unchanged(model):
             _in_place[id(config)] = config
 

@@ -10,6 +10,10 @@ from ...api.attention import attention
 from ...core import invariance
 
 CACHED_KEYS = "gemsattn_cached_keys"
+SHIFTED_IN_RING = (
+    "continuous batching keeps a sliding layer's keys in a ring, which shifts their positions. "
+    "Use generate() with a DynamicCache() without a config, which keeps them all"
+)
 
 
 class CachedKeys(NamedTuple):
@@ -25,9 +29,7 @@ class CachedKeys(NamedTuple):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any]) -> Tensor:
         """Attends on `(1, total, H, D)`."""
         if self.window is not None and invariance.is_on:
-            invariance.refuse(
-                "continuous batching keeps a sliding layer's keys in a ring, which shifts their positions"
-            )
+            invariance.refuse(SHIFTED_IN_RING)
         k, v = (k[0], v[0]) if self.pages is None else self.pages
         window = None if self.window is None else (self.window - 1, 0)
         out: Tensor = attention(q[0], k, v, causal=True, window=window, **self.layout, **arguments)
