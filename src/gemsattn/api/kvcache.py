@@ -85,7 +85,7 @@ def _check_common_length(length: int, params: FwdParams, names: Names, new: NewT
         raise ValueError(f"{names.used} is {length}, which leads beyond the {new.cos.shape[0]} rows of rotary_cos")
 
 
-def _is_first_columns(v: Tensor, k: Tensor) -> bool:
+def is_first_columns(v: Tensor, k: Tensor) -> bool:
     """Says whether v is a view of k's first columns. A trace has no addresses, and writes k after v."""
     if torch.compiler.is_compiling() or not (k.dim() == v.dim() > 0 and v.shape[-1] < k.shape[-1]):
         return False
@@ -100,11 +100,11 @@ def _check_latent_append(names: Names, k: Tensor, v: Tensor | None, cos: Tensor 
     if cos is not None:
         raise ValueError(f"rotary_cos would rotate the values too, since {shared}; rotate q and k before the call")
     checks.dense_if_given(k=k, v=v)
-    if v is None or not _is_first_columns(v, k):
+    if v is None or not is_first_columns(v, k):
         raise ValueError(f"{shared}, so v must be the same view of k")
 
 
-def _check_caches(
+def check_caches(
     names: Names, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor | None, cos: Tensor | None, is_paged: bool
 ) -> None:
     """Raises if an append would overwrite what it writes.
@@ -114,7 +114,7 @@ def _check_caches(
     """
     caches = {names.k: k_cache, names.v: v_cache}
     checks.dense(**caches)
-    if _is_first_columns(v_cache, k_cache) and k_cache.numel():
+    if is_first_columns(v_cache, k_cache) and k_cache.numel():
         _check_latent_append(names, k, v, cos)
         del caches[names.v]
     try:
@@ -166,7 +166,7 @@ def _attend(
         common_length = checks.integer(names.used, lengths)
         lengths = q.new_full(q.shape[:1], min(max(common_length, 0), MAX_LENGTH), dtype=torch.int32)
     if new_k is not None:
-        _check_caches(names, k_cache, v_cache, new_k, new_v, cos, is_paged=tensors[_TABLE] is not None)
+        check_caches(names, k_cache, v_cache, new_k, new_v, cos, is_paged=tensors[_TABLE] is not None)
     results = entry.attend((*tensors, lengths), (options, common_length)) if out is None else None
     if results is None:
         with torch.no_grad():
@@ -253,7 +253,7 @@ def append_to_kvcache(
     if in_forward_ad():  # a tangent would be dropped without a word
         raise NotImplementedError("appending to a cache has no forward-mode derivative (jvp, jacfwd, dual tensors)")
     checks.dense(k=k, v=v)
-    _check_caches(NAMES, k_cache, v_cache, k, v, rotary_cos, is_paged=block_table is not None)
+    check_caches(NAMES, k_cache, v_cache, k, v, rotary_cos, is_paged=block_table is not None)
     tokens, places = (k, v, rotary_cos, rotary_sin), (None, block_table, cache_batch_idx)
     tensors = q, k_cache, v_cache, *tokens, *places, None, None, k_descale, v_descale, cache_seqlens
     options = None, rotates_each_query, (-1, -1), 0.0, 0, checks.flag("rotary_interleaved", rotary_interleaved), False

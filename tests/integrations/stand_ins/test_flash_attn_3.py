@@ -185,6 +185,19 @@ def test_packed_appends_and_rotary_seqlens(fa3, monkeypatch, queries, tokens, st
     assert gemsattn.stats().kernels == {"cache append": 1, "portable forward": 1}
 
 
+def test_packed_queries_append_to_a_latent_cache(fa3):
+    """The new tokens are cut from longer rows, so that no view can list them."""
+    q, k, cache, angles = (x.detach() for x in (randn(2, 2), randn(2, 3, 1)[:, :2], randn(2, 3, 1), randn(3)[:, :4]))
+    expected = torch.cat((cache[:, :1], k), 1)
+    tensors = q, cache, cache[..., :8], k, k[..., :8]
+    given = {"cache_seqlens": 1, "cu_seqlens_q": ints([0, 1, 2]), "max_seqlen_q": 1}
+    with pytest.raises(ValueError, match="rotary_cos would rotate the values"):
+        fa3.flash_attn_with_kvcache(*tensors, rotary_cos=angles.cos(), rotary_sin=angles.sin(), **given)
+    out = fa3.flash_attn_with_kvcache(*tensors, **given)
+    assert torch.equal(cache, expected)
+    assert_close(out, torch.cat([reference(q[b, None], expected[b], expected[b, ..., :8])[0] for b in range(2)]))
+
+
 @pytest.mark.parametrize("q_dtype", [HALF, torch.float8_e4m3fn])
 def test_a_packed_append_to_fp8_equals_that_of_a_batch(fa3, q_dtype):
     q, k, v = (randn(2, 2, heads).detach().to(q_dtype) for heads in (2, 1, 1))

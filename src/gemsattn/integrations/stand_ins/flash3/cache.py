@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ....api import checks
-from ....api.kvcache import append_to_kvcache
+from ....api.kvcache import NAMES, append_to_kvcache, check_caches, is_first_columns
 from ....core import invariance
 from ....core.params import FLOAT8
 from ....core.support import refuse, wrong_rank
@@ -77,7 +77,7 @@ def _rotated(tokens: _Tokens, cos: Tensor, sin: Tensor, starts: Tensor, interlea
 
 
 def _append_by_token(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, keys: _Tokens, v: Tensor, lengths: Tensor, call: dict[str, Any]
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, keys: _Tokens, values: Tensor, lengths: Tensor, call: dict[str, Any]
 ) -> None:
     """Appends each token as a sequence of its own, since the kernel gives all sequences the same number of them."""
     starts = lengths[keys.sequences]
@@ -86,7 +86,7 @@ def _append_by_token(
         k_cache,
         v_cache,
         keys.rows,
-        v.flatten(0, -3)[:, None],
+        values,
         cache_seqlens=(starts + keys.positions).masked_fill((starts < 0) | (keys.positions < 0), -1).int(),
         cache_batch_idx=keys.sequences.int(),
         block_table=call["block_table"],
@@ -125,16 +125,19 @@ def _append(
         )
     else:
         keys = _tokens(k, "cu_seqlens_k_new", of_keys)
+        # Flattening may copy, and a latent cache needs the values to stay a view of the keys.
+        values = keys.rows[..., : v.shape[-1]] if is_first_columns(v, k) else v.flatten(0, -3)[:, None]
         if new.rotary_cos is not None and new.rotary_sin is not None:
             if invariance.is_on:
                 invariance.refuse("RoPE is rounded differently with cu_seqlens_q, cu_seqlens_k_new or rotary_seqlens")
+            check_caches(NAMES, k_cache, v_cache, k, v, new.rotary_cos, is_paged=call["block_table"] is not None)
             rotary = new.rotary_cos, new.rotary_sin, lengths if new.rotary_seqlens is None else new.rotary_seqlens
             queries = _tokens(q, "cu_seqlens_q", of_queries)
             if not rotates_each_query:
                 queries = queries._replace(positions=torch.zeros_like(queries.positions))
             q = _rotated(queries, *rotary, interleaved).reshape(q.shape)
             keys = keys._replace(rows=_rotated(keys, *rotary, interleaved))
-        _append_by_token(q, k_cache, v_cache, keys, v, lengths, call)
+        _append_by_token(q, k_cache, v_cache, keys, values, lengths, call)
     return q, (lengths + counts).masked_fill(lengths < 0, -1)
 
 
