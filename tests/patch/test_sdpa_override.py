@@ -167,6 +167,16 @@ def test_a_block_restores_past_a_scope_that_was_never_entered():
     assert repr(kept) == "<gemsattn is disabled>"
 
 
+@pytest.mark.parametrize("switch", [gemsattn.enable, gemsattn.batch_invariant])
+def test_a_scope_serves_one_block(switch):
+    scope = switch()
+    with scope:
+        assert gemsattn.is_enabled()
+    with pytest.raises(RuntimeError, match="anew for each `with` block"), scope:
+        pass
+    assert not gemsattn.is_enabled()
+
+
 def test_a_rule_that_fails_to_compile_is_not_called_slower(monkeypatch):
     def failing(*_):
         raise CompileError("OSError: No space left on device")

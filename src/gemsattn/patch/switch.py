@@ -139,6 +139,8 @@ class Scope:
         setting.scopes[self] = None
 
     def __enter__(self) -> None:
+        if self._is_entered:  # the call has switched, not the block, so a second block would switch nothing
+            raise RuntimeError("call enable(), disable() or batch_invariant() anew for each `with` block")
         self._is_entered = True
 
     def __exit__(self, *_: object) -> None:
