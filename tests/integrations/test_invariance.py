@@ -70,6 +70,16 @@ def test_documents_beside_padding_raise():
         make_pair("llama")[1](random_tokens(), attention_mask=padding_mask("right"), position_ids=positions)
 
 
+@torch.no_grad()
+def test_a_mask_that_is_a_matrix_needs_its_padding_on_the_right():
+    (eager, ours), tokens, real = make_pair("llama4_text"), random_tokens(), padding_mask("right")
+    with gemsattn.batch_invariant():
+        with pytest.raises(NotImplementedError, match=r"batch_invariant.*pad on the right"):
+            ours(tokens, attention_mask=padding_mask("left"))
+        got = ours(tokens, attention_mask=real).logits
+    assert agrees(got[real.bool()], eager(tokens, attention_mask=real).logits[real.bool()])
+
+
 def test_a_sliding_window_needs_a_cache_that_keeps_all_keys():
     (eager, ours), options = make_pair("mistral"), {"input_ids": random_tokens(1, WINDOW + 1), "max_new_tokens": 2}
     with gemsattn.batch_invariant():

@@ -4,8 +4,12 @@ import threading
 
 import pytest
 import torch
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.experimental import context_parallel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import gemsattn
@@ -72,6 +76,21 @@ def test_no_hook_falls_back():
         with raises():
             flex_attention(*qkv, kernel_options={"BACKEND": "TRITON"})
     assert gemsattn.stats().fallbacks == 0
+
+
+def test_ring_attention_raises():
+    """It does so before any exchange, so the other rank need not exist."""
+    qkv = [each.contiguous() for each in small(grad=False)]
+    distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        with (
+            gemsattn.batch_invariant(),
+            context_parallel(init_device_mesh(DEVICE.type, (2,)), buffers=qkv, buffer_seq_dims=[2] * 3),
+            pytest.raises(NotImplementedError, match="batch_invariant is on, and ring attention"),
+        ):
+            sdpa(*qkv)
+    finally:
+        distributed.destroy_process_group()
 
 
 def test_explain_says_that_a_call_would_raise():
