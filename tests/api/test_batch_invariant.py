@@ -233,3 +233,12 @@ def test_what_cannot_keep_the_promise_raises(name):
     for call in calls:
         with pytest.raises(NotImplementedError, match="batch_invariant"):
             call()
+
+
+@pytest.mark.parametrize("has_out", [False, True])
+def test_a_refused_call_appends_nothing(has_out):
+    (q, k, v), caches = randn(3, 1, 1, 1, 64), torch.zeros(2, 1, 8, 1, 64, dtype=HALF, device=DEVICE)
+    out = torch.empty_like(q) if has_out else None
+    with pytest.raises(NotImplementedError, match="batch_invariant"):
+        gemsattn.mha_fwd_kvcache(q, *caches, k, v, ints([3]), out=out, num_splits=2)
+    assert not caches.any()

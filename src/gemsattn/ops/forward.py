@@ -13,7 +13,7 @@ from ..core.layout import TensorRef, empty_like_rows, leading_strides
 from ..core.params import DECODING, Dropout, FwdParams, FwdRefs, Outputs, output_dtype
 from ..runtime.passes import PassBuilder, PreparedPass
 from ..runtime.tables.config import KernelConfig
-from .binding import bind, binding_of, new_lse, new_result
+from .binding import Binding, bind, binding_of, new_lse, new_result
 from .copies import deliver, readable, with_readable_inputs, with_readable_sequences, writable
 from .flat_call import FlatCall, flatten, unflatten
 from .plan import NoPlanError, Plan, Planner, new_planner
@@ -138,10 +138,11 @@ def plan_forward(
     return plan
 
 
-def _prepare(tensors: Tensors, call: FlatCall) -> tuple[PreparedPass, int, int]:
-    params, binding = unflatten(call), binding_of((*call.tensor_names, "out"), tensors)
-    planner = new_planner(tensors, params.q.device)
-    builder, refs = planner.builder, bind(planner.builder, params, binding)
+def build_forward(
+    planner: Planner, binding: Binding, params: FwdParams, refs: FwdRefs
+) -> tuple[PreparedPass, int, int]:
+    """Ends a pass with a forward, into the binding's "out" if it has one. Returns the slots of both outputs too."""
+    builder = planner.builder
     if "out" in binding.slots:
         out = builder.ref(binding.slots["out"])
     else:
@@ -149,6 +150,12 @@ def _prepare(tensors: Tensors, call: FlatCall) -> tuple[PreparedPass, int, int]:
     lse = new_lse(builder, binding, refs)
     plan_forward(planner, refs, out, lse)
     return builder.build(), out.slot, lse.slot
+
+
+def _prepare(tensors: Tensors, call: FlatCall) -> tuple[PreparedPass, int, int]:
+    params, binding = unflatten(call), binding_of((*call.tensor_names, "out"), tensors)
+    planner = new_planner(tensors, params.q.device)
+    return build_forward(planner, binding, params, bind(planner.builder, params, binding))
 
 
 def run_forward(call: FlatCall, out: Tensor | None = None) -> Outputs:

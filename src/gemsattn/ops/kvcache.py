@@ -6,13 +6,14 @@ from torch import Tensor
 
 from .. import backends
 from ..core.layout import TensorRef, empty_like_rows
-from ..core.params import FwdParams, FwdRefs, NewTokens, T
+from ..core.params import FwdParams, FwdRefs, NewTokens, Outputs, T
 from ..runtime.passes import PassBuilder, PreparedPass
 from .binding import Binding, bind, binding_of, new_result
 from .copies import with_readable_sequences
 from .devices import required_device
 from .flat_call import TENSOR_NAMES, flatten
-from .forward import is_latent
+from .forward import build_forward, is_latent
+from .plan import new_planner
 from .prepared import Tensors, prepared
 
 NEW_NAMES = ("new_k", "new_v", "cos", "sin")
@@ -72,3 +73,21 @@ def append(params: FwdParams, new: NewTokens, q_per_token: bool) -> FwdParams:
     (appending, q_slot), addresses = prepared(_prepare, tensors, options, params, new, q_per_token)
     q: Tensor = appending.run(tensors, addresses)[q_slot]
     return with_appended(params, new)._replace(q=q)
+
+
+def _prepare_with_forward(tensors: Tensors, params: FwdParams, new: NewTokens) -> tuple[PreparedPass, int, int]:
+    binding, planner = binding_of((*TENSOR_NAMES, *NEW_NAMES, "out"), tensors), new_planner(tensors, params.q.device)
+    refs, new_refs = bind(planner.builder, params, binding), bind_new_tokens(planner.builder, new, binding)
+    return build_forward(
+        planner, binding, params, plan_append(planner.builder, refs, new_refs, rotates_per_token(refs))
+    )
+
+
+def run_with_forward(params: FwdParams, new: NewTokens, out: Tensor | None) -> Outputs:
+    """Appends and attends in one pass, so that a forward which cannot be planned leaves the cache as it was."""
+    call = flatten(params)
+    tensors = (*call.tensors, new.k, new.v, new.cos, new.sin, out)
+    options = call.options, new.interleaved
+    (both, out_slot, lse_slot), addresses = prepared(_prepare_with_forward, tensors, options, params, new)
+    results = both.run(tensors, addresses)
+    return Outputs(results[out_slot], results[lse_slot])

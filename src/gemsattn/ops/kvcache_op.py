@@ -16,8 +16,7 @@ from ..core.params import FwdParams, NewTokens, Outputs
 from ..core.support import Names
 from ..core.torch_compat import functionalized_base, hide_from_dynamo
 from .flat_call import CALL_ARGS, LATER_ARGS, FlatCall, flatten, schema, unflatten
-from .forward import forward
-from .kvcache import append, rotates_per_token, with_appended
+from .kvcache import append, rotates_per_token, run_with_forward, with_appended
 from .torch_ops import call_op, define, forward_op, library, needs_op
 from .validation import validate
 
@@ -26,7 +25,7 @@ from .validation import validate
 def append_and_forward(params: FwdParams, names: Names, new: NewTokens, out: Tensor | None) -> Outputs:
     params = with_appended(params, new)
     validate(params, names, new.cos, rotates_per_token(params))
-    return forward(append(params, new, rotates_per_token(params)), out)
+    return run_with_forward(params, new, out)
 
 
 def _append_as_ops(params: FwdParams, call: FlatCall, new: NewTokens) -> Tensor:
