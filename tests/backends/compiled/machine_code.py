@@ -62,8 +62,37 @@ def synchronises_after_a_vote(llir):
     return bool(re.search(r"barrier|bar\.sync|wgmma|addrspace\(3\)", code))
 
 
+def stores_captures_too_early(ptx):
+    """Says whether one warp may store the arguments of `warp_specialize` while another has yet to read shared memory.
+
+    Triton 3.6 reuses a reduction's scratch for them, and adds no barrier between. Barrier 1 starts the partitions.
+    """
+    lines = [line.strip() for line in ptx.splitlines()]
+    labels = {line.partition(":")[0]: place for place, line in enumerate(lines) if line.startswith("$L__BB")}
+    paths, seen = [(0, False, False)], set()
+    while paths:
+        place, has_read, has_overwritten = path = paths.pop()
+        if path in seen or (line := lines[place]) == "ret;":
+            continue
+        seen.add(path)
+        if re.match(r"barrier\.sync\s+1;", line):
+            if has_overwritten:
+                return True
+            continue
+        if line.startswith("bar.sync"):
+            has_read = has_overwritten = False
+        has_overwritten |= has_read and "st.shared" in line
+        has_read |= "ld.shared" in line
+        if branch := re.search(r"bra\S*\s+(\$L__BB\w+);", line):
+            paths.append((labels[branch[1]], has_read, has_overwritten))
+        if not branch or line.startswith("@"):
+            paths.append((place + 1, has_read, has_overwritten))
+    return False
+
+
 def ptxas_report(binary):
     assert not synchronises_after_a_vote(binary.asm["llir"])
+    assert not stores_captures_too_early(binary.asm["ptx"])
     with tempfile.TemporaryDirectory() as folder:
         (ptx := Path(folder, "kernel.ptx")).write_text(binary.asm["ptx"])
         command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", ptx, "-o", Path(folder, "kernel.cubin")]

@@ -4,7 +4,12 @@ import json
 
 import pytest
 
-from tests.backends.compiled.machine_code import VOTE, overwrites_held_operands, synchronises_after_a_vote
+from tests.backends.compiled.machine_code import (
+    VOTE,
+    overwrites_held_operands,
+    stores_captures_too_early,
+    synchronises_after_a_vote,
+)
 from tests.helpers import run_python
 
 pytestmark = pytest.mark.no_gpu
@@ -130,6 +135,20 @@ def test_a_barrier_that_only_some_warps_reach_is_recognised(place):
     }
     llir = "".join(f"\n{label}:\n{'barrier ' * (label == place)}{code}" for label, code in blocks.items())
     assert synchronises_after_a_vote(llir) == (place == "again")
+
+
+@pytest.mark.parametrize("place", ["loop", "one branch", "join"])
+def test_captures_that_overwrite_a_reduction_are_recognised(place):
+    blocks = {
+        "loop": "ld.shared.b32 %r1, [global_smem];\n@%p1 bra $L__BB0_0;\n@%p2 bra $L__BB0_2;",
+        "one branch": "bra.uni $L__BB0_2;",
+        "join": "st.shared.b32 [global_smem], %r2;\nbarrier.sync 1;\nret;",
+    }
+    ptx = "\n".join(
+        f"$L__BB0_{number}:\n{'bar.sync 0, 128;' * (label == place)}\n{code}"
+        for number, (label, code) in enumerate(blocks.items())
+    )
+    assert stores_captures_too_early(ptx) == (place != "join")
 
 
 def test_pages_with_a_mask_fit_the_hopper_forward():

@@ -318,6 +318,9 @@ def hopper_decoding(
     keys, values = Source(k_desc, k_pool), None if v_desc is None else Source(v_desc, v_pool)
     into = Destination(output, split_kv, balance, columns)
     cursor = open_share(balance, call, gl.arange(0, LENGTHS_AT_ONCE, gl.BlockedLayout([1], [32], [4], [0])), BLOCK_N)
+    # Triton passes the partitions' arguments through the shared memory of the last reduction, without a barrier. A slow
+    # warp would read them as its result, take another branch than the rest, and never meet them again.
+    partition_barrier()
     if READERS == 1:
         fence_async_shared()
         gl.warp_specialize(
