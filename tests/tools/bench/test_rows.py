@@ -43,7 +43,7 @@ def test_row_filters(capsys):
     assert names("dit", "[gl]*-train") == ["llama-train", "gpt2-train", "dit"]
     assert len(names("grid-64")) == 6
     assert main(["bench", "--list"]) == 0
-    assert len(capsys.readouterr().out.split()) == len({row.name for row in selection.FIXED_ROWS}) == 135
+    assert len(capsys.readouterr().out.split()) == len({row.name for row in selection.FIXED_ROWS}) == 136
 
 
 def test_table_json_and_plot(tmp_path, capsys):
@@ -116,6 +116,7 @@ def test_packed_lengths_are_seeded_and_fill_the_batch():
         ("prefill-paged", "our dense"),
         ("mixed-paged", "our two calls"),
         ("decode-64-fp8", "our bfloat16"),
+        ("decode-64-fp8-paged", "our bfloat16"),
         ("fp8-8k", "our bfloat16"),
         ("fp8-8k-causal", "our bfloat16"),
     ],

@@ -183,6 +183,7 @@ ROWS: tuple[RegularRow, ...] = (
     CallRow("mla", 2, 32, 32, 4096, 4096, 192, dim_v=128, causal=True),
     PackedRow("packed-train", 32768, 50, 4000, 32, 8, 128),
     ServingRow(replace(DECODE_64, name="decode-64-fp8"), float8="cache"),
+    ServingRow(replace(DECODE_64, name="decode-64-fp8-paged"), page_size=16, float8="cache"),
     ServingRow(CallRow("prefill-paged", 1, 32, 8, 2048, 16384, 128, causal=True), page_size=16),
     ServingRow(CallRow("mixed-paged", 1, 32, 8, 2048, 4096, 128, causal=True), page_size=16, decodes=63),
     ServingRow(CallRow("fp8-8k", 2, 16, 16, 8192, 8192, 128), float8="all"),

@@ -96,6 +96,8 @@ def _in_float8(row: ServingRow, batch: Batch) -> ServingCall:
     if row.float8 == "cache":
         options["cache_seqlens"] = _lengths(batch)
         cached = Batch(batch.q, k, v, (None, k_descale, v_descale))
+        if row.page_size is not None:
+            k, v, options["block_table"] = _pages([cached], row.page_size)
         return ServingCall(lambda: [flash_attn_with_kvcache(batch.q, k, v, **options)], [cached])
     q, q_descale = _quantised(batch.q, row.call.key_heads)
     quantised = Batch(q, k, v, (q_descale, k_descale, v_descale))
@@ -104,8 +106,9 @@ def _in_float8(row: ServingRow, batch: Batch) -> ServingCall:
 
 def serving_calls(row: ServingRow, batches: Sequence[Batch]) -> dict[str, ServingCall]:
     """Returns the baseline's call first, and then ours."""
-    if row.page_size is None:
+    if row.float8:
         return {BFLOAT16: _dense(row.call, batches[0]), OURS: _in_float8(row, batches[0])}
+    assert row.page_size is not None
     pages = _pages(batches, row.page_size)
     if row.decodes:
         return {TWO_CALLS: _on_pages(row.call, batches, *pages), OURS: _mixed(row.call, batches, *pages)}
