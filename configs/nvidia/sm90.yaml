@@ -13,13 +13,13 @@ rules:
   - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [1, 256], queries: [1, 16], keys: [1, 768], fill: [0, 400]}  # rule 5
     use: {family: portable, block_m: 16, block_n: 128, stages: 2, pack_heads: true, survey: false}
   - when: {pass: forward, dtype: [float16, bfloat16, float8], head_dim: [1, 64], queries: [1, 16], with: paged}  # rule 6
-    use: {family: portable, block_m: 16, block_n: 256, stages: 3, split_below: 2, pack_heads: true}
-  - when: {pass: forward, dtype: [float16, bfloat16, float8], head_dim: [1, 128], queries: [1, 16], with: float8_keys}  # rule 7
-    use: {family: portable, block_m: 16, block_n: 128, stages: 3, split_below: 2, pack_heads: true}
-  - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [1, 128], queries: [1, 16], with: cache, without: [mask, bias, float8_keys]}  # rule 8
+    use: {family: portable, block_m: 16, block_n: 64, stages: 3, warps: 1, split_below: 8, pack_heads: true}
+  - when: {pass: forward, dtype: [float16, bfloat16, float8], head_dim: [65, 128], queries: [1, 16], with: [float8_keys, paged]}  # rule 7
+    use: {family: portable, block_m: 16, block_n: 32, stages: 4, warps: 1, split_below: 8, pack_heads: true}
+  - when: {pass: forward, dtype: [float16, bfloat16, float8], head_dim: [1, 128], queries: [1, 16], with: float8_keys}  # rule 8
+    use: {family: portable, block_m: 16, block_n: 64, stages: 3, warps: 2, split_below: 4, pack_heads: true}
+  - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [1, 256], queries: [1, 16], with: cache, without: [mask, bias, float8_keys]}  # rule 9
     use: {family: hopper, block_m: 64, block_n: 64, stages: 3, split_below: 2, pack_heads: true}
-  - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [129, 256], queries: [1, 16], with: cache, without: [mask, bias, float8_keys]}  # rule 9
-    use: {family: hopper, block_m: 64, block_n: 64, stages: 3, split_below: 1, pack_heads: true}
   - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [1, 64], queries: [1, 16], fill: [201, null], without: [mask, bias]}  # rule 10
     use: {family: portable, block_m: 16, block_n: 64, stages: 3, warps: 1, split_below: 1, pack_heads: true}
   - when: {pass: forward, dtype: [float16, bfloat16], head_dim: [65, 128], queries: [1, 16], fill: [201, null], without: [mask, bias]}  # rule 11

@@ -113,6 +113,14 @@ def test_keys_are_split_until_the_gpu_is_full(batch, len_k, num_splits, splits):
     assert (main.programs, combine.programs) == (batch * 8 * splits, batch * 32 * (splits > 1))
 
 
+@pytest.mark.parametrize(("dim", "block_n", "splits"), [(128, 64, 33), (128, 128, 16), (256, 64, 16)])
+def test_a_large_tile_of_hoppers_decoding_counts_as_two_programs(dim, block_n, splits):
+    q, k = (torch.empty(1, *shape, dim, dtype=torch.bfloat16, device="meta") for shape in ((32, 1), (8, 32768)))
+    rule = Rule("", HopperConfig(64, block_n, 2, pack_heads=True, split_below=2))
+    main, _ = compile_pass(describe_call([q, k, k]), device=uncompiled_sm90(), rule=rule).launches
+    assert main.programs == 8 * splits
+
+
 @pytest.mark.parametrize(("total", "is_split"), [(2303, False), (256 * 2048, True)])
 def test_a_skewed_packed_batch_is_not_padded_for_splitting(total, is_split):
     q = torch.empty(1, 8, total, 128, dtype=torch.bfloat16, device="meta")

@@ -1,5 +1,7 @@
 """The launches of a decoding step on Hopper."""
 
+from dataclasses import replace
+
 from ...core.layout import TensorRef
 from ...core.params import FwdRefs
 from ...runtime.launch import Launch
@@ -21,6 +23,10 @@ _ROWS, _BOX = ROWS.value, BOX.value
 def add_decoding(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef, config: HopperConfig) -> None:
     dim_v, dims = params.v.shape[3], multiplied_dims(params.q, params.v, _BOX)
     pack_gqa, scheduler = packed_tiles(params, _ROWS)
+    # A small tile leaves the registers for a second program, which hides the first one's start.
+    is_small = dims.values <= 128 and config.block_n <= 64
+    if not is_small:  # it takes the room of two, so that a wave has half as many
+        config = replace(config, split_below=-(-config.split_below // 2))
     plan = plan_splits(params, scheduler, False, config, builder.device)
     splits = describe_splits(builder, params, plan, dim_v, config, has_balance=True)
     call = describe_call(params, scheduler, pack_gqa=pack_gqa, caps_len_q=True)
@@ -29,9 +35,7 @@ def add_decoding(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: Ten
     v = None if params.is_latent and dim_v % _BOX == 0 else params.v
     pools = maps.of_pool(params.k, config.block_n), v and maps.of_pool(v, config.block_n), params.k, v
     args = (rows(params.q), *pools, output, dim_v, *splits, call)
-    # A small tile leaves the registers for a second program, which hides the first one's start.
-    registers = 128 if dims.values <= 128 and config.block_n <= 64 else 168
-    options = (("num_warps", 4), ("maxnreg", registers), *invariant_options(params))
+    options = (("num_warps", 4), ("maxnreg", 128 if is_small else 168), *invariant_options(params))
     constants = dims, config.stages, speculates(params)
     builder.add(Launch(hopper_decoding, program_count(params, plan, scheduler), args, constants, options))
     add_join(builder, params, plan, splits, output, call, dim_v)

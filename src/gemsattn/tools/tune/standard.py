@@ -72,6 +72,7 @@ _FEW_TILES = (_call(1, 128, keys=32768, heads=4, key_heads=4), _call(2, 256, key
 _FEW_QUERIES = (_call(24, 40, keys=1500), _call(48, 64, keys=600))
 # Powers of two alone would fill most GPUs evenly, however the keys are split.
 _DECODINGS = (_grouped(1, 2048), _grouped(1, 32768), _grouped(5, 4096), _grouped(12, 3000), _grouped(24, 4096))
+_PAGED_BATCHES = ((5, 8192), (24, 1024), (60, 4096))  # sequences, and the keys of each
 _NARROW_VALUE = {"value_dim": (1, 128)}
 _PORTABLE_DECODING = ("mask", "bias", "float8_keys")  # which Hopper's decoding refuses
 _NOT_PLAIN = ("mask", "bias", "dropout", "packed", "cache")
@@ -121,9 +122,17 @@ _DECODING_TEMPLATES = (
     ClassTemplate(
         "decoding in pages",
         (_TO_64,),
-        [_grouped(batch, keys, "cache", "paged") for batch, keys in ((5, 8192), (24, 1024), (60, 4096))],
+        [_grouped(batch, keys, "cache", "paged") for batch, keys in _PAGED_BATCHES],
         _DECODING,
         ("paged",),
+        dtypes=_NARROW,
+    ),
+    ClassTemplate(
+        "decoding on float8 keys in pages",
+        (_TO_128,),
+        [_grouped(batch, keys, "cache", "paged", "float8_keys") for batch, keys in _PAGED_BATCHES],
+        _DECODING,
+        ("paged", "float8_keys"),
         dtypes=_NARROW,
     ),
     ClassTemplate(
@@ -136,7 +145,7 @@ _DECODING_TEMPLATES = (
     ),
     ClassTemplate(
         "decoding on a cache",
-        ((1, 128), _TO_256),
+        ((1, 256),),
         (_grouped(5, 8192, "cache", "paged"), _grouped(24, 1024, "cache"), _grouped(60, 4096, "cache", "paged")),
         _DECODING,
         ("cache",),
