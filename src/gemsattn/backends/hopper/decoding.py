@@ -87,6 +87,12 @@ class Destination(NamedTuple):
 
 
 @gluon.constexpr_function
+def is_small_tile(dim_v: int, block_n: int) -> bool:
+    """Says whether a tile leaves a multiprocessor the registers for a second program, which hides the first's start."""
+    return dim_v <= 128 and block_n <= 64
+
+
+@gluon.constexpr_function
 def _row_layout(width: int) -> gl.SliceLayout:
     return gl.SliceLayout(1, accumulator_layout(width))
 
@@ -329,7 +335,7 @@ def hopper_decoding(
                 (producer, (q_rows, keys, values, pipelines, cursor, balance, call)),
             ],
             [4],
-            [72 if DIMS.values <= 128 and BLOCK_N <= 64 else 104],
+            [72 if is_small_tile(DIMS.values, BLOCK_N) else 104],
         )
     else:
         handover = Handover(

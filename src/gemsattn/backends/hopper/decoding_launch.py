@@ -11,7 +11,7 @@ from ..helpers.combine_splits import Output
 from ..helpers.fill_rows import fill_output
 from ..helpers.split_plan import add_join, describe_splits, packed_tiles, plan_splits, program_count
 from .config import HopperConfig
-from .decoding import hopper_decoding
+from .decoding import hopper_decoding, is_small_tile
 from .decoding_producer import BOX
 from .launch_choices import multiplied_dims, speculates
 from .pipeline import ROWS
@@ -23,8 +23,7 @@ _ROWS, _BOX = ROWS.value, BOX.value
 def add_decoding(builder: PassBuilder, params: FwdRefs, out: TensorRef, lse: TensorRef, config: HopperConfig) -> None:
     dim_v, dims = params.v.shape[3], multiplied_dims(params.q, params.v, _BOX)
     pack_gqa, scheduler = packed_tiles(params, _ROWS)
-    # A small tile leaves the registers for a second program, which hides the first one's start.
-    is_small = dims.values <= 128 and config.block_n <= 64
+    is_small = is_small_tile(dims.values, config.block_n)
     if not is_small:  # it takes the room of two, so that a wave has half as many
         config = replace(config, split_below=-(-config.split_below // 2))
     plan = plan_splits(params, scheduler, False, config, builder.device)

@@ -51,7 +51,7 @@ class JobRow:
     group: str | None = None  # the steady figures of a group are summed up by a geometric mean
     steady_steps: int = 4  # in a round
     fresh_steps: int = 5  # in all, one to a round
-    # Seconds, after which a pass that has had its least number of rounds ends. Those alone may be off by a tenth.
+    # Seconds, after which a pass that has had its least number of rounds ends. Five rounds can be off by a tenth.
     budget: float = 12
 
     baselines: ClassVar = (STOCK,)

@@ -106,9 +106,8 @@ def _in_float8(row: ServingRow, batch: Batch) -> ServingCall:
 
 def serving_calls(row: ServingRow, batches: Sequence[Batch]) -> dict[str, ServingCall]:
     """Returns the baseline's call first, and then ours."""
-    if row.float8:
+    if row.float8 or row.page_size is None:
         return {BFLOAT16: _dense(row.call, batches[0]), OURS: _in_float8(row, batches[0])}
-    assert row.page_size is not None
     pages = _pages(batches, row.page_size)
     if row.decodes:
         return {TWO_CALLS: _on_pages(row.call, batches, *pages), OURS: _mixed(row.call, batches, *pages)}
